@@ -1,0 +1,145 @@
+"""Generates the function that takes a thread through its share of one stage, and lays out its memory."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from ..graph import Dim, Free, Role, capacity
+from ..kernels import Buffer, Gather, Kernel, Loop, Plan, work
+from ..stages import Chain, Stage, by_rows, make_stages
+from .gathers import emit_gather
+from .ir import KINDS, Function, Module, Pointer, Value
+from .loops import emit_loop
+from .products import ProductKernel
+from .target import CACHE_LINE, Target
+from .teamwork import emit_entry
+
+_BLOCK_ROWS = 264  # a multiple of most tile heights; that many rows of a product fit the second-level cache
+_WORK_PER_THREAD = 400_000  # in a step; below it, waiting for one another costs more than it saves
+_WORK_TO_SHARE = 20_000  # a smaller chain goes to one thread whole
+
+
+class Source(NamedTuple):
+    """LLVM IR for `run`, and what that function expects."""
+
+    text: str
+    buffers: list[Buffer]  # the table of addresses, in order
+    scratch_bytes: int  # for each thread
+    threads: int  # the most that pay
+    step_work: int
+
+
+def generate(plan: Plan, target: Target, threads: int) -> Source:
+    step_work = sum(map(work, plan.kernels))
+    threads = max(1, min(threads, step_work // _WORK_PER_THREAD))
+    driver = _Driver(plan, target, threads)
+    stages = [driver.define_stage(stage) for stage in driver.stages]
+    emit_entry(driver.module, target, stages, step_rows(plan))
+    return Source(driver.module.text(), list(driver.slots), driver.scratch_bytes, threads, step_work)
+
+
+def step_rows(plan: Plan) -> int:
+    """The number of rows in a full step."""
+    return max(
+        (capacity(buffer.shape[0]) for buffer in (*plan.inputs[Role.STREAM], *plan.results)), default=1
+    )
+
+
+def aligned(nbytes: int) -> int:
+    return math.ceil(nbytes / CACHE_LINE) * CACHE_LINE
+
+
+class _Driver:
+    def __init__(self, plan: Plan, target: Target, threads: int) -> None:
+        self.target, self.threads = target, threads
+        self.module = Module()
+        self.stages = make_stages(plan)
+        self.advancing = {*plan.inputs[Role.STREAM], *plan.inputs[Role.SCALAR], *plan.results}
+        external = [*(buffer for buffers in plan.inputs.values() for buffer in buffers), *plan.results]
+        self.slots = {buffer: slot for slot, buffer in enumerate(external)}
+        self.scratch_bytes = 0
+        self._small_chains = 0
+        chains_using = Counter(
+            buffer for stage in self.stages for chain in stage for buffer in _buffers(chain)
+        )
+        self._private = {b for b, n in chains_using.items() if n == 1 and b not in self.slots and not b.data}
+
+    def define_stage(self, stage: Stage) -> str:
+        """Define `f(table, scratch, step, rows, part, parts)`."""
+        self.code = code = Function(self.module)
+        self.table, self.scratch = code.pointer_parameter("i64"), code.pointer_parameter("i8")
+        self.step, self.rows, part, parts = (code.index_parameter() for _ in range(4))
+        for chain in stage:
+            rows = chain[0].shape[-2]
+            if capacity(rows) == 1 or self.threads == 1 or sum(map(work, chain)) < _WORK_TO_SHARE:
+                self._small_chains += 1
+                with code.when((code.index(self._small_chains) % parts).equals(part)):
+                    self._emit_chain(chain, 0, self._length(rows), capacity(rows))
+            else:
+                start, stop = (self._length(rows) * p // parts for p in (part, part + 1))
+                with code.when(start < stop):
+                    self._emit_chain(chain, start, stop, math.ceil(capacity(rows) / self.threads))
+        return self.module.define(code, "stage")
+
+    def _length(self, dim: Dim) -> Value | int:
+        return self.rows if isinstance(dim, Free) else dim
+
+    def _emit_chain(self, chain: Chain, start: Value | int, stop: Value | int, share: int) -> None:
+        """Run the chain on blocks of rows. Values that no other chain needs stay in the thread's scratch."""
+        code = self.code
+        block = math.ceil(share / math.ceil(share / _BLOCK_ROWS))
+        local: dict[Buffer, int] = {}
+        used = 0
+        for kernel in chain:
+            for access in kernel.writes:
+                if access.buffer in self._private:
+                    local[access.buffer] = used
+                    used += aligned(
+                        access.buffer.itemsize * block * (access.strides[-2] or capacity(kernel.shape[-1]))
+                    )
+        self.scratch_bytes = max(self.scratch_bytes, used)
+        with ExitStack() as loops:
+            outer = [loops.enter_context(code.loop(0, self._length(dim))) for dim in chain[0].shape[:-2]]
+            first = loops.enter_context(code.loop(start, stop, block))
+            rows = (stop - first).at_most(block)
+            for kernel in chain:
+                pointers = []
+                for access, follows_rows in by_rows(kernel):
+                    kind = KINDS[access.buffer.dtype]
+                    if access.buffer in local:
+                        pointers.append((self.scratch + local[access.buffer]).to(kind) + access.offset)
+                        continue
+                    pointer = self._address(access.buffer).to(kind) + access.offset
+                    for index, stride in zip(
+                        [*outer, first][: len(outer) + follows_rows], access.strides, strict=False
+                    ):
+                        pointer += index * stride if stride else 0
+                    pointers.append(pointer)
+                self._call(kernel, pointers, rows, block, used)
+
+    def _address(self, buffer: Buffer) -> Pointer:
+        slot = self.slots.setdefault(buffer, len(self.slots))
+        pointer = Pointer(self.code, (self.table + slot).load().cast("inttoptr", "i8*").name, "i8")
+        return pointer + self.step * buffer.nbytes if buffer in self.advancing else pointer
+
+    def _call(
+        self, kernel: Kernel, pointers: list[Pointer], rows: Value, block: int, scratch_used: int
+    ) -> None:
+        if isinstance(kernel, Loop):
+            self.code.invoke(
+                emit_loop(self.module, kernel, self.target), *pointers, rows, capacity(kernel.shape[-1])
+            )
+        elif isinstance(kernel, Gather):
+            self.code.invoke(emit_gather(self.module, kernel), *pointers, rows)
+        else:
+            product = ProductKernel(self.module, kernel, self.target, block)
+            self.scratch_bytes = max(self.scratch_bytes, scratch_used + aligned(product.scratch_bytes))
+            self.code.invoke(
+                product.name, *pointers, rows, self._length(kernel.depth), self.scratch + scratch_used
+            )
+
+
+def _buffers(chain: Chain) -> set[Buffer]:
+    return {access.buffer for kernel in chain for access in (*kernel.reads, *kernel.writes)}

@@ -1,0 +1,202 @@
+"""Vector code for a fused loop."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..graph import capacity
+from ..kernels import Access, Instruction, Loop
+from . import elementary
+from .ir import FLOATS, KINDS, SIZES, Function, Module, Pointer, Value
+from .target import Target
+
+
+def _maximum(x: Value, y: Value) -> Value:
+    return y.differs(y).select(y, x.at_least(y))  # the test folds away when y is a constant
+
+
+def _minimum(x: Value, y: Value) -> Value:
+    return y.differs(y).select(y, x.at_most(y))
+
+
+def _shift_count(count: Value) -> Value:
+    """LLVM leaves a shift past the width undefined."""
+    last = 8 * SIZES[count.kind] - 1
+    return (count < 0).select(last, count.at_most(last))
+
+
+_OPERATIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "abs": abs,
+    "maximum": _maximum,
+    "minimum": _minimum,
+    "where": Value.select,
+    "equal": Value.equals,
+    "not_equal": Value.differs,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "bitwise_left_shift": lambda x, n: _shift_count(n).equals(n).select(x << _shift_count(n), 0),
+    "bitwise_right_shift": lambda x, n: x >> _shift_count(n),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "floor": lambda x: x.intrinsic("floor"),
+    "ceil": lambda x: x.intrinsic("ceil"),
+    "trunc": lambda x: x.intrinsic("trunc"),
+    "round": lambda x: x.intrinsic("rint"),
+    "copysign": lambda x, y: x.intrinsic("copysign", y),
+    **{name: getattr(elementary, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
+}
+_REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
+    "sum": (operator.add, -0.0),
+    "max": (_maximum, -math.inf),
+}
+
+
+def _convert(x: Value, kind: str) -> Value:
+    if kind == x.kind:
+        return x
+    if kind == "i1":
+        return x.differs(0)
+    if x.kind == "i1":
+        return x.select(x.code.constant(1, kind, x.lanes), 0)
+    wider = SIZES[kind] > SIZES[x.kind]
+    if x.kind in FLOATS:
+        return x.cast(("fpext" if wider else "fptrunc") if kind in FLOATS else "fptosi", kind)
+    return x.cast("sitofp" if kind in FLOATS else "sext" if wider else "trunc", kind)
+
+
+class _Body:
+    """Evaluates a loop's instructions on vectors, keeping what an outer level has worked out already."""
+
+    def __init__(self, code: Function, loop: Loop, lanes: int, known: dict[int, Value] | None = None):
+        self.code, self.loop, self.lanes, self.known = code, loop, lanes, dict(known or {})
+
+    def given(self, loads: dict[int, Value]) -> "_Body":
+        """A body that also knows these reads, and everything that follows from them."""
+        body = _Body(self.code, self.loop, self.lanes, self.known)
+        for position, instruction in enumerate(self.loop.body):
+            if position in body.known:
+                continue
+            if instruction.op == "load":
+                if instruction.detail in loads:
+                    body.known[position] = loads[instruction.detail]  # type: ignore[index]
+            elif all(arg in body.known for arg in instruction.args):
+                body.known[position] = self._apply(instruction, [body.known[a] for a in instruction.args])
+        return body
+
+    def _apply(self, instruction: Instruction, args: Sequence[Value]) -> Value:
+        op, _, dtype, detail = instruction
+        if op == "constant":
+            return self.code.constant(np.frombuffer(detail, dtype).item(), KINDS[dtype], self.lanes)  # type: ignore[call-overload]
+        if op == "astype":
+            return _convert(args[0], KINDS[dtype])
+        return _OPERATIONS.get(op, functools.partial(elementary.c_library, op))(*args)
+
+
+def emit_loop(module: Module, loop: Loop, target: Target) -> str:
+    """Define `f(*reads, *writes, rows, columns)`, with each pointer at its first row."""
+    code = Function(module)
+    reads, writes = (
+        [code.pointer_parameter(KINDS[access.buffer.dtype]) for access in accesses]
+        for accesses in (loop.reads, loop.writes)
+    )
+    rows, runtime_columns = code.index_parameter(), code.index_parameter()
+    columns = capacity(loop.shape[-1])
+    lanes = target.vector_bytes // max(4, *(SIZES[KINDS[instruction.dtype]] for instruction in loop.body))
+    flat = _is_flat(loop)
+    if not flat:
+        lanes = min(lanes, 1 << (columns - 1).bit_length())
+    scalars = {i: reads[i].load().splat(lanes) for i, access in enumerate(loop.reads) if _is_scalar(access)}
+    body = _Body(code, loop, lanes).given(scalars)
+    if flat:
+        _emit_flat(body, reads, writes, rows * runtime_columns)
+    else:
+        with code.loop(0, rows) as row:
+            at_row = [
+                [
+                    pointer + row * access.strides[-2]
+                    for pointer, access in zip(pointers, accesses, strict=True)
+                ]
+                for pointers, accesses in ((reads, loop.reads), (writes, loop.writes))
+            ]
+            _emit_row(body, at_row[0], at_row[1], columns)
+    return module.define(code, "loop")
+
+
+def _is_scalar(access: Access) -> bool:
+    return access.strides[-2:] == (0, 0)
+
+
+def _is_flat(loop: Loop) -> bool:
+    """Whether rows can be ignored, so that narrow arrays still fill vectors and one kernel fits any shape."""
+    rows, columns = loop.shape[-2:]
+    dense = (0 if rows == 1 else columns, 0 if columns == 1 else 1)
+    return not any(store.reduction for store in loop.stores) and all(
+        _is_scalar(access) or access.strides[-2:] == dense for access in loop.reads
+    )
+
+
+def _emit_flat(body: _Body, reads: list[Pointer], writes: list[Pointer], elements: Value) -> None:
+    code, loop, lanes = body.code, body.loop, body.lanes
+
+    def vector(start: Value, count: Value | None) -> None:
+        varying = [i for i, access in enumerate(loop.reads) if not _is_scalar(access)]
+        values = body.given({i: (reads[i] + start).load(lanes, count) for i in varying}).known
+        for pointer, store in zip(writes, loop.stores, strict=True):
+            (pointer + start).store(values[store.value], count)
+
+    full = elements & -lanes
+    with code.when(full > 0), code.loop(0, full, lanes) as start:
+        vector(start, None)
+    with code.when(full < elements):
+        vector(full, elements - full)
+
+
+def _emit_row(body: _Body, reads: list[Pointer], writes: list[Pointer], columns: int) -> None:
+    code, loop, lanes = body.code, body.loop, body.lanes
+    strides = [access.strides[-1] for access in loop.reads]
+    constant_along_row = [i for i, access in enumerate(loop.reads) if access.strides[-2] and not strides[i]]
+    body = body.given({i: reads[i].load().splat(lanes) for i in constant_along_row})
+    reductions = [
+        (pointer, store.value, *_REDUCTIONS[store.reduction])
+        for pointer, store in zip(writes, loop.stores, strict=True)
+        if store.reduction
+    ]
+    totals = [code.constant(identity, pointer.kind, lanes) for pointer, _, _, identity in reductions]
+
+    def load(i: int, start: Any, count: int) -> Value:
+        first = reads[i] + start * strides[i]
+        return first.load(lanes, count) if strides[i] == 1 else first.gather(strides[i], lanes, count)
+
+    def vector(start: Value | int, count: int) -> None:
+        values = body.given({i: load(i, start, count) for i, stride in enumerate(strides) if stride}).known
+        for pointer, store in zip(writes, loop.stores, strict=True):
+            if not store.reduction:
+                (pointer + start).store(values[store.value], count)
+        for i, (_, value, combine, identity) in enumerate(reductions):
+            terms = code.first_lanes(count, lanes).select(values[value], identity)
+            totals[i] = combine(terms, totals[i])
+
+    full = columns - columns % lanes
+    if full:
+        with code.loop(0, full, lanes, totals) as start:
+            vector(start, lanes)
+    if full < columns:
+        vector(full, columns - full)
+    for total, (pointer, _, combine, _) in zip(totals, reductions, strict=True):
+        while total.lanes > 1:
+            half = total.lanes // 2
+            total = combine(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
+        pointer.store(total)

@@ -1,0 +1,44 @@
+"""How many threads the user allows."""
+
+import functools
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+def thread_limit() -> int:
+    """The smallest of the limits now in force. They can change between calls."""
+    limits = [core_count()]
+    for name in _VARIABLES:
+        setting = os.environ.get(name, "").split(",")[0].strip()
+        if setting.isdecimal() and int(setting) > 0:
+            limits.append(int(setting))
+    if "threadpoolctl" in sys.modules:  # only then can its limits be in force
+        limits += [library.num_threads for library in _blas_libraries() if library.num_threads]
+    return min(limits)
+
+
+def core_count() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _container_quota() or cores)
+
+
+@functools.cache
+def _container_quota(path: Path = Path("/sys/fs/cgroup/cpu.max")) -> int | None:
+    try:
+        quota, period = path.read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):  # no such file, or "max"
+        return None
+
+
+@functools.cache
+def _blas_libraries() -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers

@@ -1,0 +1,102 @@
+"""What a plan is made of: buffers, and the three kinds of kernel that a target must implement.
+
+Each kernel covers a shape `(..., rows, columns)`. Only its columns always have a fixed length.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .graph import Dim, Role, Shape, capacity
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Dense, C-ordered memory: an input (it has a role), a constant (it has data), or working space."""
+
+    shape: Shape
+    dtype: str
+    role: Role | None = None
+    data: bytes | None = None
+
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(map(capacity, self.shape)) * self.itemsize
+
+
+class Access(NamedTuple):
+    """A strided window on a buffer. The offset and the strides count elements."""
+
+    buffer: Buffer
+    offset: int
+    strides: tuple[int, ...]
+
+
+class Instruction(NamedTuple):
+    """One value in a loop's body. `args` are the positions of earlier instructions."""
+
+    op: str  # "load", "constant", or an elementwise operation
+    args: tuple[int, ...]
+    dtype: str
+    detail: Hashable = None  # a load's position among the reads; a constant's bytes
+
+
+class Store(NamedTuple):
+    value: int  # a position in the body
+    reduction: str | None  # "sum" or "max" along the columns, or None to store every element
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Fused elementwise operations, some of which may end in a reduction. One store for each write."""
+
+    shape: Shape
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+    body: tuple[Instruction, ...]
+    stores: tuple[Store, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """A matrix product. It reads `(..., rows, depth)` and `(..., depth, columns)`."""
+
+    shape: Shape
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+    depth: Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Gather:
+    """Copies rows of a table. It reads the indices, as a column, and the table."""
+
+    shape: Shape
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+
+
+Kernel = Loop | Product | Gather
+
+
+class Plan(NamedTuple):
+    """One step: kernels to run in order. Carried inputs are updated in place."""
+
+    kernels: tuple[Kernel, ...]
+    inputs: dict[Role, list[Buffer]]
+    results: list[Buffer]
+
+
+def work(kernel: Kernel) -> int:
+    """A rough cost, in floating-point operations of a product that would take as long."""
+    elements = math.prod(map(capacity, kernel.shape))
+    if isinstance(kernel, Product):
+        return 2 * elements * capacity(kernel.depth)
+    return elements * (16 + 2 * len(kernel.body) if isinstance(kernel, Loop) else 16)

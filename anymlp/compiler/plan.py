@@ -1,0 +1,199 @@
+"""From a graph to a plan: which operations share a loop, in what order, and in which buffers."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .graph import ELEMENTWISE, REDUCTIONS, SOURCES, VIEWS, Free, Graph, Node, Role, Shape, capacity
+from .kernels import Access, Buffer, Gather, Instruction, Kernel, Loop, Plan, Product, Store
+
+
+def make_plan(graph: Graph) -> Plan:
+    return _Planner(graph).plan()
+
+
+class _Planner:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.nodes = graph, graph.nodes
+        self.outputs = {*graph.updates, *graph.results}
+        self.buffers: dict[int, Buffer] = {}
+        # Only nodes that lead to an output count as consumers, so dead code is never planned.
+        self.consumers: defaultdict[int, list[int]] = defaultdict(list)
+        self.live = []
+        for position in reversed(range(len(self.nodes))):
+            if position in self.outputs or position in self.consumers:
+                self.live.append(position)
+                for arg in self.nodes[position].args:
+                    self.consumers[arg].append(position)
+        self.inlined = self._scalar_arithmetic()
+
+    def plan(self) -> Plan:
+        inputs: dict[Role, list[Buffer]] = {role: [] for role in Role}
+        for position, node in enumerate(self.nodes):
+            if node.op == "input":
+                role, _ = node.detail  # type: ignore[misc]
+                self.buffers[position] = Buffer(node.shape, node.dtype, role)
+                inputs[role].append(self.buffers[position])
+        kernels = [self._kernel(members) for members in self._fuse()]
+        for position, carried in zip(self.graph.updates, inputs[Role.CARRIED], strict=True):
+            kernels = _update_in_place(kernels, self.buffers[position], carried)
+        return Plan(tuple(kernels), inputs, [self.buffers[position] for position in self.graph.results])
+
+    def _scalar_arithmetic(self) -> set[int]:
+        """Nodes such as `1 - rate`: each loop that needs one works it out for itself."""
+        inlined: set[int] = set()
+        for position in reversed(self.live):
+            node = self.nodes[position]
+            if (
+                node.op in ELEMENTWISE
+                and node.shape == ()
+                and position not in self.outputs
+                and all(arg in inlined or self.nodes[arg].op in SOURCES for arg in node.args)
+                and all(self.nodes[user].op in ELEMENTWISE for user in self.consumers[position])
+            ):
+                inlined.add(position)
+        return inlined
+
+    def _fusible(self, producer: int, consumer: int) -> bool:
+        first, second = self.nodes[producer], self.nodes[consumer]
+        if first.op not in ELEMENTWISE or producer in self.inlined:
+            return False
+        return second.op in REDUCTIONS or (second.op in ELEMENTWISE and first.shape == second.shape)
+
+    def _fuse(self) -> list[list[int]]:
+        """The nodes of each kernel, in running order.
+
+        Each node runs as late as it can, so that it lands in the loop that uses its value. Its lead is the
+        number of kernels that must still follow it. Fusible neighbours with equal leads share a loop.
+        """
+        lead: dict[int, int] = {}
+        kernel_of: dict[int, list[int]] = {}
+        for position in self.live:
+            users = self.consumers[position]
+            lead[position] = max((lead[u] + (not self._fusible(position, u)) for u in users), default=0)
+            if self.nodes[position].op in SOURCES | VIEWS or position in self.inlined:
+                continue
+            fused = [u for u in users if lead[u] == lead[position] and self._fusible(position, u)]
+            members = sorted({position, *(member for user in fused for member in kernel_of[user])})
+            kernel_of.update(dict.fromkeys(members, members))
+        kernels = {members[0]: members for members in kernel_of.values()}
+        return [kernels[first] for first in sorted(kernels, key=lambda first: (-lead[first], first))]
+
+    def _kernel(self, members: list[int]) -> Kernel:
+        node = self.nodes[members[0]]
+        if node.op == "matmul":
+            reads = tuple(_align(self._access(arg), node.shape) for arg in node.args)
+            return Product(node.shape, reads, (self._access(members[0]),), self.nodes[node.args[0]].shape[-1])
+        if node.op == "take":
+            table, indices = map(self._access, node.args)
+            column = indices._replace(strides=(*indices.strides, 0))
+            return Gather(node.shape, (column, table), (self._access(members[0]),))
+        return self._loop(members, self.nodes[node.args[0]].shape if node.op in REDUCTIONS else node.shape)
+
+    def _loop(self, members: list[int], shape: Shape) -> Loop:
+        reads: list[Access] = []
+        body: list[Instruction] = []
+        values: dict[int, int] = {}
+
+        def value(position: int) -> int:
+            if position not in values:
+                node = self.nodes[position]
+                if position in members or position in self.inlined:
+                    instruction = Instruction(node.op, tuple(map(value, node.args)), node.dtype)
+                elif node.op == "constant" and node.shape == ():
+                    instruction = Instruction("constant", (), node.dtype, node.detail)
+                else:
+                    instruction = Instruction("load", (), node.dtype, len(reads))
+                    reads.append(_align(self._access(position), shape))
+                values[position] = len(body)
+                body.append(instruction)
+            return values[position]
+
+        writes, stores = [], []
+        for position in members:
+            if position in self.outputs or not set(self.consumers[position]) <= set(members):
+                node = self.nodes[position]
+                reduces = node.op in REDUCTIONS
+                stores.append(
+                    Store(value(node.args[0]), node.op) if reduces else Store(value(position), None)
+                )
+                writes.append(_align(self._access(position), shape))
+        return Loop(_as_matrix(shape), tuple(reads), tuple(writes), tuple(body), tuple(stores))
+
+    def _access(self, position: int) -> Access:
+        """Where a node's values lie, with one stride for each of its own axes."""
+        node = self.nodes[position]
+        if node.op in VIEWS:
+            return _view(node, self.nodes[node.args[0]].shape, self._access(node.args[0]))
+        if position not in self.buffers:
+            data = node.detail if isinstance(node.detail, bytes) else None
+            self.buffers[position] = Buffer(node.shape, node.dtype, data=data)
+        return _whole(self.buffers[position])
+
+
+def _dense_strides(shape: Shape) -> tuple[int, ...]:
+    """C order. An axis of length 1 has stride 0, so it broadcasts as it stands."""
+    return tuple(0 if dim == 1 else math.prod(map(capacity, shape[i + 1 :])) for i, dim in enumerate(shape))
+
+
+def _whole(buffer: Buffer) -> Access:
+    return Access(buffer, 0, _dense_strides(buffer.shape))
+
+
+def _view(node: Node, source_shape: Shape, source: Access) -> Access:
+    buffer, offset, old = source
+    layout: Sequence = node.detail  # type: ignore[assignment, type-arg]
+    strides: Sequence[int]
+    if node.op == "permute":
+        strides = [old[axis] for axis in layout]
+    elif node.op == "broadcast":
+        strides = (0,) * (len(node.shape) - len(old)) + old
+    elif node.op == "slice":
+        offset += sum(start * stride for (start, _), stride in zip(layout, old, strict=True))
+        strides = [step * stride for (_, step), stride in zip(layout, old, strict=True)]
+    elif [dim for dim in node.shape if dim != 1] == [dim for dim in source_shape if dim != 1]:
+        kept = (stride for dim, stride in zip(source_shape, old, strict=True) if dim != 1)
+        strides = [0 if dim == 1 else next(kept) for dim in node.shape]
+    else:
+        strides = _dense_strides(node.shape)  # the recorder has made the source dense
+    return Access(buffer, offset, tuple(0 if d == 1 else s for d, s in zip(node.shape, strides, strict=True)))
+
+
+def _is_column(shape: Shape) -> bool:
+    return len(shape) == 1 and isinstance(shape[0], Free)
+
+
+def _as_matrix(shape: Shape) -> Shape:
+    return (*shape, 1) if _is_column(shape) else (1,) * (2 - len(shape)) + shape
+
+
+def _align(access: Access, shape: Shape) -> Access:
+    """The same window, broadcast to the axes of `_as_matrix(shape)`."""
+    strides = (0,) * (len(shape) - len(access.strides)) + access.strides
+    return access._replace(strides=(*strides, 0) if _is_column(shape) else (0,) * (2 - len(shape)) + strides)
+
+
+def _update_in_place(kernels: list[Kernel], new: Buffer, carried: Buffer) -> list[Kernel]:
+    """Write `new` straight over `carried` if its old value is no longer needed; otherwise copy it last."""
+    writer = next(i for i, kernel in enumerate(kernels) if any(w.buffer is new for w in kernel.writes))
+    target = _align(_whole(carried), carried.shape)
+    still_needed = any(
+        read.buffer is carried and (index > writer or read != target)
+        for index, kernel in enumerate(kernels[writer:], writer)
+        for read in kernel.reads
+    )
+    if still_needed:
+        body = (Instruction("load", (), new.dtype, 0),)
+        source = target._replace(buffer=new)
+        return [*kernels, Loop(_as_matrix(new.shape), (source,), (target,), body, (Store(0, None),))]
+
+    def redirect(accesses: tuple[Access, ...]) -> tuple[Access, ...]:
+        return tuple(a._replace(buffer=carried) if a.buffer is new else a for a in accesses)
+
+    return [
+        replace(kernel, reads=redirect(kernel.reads), writes=redirect(kernel.writes))
+        if any(access.buffer is new for access in (*kernel.reads, *kernel.writes))
+        else kernel
+        for kernel in kernels
+    ]

@@ -1,0 +1,289 @@
+"""Symbolic arrays: each operation on a `Tensor` adds a node to a graph instead of computing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .graph import (
+    COMPARISONS,
+    DTYPES,
+    ELEMENTWISE,
+    SOURCES,
+    VIEWS,
+    Dim,
+    Free,
+    Graph,
+    Node,
+    NotCompilable,
+    Role,
+    Shape,
+    capacity,
+)
+
+_NAMES = {np.dtype(name): name for name in DTYPES}  # dtype.name is slow
+
+
+class Recorder:
+    """Collects nodes. An operation that is repeated on the same operands is recorded once."""
+
+    def __init__(self) -> None:
+        self._positions: dict[Node, int] = {}
+        self._inputs = dict.fromkeys(Role, 0)
+
+    def add(
+        self, op: str, args: Sequence[Tensor], shape: Shape, dtype: Any, detail: Hashable = None
+    ) -> Tensor:
+        dtype = np.dtype(dtype)
+        if dtype not in _NAMES:
+            raise NotCompilable(f"the compiler has no dtype {dtype}")
+        if 0 in shape:
+            raise NotCompilable("the compiler has no empty arrays")
+        if any(arg.recorder is not self for arg in args):
+            raise NotCompilable("an array was kept from an earlier call")
+        node = Node(op, tuple(arg.position for arg in args), shape, _NAMES[dtype], detail)
+        return Tensor(self, self._positions.setdefault(node, len(self._positions)), op, shape, dtype)
+
+    def input(self, role: Role, shape: Shape, dtype: Any) -> Tensor:
+        self._inputs[role] += 1
+        return self.add("input", (), shape, dtype, (role, self._inputs[role] - 1))
+
+    def constant(self, value: Any, dtype: Any = None) -> Tensor:
+        array = np.asarray(value, dtype=dtype)
+        return self.add("constant", (), array.shape, array.dtype, array.tobytes())
+
+    def graph(self, updates: Sequence[Tensor], results: Sequence[Tensor] = ()) -> Graph:
+        """Finish, given the next value of each carried input and the rows to put out."""
+        carried = [n for n in self._positions if n.op == "input" and n.detail[0] is Role.CARRIED]  # type: ignore[index]
+        for before, after in zip(carried, updates, strict=True):
+            if (before.shape, before.dtype) != (after.shape, _NAMES[after.dtype]):
+                raise NotCompilable("a carried array changed its shape or dtype")
+        if not all(result.ndim and isinstance(result.shape[0], Free) for result in results):
+            raise NotCompilable("a result must have one row for each row of the step")
+        # Each output has memory of its own, so each needs a node of its own that computes it.
+        outputs: list[int] = []
+        for x in (*updates, *results):
+            while x.op not in ELEMENTWISE or x.position in outputs:
+                x = copy(x)
+            outputs.append(x.position)
+        return Graph(tuple(self._positions), tuple(outputs[: len(updates)]), tuple(outputs[len(updates) :]))
+
+
+def _operator(op: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    return lambda x, other: elementwise(op, other, x) if reflected else elementwise(op, x, other)
+
+
+class Tensor:
+    """An array with a shape and a dtype, but no values."""
+
+    __slots__ = ("dtype", "op", "position", "recorder", "shape")
+    __array_ufunc__ = None  # NumPy's scalars then defer to the reflected operators
+    device = None
+
+    def __init__(self, recorder: Recorder, position: int, op: str, shape: Shape, dtype: np.dtype[Any]):
+        self.recorder, self.position, self.op, self.shape, self.dtype = recorder, position, op, shape, dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def mT(self) -> Tensor:
+        return swap_axes(self, -1, -2)
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __and__ = __rand__ = _operator("bitwise_and")
+    __or__ = __ror__ = _operator("bitwise_or")
+    __xor__ = __rxor__ = _operator("bitwise_xor")
+    __lshift__, __rshift__ = _operator("bitwise_left_shift"), _operator("bitwise_right_shift")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __rpow__ = _operator("pow", reflected=True)
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __neg__(self) -> Tensor:
+        return elementwise("negative", self)
+
+    def __abs__(self) -> Tensor:
+        return elementwise("abs", self)
+
+    def __invert__(self) -> Tensor:
+        return self ^ (True if self.dtype.kind == "b" else -1)
+
+    def __pow__(self, exponent: Any) -> Tensor:
+        if isinstance(exponent, int | float) and exponent in (1, 2, 3, 4):  # pow itself is a scalar call
+            return math.prod([self] * (int(exponent) - 1), start=self)
+        return elementwise("pow", self, exponent)
+
+    def __matmul__(self, other: Any) -> Tensor:
+        return matmul(self, other)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return _index(self, key if isinstance(key, tuple) else (key,))
+
+    def _needs_values(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotCompilable("it reads an array's values in Python (an `if`, a loop, float() or NumPy)")
+
+    __bool__ = __float__ = __int__ = __index__ = __iter__ = __array__ = _needs_values
+
+
+def _promote(operands: Sequence[Any]) -> np.dtype[Any]:
+    """The common dtype. As in the standard, a Python number does not widen an array of its kind."""
+    plain = [x.item() if isinstance(x, np.generic) else x for x in operands]
+    return np.result_type(*(x.dtype if isinstance(x, Tensor) else x for x in plain))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    result: list[Dim] = []
+    for dims in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        lengths = set(dims) - {1}
+        if len(lengths) > 1:
+            raise NotCompilable(f"shapes {shapes} do not broadcast")
+        result.append(lengths.pop() if lengths else 1)
+    return tuple(result)
+
+
+def _computable(shape: Shape) -> Shape:
+    if len(shape) > 1 and isinstance(shape[-1], Free):
+        raise NotCompilable("it computes along the rows of a batch")
+    for dim in shape:
+        capacity(dim)
+    return shape
+
+
+def elementwise(op: str, *operands: Any) -> Tensor:
+    """Record an elementwise operation, with its operands promoted to one dtype."""
+    recorder = next(x.recorder for x in operands if isinstance(x, Tensor))
+    operands = tuple(recorder.constant(x) if isinstance(x, np.ndarray) else x for x in operands)
+    condition = [astype(operands[0], bool)] if op == "where" else []
+    values = operands[len(condition) :]
+    dtype = _promote(values)
+    if dtype.kind not in ELEMENTWISE[op]:
+        raise NotCompilable(f"{op} does not take {dtype}")
+    args = condition + [
+        astype(x, dtype) if isinstance(x, Tensor) else recorder.constant(x, dtype) for x in values
+    ]
+    shape = _computable(broadcast_shapes(*(x.shape for x in args)))
+    return recorder.add(op, args, shape, bool if op in COMPARISONS else dtype)
+
+
+def astype(x: Tensor, dtype: Any) -> Tensor:
+    return x if x.dtype == dtype else x.recorder.add("astype", [x], _computable(x.shape), dtype)
+
+
+def copy(x: Tensor) -> Tensor:
+    return x.recorder.add("astype", [x], _computable(x.shape), x.dtype)
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    if min(left.ndim, right.ndim) < 2 or left.shape[-1] != right.shape[-2]:
+        raise NotCompilable(f"matmul needs matrices that match, not {left.shape} and {right.shape}")
+    dtype = _promote([left, right])
+    if dtype.kind != "f":
+        raise NotCompilable(f"matmul does not take {dtype}")
+    capacity(left.shape[-1])
+    shape = (*broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+    return left.recorder.add("matmul", [astype(left, dtype), astype(right, dtype)], _computable(shape), dtype)
+
+
+def reduce(op: str, x: Tensor, axis: int) -> Tensor:
+    """`sum` or `max` along one axis, which is kept with length 1."""
+    if x.dtype.kind != "f":
+        raise NotCompilable(f"{op} does not take {x.dtype}")
+    axis = range(x.ndim)[axis]
+    if x.shape[axis] == 1:
+        return x
+    if axis == x.ndim - 1 and isinstance(x.shape[axis], int):
+        return x.recorder.add(op, [x], _computable((*x.shape[:-1], 1)), x.dtype)
+    if op == "max" and isinstance(x.shape[axis], Free):
+        raise NotCompilable("it takes a maximum across the rows of a batch")
+    if op == "max":
+        return swap_axes(reduce(op, swap_axes(x, axis, -1), -1), axis, -1)
+    if x.ndim == 1:
+        return reduce(op, x[:, None], 0)[:, 0]
+    # A sum down the columns is a product with a row of ones, for which each target has a fast kernel.
+    ones = broadcast_to(x.recorder.constant(1, x.dtype), (1, x.shape[axis]))
+    return swap_axes(matmul(ones, swap_axes(x, axis, -2)), axis, -2)
+
+
+def take(table: Tensor, indices: Tensor) -> Tensor:
+    """Rows of `table`. Both must be inputs, so that the indices can be verified before a run."""
+    if (table.op, indices.op) != ("input", "input") or indices.ndim != 1 or table.ndim != 2:
+        raise NotCompilable("take needs a matrix and a vector of indices that are both inputs")
+    if indices.dtype.kind != "i":
+        raise NotCompilable(f"take needs integer indices, not {indices.dtype}")
+    shape = _computable((indices.shape[0], table.shape[1]))
+    return table.recorder.add("take", [table, indices], shape, table.dtype)
+
+
+def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
+    axes = tuple(range(x.ndim)[axis] for axis in axes)
+    if sorted(axes) != list(range(x.ndim)):
+        raise NotCompilable(f"{axes} is no permutation of {x.ndim} axes")
+    if axes == tuple(range(x.ndim)):
+        return x
+    return x.recorder.add("permute", [x], tuple(x.shape[axis] for axis in axes), x.dtype, axes)
+
+
+def swap_axes(x: Tensor, first: int, second: int) -> Tensor:
+    axes = list(range(x.ndim))
+    axes[first], axes[second] = axes[second], axes[first]
+    return permute(x, axes)
+
+
+def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
+    shape = tuple(shape)
+    if broadcast_shapes(x.shape, shape) != shape or any(capacity(dim) < 1 for dim in shape):
+        raise NotCompilable(f"shape {x.shape} does not broadcast to {shape}")
+    return x if shape == x.shape else x.recorder.add("broadcast", [x], shape, x.dtype)
+
+
+def reshape(x: Tensor, shape: Shape) -> Tensor:
+    shape = tuple(shape)
+    if shape == x.shape:
+        return x
+    if [dim for dim in shape if dim != 1] != [dim for dim in x.shape if dim != 1]:
+        if any(isinstance(dim, Free) for dim in (*shape, *x.shape)):
+            raise NotCompilable("it reshapes the rows of a batch")
+        shape = np.broadcast_to(0, x.shape).reshape(shape).shape  # type: ignore[arg-type, call-overload]
+        x = copy(x) if x.op in VIEWS | SOURCES else x
+    return x.recorder.add("reshape", [x], shape, x.dtype)
+
+
+def _index(x: Tensor, key: tuple[Any, ...]) -> Tensor:
+    """Integers, slices, None and an ellipsis, as a slice followed by a reshape."""
+    if not all(item is None or item is ... or type(item) in (int, slice) for item in key):
+        raise NotCompilable("it indexes with an array")
+    split = key.index(...) if ... in key else len(key)
+    skipped = x.ndim - sum(item is not None and item is not ... for item in key)
+    dims = iter(x.shape)
+    layout, sliced, final = [], [], []
+    for item in (*key[:split], *[slice(None)] * skipped, *key[split + 1 :]):
+        if item is None:
+            final.append(1)
+            continue
+        dim: Any = next(dims)
+        if item == slice(None):
+            layout.append((0, 1))
+        elif isinstance(dim, Free):
+            raise NotCompilable("it picks among the rows of a batch")
+        else:
+            picked = range(dim)[item] if isinstance(item, slice) else range(dim)[item:][:1]
+            layout.append((picked.start, picked.step))
+            dim = len(picked)
+        sliced.append(dim)
+        if isinstance(item, slice):
+            final.append(dim)
+    if tuple(sliced) != x.shape or any(step != 1 for _, step in layout):
+        x = x.recorder.add("slice", [x], tuple(sliced), x.dtype, tuple(layout))
+    return reshape(x, tuple(final))

@@ -1,0 +1,66 @@
+"""Which kernels can run on the same rows without waiting for any other rows.
+
+A chain is a list of kernels in which row r of each needs only row r of the earlier ones, so a target may
+run the whole chain on a block of rows while that block is in cache: this is how a product is fused with
+its ending. The chains of one stage are independent. Between stages, all work must finish.
+"""
+
+from collections import defaultdict
+
+from .graph import capacity
+from .kernels import Access, Buffer, Kernel, Loop, Plan
+
+Chain = list[Kernel]
+Stage = list[Chain]
+
+
+def by_rows(kernel: Kernel) -> list[tuple[Access, bool]]:
+    """A kernel's reads and then its writes, each with whether its rows follow the kernel's rows."""
+    reads = [(access, isinstance(kernel, Loop) or i == 0) for i, access in enumerate(kernel.reads)]
+    return reads + [(access, True) for access in kernel.writes]
+
+
+def make_stages(plan: Plan) -> list[Stage]:
+    stage_of: dict[Kernel, int] = {}
+    chain_of: dict[Kernel, Chain] = {}
+    uses: defaultdict[Buffer, list[tuple[Kernel, int]]] = defaultdict(list)
+    for kernel in plan.kernels:
+        # An earlier kernel matters if it shares a buffer that either of the two writes.
+        earlier = [
+            (other, _same_rows(kernel, i, other, j))
+            for i, (access, _) in enumerate(by_rows(kernel))
+            for other, j in uses[access.buffer]
+            if i >= len(kernel.reads) or j >= len(other.reads)
+        ]
+        stage = max((stage_of[other] + (not local) for other, local in earlier), default=0)
+        linked = {member for other, _ in earlier if stage_of[other] == stage for member in chain_of[other]}
+        chain = [*(member for member in stage_of if member in linked), kernel]
+        stage_of[kernel] = stage
+        chain_of.update(dict.fromkeys(chain, chain))
+        for i, (access, _) in enumerate(by_rows(kernel)):
+            uses[access.buffer].append((kernel, i))
+    stages: list[Stage] = [[] for _ in range(max(stage_of.values()) + 1)]
+    for kernel, chain in chain_of.items():
+        if kernel is chain[0]:
+            stages[stage_of[kernel]].append(chain)
+    return stages
+
+
+def _same_rows(first: Kernel, i: int, second: Kernel, j: int) -> bool:
+    """Whether operand i of one kernel and operand j of another meet only in equal rows."""
+    if first.shape[:-1] != second.shape[:-1]:
+        return False
+    if all(dim == 1 for dim in first.shape[:-1]):
+        return True
+    strides = _row_strides(first, i)
+    return strides is not None and strides == _row_strides(second, j)
+
+
+def _row_strides(kernel: Kernel, operand: int) -> tuple[int, ...] | None:
+    """The strides that lead to a row, if each row of the kernel stays within one row of the buffer."""
+    access, follows_rows = by_rows(kernel)[operand]
+    *outer, inner = access.strides
+    width = capacity(getattr(kernel, "depth", kernel.shape[-1]) if operand == 0 else kernel.shape[-1])
+    ends = (access.offset, access.offset + inner * (width - 1))
+    spacing = [stride for stride, dim in zip(outer, kernel.shape, strict=False) if dim != 1]
+    return tuple(outer) if follows_rows and min(ends) >= 0 and max(ends) < min(spacing) else None
