@@ -1,0 +1,31 @@
+"""Multi-layer perceptrons from one set of Array API formulas, compiled for speed."""
+
+from .backends import BackendUnavailable
+from .formulas.activations import Activation, leaky_relu, sigmoid
+from .formulas.losses import Loss, huber, quantile
+from .network import MLP
+from .solvers.adam import Adam
+from .solvers.schedules import CosineDecay, ExponentialDecay, InverseDecay, StepDecay
+from .solvers.sgd import SGD
+from .training.history import DivergenceError, History
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "MLP",
+    "SGD",
+    "Activation",
+    "Adam",
+    "BackendUnavailable",
+    "CosineDecay",
+    "DivergenceError",
+    "ExponentialDecay",
+    "History",
+    "InverseDecay",
+    "Loss",
+    "StepDecay",
+    "huber",
+    "leaky_relu",
+    "quantile",
+    "sigmoid",
+]

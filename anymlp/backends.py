@@ -1,0 +1,241 @@
+"""Finding a namespace and a device, and moving arrays. The only place that tells array libraries apart."""
+
+import contextlib
+import functools
+import importlib
+import math
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+# The standard has no static types yet.
+Array = Any
+Namespace = Any
+
+_MODULES = {
+    "numpy": "array_api_compat.numpy",
+    "cupy": "array_api_compat.cupy",
+    "torch": "array_api_compat.torch",
+    "jax": "jax.numpy",
+}
+_NAMES = {module: name for name, module in _MODULES.items()} | {name: name for name in _MODULES}
+_CUPY_ADVICE = (
+    "The 'cupy' backend needs an NVIDIA GPU with its driver, and CuPy: install anymlp's 'cuda13' extra "
+    "or run pip install 'cupy-cuda13x[ctk]' (for CUDA 12, 'cuda12' or 'cupy-cuda12x[ctk]')."
+)
+
+
+class BackendUnavailable(ImportError, ValueError):
+    """The library, or the hardware that it needs, is not on this machine."""
+
+
+@dataclass(frozen=True, eq=False)
+class Backend:
+    """An Array API namespace and one of its devices."""
+
+    name: str
+    xp: Namespace
+    device: Any
+
+    def __str__(self) -> str:
+        return "numpy" if self.is_numpy else f"{self.name} ({self.device})"
+
+    @property
+    def is_numpy(self) -> bool:
+        return self.name == "numpy"
+
+    @property
+    def on_host(self) -> bool:
+        """Whether its arrays are known to lie in ordinary memory."""
+        if self.name == "torch":
+            return bool(self.device.type == "cpu")
+        return self.is_numpy or (self.name == "jax" and self.device.platform == "cpu")
+
+    @functools.cached_property
+    def has_float64(self) -> bool:
+        if self.name in ("numpy", "cupy"):
+            return True
+        if self.name == "torch":
+            return bool(self.device.type != "mps")
+        return "float64" in self.xp.__array_namespace_info__().dtypes(device=self.device)
+
+    @property
+    def widest_float(self) -> str:
+        return "float64" if self.has_float64 else "float32"
+
+    def dtype(self, name: str) -> Any:
+        return getattr(self.xp, name)
+
+    def float_name(self, dtype: Any) -> str:
+        """The name of a float dtype, however it is spelled, if the device has it."""
+        names = [name for name in ("float32", "float64") if _is_dtype(dtype, name, self.xp)]
+        if not names:
+            raise ValueError(f"dtype must be 'float32' or 'float64', not {dtype!r}")
+        if names == ["float64"] and not self.has_float64:
+            hint = ": call jax.config.update('jax_enable_x64', True) first" if self.name == "jax" else ""
+            raise ValueError(f"{self} has no float64{hint}")
+        return names[0]
+
+    def address(self) -> tuple[str, str]:
+        """Text by which `find_again` finds this backend in another process."""
+        return self.name, str(self.device.id if self.name == "cupy" else self.device)
+
+    def holds(self, array: Array) -> bool:
+        if self.is_numpy:
+            return isinstance(array, np.ndarray)
+        return isinstance(array, self._array_type) and compat.device(array) == self.device
+
+    @functools.cached_property
+    def _array_type(self) -> type:
+        return type(self.xp.empty(0, device=self.device))
+
+    def active(self) -> contextlib.AbstractContextManager[Any]:
+        """The context for computing here. CuPy works on the current device, whatever its arrays' device."""
+        return self.device if self.name == "cupy" else contextlib.nullcontext()
+
+    def put(self, array: Array, dtype: str | None = None) -> Array:
+        """An array from anywhere, as one of this backend. It may share memory with the original."""
+        if self.is_numpy:
+            return np.require(to_host(array), dtype, "CA")
+        with self.active():
+            if self.holds(array):
+                return array if dtype is None else self.xp.astype(array, self.dtype(dtype), copy=False)
+            # PyTorch refuses negative strides and warns about read-only memory.
+            return self.xp.asarray(np.require(to_host(array), dtype, "CAW"), device=self.device)
+
+    def copy(self, array: Array, dtype: str | None = None) -> Array:
+        """Like `put`, in memory of its own."""
+        if not self.holds(array):
+            return self.put(np.array(to_host(array), dtype, order="C"))
+        if self.is_numpy:
+            return np.array(array, dtype, order="C")
+        with self.active():
+            return self.xp.astype(array, array.dtype if dtype is None else self.dtype(dtype), copy=True)
+
+    def join(self, blocks: Iterable[Array], rows: int) -> Array:
+        """Blocks of rows as one array. NumPy keeps only one block beside the result."""
+        remaining: Iterator[Array] = iter(blocks)
+        first = next(remaining)
+        done = first.shape[0]
+        if done == rows:
+            return first
+        if not self.is_numpy:
+            return self.xp.concat([first, *remaining])
+        joined = np.empty((rows, *first.shape[1:]), first.dtype)
+        joined[:done] = first
+        for block in remaining:
+            joined[done : done + len(block)] = block
+            done += len(block)
+        return joined
+
+    def memory(self) -> float:
+        """The bytes of memory behind the device, or infinity if that is unknown."""
+        if self.name == "cupy":
+            return float(self.device.mem_info[1])
+        return host_memory() if self.on_host else math.inf
+
+
+def _is_dtype(dtype: Any, name: str, xp: Namespace) -> bool:
+    if type(dtype) is type(xp.float32) and dtype == getattr(xp, name, None):
+        return True
+    with contextlib.suppress(TypeError, ValueError):
+        return dtype is not None and np.dtype(dtype) == name
+    return False
+
+
+def host_memory() -> float:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+
+
+def find(backend: str | Namespace, device: Any = None) -> Backend:
+    """The backend for a name or a namespace, on `device` or else on the library's current device."""
+    if isinstance(backend, str) and backend not in _MODULES:
+        raise ValueError(
+            f"backend must be an Array API namespace or one of {list(_MODULES)}, not {backend!r}"
+        )
+    label = backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__)
+    known = isinstance(backend, str) or (isinstance(backend, type(np)) and label in _NAMES)
+    if not known and not all(hasattr(backend, name) for name in ("asarray", "matmul", "astype")):
+        raise TypeError(f"backend must be a name or an Array API namespace, not {backend!r}")
+    name = _NAMES[label] if known else f"<{label}>" if label in _NAMES else label
+    xp = _import(name) if known else backend
+    try:
+        if name == "cupy" and isinstance(device, int):
+            device = importlib.import_module("cupy").cuda.Device(device)
+        probe = xp.asarray(np.zeros(1, np.float32), device=device)
+    except Exception as error:  # each library has its own way to refuse a device
+        raise ValueError(f"{name} cannot use the device {device!r}: {error}") from error
+    return Backend(name, xp, compat.device(probe))
+
+
+def find_again(name: str, device: str, dtype: str) -> Backend:
+    """The backend with this address, or else its default device, or else NumPy."""
+    try:
+        backend = find(name if name in _MODULES else importlib.import_module(name))
+        with contextlib.suppress(ValueError, StopIteration):
+            if name in ("cupy", "torch"):
+                backend = find(name, int(device) if name == "cupy" else device)
+            else:
+                devices = backend.xp.__array_namespace_info__().devices()
+                backend = find(backend.xp, next(known for known in devices if str(known) == device))
+        backend.float_name(dtype)
+    except (ImportError, ValueError):
+        return host()
+    return backend
+
+
+def _import(name: str) -> Namespace:
+    advice = _CUPY_ADVICE if name == "cupy" else f"The {name!r} backend needs the package {name}."
+    try:
+        if name == "cupy" and not importlib.import_module("cupy").is_available():
+            raise BackendUnavailable(advice)
+        return importlib.import_module(_MODULES[name])
+    except ImportError as error:
+        raise BackendUnavailable(advice) from error
+
+
+@functools.cache
+def host() -> Backend:
+    return find("numpy")
+
+
+def is_foreign(array: Any) -> bool:
+    """Whether this is an array of an Array API library other than NumPy."""
+    return (
+        not isinstance(array, np.ndarray | np.generic)
+        and compat.is_array_api_obj(array)
+        and (not compat.is_pydata_sparse_array(array) and not compat.is_dask_array(array))
+    )
+
+
+def of(array: Any) -> Backend:
+    """Where an array lies. Lists, frames and the like belong to NumPy."""
+    if not is_foreign(array):
+        return host()
+    xp = compat.array_namespace(array)
+    return Backend(_NAMES.get(xp.__name__, xp.__name__), xp, compat.device(array))
+
+
+def plain(array: Array) -> Array:
+    """A foreign array, without what would track its gradient, and in a dtype that the standard has."""
+    if compat.is_torch_array(array):
+        array = array.detach()
+    if "bfloat16" in str(array.dtype) or "float8" in str(array.dtype):
+        xp = compat.array_namespace(array)
+        return xp.astype(array, xp.float32)
+    return array
+
+
+def to_host(array: Array) -> Array:
+    """A NumPy array. It may share memory with the original."""
+    if not is_foreign(array):
+        return np.asarray(array)
+    if compat.is_cupy_array(array):
+        return array.get()
+    if compat.is_torch_array(array):
+        return array.numpy(force=True)
+    return np.asarray(array) if compat.is_jax_array(array) else np.from_dlpack(array, device="cpu")

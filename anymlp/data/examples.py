@@ -1,0 +1,120 @@
+"""Checks of inputs, targets and sample weights against a network and its loss."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import backends
+from ..backends import Backend
+from ..formulas.architecture import Architecture
+from ..formulas.losses import Likelihood, Loss
+from ..formulas.outputs import exp_limit
+from .source import Source, open_source
+
+_SUM_TOLERANCE = 0.01  # probabilities that were rounded, or held as float16, miss 1 by about this much
+_MOST_ROWS = 2**31 - 1  # rows are numbered in int32
+
+
+class Examples(NamedTuple):
+    """Checked data, still in the user's units and where the user keeps it."""
+
+    x: Source
+    y: Source
+    labelled: bool  # y is a column of class numbers
+    weights: NDArray[np.float64] | None
+
+
+def open_inputs(
+    data: Any, architecture: Architecture, backend: Backend, columns: tuple[str, ...] | None, name: str = "X"
+) -> Source:
+    """Check all but the values. `columns` are the names that the network was fitted with."""
+    x = open_source(name, data, backend)
+    inputs = architecture.sizes[0]
+    if x.was_vector and inputs > 1:
+        raise ValueError(
+            f"{name} must have shape (rows, {inputs}), not ({x.rows},): for a single row, pass {name}[None, :]"
+        )
+    if x.width != inputs:
+        raise ValueError(f"{name} has {x.width} columns, but the network has {inputs} inputs")
+    if columns and x.columns and x.columns != columns:
+        index = next(i for i in range(inputs) if x.columns[i] != columns[i])
+        raise ValueError(
+            f"column {index} of {name} is {x.columns[index]!r}, but the network was fitted with "
+            f"{columns[index]!r} there: select the same columns in the same order"
+        )
+    return x
+
+
+def check_examples(
+    data: tuple[Any, Any, Any],
+    architecture: Architecture,
+    loss: Loss,
+    backend: Backend,
+    columns: tuple[str, ...] | None,
+    prefix: str = "",
+) -> Examples:
+    """Check X, y and the sample weights. `prefix` goes before their names in errors."""
+    x = open_inputs(data[0], architecture, backend, columns, f"{prefix}X")
+    if x.rows > _MOST_ROWS:
+        raise ValueError(f"{x.name} has {x.rows:,} rows, but the limit is {_MOST_ROWS:,}")
+    y = _open_beside(x, f"{prefix}y", data[1], backend)
+    labelled = _check_targets(y, architecture, loss)
+    weights = (
+        None if data[2] is None else _weights(_open_beside(x, f"{prefix}sample_weight", data[2], backend))
+    )
+    x.require_finite(architecture.dtype)
+    return Examples(x, y, labelled, weights)
+
+
+def _open_beside(x: Source, name: str, data: Any, backend: Backend) -> Source:
+    source = open_source(name, data, backend)
+    if source.rows != x.rows:
+        raise ValueError(f"{name} has {source.rows} rows, but {x.name} has {x.rows}")
+    return source
+
+
+def _check_targets(y: Source, architecture: Architecture, loss: Loss) -> bool:
+    """Returns whether `y` holds labels."""
+    outputs, kind, xp = architecture.sizes[-1], architecture.output.kind, y.site.xp
+    labelled = y.width == 1 and outputs > 1 and kind in ("softmax", "sigmoid")
+    if y.width != outputs and not labelled:
+        hint = " (class labels need output='softmax')" if y.width == 1 else ""
+        raise ValueError(f"{y.name} has {y.width} columns, but the network has {outputs} outputs{hint}")
+    low, high = y.require_finite(architecture.dtype)
+    if labelled:
+        if low < 0 or high >= outputs or any(xp.any(block != xp.round(block)) for _, block in y.blocks()):
+            y.refuse(
+                lambda labels: (labels < 0) | (labels >= outputs) | (labels != np.round(labels)),
+                f"each label must be a whole number from 0 to {outputs - 1}",
+            )
+        return True
+    largest = loss.largest_target if isinstance(loss, Likelihood) else math.inf
+    if isinstance(loss, Likelihood) and (low < 0 or high > largest):
+        allowed = "between 0 and 1" if largest == 1 else "0 or more"
+        y.refuse(
+            lambda v: (v < 0) | (v > largest), f"the targets of the loss {loss.name!r} must be {allowed}"
+        )
+    if kind == "exp" and high > (reach := math.exp(exp_limit(np, architecture.dtype))):
+        y.refuse(lambda v: v > reach, f"in {architecture.dtype}, an exp output trains up to {reach:.1g}")
+    if isinstance(loss, Likelihood) and kind == "softmax":
+        for place, block in y.blocks():
+            sums = backends.to_host(xp.sum(block, axis=1))
+            for row in np.flatnonzero(abs(sums - 1) > _SUM_TOLERANCE):
+                raise ValueError(
+                    f"row {place.start + row} of {y.name} sums to {sums[row]:g}, but the targets of the "
+                    f"loss {loss.name!r} must be labels, or rows that sum to 1"
+                )
+    return False
+
+
+def _weights(source: Source) -> NDArray[np.float64]:
+    if source.width != 1:
+        raise ValueError(f"{source.name} must have one number for each row, not {source.width}")
+    low, high = source.require_finite("float64")
+    if low < 0:
+        source.refuse(lambda values: values < 0, "a weight cannot be negative")
+    if high == 0:
+        raise ValueError(f"{source.name} is 0 for every row")
+    return np.array(backends.to_host(source.array)[:, 0], np.float64)

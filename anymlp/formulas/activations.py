@@ -1,0 +1,163 @@
+"""Activations a = f(z), each beside its derivative."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from .. import arguments
+from ..backends import Array, Namespace
+
+
+@dataclass(frozen=True)
+class Activation:
+    """An elementwise function, written against the Array API namespace `xp`.
+
+    `value(xp, z)` is f(z). `derivative(xp, z, a)` is f'(z), and may use a = f(z). The initial weights of
+    its layer have the deviation `gain / sqrt(inputs)`.
+    """
+
+    name: str
+    value: Callable[[Namespace, Array], Array] = field(repr=False)
+    derivative: Callable[[Namespace, Array, Array], Array] = field(repr=False)
+    _: KW_ONLY
+    gain: float = field(default=1.0, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"an activation's name must be text, not {self.name!r}")
+        arguments.function("an activation's value", self.value)
+        arguments.function("an activation's derivative", self.derivative)
+        arguments.real("gain", self.gain, above=0)
+
+
+@dataclass(frozen=True, eq=False)
+class BuiltInActivation(Activation):
+    """One that its name and settings describe in full."""
+
+    settings: dict[str, float] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return built_in, (self.name, self.settings)
+
+
+def logistic(xp: Namespace, z: Array) -> Array:
+    """1 / (1 + exp(-z)), in a form whose exponential cannot overflow."""
+    small = xp.exp(-xp.abs(z))
+    return xp.where(z >= 0, 1.0, small) / (1 + small)
+
+
+def log_one_plus_exp(xp: Namespace, z: Array) -> Array:
+    return xp.maximum(z, 0.0) + xp.log1p(xp.exp(-xp.abs(z)))
+
+
+def sigmoid(threshold: float = 0.0) -> Activation:
+    """1 / (1 + exp(-(z - threshold)))."""
+    threshold = arguments.real("threshold", threshold)
+    return BuiltInActivation(
+        "sigmoid",
+        lambda xp, z: logistic(xp, z - threshold if threshold else z),
+        lambda xp, z, a: a * (1 - a),
+        {"threshold": threshold},
+        gain=2.0,
+    )
+
+
+def tanh() -> Activation:
+    return BuiltInActivation("tanh", lambda xp, z: xp.tanh(z), lambda xp, z, a: 1 - a * a)
+
+
+_RECTIFIER_GAIN = math.sqrt(2)  # makes up for the half of the signal that is cut off
+
+
+def relu() -> Activation:
+    return BuiltInActivation(
+        "relu",
+        lambda xp, z: xp.maximum(z, 0.0),
+        lambda xp, z, a: xp.astype(a > 0, a.dtype),
+        gain=_RECTIFIER_GAIN,
+    )
+
+
+def leaky_relu(slope: float = 0.01) -> Activation:
+    """z where it is positive, and `slope * z` elsewhere."""
+    slope = arguments.real("slope", slope, at_least=0, at_most=1)
+    return BuiltInActivation(
+        "leaky_relu",
+        lambda xp, z: xp.maximum(z, slope * z),
+        lambda xp, z, a: xp.maximum(xp.astype(a > 0, a.dtype), slope),
+        {"slope": slope},
+        gain=_RECTIFIER_GAIN,
+    )
+
+
+def silu() -> Activation:
+    def derivative(xp: Namespace, z: Array, a: Array) -> Array:
+        gate = logistic(xp, z)
+        return gate + a * (1 - gate)
+
+    return BuiltInActivation("silu", lambda xp, z: z * logistic(xp, z), derivative, gain=_RECTIFIER_GAIN)
+
+
+def gelu() -> Activation:
+    """z (1 + tanh(√(2/π) (z + 0.044715 z³))) / 2."""
+    scale, cubic = math.sqrt(2 / math.pi), 0.044715
+
+    def gate(xp: Namespace, z: Array) -> tuple[Array, Array]:
+        square = xp.minimum(xp.abs(z), 10.0) ** 2  # the gate is 0 or 1 from there on, and z³ might overflow
+        return 0.5 + 0.5 * xp.tanh(z * (scale + scale * cubic * square)), square
+
+    def derivative(xp: Namespace, z: Array, a: Array) -> Array:
+        share, square = gate(xp, z)
+        return share + a * (1 - share) * (2 * scale + 6 * scale * cubic * square)
+
+    return BuiltInActivation("gelu", lambda xp, z: z * gate(xp, z)[0], derivative, gain=_RECTIFIER_GAIN)
+
+
+def softplus() -> Activation:
+    return BuiltInActivation(
+        "softplus", log_one_plus_exp, lambda xp, z, a: logistic(xp, z), gain=_RECTIFIER_GAIN
+    )
+
+
+def sine() -> Activation:
+    return BuiltInActivation("sine", lambda xp, z: xp.sin(z), lambda xp, z, a: xp.cos(z), gain=math.sqrt(2))
+
+
+def identity() -> Activation:
+    return BuiltInActivation("identity", lambda xp, z: z, lambda xp, z, a: 1.0)
+
+
+ACTIVATIONS: dict[str, Callable[..., Activation]] = {
+    make.__name__: make for make in (sigmoid, tanh, relu, leaky_relu, silu, gelu, softplus, sine, identity)
+}
+
+
+def built_in(name: str, settings: dict[str, float]) -> Activation:
+    return ACTIVATIONS[arguments.choice("activation", name, ACTIVATIONS)](**settings)
+
+
+def find_activation(activation: str | Activation) -> Activation:
+    if not isinstance(activation, str | Activation):
+        raise TypeError(f"activation must be a name or an anymlp.Activation, not {activation!r}")
+    return activation if isinstance(activation, Activation) else built_in(activation, {})
+
+
+def activate(xp: Namespace, activation: Activation, z: Array) -> Array:
+    return conform(xp, activation.value(xp, z), z, f"the value of {activation.name!r}")
+
+
+def through_derivative(xp: Namespace, activation: Activation, z: Array, a: Array, error: Array) -> Array:
+    """The chain rule: from dE/da to dE/dz."""
+    slope = activation.derivative(xp, z, a)
+    if isinstance(slope, int | float):
+        return error if slope == 1 else error * float(slope)
+    return error * conform(xp, slope, z, f"the derivative of {activation.name!r}")
+
+
+def conform(xp: Namespace, result: Array, like: Array, what: str) -> Array:
+    """A user's formula may widen the dtype or return booleans, but a wrong shape is a mistake."""
+    shape = getattr(result, "shape", None)
+    if shape != like.shape:
+        raise ValueError(f"{what} must be an array of shape {tuple(like.shape)}, not {shape or result!r}")
+    return result if result.dtype == like.dtype else xp.astype(result, like.dtype)

@@ -1,0 +1,75 @@
+"""A network's form, and the parameters that fill it."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import arguments
+from ..backends import Array
+from .activations import Activation, find_activation
+from .outputs import Output, find_output
+
+# Named groups of arrays. "weights" and "biases" have one array for each layer, input side first. Examples
+# are rows, so z = W x + c is computed as x Wᵀ + c, and it is Wᵀ, (inputs, outputs), that is kept. A bias
+# is a row, (1, outputs).
+Parameters = dict[str, tuple[Array, ...]]
+
+
+class Group(NamedTuple):
+    """How one group of parameters is trained."""
+
+    rate_factor: float = 1.0
+    penalty_factor: float = 1.0  # on L2 and on weight decay
+
+
+GROUPS = {"weights": Group(), "biases": Group(penalty_factor=0.0)}
+
+
+class Architecture(NamedTuple):
+    sizes: tuple[int, ...]
+    activations: tuple[Activation, ...]  # of the hidden layers
+    output: Output
+    dtype: str
+
+    @property
+    def parameter_count(self) -> int:
+        return sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(self.sizes))
+
+
+def describe(
+    sizes: Iterable[int], activation: str | Activation | Sequence[str | Activation], output: Any, dtype: str
+) -> Architecture:
+    """An architecture from a user's arguments."""
+    if isinstance(sizes, str | set | dict) or not isinstance(sizes, Iterable):
+        raise TypeError(f"sizes must be a list such as [inputs, hidden, outputs], not {sizes!r}")
+    checked = tuple(arguments.whole(f"sizes[{layer}]", size) for layer, size in enumerate(sizes))
+    if len(checked) < 2:
+        raise ValueError(f"sizes must give at least the inputs and the outputs, not {list(checked)}")
+    hidden = len(checked) - 2
+    if isinstance(activation, list | tuple):
+        activations = tuple(map(find_activation, activation))
+    else:
+        activations = (find_activation(activation),) * hidden  # type: ignore[arg-type]
+    if len(activations) != hidden:
+        raise ValueError(f"activation has {len(activations)} entries for {hidden} hidden layers")
+    if output == "softmax" and checked[-1] == 1:
+        raise ValueError("a softmax of one output is always 1: use two outputs, or output='sigmoid'")
+    return Architecture(checked, activations, find_output(output), dtype)
+
+
+def initial_parameters(architecture: Architecture, random: np.random.Generator) -> Parameters:
+    """Uniform values, drawn on the host so that every backend starts alike."""
+    weights, biases = [], []
+    for layer, (inputs, outputs) in enumerate(itertools.pairwise(architecture.sizes)):
+        if layer < len(architecture.activations):
+            deviation = architecture.activations[layer].gain / math.sqrt(inputs)
+            bias_reach = 1 / math.sqrt(inputs)  # so that the units do not all bend at the origin
+        else:
+            deviation, bias_reach = math.sqrt(2 / (inputs + outputs)), 0.0
+        reach = math.sqrt(3) * deviation
+        weights.append(random.uniform(-reach, reach, (inputs, outputs)).astype(architecture.dtype))
+        biases.append(random.uniform(-bias_reach, bias_reach, (1, outputs)).astype(architecture.dtype))
+    return {"weights": tuple(weights), "biases": tuple(biases)}

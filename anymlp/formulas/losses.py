@@ -1,0 +1,137 @@
+"""Losses, each beside its gradient. A value has one term for each row and output; E is their sum."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .. import arguments
+from ..backends import Array, Namespace
+from .activations import conform, log_one_plus_exp, logistic
+from .outputs import Output, limited_exp, limited_exp_slope, softmax, softmax_parts
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A loss of the outputs `a` and the targets `y`, both (rows, outputs), written against `xp`.
+
+    `value(xp, a, y)` gives a term for each row and output, or one for each row. `gradient(xp, a, y)` is the
+    derivative of the terms' sum by `a`.
+    """
+
+    name: str
+    value: Callable[[Namespace, Array, Array], Array] = field(repr=False)
+    gradient: Callable[[Namespace, Array, Array], Array] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"a loss's name must be text, not {self.name!r}")
+        arguments.function("a loss's value", self.value)
+        arguments.function("a loss's gradient", self.gradient)
+
+
+@dataclass(frozen=True)
+class Likelihood(Loss):
+    """A loss that belongs to one output and takes its raw z, so that no logarithm of 0 is ever needed."""
+
+    output: str
+    largest_target: float = 1.0
+
+
+def squared_error() -> Loss:
+    return Loss("squared_error", lambda xp, a, y: 0.5 * (a - y) ** 2, lambda xp, a, y: a - y)
+
+
+def _sign(xp: Namespace, x: Array) -> Array:
+    return xp.astype(x > 0, x.dtype) - xp.astype(x < 0, x.dtype)  # xp.sign would make CuPy wait
+
+
+def absolute_error() -> Loss:
+    return Loss("absolute_error", lambda xp, a, y: xp.abs(a - y), lambda xp, a, y: _sign(xp, a - y))
+
+
+def huber(delta: float = 1.0) -> Loss:
+    """The squared error while |a - y| is within `delta`, and its tangent beyond."""
+    delta = arguments.real("delta", delta, above=0)
+
+    def gradient(xp: Namespace, a: Array, y: Array) -> Array:
+        return xp.minimum(xp.maximum(a - y, -delta), delta)
+
+    def value(xp: Namespace, a: Array, y: Array) -> Array:
+        slope = gradient(xp, a, y)
+        return slope * (a - y - 0.5 * slope)
+
+    return Loss("huber", value, gradient)
+
+
+def quantile(level: float = 0.5) -> Loss:
+    """The pinball loss. It is smallest when a share `level` of the targets lies below the output."""
+    level = arguments.real("level", level, above=0, below=1)
+
+    def gradient(xp: Namespace, a: Array, y: Array) -> Array:
+        return xp.astype(a > y, a.dtype) * (1 - level) - xp.astype(a < y, a.dtype) * level
+
+    return Loss("quantile", lambda xp, a, y: (a - y) * gradient(xp, a, y), gradient)
+
+
+def cross_entropy() -> Loss:
+    def value(xp: Namespace, z: Array, y: Array) -> Array:
+        shifted, _, total = softmax_parts(xp, z)
+        return y * (xp.log(total) - shifted)
+
+    return Likelihood("cross_entropy", value, lambda xp, z, y: softmax(xp, z) - y, "softmax")
+
+
+def binary_cross_entropy() -> Loss:
+    def value(xp: Namespace, z: Array, y: Array) -> Array:
+        return y * log_one_plus_exp(xp, -z) + (1 - y) * log_one_plus_exp(xp, z)
+
+    return Likelihood("binary_cross_entropy", value, lambda xp, z, y: logistic(xp, z) - y, "sigmoid")
+
+
+def poisson() -> Loss:
+    """y log(y / a) - y + a with a = exp(z): half the deviance, 0 for a perfect fit."""
+
+    def value(xp: Namespace, z: Array, y: Array) -> Array:
+        return y * (xp.log(xp.where(y > 0, y, 1.0)) - z) - y + limited_exp(xp, z)
+
+    return Likelihood("poisson", value, lambda xp, z, y: limited_exp_slope(xp, z) - y, "exp", math.inf)
+
+
+LOSSES: dict[str, Callable[[], Loss]] = {
+    make.__name__: make
+    for make in (squared_error, absolute_error, huber, quantile, cross_entropy, binary_cross_entropy, poisson)
+}
+
+
+def find_loss(loss: str | Loss | None, output: Output) -> Loss:
+    if not isinstance(loss, str | Loss | None):
+        raise TypeError(f"loss must be a name or an anymlp.Loss, not {loss!r}")
+    if not isinstance(loss, Loss):
+        loss = LOSSES[arguments.choice("loss", output.default_loss if loss is None else loss, LOSSES)]()
+    if isinstance(loss, Likelihood) and loss.output != output.kind:
+        raise ValueError(f"the loss {loss.name!r} needs output={loss.output!r}, not {output.name!r}")
+    return loss
+
+
+def _loss_input(xp: Namespace, output: Output, loss: Loss, z: Array) -> Array:
+    if isinstance(loss, Likelihood):
+        return z - output.threshold if output.threshold else z
+    return output.training_value(xp, z)
+
+
+def row_losses(xp: Namespace, output: Output, loss: Loss, z: Array, y: Array) -> Array:
+    """Each row's share of E, as a column, from the last layer's z."""
+    terms = loss.value(xp, _loss_input(xp, output, loss, z), y)
+    shape = getattr(terms, "shape", None)
+    if shape == z.shape[:-1]:
+        terms = terms[..., None]
+    elif shape != (*z.shape[:-1], 1):
+        terms = conform(xp, terms, z, f"the value of {loss.name!r}")
+    return xp.sum(xp.astype(terms, z.dtype, copy=False), axis=-1, keepdims=True)
+
+
+def output_error(xp: Namespace, output: Output, loss: Loss, z: Array, y: Array) -> Array:
+    """δ = dE/dz for the last layer."""
+    a = _loss_input(xp, output, loss, z)
+    error = conform(xp, loss.gradient(xp, a, y), z, f"the gradient of {loss.name!r}")
+    return error if isinstance(loss, Likelihood) else output.pull_back(xp, z, a, error)

@@ -1,0 +1,86 @@
+"""What training minimises: the weighted loss of a batch and the L2 penalty, with their gradients."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from array_api_compat import device
+
+from ..backends import Array, Namespace
+from .architecture import Architecture, Group, Parameters
+from .losses import Loss, output_error, row_losses
+from .propagation import backward, forward, gradients
+
+
+class Batch(NamedTuple):
+    x: Array  # (rows, inputs)
+    y: Array  # (rows, outputs), or a column of integer labels
+    weights: Array | None  # a column
+
+
+def is_zero(number: Any) -> bool:
+    """Whether a term can be skipped. A recorded number never can: one program serves all its values."""
+    return isinstance(number, float) and number == 0
+
+
+def _targets(xp: Namespace, y: Array, z: Array) -> Array:
+    if y.dtype == z.dtype:
+        return y
+    return xp.astype(y == xp.arange(z.shape[-1], dtype=y.dtype, device=device(y)), z.dtype)
+
+
+def _total(xp: Namespace, losses: Array, weights: Array | None) -> Array:
+    if weights is not None:
+        losses = xp.where(weights > 0, losses, 0.0) * weights  # a row that does not count may overflow
+    return xp.sum(losses, axis=(-2, -1))
+
+
+def batch_loss(
+    xp: Namespace, architecture: Architecture, loss: Loss, parameters: Parameters, batch: Batch
+) -> Array:
+    """E."""
+    z = forward(xp, architecture, parameters, batch.x)[-1].z
+    return _total(xp, row_losses(xp, architecture.output, loss, z, _targets(xp, batch.y, z)), batch.weights)
+
+
+def batch_loss_and_gradient(
+    xp: Namespace,
+    architecture: Architecture,
+    loss: Loss,
+    parameters: Parameters,
+    batch: Batch,
+    factor: Any,
+    masks: Sequence[Array] = (),
+) -> tuple[Array, Parameters]:
+    """E, and the gradient of `factor * E`."""
+    layers = forward(xp, architecture, parameters, batch.x, masks)
+    z = layers[-1].z
+    y = _targets(xp, batch.y, z)
+    error = output_error(xp, architecture.output, loss, z, y) * factor
+    error = error if batch.weights is None else error * batch.weights
+    value = _total(xp, row_losses(xp, architecture.output, loss, z, y), batch.weights)
+    return value, gradients(xp, layers, backward(xp, architecture, parameters, layers, error))
+
+
+def with_penalty(
+    xp: Namespace,
+    groups: Mapping[str, Group],
+    parameters: Parameters,
+    value: Array,
+    gradient: Parameters,
+    strength: Any,
+    factor: Any,
+) -> tuple[Array, Parameters]:
+    """Add `strength / 2 · ΣW²` to E, and its derivative to the gradient of `factor * E`."""
+    gradient = dict(gradient)
+    for name, arrays in parameters.items():
+        if groups[name].penalty_factor and not is_zero(strength):
+            share = strength * groups[name].penalty_factor
+            value = value + 0.5 * share * sum(xp.sum(w * w, axis=(-2, -1)) for w in arrays)
+            gradient[name] = tuple(
+                g + share * factor * w for g, w in zip(gradient[name], arrays, strict=True)
+            )
+    return value, gradient
+
+
+def add_gradients(first: Parameters, second: Parameters) -> Parameters:
+    return {name: tuple(a + b for a, b in zip(first[name], second[name], strict=True)) for name in first}

@@ -1,0 +1,65 @@
+"""The forward pass and backpropagation."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..backends import Array, Namespace
+from .activations import activate, through_derivative
+from .architecture import Architecture, Parameters
+
+
+class Layer(NamedTuple):
+    """What the forward pass leaves for the backward pass. The last layer stops at z."""
+
+    x: Array  # (rows, inputs)
+    z: Array  # (rows, outputs)
+    a: Array | None = None
+    mask: Array | None = None  # dropout's factor on a
+
+
+def forward(
+    xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array, masks: Sequence[Array] = ()
+) -> list[Layer]:
+    """z = W x + c and a = f(z), layer by layer."""
+    layers = []
+    for index, (weights, bias) in enumerate(zip(parameters["weights"], parameters["biases"], strict=True)):
+        z = x @ weights + bias
+        if index == len(architecture.activations):
+            layers.append(Layer(x, z))
+            break
+        a = activate(xp, architecture.activations[index], z)
+        mask = masks[index] if masks else None
+        layers.append(Layer(x, z, a, mask))
+        x = a if mask is None else a * mask
+    return layers
+
+
+def outputs(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
+    return architecture.output.value(xp, forward(xp, architecture, parameters, x)[-1].z)
+
+
+def backward(
+    xp: Namespace, architecture: Architecture, parameters: Parameters, layers: list[Layer], error: Array
+) -> list[Array]:
+    """Each row's δ = dE/dz in every layer, from that of the last: δ_j = f'(z_j) Σ_k w_kj δ_k."""
+    errors = [error]
+    for index in reversed(range(len(layers) - 1)):
+        _, z, a, mask = layers[index]
+        error = error_at_inputs(parameters["weights"][index + 1], error)
+        error = error if mask is None else error * mask
+        error = through_derivative(xp, architecture.activations[index], z, a, error)
+        errors.append(error)
+    return errors[::-1]
+
+
+def error_at_inputs(weights: Array, error: Array) -> Array:
+    """dE/dx of a layer, from its δ. For the first layer, that is the gradient by the network's inputs."""
+    return error @ weights.mT
+
+
+def gradients(xp: Namespace, layers: list[Layer], errors: list[Array]) -> Parameters:
+    """dE/dw_ji = Σ_rows δ_j x_i and dE/dc_j = Σ_rows δ_j."""
+    return {
+        "weights": tuple(layer.x.mT @ error for layer, error in zip(layers, errors, strict=True)),
+        "biases": tuple(xp.sum(error, axis=-2, keepdims=True) for error in errors),
+    }

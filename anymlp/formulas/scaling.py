@@ -1,0 +1,43 @@
+"""Between the user's units and the scaled units in which a network trains."""
+
+from typing import Any, NamedTuple
+
+from ..backends import Array, Namespace
+from .architecture import Parameters
+
+
+class Scale(NamedTuple):
+    """Rows with an entry for each column, in the widest float dtype at hand."""
+
+    mean: Array
+    deviation: Array
+
+
+class Scaling(NamedTuple):
+    inputs: Scale | None = None
+    targets: Scale | None = None
+
+
+def to_scaled(xp: Namespace, values: Array, scale: Scale | None, dtype: Any) -> Array:
+    """The cast comes last, so that a large offset costs no precision."""
+    if scale is not None:
+        values = (xp.astype(values, scale.mean.dtype, copy=False) - scale.mean) / scale.deviation
+    return xp.astype(values, dtype, copy=False)
+
+
+def to_user(xp: Namespace, values: Array, scale: Scale | None, dtype: Any) -> Array:
+    if scale is not None:
+        values = xp.astype(values, scale.mean.dtype, copy=False) * scale.deviation + scale.mean
+    return xp.astype(values, dtype, copy=False)
+
+
+def fold(parameters: Parameters, scaling: Scaling) -> Parameters:
+    """Parameters that compute the same function from and to the user's units."""
+    weights, biases = list(parameters["weights"]), list(parameters["biases"])
+    if scaling.inputs is not None:
+        weights[0] = weights[0] / scaling.inputs.deviation.mT
+        biases[0] = biases[0] - scaling.inputs.mean @ weights[0]
+    if scaling.targets is not None:
+        weights[-1] = weights[-1] * scaling.targets.deviation
+        biases[-1] = biases[-1] * scaling.targets.deviation + scaling.targets.mean
+    return {"weights": tuple(weights), "biases": tuple(biases)}

@@ -1,0 +1,276 @@
+"""The network: it checks its arguments, holds its state, and delegates the work."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from . import arguments, backends
+from .backends import Array, Backend, Namespace
+from .data.examples import check_examples, open_inputs
+from .data.weights import read_weights
+from .formulas.activations import Activation
+from .formulas.architecture import Architecture, Parameters, describe, initial_parameters
+from .formulas.losses import Loss, find_loss
+from .formulas.scaling import Scaling
+from .solvers.adam import Adam
+from .solvers.base import GradientSolver
+from .training import evaluation
+from .training.fitting import make_datasets
+from .training.history import History
+from .training.loop import Training
+from .training.options import REDUCTIONS, Options, dropout_rates
+from .training.prediction import Predictor
+from .training.state import State, Stream, random_stream
+from .training.steps import Model
+
+Activations = str | Activation | Sequence[str | Activation]
+
+
+class MLP:
+    """A multi-layer perceptron.
+
+    sizes: the number of inputs, of units in each hidden layer, and of outputs.
+    activation: for the hidden layers, a name or an `Activation`, or a list with one for each.
+    output: "identity", "sigmoid", "softmax", "exp", or any activation.
+    standardize: whether the first fit learns to scale the inputs, and the targets of an identity output.
+    backend, device: "numpy", "cupy", "torch", "jax" or an Array API namespace, and one of its devices.
+    dtype: "float32" or "float64".
+    seed: fixes the initial weights, the order of the batches and dropout, on every backend and engine.
+    """
+
+    def __init__(
+        self,
+        sizes: Iterable[int],
+        *,
+        activation: Activations = "relu",
+        output: str | Activation = "identity",
+        standardize: bool = True,
+        backend: str | Namespace = "numpy",
+        device: Any = None,
+        dtype: Any = "float32",
+        seed: int | None = None,
+    ) -> None:
+        place = backends.find(backend, device)
+        architecture = describe(sizes, activation, output, place.float_name(dtype))
+        scaling = None if arguments.flag("standardize", standardize) else Scaling()
+        seed = _seed(seed)
+        _require_memory(architecture, place, "hold", copies=3)  # the values are drawn in float64
+        parameters = initial_parameters(architecture, random_stream(seed, Stream.START))
+        self._set_up(architecture, place, State(parameters, seed, scaling).moved(place.put))
+
+    def _set_up(self, architecture: Architecture, backend: Backend, state: State) -> None:
+        self._architecture, self._backend, self._state = architecture, backend, state
+        self._predictor: Predictor | None = None
+        self._fit_locks: dict[int, threading.RLock] = {}  # by process: a fork may copy a lock that is held
+
+    @classmethod
+    def _assemble(cls, architecture: Architecture, backend: Backend, state: State) -> Self:
+        network = cls.__new__(cls)
+        network._set_up(architecture, backend, state)
+        return network
+
+    @classmethod
+    def from_weights(
+        cls,
+        weights: Sequence[Array],
+        biases: Sequence[Array],
+        *,
+        activation: Activations = "relu",
+        output: str | Activation = "identity",
+        seed: int | None = None,
+    ) -> Self:
+        """A network with copies of these weights, each (outputs, inputs), and biases, each (outputs,).
+
+        It takes the arrays' namespace, device and dtype, and does no scaling.
+        """
+        parameters, sizes, backend, dtype = read_weights(weights, biases)
+        state = State(parameters, _seed(seed), Scaling())
+        return cls._assemble(describe(sizes, activation, output, dtype), backend, state)
+
+    def to(self, backend: str | Namespace, device: Any = None) -> Self:
+        """A copy on another backend or device. It trains on exactly as this network would."""
+        place = backends.find(backend, device)
+        place.float_name(self.dtype)
+        return self._assemble(self._architecture, place, self._state.moved(place.copy))
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self._architecture.sizes
+
+    @property
+    def dtype(self) -> str:
+        return self._architecture.dtype
+
+    @property
+    def backend(self) -> str:
+        return self._backend.name
+
+    @property
+    def device(self) -> Any:
+        return self._backend.device
+
+    @property
+    def weights(self) -> list[Array]:
+        """Copies of each layer's W, (outputs, inputs), in the user's units, input side first."""
+        with self._computing():
+            return self._public(evaluation.user_parameters(self._state, self._backend), self._backend)[0]
+
+    @property
+    def biases(self) -> list[Array]:
+        """Copies of each layer's c, (outputs,), in the user's units, input side first."""
+        with self._computing():
+            return self._public(evaluation.user_parameters(self._state, self._backend), self._backend)[1]
+
+    def _public(self, parameters: Parameters, place: Backend) -> tuple[list[Array], list[Array]]:
+        dtype = self.dtype if place.has_float64 else "float32"
+        return (
+            [place.copy(weights.mT, dtype) for weights in parameters["weights"]],
+            [place.copy(bias[..., 0, :], dtype) for bias in parameters["biases"]],
+        )
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        loss: str | Loss | None = None,
+        solver: GradientSolver | None = None,
+        epochs: int = 100,
+        batch_size: int | None = 128,
+        shuffle: bool = True,
+        reduction: str = "mean",
+        sample_weight: Any = None,
+        l2: float = 0.0,
+        dropout: float | Sequence[float] = 0.0,
+        validation: tuple[Any, ...] | float | None = None,
+        patience: int | None = None,
+        min_improvement: float = 0.0,
+        time_limit: float | None = None,
+        callback: Callable[[History], Any] | None = None,
+        progress: bool | None = None,
+        engine: str = "auto",
+    ) -> History:
+        """Train on X, (rows, inputs), and y: (rows, outputs), (rows,) for one output, or class labels.
+
+        A second fit goes on from the weights, the scaling, the random stream and the solver's moments.
+
+        loss: a name or a `Loss`; by default the output's own.
+        solver: by default `Adam(1e-3)`.
+        batch_size: None for all rows in each step.
+        reduction: whether a step descends the "mean" of its rows' losses or their "sum".
+        l2: adds l2 / 2 · ΣW² to the mean loss.
+        dropout: the share of hidden units to drop, or a list with a share for each hidden layer.
+        validation: (X, y), (X, y, sample_weight), or the share of the rows to hold out.
+        patience: stop after this many epochs in which the validation loss (or else the training loss) has
+            not fallen by more than `min_improvement`, and keep the best epoch's weights.
+        time_limit: in seconds.
+        callback: called with the history after each epoch; it stops the fit by returning True.
+        progress: whether to show a bar; by default only for long fits on a terminal or in a notebook.
+        engine: "compiled", "array", or "auto" for the compiled one where it can be used.
+        """
+        started = time.monotonic()
+        model = Model(self._architecture, find_loss(loss, self._architecture.output))
+        options = Options(
+            solver=Adam() if solver is None else solver,
+            epochs=epochs,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            reduction=reduction,
+            l2=l2,
+            dropout=dropout_rates(dropout, len(self.sizes) - 2),
+            patience=patience,
+            min_improvement=min_improvement,
+            time_limit=time_limit,
+            callback=callback,
+            progress=progress,
+            engine=engine,
+        )
+        # The state, the engine's copy of it, and the next state.
+        _require_memory(
+            self._architecture, self._backend, "train", copies=3 * (1 + options.solver.moment_count)
+        )
+        with self._fit_locks.setdefault(os.getpid(), threading.RLock()), self._computing():
+            data, held_out, state = make_datasets(
+                model, self._backend, self._state, (X, y, sample_weight), validation
+            )
+            return Training(model, options, data, held_out, state, self._publish, started).run()
+
+    def _publish(self, state: State) -> None:
+        self._state, self._predictor = state, None
+
+    def predict(self, X: Any, *, engine: str = "auto") -> Array:
+        """The output layer's activations, (rows, outputs), in the kind of array that came in."""
+        predictor = self._predictor
+        if predictor is None or predictor.state is not self._state:
+            self._predictor = predictor = Predictor(self._architecture, self._backend, self._state)
+        return predictor(open_inputs(X, self._architecture, self._backend, predictor.state.columns), engine)
+
+    def loss_and_gradient(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        loss: str | Loss | None = None,
+        reduction: str = "mean",
+        sample_weight: Any = None,
+        l2: float = 0.0,
+    ) -> tuple[float, list[Array], list[Array]]:
+        """The loss, and its derivatives by `weights` and by `biases`, all in the user's units."""
+        model = Model(self._architecture, find_loss(loss, self._architecture.output))
+        arguments.choice("reduction", reduction, REDUCTIONS)
+        l2 = arguments.real("l2", l2, at_least=0)
+        state = self._state
+        with self._computing():
+            examples = check_examples(
+                (X, y, sample_weight), self._architecture, model.loss, self._backend, state.columns
+            )
+            value, gradient = evaluation.loss_and_gradient(
+                model, self._backend, state, examples, reduction, l2
+            )
+            return value, *self._public(gradient, examples.x.origin)
+
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        """Results that are not finite are found and reported by name, so NumPy need not warn of them."""
+        with self._backend.active(), np.errstate(all="ignore"):
+            yield
+
+    def __repr__(self) -> str:
+        names = [activation.name for activation in self._architecture.activations]
+        activation = f"activation={names[0] if len(set(names)) == 1 else names!r}, " if names else ""
+        return (
+            f"MLP({list(self.sizes)}, {activation}output={self._architecture.output.name!r}, "
+            f"backend={self.backend!r}, dtype={self.dtype!r})"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self._assemble(self._architecture, self._backend, self._state.moved(self._backend.copy))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = self._state.moved(backends.host().copy)
+        return {"architecture": self._architecture, "state": state, "backend": self._backend.address()}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        backend = backends.find_again(*saved["backend"], dtype=saved["architecture"].dtype)
+        self._set_up(saved["architecture"], backend, saved["state"].moved(backend.copy))
+
+
+def _seed(seed: int | None) -> int:
+    if seed is None:
+        return int(np.random.default_rng().integers(2**63))
+    return arguments.whole("seed", seed, at_least=0)
+
+
+def _require_memory(architecture: Architecture, backend: Backend, purpose: str, copies: int) -> None:
+    needed = architecture.parameter_count * np.dtype(architecture.dtype).itemsize * copies
+    available = min(backend.memory(), backends.host_memory())
+    if needed > available:
+        raise ValueError(
+            f"sizes {list(architecture.sizes)} make {architecture.parameter_count:,} parameters, which take "
+            f"{needed // 10**9:,} GB to {purpose}, but there are only {available / 1e9:.0f} GB of memory"
+        )

@@ -1,0 +1,45 @@
+"""Gradient descent, with momentum if wished."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
+
+from .. import arguments
+from ..backends import Array, Namespace
+from ..formulas.objective import is_zero
+from .base import GradientSolver
+from .schedules import Rate, Rates, Steps, check_rate
+
+
+@dataclass
+class SGD(GradientSolver):
+    """v ← momentum · v - rate · g, then w ← w + v. Nesterov's form adds momentum · v - rate · g instead.
+
+    `rate` is a number, a schedule, or a function of the step. `weight_decay` also takes
+    rate · weight_decay · w from each weight, but not from the biases.
+    """
+
+    rate: Rate = 0.01
+    _: KW_ONLY
+    momentum: float = 0.0
+    nesterov: bool = False
+    weight_decay: float = 0.0
+
+    moment_count: ClassVar[int] = 1
+
+    def check(self) -> None:
+        check_rate(self.rate)
+        arguments.real("momentum", self.momentum, at_least=0, at_most=1)
+        arguments.flag("nesterov", self.nesterov)
+        arguments.real("weight_decay", self.weight_decay, at_least=0)
+
+    def numbers(self, rates: Rates | float, counts: Steps) -> dict[str, Any]:
+        return {"rate": rates, "momentum": float(self.momentum)}
+
+    def change(
+        self, xp: Namespace, gradient: Array, moments: tuple[Array, ...], numbers: dict[str, Any]
+    ) -> tuple[Array, tuple[Array, ...]]:
+        descent, momentum = -numbers["rate"] * gradient, numbers["momentum"]
+        if is_zero(momentum):
+            return descent, (descent,)
+        velocity = momentum * moments[0] + descent
+        return momentum * velocity + descent if self.nesterov else velocity, (velocity,)

@@ -1,0 +1,1 @@
+"""The one training loop, prediction, and the two engines that run their steps."""

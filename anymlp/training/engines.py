@@ -1,0 +1,167 @@
+"""The two ways to run a step again and again: array by array, or recorded and compiled."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from .. import arguments, trees
+from ..backends import Array, Backend, Namespace
+from ..compiler.graph import Free, Graph, NotCompilable, Role
+from ..compiler.namespace import Namespace as RecordingNamespace
+from ..compiler.record import Recorder
+from ..formulas.objective import Batch
+
+ENGINES = ("auto", "array", "compiled")
+MOST_STEPS = 4096  # in one run
+_STEPS_BETWEEN_FLUSHES = 32
+
+# step(xp, carry, parameters, tables, rows, numbers) -> carry. The step changes only the carry. `parameters`
+# are those that it reads without carrying them, and `rows` are the numbers of the batch's rows in `tables`.
+Step = Callable[[Namespace, Any, Any, Batch, Array, Any], Any]
+Built = TypeVar("Built")
+
+
+class Runner(Protocol):
+    """Runs a step on consecutive batches."""
+
+    def load(self, carry: Any) -> None: ...
+
+    def bind(self, parameters: Any, tables: Batch) -> None: ...
+
+    def run(self, rows: Array, numbers: Any) -> None:
+        """Take a step for each batch of `rows`. Each of `numbers` is one for all steps, or one for each."""
+
+    def carry(self) -> Any:
+        """The carry now. Later runs do not change it."""
+
+    def read(self, value: Array) -> float:
+        """A scalar of the carry on the host, or NaN if any part of the carry is not finite."""
+
+
+def choose(engine: str, backend: Backend, build: Callable[[bool], Built]) -> tuple[Built, str, str | None]:
+    """`build(compiled)` for the engine that applies, that engine's name, and why it is not the compiled one."""
+    if arguments.choice("engine", engine, ENGINES) == "array":
+        return build(False), "array", None
+    try:
+        if not backend.is_numpy:
+            raise NotCompilable(f"there is no compiled engine for {backend.name}")
+        return build(True), "compiled", None
+    except NotCompilable as error:
+        if engine == "compiled":
+            raise ValueError(f"engine='compiled' cannot be used: {error}") from error
+        return build(False), "array", str(error)
+
+
+def record(function: Callable[[Namespace, Recorder], Graph]) -> Graph:
+    recorder = Recorder()
+    try:
+        return function(RecordingNamespace(recorder), recorder)
+    except Exception as error:  # a user's formula can fail in any way; real mistakes fail again on arrays
+        cause = error if isinstance(error, NotCompilable) else f"{type(error).__name__}: {error}"
+        raise NotCompilable(f"a formula could not be recorded: {cause}") from error
+
+
+def make_machine(graph: Graph, most_steps: int = 1) -> Any:
+    from ..compiler.cpu.machine import Machine  # loads LLVM
+
+    return Machine(graph, most_steps)
+
+
+class ArrayRunner:
+    def __init__(self, backend: Backend, step: Step, batch_size: int) -> None:
+        self._backend, self._step, self._batch_size = backend, step, batch_size
+        self._unflushed = 0
+
+    def load(self, carry: Any) -> None:
+        self._carry, self._unflushed = carry, 0
+
+    def bind(self, parameters: Any, tables: Batch) -> None:
+        self._fixed = parameters, tables
+
+    def run(self, rows: Array, numbers: Any) -> None:
+        starts = range(0, rows.shape[0], self._batch_size)
+        # Python's numbers reach a device as arguments of its kernels, without a transfer.
+        columns = [
+            n.tolist() if isinstance(n, np.ndarray) else [n] * len(starts) for n in trees.leaves(numbers)
+        ]
+        for index, start in enumerate(starts):
+            batch = rows[start : min(start + self._batch_size, rows.shape[0])]
+            now = trees.with_leaves(numbers, [column[index] for column in columns])
+            self._carry = self._step(self._backend.xp, self._carry, *self._fixed, batch, now)
+            self._unflushed += 1
+            if self._unflushed == _STEPS_BETWEEN_FLUSHES:
+                self._flush()
+
+    def _flush(self) -> None:
+        """Moments decay into subnormal numbers and stay there, which slows a CPU many times over."""
+        xp = self._backend.xp
+
+        def flushed(x: Array) -> Array:
+            if isinstance(x, int | float) or not x.ndim:
+                return x
+            return xp.where(xp.abs(x) < float(xp.finfo(x.dtype).smallest_normal), 0.0, x)
+
+        self._carry, self._unflushed = trees.map_leaves(flushed, self._carry), 0
+
+    def carry(self) -> Any:
+        if self._unflushed:
+            self._flush()
+        return self._carry
+
+    def read(self, value: Array) -> float:
+        xp = self._backend.xp
+        for x in trees.leaves(self._carry):
+            if not isinstance(x, int | float):
+                value = value + xp.sum(x * 0)  # NaN unless all of x is finite
+        return float(value)
+
+
+class CompiledRunner:
+    def __init__(self, step: Step, batch_size: int, dtype: str, example: tuple[Any, Any, Batch, Any]) -> None:
+        """`example` has the carry, parameters, tables and numbers of a run, for their shapes and dtypes."""
+        carry, parameters, tables, numbers = example
+
+        def graph(xp: Namespace, recorder: Recorder) -> Graph:
+            def array(role: Role, x: Any) -> Any:
+                if isinstance(x, int | float):
+                    return recorder.input(role, (), "int64" if isinstance(x, int) else dtype)
+                return recorder.input(role, x.shape, x.dtype)
+
+            def number(x: Any) -> Any:
+                return recorder.input(Role.SCALAR, (), "int32" if np.asarray(x).dtype.kind == "i" else dtype)
+
+            new_carry = step(
+                xp,
+                trees.map_leaves(lambda x: array(Role.CARRIED, x), carry),
+                trees.map_leaves(lambda x: array(Role.FIXED, x), parameters),
+                trees.map_leaves(lambda x: recorder.input(Role.FIXED, (Free(), x.shape[1]), x.dtype), tables),
+                recorder.input(Role.STREAM, (Free(batch_size),), "int32"),
+                trees.map_leaves(number, numbers),
+            )
+            return recorder.graph(trees.leaves(new_carry))
+
+        self._machine = make_machine(record(graph), MOST_STEPS)
+        self._form = trees.map_leaves(lambda _: 0, carry)
+        self._current: list[Array] = []  # the last snapshot, while the machine still holds the same values
+
+    def load(self, carry: Any) -> None:
+        for position, value in enumerate(trees.leaves(carry)):
+            if not self._current or value is not self._current[position]:
+                self._machine.load(position, value)
+        self._current = []
+
+    def bind(self, parameters: Any, tables: Batch) -> None:
+        self._machine.bind(trees.leaves((parameters, tables)))
+
+    def run(self, rows: Array, numbers: Any) -> None:
+        self._current = []
+        self._machine.run([rows], trees.leaves(numbers))
+
+    def carry(self) -> Any:
+        self._current = self._machine.snapshot()
+        return trees.with_leaves(self._form, self._current)
+
+    def read(self, value: Array) -> float:
+        return float(value) if self._machine.is_finite() else math.nan

@@ -1,0 +1,40 @@
+"""A network's parameters, loss and gradient in the user's units."""
+
+from typing import Any
+
+from .. import trees
+from ..backends import Backend
+from ..data.dataset import prepare, scale_at, select
+from ..data.examples import Examples
+from ..formulas.architecture import Parameters
+from ..formulas.objective import with_penalty
+from ..formulas.scaling import Scaling, fold
+from .runners import GradientInPieces
+from .state import State
+from .steps import Model, Numbers
+
+
+def user_parameters(state: State, backend: Backend) -> Parameters:
+    """With scaling they come in the widest dtype, because large offsets cancel in them."""
+    if state.scaling is None or state.scaling.inputs is None:
+        return state.parameters
+    wide = trees.map_leaves(lambda array: backend.put(array, backend.widest_float), state.parameters)
+    return fold(wide, Scaling(*(scale_at(backend, scale) for scale in state.scaling)))
+
+
+def loss_and_gradient(
+    model: Model, backend: Backend, state: State, examples: Examples, reduction: str, l2: float
+) -> tuple[float, Any]:
+    parameters = user_parameters(state, backend)
+    dtype = "float32" if parameters["weights"][0].dtype == backend.xp.float32 else "float64"
+    model = model._replace(architecture=model.architecture._replace(dtype=dtype))
+    prepared = prepare(examples, Scaling(), model.architecture, model.loss, backend)
+    data = select(prepared, examples.weights, None, dtype, backend)
+    rows = len(data.rows)
+    numbers = Numbers(1 / rows if reduction == "mean" else data.mean_weight)
+    gradient_of = GradientInPieces(model, data, parameters, numbers, compiled=False)
+    value, gradient = gradient_of(backend.xp, parameters, data.tables, backend.put(data.rows), numbers)
+    value, gradient = with_penalty(
+        backend.xp, model.groups, parameters, value, gradient, l2 * rows, numbers.factor
+    )
+    return float(value) * numbers.factor, gradient

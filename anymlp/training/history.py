@@ -1,0 +1,36 @@
+"""What a fit reports."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class History:
+    """The record of one fit. Losses are in the scaled units in which the network trains.
+
+    loss: for each epoch, the loss of its batches as they were trained on, with the L2 penalty.
+    validation_loss: the same after each epoch on the validation set, without penalty or dropout.
+    stop_reason: "epochs", "early_stopping", "time_limit" or "callback"; None while the fit runs.
+    best_epoch: with early stopping, the index of the epoch whose weights are kept.
+    engine: "compiled" or "array".
+    engine_reason: why `engine="auto"` took the array engine, if it did.
+    seconds: the time so far, with checking the data and compiling.
+    """
+
+    loss: list[float] = field(default_factory=list)
+    validation_loss: list[float] = field(default_factory=list)
+    stop_reason: str | None = None
+    best_epoch: int | None = None
+    engine: str = "array"
+    engine_reason: str | None = None
+    seconds: float = 0.0
+
+    def __repr__(self) -> str:
+        curves = {"loss": self.loss, "validation_loss": self.validation_loss}
+        ends = "".join(f"last {name}={curve[-1]:.4g}, " for name, curve in curves.items() if curve)
+        return f"<History: {len(self.loss)} epochs, {ends}stop_reason={self.stop_reason!r}, engine={self.engine!r}>"
+
+
+class DivergenceError(FloatingPointError, ValueError):
+    """The loss or the weights stopped being finite. `history` has the epochs before that."""
+
+    history: History

@@ -1,0 +1,34 @@
+"""How much to do at a time, so that memory stays bounded and Ctrl-C and the time limit are heard.
+
+These sizes follow from shapes alone, never from timing, so a run repeats bit for bit.
+"""
+
+from ..backends import Backend
+from ..formulas.architecture import Architecture
+from .engines import MOST_STEPS
+
+_UNIT_WORK = 200  # an activation and its derivative take about as long as this many operations of a product
+_UPDATE_WORK = 100  # likewise for updating one parameter
+_FEWEST_ROWS = 256  # below it, products lose speed
+_ARRAY_STEPS = 32
+
+
+def _budget(backend: Backend) -> tuple[int, int]:
+    """The operations and the activations of one go: a fraction of a second, and tens of MB on the host."""
+    return (10**10, 2**22) if backend.on_host else (10**13, 2**28)
+
+
+def _row_work(architecture: Architecture) -> int:
+    return 6 * architecture.parameter_count + _UNIT_WORK * sum(architecture.sizes[1:])
+
+
+def rows_at_once(architecture: Architecture, backend: Backend) -> int:
+    """The most rows to push through the network together. A larger batch is taken in pieces."""
+    work, activations = _budget(backend)
+    return max(_FEWEST_ROWS, min(2 * work // _row_work(architecture), activations // sum(architecture.sizes)))
+
+
+def steps_at_once(architecture: Architecture, backend: Backend, batch_size: int, compiled: bool) -> int:
+    """The steps to take before Python looks up again."""
+    step_work = batch_size * _row_work(architecture) + _UPDATE_WORK * architecture.parameter_count
+    return max(1, min(MOST_STEPS if compiled else _ARRAY_STEPS, _budget(backend)[0] // step_work))

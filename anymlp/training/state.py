@@ -1,0 +1,47 @@
+"""All that a network has learned. A state is never changed: training replaces it, whole, with a new one."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import trees
+from ..backends import Array
+from ..formulas.architecture import Parameters
+from ..formulas.scaling import Scaling
+from ..solvers.base import Moments
+
+
+class Stream(IntEnum):
+    """The independent uses of one seed."""
+
+    START = 0
+    ORDER = 1
+    DROPOUT = 2
+    VALIDATION = 3
+
+
+def random_stream(seed: int, stream: Stream, count: int = 0) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(stream, count))))
+
+
+class SolverState(NamedTuple):
+    kind: str
+    steps: int
+    moments: Moments
+
+
+class State(NamedTuple):
+    parameters: Parameters  # in scaled units
+    seed: int
+    scaling: Scaling | None  # on the host; None until the first fit has learned it
+    columns: tuple[str, ...] | None = None  # the names of the inputs, if a fit was given a frame
+    epochs: int = 0  # with `steps`, the place in the random streams
+    steps: int = 0
+    solver: SolverState | None = None
+
+    def moved(self, move: Callable[[Array], Array]) -> "State":
+        """The same state with `move` applied to each array that lives on the backend."""
+        solver = self.solver and self.solver._replace(moments=trees.map_leaves(move, self.solver.moments))
+        return self._replace(parameters=trees.map_leaves(move, self.parameters), solver=solver)
