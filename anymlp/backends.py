@@ -5,7 +5,7 @@ import functools
 import importlib
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,12 +100,12 @@ class Backend:
     def put(self, array: Array, dtype: str | None = None) -> Array:
         """An array from anywhere, as one of this backend. It may share memory with the original."""
         if self.is_numpy:
-            return np.require(to_host(array), dtype, "CA")
+            return _laid_out(array, dtype, "CA")
         with self.active():
             if self.holds(array):
                 return array if dtype is None else self.xp.astype(array, self.dtype(dtype), copy=False)
             # PyTorch refuses negative strides and warns about read-only memory.
-            return self.xp.asarray(np.require(to_host(array), dtype, "CAW"), device=self.device)
+            return self.xp.asarray(_laid_out(array, dtype, "CAW"), device=self.device)
 
     def copy(self, array: Array, dtype: str | None = None) -> Array:
         """Like `put`, in memory of its own."""
@@ -139,6 +139,10 @@ class Backend:
         return host_memory() if self.on_host else math.inf
 
 
+def _laid_out(array: Array, dtype: Any, flags: Any) -> Array:
+    return np.require(to_host(array), dtype, flags)
+
+
 def _is_dtype(dtype: Any, name: str, xp: Namespace) -> bool:
     if type(dtype) is type(xp.float32) and dtype == getattr(xp, name, None):
         return True
@@ -162,7 +166,7 @@ def find(backend: str | Namespace, device: Any = None) -> Backend:
     if not known and not all(hasattr(backend, name) for name in ("asarray", "matmul", "astype")):
         raise TypeError(f"backend must be a name or an Array API namespace, not {backend!r}")
     name = _NAMES[label] if known else f"<{label}>" if label in _NAMES else label
-    xp = _import(name) if known else backend
+    xp: Namespace = _import(name) if known else backend
     try:
         if name == "cupy" and isinstance(device, int):
             device = importlib.import_module("cupy").cuda.Device(device)
@@ -172,8 +176,9 @@ def find(backend: str | Namespace, device: Any = None) -> Backend:
     return Backend(name, xp, compat.device(probe))
 
 
-def find_again(name: str, device: str, dtype: str) -> Backend:
+def find_again(address: Sequence[str], dtype: str) -> Backend:
     """The backend with this address, or else its default device, or else NumPy."""
+    name, device = address
     try:
         backend = find(name if name in _MODULES else importlib.import_module(name))
         with contextlib.suppress(ValueError, StopIteration):

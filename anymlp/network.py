@@ -256,7 +256,7 @@ class MLP:
         return {"architecture": self._architecture, "state": state, "backend": self._backend.address()}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        backend = backends.find_again(*saved["backend"], dtype=saved["architecture"].dtype)
+        backend = backends.find_again(saved["backend"], saved["architecture"].dtype)
         self._set_up(saved["architecture"], backend, saved["state"].moved(backend.copy))
 
 

@@ -1,9 +1,8 @@
 """The recorded form of one step of a loop: a list of array operations, hashable as a whole."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class NotCompilable(Exception):
@@ -50,7 +49,7 @@ class Node(NamedTuple):
     args: tuple[int, ...]
     shape: Shape
     dtype: str
-    detail: Hashable = None  # an input's role and position, a constant's bytes, a view's layout
+    detail: Any = None  # an input's role and position, a constant's bytes, a view's layout
 
 
 class Graph(NamedTuple):

@@ -4,9 +4,8 @@ Each kernel covers a shape `(..., rows, columns)`. Only its columns always have 
 """
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,7 +44,7 @@ class Instruction(NamedTuple):
     op: str  # "load", "constant", or an elementwise operation
     args: tuple[int, ...]
     dtype: str
-    detail: Hashable = None  # a load's position among the reads; a constant's bytes
+    detail: Any = None  # a load's position among the reads; a constant's bytes
 
 
 class Store(NamedTuple):

@@ -32,7 +32,7 @@ class _Planner:
         inputs: dict[Role, list[Buffer]] = {role: [] for role in Role}
         for position, node in enumerate(self.nodes):
             if node.op == "input":
-                role, _ = node.detail  # type: ignore[misc]
+                role, _ = node.detail
                 self.buffers[position] = Buffer(node.shape, node.dtype, role)
                 inputs[role].append(self.buffers[position])
         kernels = [self._kernel(members) for members in self._fuse()]
@@ -143,7 +143,7 @@ def _whole(buffer: Buffer) -> Access:
 
 def _view(node: Node, source_shape: Shape, source: Access) -> Access:
     buffer, offset, old = source
-    layout: Sequence = node.detail  # type: ignore[assignment, type-arg]
+    layout = node.detail
     strides: Sequence[int]
     if node.op == "permute":
         strides = [old[axis] for axis in layout]

@@ -57,7 +57,7 @@ class Recorder:
 
     def graph(self, updates: Sequence[Tensor], results: Sequence[Tensor] = ()) -> Graph:
         """Finish, given the next value of each carried input and the rows to put out."""
-        carried = [n for n in self._positions if n.op == "input" and n.detail[0] is Role.CARRIED]  # type: ignore[index]
+        carried = [n for n in self._positions if n.op == "input" and n.detail[0] is Role.CARRIED]
         for before, after in zip(carried, updates, strict=True):
             if (before.shape, before.dtype) != (after.shape, _NAMES[after.dtype]):
                 raise NotCompilable("a carried array changed its shape or dtype")
@@ -255,7 +255,7 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
     if [dim for dim in shape if dim != 1] != [dim for dim in x.shape if dim != 1]:
         if any(isinstance(dim, Free) for dim in (*shape, *x.shape)):
             raise NotCompilable("it reshapes the rows of a batch")
-        shape = np.broadcast_to(0, x.shape).reshape(shape).shape  # type: ignore[arg-type, call-overload]
+        shape = np.broadcast_to(0, x.shape).reshape(shape).shape  # type: ignore[arg-type]
         x = copy(x) if x.op in VIEWS | SOURCES else x
     return x.recorder.add("reshape", [x], shape, x.dtype)
 

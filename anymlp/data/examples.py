@@ -34,7 +34,7 @@ def open_inputs(
     inputs = architecture.sizes[0]
     if x.was_vector and inputs > 1:
         raise ValueError(
-            f"{name} must have shape (rows, {inputs}), not ({x.rows},): for a single row, pass {name}[None, :]"
+            f"{name} must have shape (rows, {inputs}), not ({x.rows},): for one row, pass {name}[None, :]"
         )
     if x.width != inputs:
         raise ValueError(f"{name} has {x.width} columns, but the network has {inputs} inputs")

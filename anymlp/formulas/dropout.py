@@ -39,7 +39,8 @@ def dropout_masks(
 ) -> list[Array]:
     """For each hidden layer, the factor on each activation of the rows with these int32 numbers."""
     row_keys = scramble(rows[..., None] + dropout.key)
-    masks, first_unit = [], 0
+    masks: list[Array] = []
+    first_unit = 0
     for width, threshold, factor in zip(widths, dropout.thresholds, dropout.factors, strict=True):
         if threshold is None:
             masks.append(None)

@@ -41,7 +41,7 @@ class Runner(Protocol):
 
 
 def choose(engine: str, backend: Backend, build: Callable[[bool], Built]) -> tuple[Built, str, str | None]:
-    """`build(compiled)` for the engine that applies, that engine's name, and why it is not the compiled one."""
+    """`build(compiled)` for the engine that applies, its name, and why it is not the compiled one."""
     if arguments.choice("engine", engine, ENGINES) == "array":
         return build(False), "array", None
     try:

@@ -21,9 +21,8 @@ def make_datasets(
     if isinstance(validation, tuple | list):
         if len(validation) not in (2, 3):
             raise ValueError("validation must be (X, y), (X, y, sample_weight), or a share of the rows")
-        held_out = check_examples(
-            (*validation, None)[:3], architecture, loss, backend, columns, "validation "
-        )  # type: ignore[arg-type]
+        x, y, weights = (*validation, None)[:3]
+        held_out = check_examples((x, y, weights), architecture, loss, backend, columns, "validation ")
     elif validation is not None:
         share = arguments.real("validation, unless it is (X, y),", validation, above=0, below=1)
         training_rows, validation_rows = split_rows(

@@ -27,7 +27,8 @@ class History:
     def __repr__(self) -> str:
         curves = {"loss": self.loss, "validation_loss": self.validation_loss}
         ends = "".join(f"last {name}={curve[-1]:.4g}, " for name, curve in curves.items() if curve)
-        return f"<History: {len(self.loss)} epochs, {ends}stop_reason={self.stop_reason!r}, engine={self.engine!r}>"
+        outcome = f"stop_reason={self.stop_reason!r}, engine={self.engine!r}"
+        return f"<History: {len(self.loss)} epochs, {ends}{outcome}>"
 
 
 class DivergenceError(FloatingPointError, ValueError):

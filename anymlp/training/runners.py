@@ -38,7 +38,7 @@ def training_runner(
     numbers: Numbers,
     compiled: bool,
 ) -> Runner:
-    """The whole step as one program or, for a very large batch, the gradient in pieces and then the update."""
+    """The whole step as one program or, for a very large batch, the gradient in pieces and the update."""
     if batch_size <= rows_at_once(model.architecture, data.backend):
         step = functools.partial(model.train, solver, model.gradient)
         return _runner(model, data.backend, compiled, step, batch_size, (carry, None, data.tables, numbers))

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -12,12 +11,12 @@ from ..stages import Chain, Stage, by_rows, make_stages
 from .gathers import emit_gather
 from .ir import KINDS, Function, Module, Pointer, Value
 from .loops import emit_loop
-from .products import ProductKernel
+from .products import emit_product
 from .target import CACHE_LINE, Target
 from .teamwork import emit_entry
 
-_BLOCK_ROWS = 264  # a multiple of most tile heights; that many rows of a product fit the second-level cache
-_WORK_PER_THREAD = 400_000  # in a step; below it, waiting for one another costs more than it saves
+_BLOCK_ROWS = 528  # a multiple of most tile heights, and enough rows to repay the packing of a product
+_WORK_PER_THREAD = 2_000_000  # in a step; below it, waiting for one another costs more than it saves
 _WORK_TO_SHARE = 20_000  # a smaller chain goes to one thread whole
 
 
@@ -134,7 +133,7 @@ class _Driver:
         elif isinstance(kernel, Gather):
             self.code.invoke(emit_gather(self.module, kernel), *pointers, rows)
         else:
-            product = ProductKernel(self.module, kernel, self.target, block)
+            product = emit_product(self.module, kernel, self.target, block)
             self.scratch_bytes = max(self.scratch_bytes, scratch_used + aligned(product.scratch_bytes))
             self.code.invoke(
                 product.name, *pointers, rows, self._length(kernel.depth), self.scratch + scratch_used

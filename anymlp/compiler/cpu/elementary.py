@@ -6,7 +6,7 @@ Each reduces its argument to a short interval, where a Taylor series converges t
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -101,7 +101,7 @@ def log(x: Value) -> Value:
     subnormal = x < 2.0 ** (1 - form.bias)
     bits = subnormal.select(x * 2.0**form.fraction_bits, x).cast("bitcast", form.integer)
     # x = 2ⁿ (1 + f), with 1 + f between √½ and √2.
-    root_half = np.array(math.sqrt(0.5), form.scalar)
+    root_half: Any = np.array(math.sqrt(0.5), form.scalar)
     n = (bits - int(root_half.view(f"i{root_half.itemsize}"))) >> form.fraction_bits
     f = (bits - (n << form.fraction_bits)).cast("bitcast", x.kind) - 1
     whole = (n if n.kind == "i32" else n.cast("trunc", "i32")).cast("sitofp", x.kind)

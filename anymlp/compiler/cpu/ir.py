@@ -51,20 +51,22 @@ class Value:
     equals, differs = _binary("fcmp oeq", "icmp eq"), _binary("fcmp une", "icmp ne")
 
     def __neg__(self) -> Value:
-        return self.code.emit(f"fneg {self}", self.kind, self.lanes) if self.kind in FLOATS else 0 - self
+        if self.kind in FLOATS:
+            return self.code.emit(f"fneg {self}", self.kind, self.lanes)
+        return self.code.emit(f"sub {self.like(0)}, {self.name}", self.kind, self.lanes)
 
     def __abs__(self) -> Value:
-        return self.intrinsic("fabs") if self.kind in FLOATS else (self < 0).select(-self, self)
+        return self.intrinsic("fabs") if self.kind in FLOATS else self.at_least(-self)
 
     def like(self, other: Any) -> Value:
         return other if isinstance(other, Value) else self.code.constant(other, self.kind, self.lanes)
 
     def at_most(self, limit: Any) -> Value:
         """The smaller of the two; NaN in `self` passes through."""
-        return (self > limit).select(limit, self)
+        return Value.select(self > limit, limit, self)
 
     def at_least(self, limit: Any) -> Value:
-        return (self < limit).select(limit, self)
+        return Value.select(self < limit, limit, self)
 
     def select(self, chosen: Any, other: Any) -> Value:
         model = chosen if isinstance(chosen, Value) else other
@@ -133,14 +135,17 @@ class Pointer:
             return self.code.emit(
                 f"load {type_of(self.kind, lanes)}, {address}, align {size}", self.kind, lanes
             )
-        zeros = self.code.constant(0, self.kind, lanes)
         if isinstance(count, int) and count & (count - 1) == 0:
             return self.load(count).shuffle(
                 [min(lane, count) for lane in range(lanes)], self.code.constant(0, self.kind, count)
             )
-        args = [address, self.code.constant(size, "i32"), self.code.first_lanes(count, lanes), zeros]
-        suffix = mangled(self.kind, lanes)
-        return self.code.call(f"llvm.masked.load.{suffix}.p0{suffix}", args, self.kind, lanes)
+        return self.load_where(self.code.first_lanes(count, lanes))
+
+    def load_where(self, mask: Value) -> Value:
+        code, lanes, suffix = self.code, mask.lanes, mangled(self.kind, mask.lanes)
+        alignment, zeros = code.constant(SIZES[self.kind], "i32"), code.constant(0, self.kind, lanes)
+        args = [self.typed(self.kind, lanes), alignment, mask, zeros]
+        return code.call(f"llvm.masked.load.{suffix}.p0{suffix}", args, self.kind, lanes)
 
     def gather(self, stride: int, lanes: int, count: int) -> Value:
         """Load `count` elements that lie `stride` apart."""

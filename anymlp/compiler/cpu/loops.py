@@ -91,7 +91,7 @@ class _Body:
                 continue
             if instruction.op == "load":
                 if instruction.detail in loads:
-                    body.known[position] = loads[instruction.detail]  # type: ignore[index]
+                    body.known[position] = loads[instruction.detail]
             elif all(arg in body.known for arg in instruction.args):
                 body.known[position] = self._apply(instruction, [body.known[a] for a in instruction.args])
         return body
@@ -99,7 +99,7 @@ class _Body:
     def _apply(self, instruction: Instruction, args: Sequence[Value]) -> Value:
         op, _, dtype, detail = instruction
         if op == "constant":
-            return self.code.constant(np.frombuffer(detail, dtype).item(), KINDS[dtype], self.lanes)  # type: ignore[call-overload]
+            return self.code.constant(np.frombuffer(detail, dtype).item(), KINDS[dtype], self.lanes)
         if op == "astype":
             return _convert(args[0], KINDS[dtype])
         return _OPERATIONS.get(op, functools.partial(elementary.c_library, op))(*args)
@@ -177,7 +177,7 @@ def _emit_row(body: _Body, reads: list[Pointer], writes: list[Pointer], columns:
     totals = [code.constant(identity, pointer.kind, lanes) for pointer, _, _, identity in reductions]
 
     def load(i: int, start: Any, count: int) -> Value:
-        first = reads[i] + start * strides[i]
+        first: Pointer = reads[i] + start * strides[i]
         return first.load(lanes, count) if strides[i] == 1 else first.gather(strides[i], lanes, count)
 
     def vector(start: Value | int, count: int) -> None:

@@ -31,6 +31,11 @@ class Target(NamedTuple):
         return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
 
     @property
+    def second_level_bytes(self) -> int:
+        """The least cache that processors of this kind have for each core."""
+        return 2**20 if self.has("avx512f") else 2**19
+
+    @property
     def vector_registers(self) -> int:
         return 32 if self.is_arm or self.has("avx512f") else 16
 

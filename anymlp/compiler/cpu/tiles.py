@@ -1,0 +1,104 @@
+"""The innermost code of a product, which keeps a tile of the result in registers.
+
+Each step of a tile broadcasts a few numbers of the left matrix and multiplies them by a few vectors of
+the right one. The columns of the right matrix that one tile needs are a panel.
+"""
+
+import math
+from typing import NamedTuple
+
+from .ir import Function, Module
+from .target import Target
+
+TALLEST = 8  # each row of a tile keeps its address in a register
+_MOST_VECTORS = 8
+_ELEMENTS_AHEAD = 128
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    lanes: int
+
+    @property
+    def vectors(self) -> list[tuple[int, int]]:
+        """The first column of each vector, and how many of its lanes are in use."""
+        return [
+            (start, min(self.lanes, self.columns - start)) for start in range(0, self.columns, self.lanes)
+        ]
+
+    @property
+    def padded_columns(self) -> int:
+        return len(self.vectors) * self.lanes
+
+    def cycles(self, rows: int) -> float:
+        """For one step down `rows` rows, at two multiply-adds and two loads a cycle and a latency of 4."""
+        products, loads = self.rows * len(self.vectors), self.rows + len(self.vectors)
+        return math.ceil(rows / self.rows) * (max(products / 2, loads / 2, 4.5) + loads / 16)
+
+
+def choose_tiles(rows: int, columns: int, lanes: int, target: Target) -> list[Tile]:
+    """The tile of the full panels, and then that of the last panel if it is narrower."""
+
+    def best(width: int) -> Tile:
+        vectors = math.ceil(width / lanes)
+        tallest = max(1, min(TALLEST, (target.vector_registers - 1 - vectors) // vectors))
+        tiles = [Tile(height, width, lanes) for height in range(1, tallest + 1)]
+        return min(tiles, key=lambda tile: tile.cycles(rows))
+
+    def cycles(width: int) -> float:
+        rest = columns % width
+        return columns // width * best(width).cycles(rows) + (best(rest).cycles(rows) if rest else 0)
+
+    width = min((min(count * lanes, columns) for count in range(1, _MOST_VECTORS + 1)), key=cycles)
+    return [best(width), best(columns % width)] if columns % width else [best(width)]
+
+
+class Layout(NamedTuple):
+    """How an operand's elements lie, whether it is packed or not."""
+
+    across: int  # from a tile's first row or column to the next, had the tiles no height or width
+    within: int  # between the rows or columns of one tile
+    depth: int  # between the terms of a sum
+    packed: bool = False
+
+
+def emit_tiles(
+    module: Module, kind: str, tile: Tile, left: Layout, right: Layout, out_stride: int, accumulates: bool
+) -> str:
+    """Define `f(left, right, out, rows, columns, depth, done)`. It adds to `out` unless `done` is 0."""
+    code = Function(module)
+    left_start, right_start, out = (code.pointer_parameter(kind) for _ in range(3))
+    rows, columns, depth, done = (code.index_parameter() for _ in range(4))
+    with code.loop(0, rows, tile.rows) as first:
+        # Rows past the end point at the last row. They are stored first, so that it overwrites them.
+        offsets = [code.index(0), *((rows - first - 1).at_most(i) for i in range(1, tile.rows))]
+        corner = left_start + first * left.across
+        sources = [corner + (i if left.packed else offset) * left.within for i, offset in enumerate(offsets)]
+        lines = [out + (first + offset) * out_stride for offset in offsets]
+        with code.loop(0, columns, tile.columns) as column:
+            panel = right_start + column * right.across
+            targets = [(line + column + start, count) for line in lines for start, count in tile.vectors]
+            sums = [code.constant(0, kind, tile.lanes)] * len(targets)
+            if accumulates:
+                for line in lines:
+                    (line + column + (tile.columns - 1)).prefetch()
+            with code.loop(0, depth, 1, sums) as k:
+                vectors = [
+                    (panel + k * right.depth + start).load(tile.lanes, None if right.packed else count)
+                    for start, count in tile.vectors
+                ]
+                if right.packed:
+                    (panel + k * right.depth + _ELEMENTS_AHEAD).prefetch()
+                for i, source in enumerate(sources):
+                    factor = (source + k * left.depth).load().splat(tile.lanes)
+                    for j, vector in enumerate(vectors, i * len(vectors)):
+                        sums[j] = factor.mul_add(vector, sums[j])
+            if accumulates:
+                pairs = list(zip(sums, targets, strict=True))
+                sums = code.replace_when(
+                    done > 0, sums, lambda: [s + at.load(tile.lanes, n) for s, (at, n) in pairs]
+                )
+            for total, (at, count) in zip(sums[::-1], targets[::-1], strict=True):
+                at.store(total, count)
+    return module.define(code, "tiles")
