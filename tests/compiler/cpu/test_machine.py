@@ -1,0 +1,147 @@
+"""Compiled code among other things: threads, forks, other processors, and wrong arrays."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import threadpoolctl
+from numpy.testing import assert_array_equal
+
+import anymlp
+from anymlp.compiler.cpu import jit, machine, threads
+from anymlp.compiler.cpu.target import Target
+from anymlp.compiler.graph import Free, Role
+from anymlp.compiler.record import Recorder, take
+from anymlp.training import engines
+from tests.support import parameters, run_python
+
+X = np.random.default_rng(0).standard_normal((1500, 67)).astype(np.float32)
+
+
+def trained(seed=0):
+    net = anymlp.MLP([67, 200, 130, 3], activation="gelu", seed=seed)
+    net.fit(X, X[:, :3], epochs=2, batch_size=301, engine="compiled")
+    return np.append(parameters(net), net.predict(X))
+
+
+@pytest.fixture
+def cores(monkeypatch):
+    for name in threads._VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(threads, "_blas_libraries", list)
+
+    def pretend(count):
+        for module in (threads, machine):
+            monkeypatch.setattr(module, "core_count", lambda: count)
+
+    return pretend
+
+
+def test_any_number_of_threads_gives_the_same_bits(cores):
+    cores(1)
+    alone = trained()
+    for count in (2, 5):
+        cores(count)
+        assert_array_equal(trained(), alone)
+
+
+@pytest.mark.parametrize(("limit", "helpers"), [("1", 0), ("2", 1), ("", 2)])
+def test_the_environment_limits_the_threads(cores, monkeypatch, limit, helpers):
+    cores(3)
+    monkeypatch.setenv("OMP_NUM_THREADS", limit)
+    numbers, thread = set(), threading.Thread
+    monkeypatch.setattr(threading, "Thread", lambda **k: numbers.add(k["args"]) or thread(**k))
+    trained()
+    assert len(numbers) == helpers
+    assert not any(thread.name == "anymlp" for thread in threading.enumerate())
+
+
+def test_threadpoolctl_limits_the_threads():
+    with threadpoolctl.threadpool_limits(1):
+        assert threads.thread_limit() == 1
+
+
+@pytest.mark.parametrize(("text", "quota"), [("150000 100000\n", 2), ("max 100000\n", None)])
+def test_a_containers_quota(tmp_path, text, quota):
+    (tmp_path / "cpu.max").write_text(text)
+    assert threads._container_quota(tmp_path / "cpu.max") == quota
+
+
+def test_several_threads_train_and_predict_at_once():
+    net = anymlp.MLP([67, 50, 2])
+    pieces = [X[start : start + 1 + start % 3 * 400] for start in range(60)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_array_equal(list(pool.map(trained, range(4))), [*map(trained, range(4))])
+        assert_array_equal(
+            np.vstack([*pool.map(net.predict, pieces)]), np.vstack([*map(net.predict, pieces)])
+        )
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_runs_old_programs_and_compiles_new_ones():
+    code = """
+        import multiprocessing, numpy as np, anymlp
+        X = np.random.default_rng(0).standard_normal((2000, 100))
+        def loss(units):
+            return anymlp.MLP([100, units, 1], seed=0).fit(X, X[:, 0], epochs=1, batch_size=500).loss
+        before = loss(300)
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            print(pool.map(loss, [300, 200]) == [before, loss(200)])
+    """
+    assert run_python(code) == "True"
+
+
+def test_the_floating_point_mode_is_left_as_it_was():
+    trained()
+    assert np.float32(1e-38) / np.float32(10) > 0
+
+
+@pytest.mark.parametrize(
+    ("target", "sign"),
+    [
+        (Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f"), "zmm31"),
+        (Target("x86_64-pc-windows-msvc", "haswell", "+avx"), "ymm15"),
+        (Target("aarch64-unknown-linux-gnu", "neoverse-n1"), "fmla\tv"),
+        (Target("arm64-apple-darwin", "apple-m1"), "fmla"),
+    ],
+    ids=["AVX-512", "Windows", "Arm", "Apple"],
+)
+def test_a_step_compiles_for_other_processors(monkeypatch, target, sign):
+    graphs, make = [], engines.make_machine
+    monkeypatch.setattr(
+        engines, "make_machine", lambda graph, *args: graphs.append(graph) or make(graph, *args)
+    )
+    net = anymlp.MLP([67, 90, 70, 3], activation=["sine", "gelu"], output="softmax")
+    net.fit(X, X[:, :3].argmax(axis=1), epochs=1, dropout=0.1)
+    assert sign in jit.assembly(graphs[0], target, threads=2)
+
+
+@pytest.mark.parametrize(
+    ("table", "rows", "error"),
+    [
+        (np.ones((3, 2)), np.int32([3]), IndexError),
+        (np.ones((3, 2)), np.int32([-1]), IndexError),
+        (np.ones((3, 2)), np.int64([0]), ValueError),
+        (np.ones((3, 1)), np.int32([0]), ValueError),
+        (np.ones((3, 2), np.float32), np.int32([0]), ValueError),
+        (np.ones((2, 3)).T, np.int32([0]), ValueError),
+        ([[1.0, 1.0]], np.int32([0]), TypeError),
+    ],
+)
+def test_arrays_are_verified_before_they_are_read(table, rows, error):
+    recorder = Recorder()
+    inputs = (
+        recorder.input(Role.FIXED, (Free(), 2), "float64"),
+        recorder.input(Role.STREAM, (Free(4),), "int32"),
+    )
+    runner = machine.Machine(recorder.graph([], [take(*inputs)]))
+
+    def run(table, rows):
+        runner.bind([table])
+        return runner.run([rows])[0].tolist()
+
+    with pytest.raises(error):
+        run(table, rows)
+    assert run(np.eye(2), np.int32([1, 1, 0, 1, 0])) == [[0, 1], [0, 1], [1, 0], [0, 1], [1, 0]]

@@ -1,0 +1,67 @@
+"""The `setup` fixture runs a test on every backend, and on each engine that the backend has."""
+
+import importlib.util
+import os
+
+import hypothesis
+import numpy as np
+import pytest
+
+import anymlp
+from anymlp import backends
+from tests.support import Setup
+
+os.environ.setdefault("JAX_ENABLE_X64", "1")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # on a GPU it would take most of the memory from CuPy
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+BACKENDS = ["numpy", "strict", "cupy", "torch", "jax"]
+SETUPS = [("numpy", "compiled"), *((name, "array") for name in BACKENDS)]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require", action="append", default=[], choices=BACKENDS, help="fail if this backend is missing"
+    )
+
+
+def make_setup(config, name, engine):
+    if name == "strict":
+        import array_api_strict
+
+        return Setup(array_api_strict, array_api_strict.Device("device1"), engine)
+    try:
+        if not importlib.util.find_spec(name):
+            raise anymlp.BackendUnavailable(f"{name} is not installed")
+        backends.find(name)
+    except anymlp.BackendUnavailable as error:
+        missing = pytest.fail if name in config.getoption("require") else pytest.skip
+        missing("needs CuPy and an NVIDIA GPU" if name == "cupy" else str(error))
+    return Setup(name, None, engine)
+
+
+@pytest.fixture(params=SETUPS, ids="-".join)
+def setup(request):
+    return make_setup(request.config, *request.param)
+
+
+@pytest.fixture(params=[s for s in SETUPS if s[0] in ("numpy", "cupy")], ids="-".join)
+def fast_setup(request):
+    """For tests of thousands of steps, which the other backends take minutes over."""
+    return make_setup(request.config, *request.param)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """For what has no engine to choose."""
+    return make_setup(request.config, request.param, "array")
+
+
+@pytest.fixture
+def linear():
+    """60 rows of 3 normal inputs, a linear target, and that target cut into three classes."""
+    X = np.random.default_rng(0).standard_normal((60, 3))
+    y = X @ [1, -2, 0.5]
+    return X, y, np.digitize(y, np.quantile(y, [1 / 3, 2 / 3]))

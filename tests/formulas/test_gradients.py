@@ -1,0 +1,75 @@
+"""Backprop against finite differences of the reported value."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import anymlp
+from anymlp.backends import to_host
+from anymlp.formulas.activations import ACTIVATIONS
+from anymlp.formulas.losses import LOSSES
+from tests.support import flat, parameters
+
+BENT = anymlp.Activation(
+    "bent",
+    lambda xp, z: (xp.sqrt(z * z + 1) - 1) / 2 + xp.atan(z),
+    lambda xp, z, a: z / (2 * xp.sqrt(z * z + 1)) + 1 / (1 + z**2),
+)
+LOG_COSH = anymlp.Loss("log_cosh", lambda xp, a, y: xp.log(xp.cosh(a - y)), lambda xp, a, y: xp.tanh(a - y))
+OWN_OUTPUT = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid", "poisson": "exp"}
+
+CASES = [(name, "identity", "squared_error") for name in ACTIVATIONS]
+CASES += [("tanh", OWN_OUTPUT.get(name, "identity"), name) for name in LOSSES if name != "squared_error"]
+CASES += [("tanh", output, "squared_error") for output in ("sigmoid", "softmax", "exp", "softplus")]
+CASES += [(["relu", anymlp.sigmoid(0.7)], anymlp.sigmoid(-1), "binary_cross_entropy"), (BENT, BENT, LOG_COSH)]
+
+
+@pytest.mark.parametrize(("activation", "output", "loss"), CASES, ids=lambda x: getattr(x, "name", None))
+def test_the_gradient_is_the_derivative_of_the_value(setup, activation, output, loss):
+    random = np.random.default_rng(0)
+    shapes = [(5, 3), (4, 5), (3, 4), (5,), (4,), (3,)]
+    start = [random.normal(0, 0.7, shape) for shape in shapes]
+    X, y = random.standard_normal((7, 3)), random.dirichlet([1, 1, 1], 7)
+    options = {"loss": loss, "sample_weight": random.uniform(0, 2, 7), "l2": 0.3}
+
+    def value_at(arrays):
+        net = anymlp.MLP.from_weights(arrays[:3], arrays[3:], activation=activation, output=output)
+        return net.loss_and_gradient(X, y, **options)[0]
+
+    net = setup.from_weights(start[:3], start[3:], activation=activation, output=output)
+    value, by_weights, by_biases = net.loss_and_gradient(X, y, **options)
+    gradient = flat([*by_weights, *by_biases])
+    for _ in range(3):
+        steps = [1e-6 * random.standard_normal(shape) for shape in shapes]
+        above, below = (value_at([a + s * d for a, d in zip(start, steps, strict=True)]) for s in (1, -1))
+        assert gradient @ flat(steps) == pytest.approx((above - below) / 2, rel=1e-6)
+
+    history = setup.fit(net, X, y, solver=anymlp.SGD(1.0), epochs=1, **options)
+    assert history.loss[0] == pytest.approx(value)
+    assert_allclose(flat(start) - parameters(net), gradient, atol=1e-12)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_huge_hidden_pre_activations_stay_finite(fast_setup, activation):
+    net = anymlp.MLP.from_weights(
+        [np.float32([[1e4], [-1e4]]), np.float32([[1, 1]])], [[0, 0], [0]], activation=activation
+    ).to(fast_setup.backend)
+    history = fast_setup.fit(net, [[1], [-1]], [0, 1], solver=anymlp.SGD(1e-12), epochs=1)
+    assert np.isfinite([*history.loss, *parameters(net)]).all()
+
+
+@pytest.mark.parametrize(("loss", "output"), [*OWN_OUTPUT.items(), ("squared_error", "sigmoid")])
+def test_huge_output_pre_activations_stay_finite(setup, loss, output):
+    weights = [setup.array([[1e4], [-1e4]], "float32")]
+    net = anymlp.MLP.from_weights(weights, [[0, 0]], output=output)
+    value, by_weights, _ = net.loss_and_gradient([[1]], [[0, 1]], loss=loss)
+    assert np.isfinite([value, *to_host(by_weights[0]).ravel()]).all()
+    if "entropy" in loss:
+        assert value == pytest.approx(2e4)
+    assert setup.fit(net, [[1]], [[0, 1]], loss=loss, epochs=1).loss == [pytest.approx(value, rel=1e-5)]
+
+
+def test_a_formula_of_the_wrong_shape_is_named(setup):
+    summed = anymlp.Activation("summed", lambda xp, z: xp.sum(z, axis=-1), lambda xp, z, a: a)
+    with pytest.raises(ValueError, match="the value of 'summed' must be an array of shape"):
+        setup.predict(setup.net([2, 3, 1], activation=summed), [[1, 2], [3, 4]])

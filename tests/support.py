@@ -1,0 +1,66 @@
+"""What several test files share."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import anymlp
+from anymlp import backends
+from anymlp.backends import to_host
+
+ROOT = Path(__file__).parent.parent
+
+
+class Setup(NamedTuple):
+    backend: Any
+    device: Any
+    engine: str
+
+    @property
+    def place(self):
+        return backends.find(self.backend, self.device)
+
+    def array(self, values, dtype="float64"):
+        return self.place.put(np.asarray(values, dtype))
+
+    def net(self, sizes, **options):
+        options = {"seed": 0, "dtype": "float64"} | options
+        return anymlp.MLP(sizes, backend=self.backend, device=self.device, **options)
+
+    def from_weights(self, weights, biases, **options):
+        return anymlp.MLP.from_weights([*map(self.array, weights)], [*map(self.array, biases)], **options)
+
+    def fit(self, net, X, y, **options):
+        history = net.fit(X, y, engine=self.engine, **options)
+        assert history.engine == self.engine
+        return history
+
+    def predict(self, net, X):
+        return to_host(net.predict(X, engine=self.engine))
+
+
+def flat(arrays):
+    return np.concatenate([to_host(array).ravel() for array in arrays])
+
+
+def parameters(net):
+    return flat([*net.weights, *net.biases])
+
+
+def r_squared(predicted, y):
+    return 1 - np.mean((np.ravel(predicted) - np.ravel(y)) ** 2) / np.var(y)
+
+
+def python_command(code):
+    return [sys.executable, "-c", f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{textwrap.dedent(code)}"]
+
+
+def run_python(code, **options):
+    """What a fresh interpreter prints."""
+    done = subprocess.run(python_command(code), capture_output=True, text=True, timeout=120, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

@@ -1,0 +1,69 @@
+import array_api_strict
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import anymlp
+from tests.support import parameters, run_python
+
+
+def test_weights_have_a_row_for_each_output(backend):
+    net = backend.net([4, 3, 2], dtype="float32")
+    assert [tuple(array.shape) for array in (*net.weights, *net.biases)] == [(3, 4), (2, 3), (3,), (2,)]
+    assert_array_equal(parameters(net), parameters(anymlp.MLP([4, 3, 2], seed=0)))
+    twin = anymlp.MLP.from_weights(net.weights, net.biases)
+    assert (twin.backend, twin.device, twin.dtype) == (net.backend, net.device, "float32")
+    assert_array_equal(parameters(twin), parameters(net))
+
+
+def test_networks_without_a_seed_differ():
+    assert (parameters(anymlp.MLP([4, 3])) != parameters(anymlp.MLP([4, 3]))).any()
+
+
+def test_weights_are_copied_in_and_out():
+    weights = np.ones((1, 1))
+    net = anymlp.MLP.from_weights([weights], [[0]])
+    weights[:] = net.weights[0][:] = 5
+    assert net.predict([[2]]) == 2
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: anymlp.MLP([3]), "at least the inputs and the outputs"),
+        (lambda: anymlp.MLP([3, 0, 1]), r"sizes\[1\] must be at least 1"),
+        (lambda: anymlp.MLP([10**7, 10**7, 1]), "100,000,020,000,001 parameters, which take 1,200,000 GB"),
+        (lambda: anymlp.MLP([3, 4, 1], activation="swish"), "activation must be one of 'sigmoid'"),
+        (lambda: anymlp.MLP([3, 4, 1], activation=["relu"] * 2), "2 entries for 1 hidden"),
+        (lambda: anymlp.MLP([3, 1], output="softmax"), "always 1"),
+        (lambda: anymlp.MLP([3, 1], dtype="float16"), "dtype must be"),
+        (lambda: anymlp.MLP([3, 1], backend="cuda"), "backend must be"),
+        (lambda: anymlp.MLP([3, 1], device="gpu"), "cannot use the device"),
+        (lambda: anymlp.MLP([3, 1]).predict([1, 2, 3]), r"pass X\[None, :\]"),
+        (lambda: anymlp.MLP.from_weights([[[1]], [[1, 2]]], [[0], [0]]), r"weights\[1\] must have shape"),
+        (lambda: anymlp.MLP.from_weights([[[np.nan]]], [[0]]), r"weights\[0\] has NaN"),
+    ],
+)
+def test_bad_arguments(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
+
+
+def test_device_data_on_another_backend_names_the_way_out():
+    X = array_api_strict.ones((2, 3), device=array_api_strict.Device("device1"))
+    with pytest.raises(ValueError, match=r"net\.to\("):
+        anymlp.MLP([3, 1]).predict(X)
+
+
+@pytest.mark.parametrize("cupy", ["None", "types.SimpleNamespace(is_available=lambda: False)"])
+def test_without_cupy_or_a_gpu_one_sentence_says_what_to_install(cupy):
+    message = run_python(f"""
+        import sys, types, anymlp
+        sys.modules["cupy"] = {cupy}
+        try:
+            anymlp.MLP([1, 1], backend="cupy")
+        except ImportError as error:
+            print(error)
+    """)
+    assert "cupy-cuda13x" in message
+    assert ". " not in message
