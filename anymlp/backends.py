@@ -95,7 +95,9 @@ class Backend:
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
         """The context for computing here. CuPy works on the current device, whatever its arrays' device."""
-        return self.device if self.name == "cupy" else contextlib.nullcontext()
+        if self.name == "jax":  # it would round float32 products on a GPU
+            return importlib.import_module("jax").default_matmul_precision("highest")  # type: ignore[no-any-return]
+        return _on_gpu(self.device.id) if self.name == "cupy" else contextlib.nullcontext()
 
     def put(self, array: Array, dtype: str | None = None) -> Array:
         """An array from anywhere, as one of this backend. It may share memory with the original."""
@@ -103,7 +105,8 @@ class Backend:
             return _laid_out(array, dtype, "CA")
         with self.active():
             if self.holds(array):
-                return array if dtype is None else self.xp.astype(array, self.dtype(dtype), copy=False)
+                array = array if dtype is None else self.xp.astype(array, self.dtype(dtype), copy=False)
+                return self.xp.asarray(array, order="C") if self.name == "cupy" else array
             # PyTorch refuses negative strides and warns about read-only memory.
             return self.xp.asarray(_laid_out(array, dtype, "CAW"), device=self.device)
 
@@ -114,7 +117,8 @@ class Backend:
         if self.is_numpy:
             return np.array(array, dtype, order="C")
         with self.active():
-            return self.xp.astype(array, array.dtype if dtype is None else self.dtype(dtype), copy=True)
+            wanted = array.dtype if dtype is None else self.dtype(dtype)
+            return self.put(self.xp.astype(array, wanted, copy=True))
 
     def join(self, blocks: Iterable[Array], rows: int) -> Array:
         """Blocks of rows as one array. NumPy keeps only one block beside the result."""
@@ -137,6 +141,23 @@ class Backend:
         if self.name == "cupy":
             return float(self.device.mem_info[1])
         return host_memory() if self.on_host else math.inf
+
+
+class OutOfDeviceMemory(MemoryError):
+    """The GPU's memory ran out. The network keeps its last whole state."""
+
+
+@contextlib.contextmanager
+def _on_gpu(number: int) -> Iterator[None]:
+    cupy = importlib.import_module("cupy")
+    try:
+        with cupy.cuda.Device(number):  # a new object each time: one must not be entered by two threads
+            yield
+    except cupy.cuda.memory.OutOfMemoryError as error:
+        raise OutOfDeviceMemory(
+            f"GPU {number} is out of memory ({error}) The network is still usable: "
+            "try a smaller batch_size or smaller layers, or free other arrays."
+        ) from error
 
 
 def _laid_out(array: Array, dtype: Any, flags: Any) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 from . import arguments, backends
 from .backends import Array, Backend, Namespace
 from .data.examples import check_examples, open_inputs
+from .data.randomness import Stream, random_stream
 from .data.weights import read_weights
 from .formulas.activations import Activation
 from .formulas.architecture import Architecture, Parameters, describe, initial_parameters
@@ -25,7 +26,7 @@ from .training.history import History
 from .training.loop import Training
 from .training.options import REDUCTIONS, Options, dropout_rates
 from .training.prediction import Predictor
-from .training.state import State, Stream, random_stream
+from .training.state import State
 from .training.steps import Model
 
 Activations = str | Activation | Sequence[str | Activation]
@@ -40,6 +41,7 @@ class MLP:
     standardize: whether the first fit learns to scale the inputs, and the targets of an identity output.
     backend, device: "numpy", "cupy", "torch", "jax" or an Array API namespace, and one of its devices.
     dtype: "float32" or "float64".
+    tf32: lets the compiled CUDA engine round the factors of float32 products to 10 bits, for speed.
     seed: fixes the initial weights, the order of the batches and dropout, on every backend and engine.
     """
 
@@ -53,6 +55,7 @@ class MLP:
         backend: str | Namespace = "numpy",
         device: Any = None,
         dtype: Any = "float32",
+        tf32: bool = False,
         seed: int | None = None,
     ) -> None:
         place = backends.find(backend, device)
@@ -62,6 +65,7 @@ class MLP:
         _require_memory(architecture, place, "hold", copies=3)  # the values are drawn in float64
         parameters = initial_parameters(architecture, random_stream(seed, Stream.START))
         self._set_up(architecture, place, State(parameters, seed, scaling).moved(place.put))
+        self.tf32 = tf32
 
     def _set_up(self, architecture: Architecture, backend: Backend, state: State) -> None:
         self._architecture, self._backend, self._state = architecture, backend, state
@@ -105,6 +109,15 @@ class MLP:
     @property
     def dtype(self) -> str:
         return self._architecture.dtype
+
+    @property
+    def tf32(self) -> bool:
+        return self._architecture.tf32
+
+    @tf32.setter
+    def tf32(self, allowed: bool) -> None:
+        self._architecture = self._architecture._replace(tf32=arguments.flag("tf32", allowed))
+        self._predictor = None
 
     @property
     def backend(self) -> str:
@@ -208,7 +221,10 @@ class MLP:
         predictor = self._predictor
         if predictor is None or predictor.state is not self._state:
             self._predictor = predictor = Predictor(self._architecture, self._backend, self._state)
-        return predictor(open_inputs(X, self._architecture, self._backend, predictor.state.columns), engine)
+        with self._backend.active():
+            return predictor(
+                open_inputs(X, self._architecture, self._backend, predictor.state.columns), engine
+            )
 
     def loss_and_gradient(
         self,

@@ -18,7 +18,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 BACKENDS = ["numpy", "strict", "cupy", "torch", "jax"]
-SETUPS = [("numpy", "compiled"), *((name, "array") for name in BACKENDS)]
+SETUPS = [("numpy", "compiled"), ("cupy", "compiled"), *((name, "array") for name in BACKENDS)]
 
 
 def pytest_addoption(parser):

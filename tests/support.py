@@ -13,6 +13,7 @@ from anymlp import backends
 from anymlp.backends import to_host
 
 ROOT = Path(__file__).parent.parent
+OWN_OUTPUT = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid", "poisson": "exp"}
 
 
 class Setup(NamedTuple):

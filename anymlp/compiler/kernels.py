@@ -92,6 +92,16 @@ class Plan(NamedTuple):
     inputs: dict[Role, list[Buffer]]
     results: list[Buffer]
 
+    @property
+    def flowing(self) -> list[Buffer]:
+        """The buffers that move on through the caller's arrays with each step."""
+        return [*self.inputs[Role.STREAM], *self.results]
+
+    @property
+    def step_rows(self) -> int:
+        """The number of rows in a full step."""
+        return max((capacity(buffer.shape[0]) for buffer in self.flowing), default=1)
+
 
 def work(kernel: Kernel) -> int:
     """A rough cost, in floating-point operations of a product that would take as long."""

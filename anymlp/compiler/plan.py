@@ -174,6 +174,12 @@ def _align(access: Access, shape: Shape) -> Access:
     return access._replace(strides=(*strides, 0) if _is_column(shape) else (0,) * (2 - len(shape)) + strides)
 
 
+def copy_kernel(source: Buffer, target: Buffer) -> Loop:
+    read, write = (_align(_whole(buffer), buffer.shape) for buffer in (source, target))
+    body = (Instruction("load", (), source.dtype, 0),)
+    return Loop(_as_matrix(source.shape), (read,), (write,), body, (Store(0, None),))
+
+
 def _update_in_place(kernels: list[Kernel], new: Buffer, carried: Buffer) -> list[Kernel]:
     """Write `new` straight over `carried` if its old value is no longer needed; otherwise copy it last."""
     writer = next(i for i, kernel in enumerate(kernels) if any(w.buffer is new for w in kernel.writes))
@@ -184,9 +190,7 @@ def _update_in_place(kernels: list[Kernel], new: Buffer, carried: Buffer) -> lis
         for read in kernel.reads
     )
     if still_needed:
-        body = (Instruction("load", (), new.dtype, 0),)
-        source = target._replace(buffer=new)
-        return [*kernels, Loop(_as_matrix(new.shape), (source,), (target,), body, (Store(0, None),))]
+        return [*kernels, copy_kernel(new, carried)]
 
     def redirect(accesses: tuple[Access, ...]) -> tuple[Access, ...]:
         return tuple(a._replace(buffer=carried) if a.buffer is new else a for a in accesses)

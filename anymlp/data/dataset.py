@@ -1,6 +1,8 @@
 """Examples as training reads them: scaled, on the network's backend, a block at a time."""
 
+import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from ..formulas.losses import Likelihood, Loss
 from ..formulas.objective import Batch
 from ..formulas.scaling import Scale, Scaling, to_scaled
 from .examples import Examples
+from .randomness import Shuffler
 from .source import Source
 from .statistics import learn_scale
 
@@ -26,7 +29,8 @@ class Block(NamedTuple):
     order: Array
 
 
-class Dataset(NamedTuple):
+@dataclass(eq=False)
+class Dataset:
     """Some or all rows of the tables."""
 
     backend: Backend
@@ -34,10 +38,20 @@ class Dataset(NamedTuple):
     rows: Rows
     mean_weight: float  # as the user gave them
 
-    def blocks(self, random: np.random.Generator | None = None) -> Iterator[Block]:
-        """One pass over the rows, shuffled if `random` is given."""
-        order = self.rows if random is None else random.permutation(self.rows)
-        yield Block(self.tables, self.backend.put(order))
+    @functools.cached_property
+    def placed_rows(self) -> Array:
+        return self.backend.put(self.rows)
+
+    def blocks(self, shuffler: Shuffler | None = None, epoch: int = 0) -> Iterator[Block]:
+        """One pass over the rows: in order, or in the order of this epoch."""
+        if shuffler is None:
+            yield Block(self.tables, self.placed_rows)
+        elif len(self.rows) == self.tables.x.shape[0]:
+            yield Block(self.tables, shuffler.order(len(self.rows), epoch))
+        else:
+            yield Block(
+                self.tables, self.backend.xp.take(self.placed_rows, shuffler.order(len(self.rows), epoch))
+            )
 
 
 def learn_scaling(examples: Examples, architecture: Architecture, rows: Rows | None) -> Scaling:

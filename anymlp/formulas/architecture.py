@@ -33,6 +33,7 @@ class Architecture(NamedTuple):
     activations: tuple[Activation, ...]  # of the hidden layers
     output: Output
     dtype: str
+    tf32: bool = False  # whether a GPU may round the factors of float32 products to 10 bits
 
     @property
     def parameter_count(self) -> int:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.dataset import Dataset
+from ..data.randomness import Shuffler, Stream, random_stream
 from ..formulas.dropout import dropout_numbers, scramble
 from ..solvers.schedules import rates_at
 from .engines import MOST_STEPS
 from .options import Options
 from .pacing import steps_at_once
 from .runners import training_runner
-from .state import SolverState, State, Stream, random_stream
+from .state import SolverState, State
 from .steps import Learning, Model, Numbers
 
 
@@ -39,6 +40,8 @@ class Descent:
         else:
             self._solver = SolverState(kind, 0, solver.initial_moments(data.backend.xp, state.parameters))
         self._dropout_key = random_stream(state.seed, Stream.DROPOUT).integers(2**31, dtype=np.int32)
+        shuffles = options.shuffle and self.steps_per_epoch > 1
+        self._shuffler = Shuffler(state.seed, data.backend) if shuffles else None
         self._steps = self._settled_steps = 0
         self._epochs = state.epochs
         self.last_rate = 0.0
@@ -50,11 +53,9 @@ class Descent:
 
     def epoch(self) -> Iterator[int]:
         """Train on each row once. It pauses often, and gives the number of rows since the last pause."""
-        shuffles = self._options.shuffle and self.steps_per_epoch > 1
-        random = random_stream(self._start.seed, Stream.ORDER, self._epochs) if shuffles else None
         self._epochs += 1
         self._options.solver.check()  # a callback may have changed it
-        for tables, order in self._data.blocks(random):
+        for tables, order in self._data.blocks(self._shuffler, self._epochs - 1):
             self._runner.bind(None, tables)
             for start in range(0, order.shape[0], self._burst):
                 rows = min(self._burst, order.shape[0] - start)
@@ -74,7 +75,8 @@ class Descent:
 
     def settle(self) -> Settled:
         carry: Learning = self._runner.carry()
-        loss, steps = self._runner.read(carry.loss), int(carry.steps)
+        loss, counted = self._runner.read(carry.loss, carry.steps) or (math.nan, 0)
+        steps = int(counted)
         self._runner.load(carry._replace(loss=0.0))
         self._settled_steps = steps
         state = self._start._replace(

@@ -9,8 +9,10 @@ import numpy as np
 from .. import arguments, trees
 from ..backends import Array, Backend, Namespace
 from ..compiler.graph import Free, Graph, NotCompilable, Role
+from ..compiler.machine import Machine
 from ..compiler.namespace import Namespace as RecordingNamespace
 from ..compiler.record import Recorder
+from ..formulas.architecture import Architecture
 from ..formulas.objective import Batch
 
 ENGINES = ("auto", "array", "compiled")
@@ -36,8 +38,8 @@ class Runner(Protocol):
     def carry(self) -> Any:
         """The carry now. Later runs do not change it."""
 
-    def read(self, value: Array) -> float:
-        """A scalar of the carry on the host, or NaN if any part of the carry is not finite."""
+    def read(self, *scalars: Any) -> list[float] | None:
+        """Scalars of the carry, in one read of the device; None if any part of the carry is not finite."""
 
 
 def choose(engine: str, backend: Backend, build: Callable[[bool], Built]) -> tuple[Built, str, str | None]:
@@ -45,8 +47,10 @@ def choose(engine: str, backend: Backend, build: Callable[[bool], Built]) -> tup
     if arguments.choice("engine", engine, ENGINES) == "array":
         return build(False), "array", None
     try:
-        if not backend.is_numpy:
+        if backend.name not in ("numpy", "cupy"):
             raise NotCompilable(f"there is no compiled engine for {backend.name}")
+        if backend.name == "cupy" and engine == "auto":
+            raise NotCompilable("the CUDA engine has not yet run on a GPU, so it needs engine='compiled'")
         return build(True), "compiled", None
     except NotCompilable as error:
         if engine == "compiled":
@@ -63,10 +67,15 @@ def record(function: Callable[[Namespace, Recorder], Graph]) -> Graph:
         raise NotCompilable(f"a formula could not be recorded: {cause}") from error
 
 
-def make_machine(graph: Graph, most_steps: int = 1) -> Any:
-    from ..compiler.cpu.machine import Machine  # loads LLVM
+def make_machine(graph: Graph, backend: Backend, tf32: bool, most_steps: int = 1) -> Machine:
+    if backend.is_numpy:
+        from ..compiler.cpu.machine import CpuMachine  # loads LLVM
 
-    return Machine(graph, most_steps)
+        return CpuMachine(graph, most_steps)
+    from ..compiler.cuda.device import open_device
+    from ..compiler.cuda.machine import CudaMachine
+
+    return CudaMachine(graph, open_device(backend.device.id), most_steps, tf32=tf32)
 
 
 class ArrayRunner:
@@ -110,18 +119,20 @@ class ArrayRunner:
             self._flush()
         return self._carry
 
-    def read(self, value: Array) -> float:
-        xp = self._backend.xp
-        for x in trees.leaves(self._carry):
-            if not isinstance(x, int | float):
-                value = value + xp.sum(x * 0)  # NaN unless all of x is finite
-        return float(value)
+    def read(self, *scalars: Any) -> list[float] | None:
+        arrays = [x for x in trees.leaves(self._carry) if not isinstance(x, int | float)]
+        probe = sum(self._backend.xp.sum(x * 0) for x in arrays)  # NaN unless all is finite
+        numbers = [float(scalars[0] + probe), *map(float, scalars[1:])]  # counts are on the host already
+        return numbers if math.isfinite(numbers[0]) else None
 
 
 class CompiledRunner:
-    def __init__(self, step: Step, batch_size: int, dtype: str, example: tuple[Any, Any, Batch, Any]) -> None:
+    def __init__(
+        self, backend: Backend, step: Step, batch_size: int, architecture: Architecture, example: Any
+    ) -> None:
         """`example` has the carry, parameters, tables and numbers of a run, for their shapes and dtypes."""
         carry, parameters, tables, numbers = example
+        dtype = architecture.dtype
 
         def graph(xp: Namespace, recorder: Recorder) -> Graph:
             def array(role: Role, x: Any) -> Any:
@@ -142,7 +153,7 @@ class CompiledRunner:
             )
             return recorder.graph(trees.leaves(new_carry))
 
-        self._machine = make_machine(record(graph), MOST_STEPS)
+        self._machine = make_machine(record(graph), backend, architecture.tf32, MOST_STEPS)
         self._form = trees.map_leaves(lambda _: 0, carry)
         self._current: list[Array] = []  # the last snapshot, while the machine still holds the same values
 
@@ -163,5 +174,5 @@ class CompiledRunner:
         self._current = self._machine.snapshot()
         return trees.with_leaves(self._form, self._current)
 
-    def read(self, value: Array) -> float:
-        return float(value) if self._machine.is_finite() else math.nan
+    def read(self, *scalars: Any) -> list[float] | None:
+        return self._machine.read(scalars)

@@ -33,7 +33,7 @@ def loss_and_gradient(
     rows = len(data.rows)
     numbers = Numbers(1 / rows if reduction == "mean" else data.mean_weight)
     gradient_of = GradientInPieces(model, data, parameters, numbers, compiled=False)
-    value, gradient = gradient_of(backend.xp, parameters, data.tables, backend.put(data.rows), numbers)
+    value, gradient = gradient_of(backend.xp, parameters, data.tables, data.placed_rows, numbers)
     value, gradient = with_penalty(
         backend.xp, model.groups, parameters, value, gradient, l2 * rows, numbers.factor
     )

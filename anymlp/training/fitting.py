@@ -6,7 +6,8 @@ from .. import arguments
 from ..backends import Backend
 from ..data.dataset import Dataset, learn_scaling, prepare, select, split_rows
 from ..data.examples import check_examples
-from .state import State, Stream, random_stream
+from ..data.randomness import Stream, random_stream
+from .state import State
 from .steps import Model
 
 

@@ -28,6 +28,12 @@ def rows_at_once(architecture: Architecture, backend: Backend) -> int:
     return max(_FEWEST_ROWS, min(2 * work // _row_work(architecture), activations // sum(architecture.sizes)))
 
 
+def rows_in_a_pass(architecture: Architecture, backend: Backend) -> int:
+    """The rows in a step of a compiled forward pass. One program then serves data of any length."""
+    enough = 2048 if backend.on_host else max(_FEWEST_ROWS, min(2**16, 2**25 // sum(architecture.sizes)))
+    return min(enough, rows_at_once(architecture, backend))
+
+
 def steps_at_once(architecture: Architecture, backend: Backend, batch_size: int, compiled: bool) -> int:
     """The steps to take before Python looks up again."""
     step_work = batch_size * _row_work(architecture) + _UPDATE_WORK * architecture.parameter_count

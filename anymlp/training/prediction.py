@@ -14,11 +14,10 @@ from ..data.source import Source
 from ..formulas.architecture import Architecture
 from ..formulas.propagation import outputs
 from ..formulas.scaling import Scale, Scaling, to_scaled, to_user
-from .engines import choose, make_machine, record
-from .pacing import rows_at_once
+from . import engines
+from .pacing import rows_at_once, rows_in_a_pass
 from .state import State
 
-_STEP_ROWS = 2048
 # float32 has about 7 digits. When the targets' mean takes up 3 of them, predictions come as float64.
 _LARGEST_FLOAT32_OFFSET = 1000
 
@@ -37,13 +36,14 @@ class Predictor:
         self._architecture, self._backend, self.state = architecture, backend, state
         self._scaling = state.scaling or Scaling()
         self._block_rows = rows_at_once(architecture, backend)
+        self._step_rows = rows_in_a_pass(architecture, backend)
         targets = self._scaling.targets
         is_offset = targets and np.any(abs(targets.mean) > _LARGEST_FLOAT32_OFFSET * targets.deviation)
         self._result_dtype = "float64" if is_offset else architecture.dtype
         self._idle_machines: dict[tuple[int, str], list[Any]] = {}
 
     def __call__(self, x: Source, engine: str) -> Array:
-        blocks, _, _ = choose(engine, self._backend, lambda compiled: self._blocks(x, compiled))
+        blocks, _, _ = engines.choose(engine, self._backend, lambda compiled: self._blocks(x, compiled))
         result = x.site.join(blocks, x.rows)
         if x.origin.is_numpy or not x.site.is_numpy:
             return result
@@ -56,7 +56,7 @@ class Predictor:
         if not compiled:
             return self._array_blocks(x)
         # A single row has a program of its own, whose products are shaped for it.
-        key = (1 if x.rows == 1 else _STEP_ROWS, x.float_dtype)
+        key = (1 if x.rows == 1 else self._step_rows, x.float_dtype)
         idle = self._idle_machines.setdefault(key, [])
         try:
             machine = idle.pop()
@@ -68,7 +68,7 @@ class Predictor:
         site, backend, dtype = x.site, self._backend, self._architecture.dtype
         inputs, targets = (scale_at(site, scale) for scale in self._scaling)
         for _, block in x.blocks(self._block_rows):
-            with np.errstate(all="ignore"), backend.active():
+            with np.errstate(all="ignore"):
                 scaled, probe = _checked_inputs(site.xp, block, inputs, site.dtype(dtype))
                 if float(probe) != 0:
                     refuse_inputs(x, self._scaling.inputs, dtype)
@@ -78,12 +78,12 @@ class Predictor:
 
     def _compiled_blocks(self, x: Source, machine: Any, idle: list[Any]) -> Iterator[Array]:
         for place, block in x.blocks(self._block_rows):
-            (result,) = machine.run([block])
+            (result,) = machine.run([block if self._backend.is_numpy else self._backend.put(block)])
             if float(machine.peek(0)) != 0:
                 refuse_inputs(x, self._scaling.inputs, self._architecture.dtype)
             if place.stop == x.rows:
                 idle.append(machine)
-            yield result
+            yield result if self._backend.is_numpy else x.site.put(result)
 
     def _make_machine(self, step_rows: int, input_dtype: str) -> Any:
         architecture, fixed = self._architecture, (self.state.parameters, self._scaling)
@@ -100,6 +100,6 @@ class Predictor:
                 [probes + probe], [to_user(xp, result, scaling.targets, self._result_dtype)]
             )
 
-        machine = make_machine(record(graph))
+        machine = engines.make_machine(engines.record(graph), self._backend, architecture.tf32)
         machine.bind([self._backend.put(array) for array in trees.leaves(fixed)])
         return machine

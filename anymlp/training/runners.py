@@ -11,17 +11,15 @@ from ..formulas.architecture import Parameters
 from ..formulas.objective import Batch
 from ..solvers.base import GradientSolver
 from .engines import ArrayRunner, CompiledRunner, Runner, Step
-from .pacing import rows_at_once, steps_at_once
+from .pacing import rows_at_once, rows_in_a_pass, steps_at_once
 from .steps import Learning, Model, Numbers, Sums
-
-_SCORING_ROWS = 2048  # fixed, so that one program scores a validation set of any size
 
 
 def _runner(
     model: Model, backend: Backend, compiled: bool, step: Step, batch_size: int, example: Any
 ) -> Runner:
     if compiled:
-        return CompiledRunner(step, batch_size, model.architecture.dtype, example)
+        return CompiledRunner(backend, step, batch_size, model.architecture, example)
     return ArrayRunner(backend, step, batch_size)
 
 
@@ -70,8 +68,7 @@ class Scorer:
 
     def __init__(self, model: Model, data: Dataset, parameters: Parameters, compiled: bool) -> None:
         architecture, backend, self._data = model.architecture, data.backend, data
-        batch_size = rows_at_once(architecture, backend)
-        batch_size = min(batch_size, _SCORING_ROWS) if compiled and backend.on_host else batch_size
+        batch_size = (rows_in_a_pass if compiled else rows_at_once)(architecture, backend)
         self._rows = batch_size * steps_at_once(architecture, backend, batch_size, compiled)
         example = (0.0, parameters, data.tables, None)
         self._runner = _runner(model, backend, compiled, model.add_loss, batch_size, example)

@@ -1,29 +1,13 @@
 """All that a network has learned. A state is never changed: training replaces it, whole, with a new one."""
 
 from collections.abc import Callable
-from enum import IntEnum
 from typing import NamedTuple
-
-import numpy as np
 
 from .. import trees
 from ..backends import Array
 from ..formulas.architecture import Parameters
 from ..formulas.scaling import Scaling
 from ..solvers.base import Moments
-
-
-class Stream(IntEnum):
-    """The independent uses of one seed."""
-
-    START = 0
-    ORDER = 1
-    DROPOUT = 2
-    VALIDATION = 3
-
-
-def random_stream(seed: int, stream: Stream, count: int = 0) -> np.random.Generator:
-    return np.random.Generator(np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(stream, count))))
 
 
 class SolverState(NamedTuple):

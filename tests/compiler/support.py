@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from anymlp.compiler.cpu.machine import Machine
-from anymlp.compiler.graph import Role
-from anymlp.compiler.namespace import Namespace
+from anymlp.compiler.cpu.machine import CpuMachine
+from anymlp.compiler.graph import ELEMENTWISE, Role
+from anymlp.compiler.namespace import _DERIVED, Namespace
 from anymlp.compiler.record import Recorder
 
 
@@ -16,8 +16,58 @@ def record(function, *arrays):
     return recorder.graph([result])
 
 
-def compiled(function, *arrays):
-    machine = Machine(record(function, *arrays))
+def compiled(function, *arrays, make_machine=CpuMachine):
+    machine = make_machine(record(function, *arrays))
     machine.bind(arrays)
     machine.run([np.zeros(1, np.int32)])
     return machine.snapshot()[0]
+
+
+_AWKWARD = np.array([0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -3, 40, np.inf, -np.inf, np.nan])
+_WHOLE = np.array([0, 1, -1, 5, 31, 32, 70, -9, 2**31 - 1, -(2**31)], np.int32)
+
+
+def operation_cases():
+    """For floats and for integers, one function that applies every operation, each in a layer of its own."""
+    names = sorted(name for name in {*ELEMENTWISE, *_DERIVED} if isinstance(getattr(np, name), np.ufunc))
+    on_floats = [name for name in names if not name.startswith("bitwise")] + ["round"]
+    on_integers = [name for name in names if "i" in ELEMENTWISE.get(name, "")] + ["bitwise_invert"]
+
+    def applying(names):
+        def function(xp, x, y):
+            layers, result = xp.arange(len(names))[:, None, None], xp.asarray(0.0)
+            for layer, name in enumerate(names):
+                value = getattr(xp, name)(*(x, y)[: getattr(getattr(np, name), "nin", 1)])
+                result = xp.where(layers == layer, xp.astype(value, xp.float64), result)
+            return result
+
+        return function
+
+    pairs = [(on_floats, _AWKWARD), (on_integers, _WHOLE)]
+    return [(applying(names), (values[:, None].copy(), values)) for names, values in pairs]
+
+
+def every_operation(make_machine=CpuMachine):
+    """NumPy's results beside the compiled ones."""
+    for function, arrays in operation_cases():
+        with np.errstate(all="ignore"):
+            expected = function(np, *arrays)
+        yield expected, compiled(function, *arrays, make_machine=make_machine)
+
+
+EXPRESSIONS = {
+    "row sums": lambda xp, x: xp.sum(x, axis=-1),
+    "middle sums": lambda xp, x: xp.sum(x * x, axis=1, keepdims=True),
+    "whole sum": lambda xp, x: xp.sum(x),
+    "first maxima": lambda xp, x: xp.max(x, axis=0),
+    "minima and means": lambda xp, x: xp.min(x, axis=-1) - xp.mean(x, axis=-1),
+    "centred": lambda xp, x: x - xp.max(x, axis=-1, keepdims=True),
+    "slices": lambda xp, x: x[1, ::-2, 3:17] + x[0, None, 2, 1:15],
+    "permuted": lambda xp, x: xp.permute_dims(x, (2, 0, 1)) + 1,
+    "reshaped": lambda xp, x: xp.reshape(x.mT, (5, -1)) * 2,
+    "batched product": lambda xp, x: x @ x.mT,
+    "broadcast product": lambda xp, x: x.mT @ x[0],
+    "ranges": lambda xp, x: xp.where(xp.arange(19) > 4, x, xp.clip(x, -0.5, 0.5)),
+    "casts": lambda xp, x: xp.astype(xp.astype(9 * x, xp.int32), xp.float64) + xp.astype(x > 0, xp.float32),
+    "used across rows": lambda xp, x: xp.exp(x[0, :, :5]) + xp.exp(x[0, :, :5]).mT,
+}

@@ -7,44 +7,15 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from anymlp.compiler.cpu import jit, target
-from anymlp.compiler.graph import ELEMENTWISE, NotCompilable
+from anymlp.compiler.graph import NotCompilable
 from anymlp.compiler.kernels import Loop
-from anymlp.compiler.namespace import _DERIVED
 from anymlp.compiler.plan import make_plan
-from tests.compiler.support import compiled, record
-
-AWKWARD = np.array([0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -3, 40, np.inf, -np.inf, np.nan])
-WHOLE = np.array([0, 1, -1, 5, 31, 32, 70, -9, 2**31 - 1, -(2**31)], np.int32)
-UFUNCS = sorted(name for name in {*ELEMENTWISE, *_DERIVED} if isinstance(getattr(np, name), np.ufunc))
+from tests.compiler.support import EXPRESSIONS, compiled, every_operation, record
 
 
-@pytest.mark.parametrize("name", [*UFUNCS, "round"])
-def test_elementwise_operations(name):
-    values = WHOLE if name.startswith("bitwise") else AWKWARD
-    operands = [values[:, None].copy(), values][: getattr(getattr(np, name), "nin", 1)]
-    with np.errstate(all="ignore"):
-        expected = getattr(np, name)(*operands)
-    found = compiled(lambda xp, *args: getattr(xp, name)(*args), *operands)
-    assert found.dtype == expected.dtype
-    assert_allclose(found, expected, rtol=1e-14)
-
-
-EXPRESSIONS = {
-    "row sums": lambda xp, x: xp.sum(x, axis=-1),
-    "middle sums": lambda xp, x: xp.sum(x * x, axis=1, keepdims=True),
-    "whole sum": lambda xp, x: xp.sum(x),
-    "first maxima": lambda xp, x: xp.max(x, axis=0),
-    "minima and means": lambda xp, x: xp.min(x, axis=-1) - xp.mean(x, axis=-1),
-    "centred": lambda xp, x: x - xp.max(x, axis=-1, keepdims=True),
-    "slices": lambda xp, x: x[1, ::-2, 3:17] + x[0, None, 2, 1:15],
-    "permuted": lambda xp, x: xp.permute_dims(x, (2, 0, 1)) + 1,
-    "reshaped": lambda xp, x: xp.reshape(x.mT, (5, -1)) * 2,
-    "batched product": lambda xp, x: x @ x.mT,
-    "broadcast product": lambda xp, x: x.mT @ x[0],
-    "ranges": lambda xp, x: xp.where(xp.arange(19) > 4, x, xp.clip(x, -0.5, 0.5)),
-    "casts": lambda xp, x: xp.astype(xp.astype(9 * x, xp.int32), xp.float64) + xp.astype(x > 0, xp.float32),
-    "used across rows": lambda xp, x: xp.exp(x[0, :, :5]) + xp.exp(x[0, :, :5]).mT,
-}
+def test_elementwise_operations():
+    for expected, found in every_operation():
+        assert_allclose(found, expected, rtol=1e-14)
 
 
 @pytest.mark.parametrize("name", EXPRESSIONS)

@@ -8,7 +8,7 @@ import anymlp
 from anymlp.backends import to_host
 from anymlp.formulas.activations import ACTIVATIONS
 from anymlp.formulas.losses import LOSSES
-from tests.support import flat, parameters
+from tests.support import OWN_OUTPUT, flat, parameters
 
 BENT = anymlp.Activation(
     "bent",
@@ -16,7 +16,6 @@ BENT = anymlp.Activation(
     lambda xp, z, a: z / (2 * xp.sqrt(z * z + 1)) + 1 / (1 + z**2),
 )
 LOG_COSH = anymlp.Loss("log_cosh", lambda xp, a, y: xp.log(xp.cosh(a - y)), lambda xp, a, y: xp.tanh(a - y))
-OWN_OUTPUT = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid", "poisson": "exp"}
 
 CASES = [(name, "identity", "squared_error") for name in ACTIVATIONS]
 CASES += [("tanh", OWN_OUTPUT.get(name, "identity"), name) for name in LOSSES if name != "squared_error"]

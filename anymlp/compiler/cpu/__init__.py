@@ -1,4 +1,4 @@
 """The CPU target: a plan becomes LLVM vector code, run by as many threads as the user allows.
 
-schedule -> driver (calling loops, products, gathers) -> jit -> machine
+driver (calling loops, products, gathers) -> jit -> machine
 """

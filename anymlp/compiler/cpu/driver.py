@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..graph import Dim, Free, Role, capacity
 from ..kernels import Buffer, Gather, Kernel, Loop, Plan, work
+from ..machine import aligned
 from ..stages import Chain, Stage, by_rows, make_stages
 from .gathers import emit_gather
 from .ir import KINDS, Function, Module, Pointer, Value
@@ -35,19 +36,8 @@ def generate(plan: Plan, target: Target, threads: int) -> Source:
     threads = max(1, min(threads, step_work // _WORK_PER_THREAD))
     driver = _Driver(plan, target, threads)
     stages = [driver.define_stage(stage) for stage in driver.stages]
-    emit_entry(driver.module, target, stages, step_rows(plan))
+    emit_entry(driver.module, target, stages, plan.step_rows)
     return Source(driver.module.text(), list(driver.slots), driver.scratch_bytes, threads, step_work)
-
-
-def step_rows(plan: Plan) -> int:
-    """The number of rows in a full step."""
-    return max(
-        (capacity(buffer.shape[0]) for buffer in (*plan.inputs[Role.STREAM], *plan.results)), default=1
-    )
-
-
-def aligned(nbytes: int) -> int:
-    return math.ceil(nbytes / CACHE_LINE) * CACHE_LINE
 
 
 class _Driver:
@@ -55,7 +45,7 @@ class _Driver:
         self.target, self.threads = target, threads
         self.module = Module()
         self.stages = make_stages(plan)
-        self.advancing = {*plan.inputs[Role.STREAM], *plan.inputs[Role.SCALAR], *plan.results}
+        self.advancing = {*plan.flowing, *plan.inputs[Role.SCALAR]}
         external = [*(buffer for buffers in plan.inputs.values() for buffer in buffers), *plan.results]
         self.slots = {buffer: slot for slot, buffer in enumerate(external)}
         self.scratch_bytes = 0
@@ -95,9 +85,8 @@ class _Driver:
             for access in kernel.writes:
                 if access.buffer in self._private:
                     local[access.buffer] = used
-                    used += aligned(
-                        access.buffer.itemsize * block * (access.strides[-2] or capacity(kernel.shape[-1]))
-                    )
+                    width = access.strides[-2] or capacity(kernel.shape[-1])
+                    used += aligned(access.buffer.itemsize * block * width, CACHE_LINE)
         self.scratch_bytes = max(self.scratch_bytes, used)
         with ExitStack() as loops:
             outer = [loops.enter_context(code.loop(0, self._length(dim))) for dim in chain[0].shape[:-2]]
@@ -134,7 +123,9 @@ class _Driver:
             self.code.invoke(emit_gather(self.module, kernel), *pointers, rows)
         else:
             product = emit_product(self.module, kernel, self.target, block)
-            self.scratch_bytes = max(self.scratch_bytes, scratch_used + aligned(product.scratch_bytes))
+            self.scratch_bytes = max(
+                self.scratch_bytes, scratch_used + aligned(product.scratch_bytes, CACHE_LINE)
+            )
             self.code.invoke(
                 product.name, *pointers, rows, self._length(kernel.depth), self.scratch + scratch_used
             )

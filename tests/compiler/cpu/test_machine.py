@@ -136,7 +136,7 @@ def test_arrays_are_verified_before_they_are_read(table, rows, error):
         recorder.input(Role.FIXED, (Free(), 2), "float64"),
         recorder.input(Role.STREAM, (Free(4),), "int32"),
     )
-    runner = machine.Machine(recorder.graph([], [take(*inputs)]))
+    runner = machine.CpuMachine(recorder.graph([], [take(*inputs)]))
 
     def run(table, rows):
         runner.bind([table])
