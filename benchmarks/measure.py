@@ -1,30 +1,38 @@
-"""Times one contender on one workload in this process, and prints the figures as JSON."""
+"""Times one contender on one workload after another, and prints a line of JSON for each."""
 
+import gc
 import json
 import statistics
 import sys
 import time
 
-from contenders import CONTENDERS
-from workloads import parse
+from contenders import CONTENDERS, Setting
+from workloads import Workload, parse
 
 RUNS = 3
 
 
-def measure(name: str, workload_text: str) -> dict[str, float]:
-    workload = parse(workload_text)
-    contender = CONTENDERS[name](workload, *workload.data())
-    seconds = []
+def measure(name: str, workload: Workload, setting: Setting) -> dict[str, float | None]:
+    workload.data()
+    gc.collect()
+    times = [time.perf_counter()]
+    contender = CONTENDERS[name](workload, setting)
     for _ in range(1 + RUNS):  # the first run compiles and warms up
-        started = time.perf_counter()
         contender.train(workload.epochs)
-        seconds.append(time.perf_counter() - started)
-    warm = statistics.median(seconds[1:])
+        times.append(time.perf_counter())
+    first, *later = (end - start for start, end in zip(times, times[1:], strict=False))
+    step = statistics.median(later) / (workload.epochs * workload.steps)
+    layers = contender.layers()
     return {
-        "step_us": warm / (workload.epochs * workload.steps) * 1e6,
-        "loss": workload.loss(contender.layers()),
+        "step_us": step * 1e6,
+        "first_step_s": first - statistics.median(later) + step,
+        "loss": layers and workload.loss(layers),
+        "peak_mb": contender.peak_gpu_bytes() / 1e6 if setting.gpu else None,
     }
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*sys.argv[1:])))
+    name, setting, *workloads = sys.argv[1:]
+    for text in workloads:
+        figures = measure(name, parse(text), Setting(**json.loads(setting)))
+        print(json.dumps({"contender": name, "workload": text} | figures), flush=True)

@@ -1,7 +1,8 @@
 """The networks that are timed, with their data and their common starting weights."""
 
+import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +23,19 @@ class Workload(NamedTuple):
         weights = [inputs * outputs for inputs, outputs in itertools.pairwise(self.sizes)]
         return 2 * self.batch_size * (3 * sum(weights) - weights[0])
 
-    def data(self) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
-        """Normal inputs, and noisy labels from a random linear rule."""
+    @property
+    def classifies(self) -> bool:
+        return self.sizes[-1] > 1
+
+    @functools.cache  # noqa: B019 (a process measures a few workloads and ends)
+    def data(self) -> tuple[NDArray[np.float32], NDArray[Any]]:
+        """Normal inputs, with noisy labels from a random linear rule or, for one output, a wave."""
         random = np.random.default_rng(0)
-        rows, inputs, classes = self.steps * self.batch_size, self.sizes[0], self.sizes[-1]
+        rows, inputs, outputs = self.steps * self.batch_size, self.sizes[0], self.sizes[-1]
         X = random.standard_normal((rows, inputs), dtype=np.float32)
-        scores = X @ random.standard_normal((inputs, classes), dtype=np.float32) * 4 / inputs**0.5
+        scores = X @ random.standard_normal((inputs, outputs), dtype=np.float32) * 4 / inputs**0.5
+        if not self.classifies:
+            return X, np.sin(scores)
         return X, np.argmax(scores + random.gumbel(size=scores.shape), axis=1).astype(np.int32)
 
     def start(self) -> Layers:
@@ -40,11 +48,13 @@ class Workload(NamedTuple):
         return layers
 
     def loss(self, layers: Layers) -> float:
-        """The cross-entropy of trained layers on the first rows, by code that no contender shares."""
+        """The loss of trained layers on the first rows, by code that no contender shares."""
         X, y = (array[:4096] for array in self.data())
         for weights, biases in layers:
             z = X @ weights.T + biases
             X = np.tanh(z) if self.activation == "tanh" else np.maximum(z, 0)
+        if not self.classifies:
+            return float(np.mean((z - y) ** 2) / 2)
         return float(np.mean(np.logaddexp.reduce(z, axis=1) - z[np.arange(len(y)), y]))
 
 
@@ -55,12 +65,16 @@ WORKLOADS = {
     "image": Workload((784, 256, 128, 10), "relu", 128, 400, 1),
     "wide": Workload((512, 1024, 1024, 10), "relu", 1024, 24, 1),
 }
+GPU_WORKLOADS = WORKLOADS | {
+    "narrow": Workload((2, 64, 64, 64, 1), "tanh", 65536, 16, 10),
+    "large": Workload((1024, 4096, 4096, 1024), "relu", 8192, 6, 4),
+}
 
 
 def parse(text: str) -> Workload:
     """A name, or a shape of your own such as 30-200-50-4:tanh:64."""
-    if text in WORKLOADS:
-        return WORKLOADS[text]
+    if text in GPU_WORKLOADS:
+        return GPU_WORKLOADS[text]
     sizes, activation, batch_size = text.split(":")
     if activation not in ("relu", "tanh"):
         raise ValueError(f"the activation must be relu or tanh, not {activation!r}")

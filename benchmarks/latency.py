@@ -1,0 +1,78 @@
+"""What is not a warm training step: compiling, a whole process, one row, and many rows."""
+
+import sys
+import time
+import timeit
+import tracemalloc
+import warnings
+
+import numpy as np
+from contenders import CONTENDERS, Setting
+from report import child, hardware, print_table
+from workloads import WORKLOADS, Workload
+
+
+class Digits(Workload):
+    """scikit-learn's digits, cut to whole batches for JAX's scan."""
+
+    def data(self) -> tuple[np.ndarray, np.ndarray]:
+        from sklearn.datasets import load_digits
+
+        X, y = (array[: self.steps * self.batch_size] for array in load_digits(return_X_y=True))
+        return X.astype(np.float32) / 16, y.astype(np.int32)
+
+
+def fit_digits(name: str) -> None:
+    workload = Digits((64, 100, 10), "relu", 128, 14, 100)
+    CONTENDERS[name](workload, Setting()).train(workload.epochs)
+
+
+def first_fit(name: str) -> None:
+    """Prints the seconds of a first fit of one step: loading LLVM and compiling."""
+    contender = CONTENDERS["anymlp"](WORKLOADS[name]._replace(steps=1), Setting())
+    print(timeit.timeit(lambda: contender.train(1), number=1))
+
+
+def whole_process(name: str) -> float:
+    return min(timeit.repeat(lambda: child("latency.py", "fit_digits", name), number=1, repeat=3))
+
+
+def one_row(workload: Workload) -> list[float]:
+    ours, theirs = (
+        CONTENDERS[name](workload._replace(steps=2), Setting()) for name in ("anymlp", "scikit-learn")
+    )
+    row = workload.data()[0][:1]
+    functions = [ours.net.predict, theirs.model.predict, theirs.model.predict_proba]
+    times = [min(timeit.repeat(lambda f=f: f(row), number=1000, repeat=7)) * 1e3 for f in functions]
+    return [*times, times[1] / times[0]]
+
+
+def many_rows(rows: int) -> list[object]:
+    import anymlp
+
+    X = np.random.default_rng(0).standard_normal((rows, 20), np.float32)
+    net = anymlp.MLP([20, 100, 1], seed=0)
+    calls = [lambda: net.fit(X, X[:, 0], epochs=3), lambda: net.predict(X)]
+    times = [min(timeit.repeat(call, number=1, repeat=3, timer=time.perf_counter)) for call in calls]
+    tracemalloc.start()
+    result = net.predict(X)
+    beside = (tracemalloc.get_traced_memory()[1] - result.nbytes) / 1e6
+    tracemalloc.stop()
+    return [f"{rows:,}", *times, beside]
+
+
+def main() -> None:
+    print(hardware())
+    rows = [[name, float(child("latency.py", "first_fit", name))] for name in WORKLOADS]
+    print_table("A first fit of one step", ["Workload", "Seconds"], rows)
+    names = ["anymlp", "scikit-learn", "PyTorch", "JAX"]
+    print_table("Seconds for a process that fits the digits", names, [map(whole_process, names)])
+    header = ["Workload", "anymlp", "scikit-learn predict", "predict_proba", "Ratio to predict"]
+    print_table("Microseconds to predict one row", header, [[n, *one_row(w)] for n, w in WORKLOADS.items()])
+    header = ["Rows", "Seconds for 3 epochs", "Seconds to predict", "MB beside the result"]
+    print_table("20-100-1 on more rows", header, map(many_rows, [10**5, 10**6, 10**7]))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    {"fit_digits": fit_digits, "first_fit": first_fit}[sys.argv[1]](sys.argv[2]) if sys.argv[1:] else main()
