@@ -53,7 +53,7 @@ class Backend:
         """Whether its arrays are known to lie in ordinary memory."""
         if self.name == "torch":
             return bool(self.device.type == "cpu")
-        return self.is_numpy or (self.name == "jax" and self.device.platform == "cpu")
+        return self.is_numpy or (self.name == "jax" and getattr(self.device, "platform", "") == "cpu")
 
     @functools.cached_property
     def has_float64(self) -> bool:
@@ -135,6 +135,29 @@ class Backend:
             joined[done : done + len(block)] = block
             done += len(block)
         return joined
+
+    def staging(self, rows: int, like: Array) -> Array:
+        """Host memory for `rows` rows of this table, from which `upload` is quickest."""
+        empty = importlib.import_module("cupyx").empty_pinned if self.name == "cupy" else np.empty
+        return empty((rows, like.shape[1]), to_host(like).dtype)
+
+    def upload(self, arrays: list[Array]) -> list[Array]:
+        """Host arrays on this backend, beside the work that it is doing. Any thread may call it."""
+        if self.name != "cupy":
+            return arrays if self.is_numpy else [self.copy(array) for array in arrays]
+        with self.active(), self._side_stream as stream:
+            uploaded = [self.xp.asarray(array) for array in arrays]
+            stream.synchronize()
+        return uploaded
+
+    @functools.cached_property
+    def _side_stream(self) -> Any:
+        return importlib.import_module("cupy").cuda.Stream(non_blocking=True)
+
+    def finish(self) -> None:
+        """Wait until the work that this thread has queued no longer needs its arrays."""
+        if self.name == "cupy":
+            importlib.import_module("cupy").cuda.get_current_stream(self.device.id).synchronize()
 
     def memory(self) -> float:
         """The bytes of memory behind the device, or infinity if that is unknown."""

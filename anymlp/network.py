@@ -17,16 +17,16 @@ from .data.weights import read_weights
 from .formulas.activations import Activation
 from .formulas.architecture import Architecture, Parameters, describe, initial_parameters
 from .formulas.losses import Loss, find_loss
-from .formulas.scaling import Scaling
+from .formulas.scaling import Scaling, exact_dtype
 from .solvers.adam import Adam
 from .solvers.base import GradientSolver
+from .state import State
 from .training import evaluation
-from .training.fitting import make_datasets
+from .training.fitting import check_data, make_datasets
 from .training.history import History
 from .training.loop import Training
 from .training.options import REDUCTIONS, Options, dropout_rates
 from .training.prediction import Predictor
-from .training.state import State
 from .training.steps import Model
 
 Activations = str | Activation | Sequence[str | Activation]
@@ -140,7 +140,7 @@ class MLP:
             return self._public(evaluation.user_parameters(self._state, self._backend), self._backend)[1]
 
     def _public(self, parameters: Parameters, place: Backend) -> tuple[list[Array], list[Array]]:
-        dtype = self.dtype if place.has_float64 else "float32"
+        dtype = exact_dtype(self.dtype, *self._state.scaling or ()) if place.has_float64 else "float32"
         return (
             [place.copy(weights.mT, dtype) for weights in parameters["weights"]],
             [place.copy(bias[..., 0, :], dtype) for bias in parameters["biases"]],
@@ -160,7 +160,8 @@ class MLP:
         sample_weight: Any = None,
         l2: float = 0.0,
         dropout: float | Sequence[float] = 0.0,
-        validation: tuple[Any, ...] | float | None = None,
+        validation: Any = None,
+        rescale: bool = False,
         patience: int | None = None,
         min_improvement: float = 0.0,
         time_limit: float | None = None,
@@ -178,7 +179,8 @@ class MLP:
         reduction: whether a step descends the "mean" of its rows' losses or their "sum".
         l2: adds l2 / 2 · ΣW² to the mean loss.
         dropout: the share of hidden units to drop, or a list with a share for each hidden layer.
-        validation: (X, y), (X, y, sample_weight), or the share of the rows to hold out.
+        validation: (X, y), (X, y, sample_weight), or the rows to hold out, as a share or as booleans.
+        rescale: whether a later fit adds its rows to the scaling's statistics, as a stream of data needs.
         patience: stop after this many epochs in which the validation loss (or else the training loss) has
             not fallen by more than `min_improvement`, and keep the best epoch's weights.
         time_limit: in seconds.
@@ -196,6 +198,7 @@ class MLP:
             reduction=reduction,
             l2=l2,
             dropout=dropout_rates(dropout, len(self.sizes) - 2),
+            rescale=rescale,
             patience=patience,
             min_improvement=min_improvement,
             time_limit=time_limit,
@@ -208,9 +211,8 @@ class MLP:
             self._architecture, self._backend, "train", copies=3 * (1 + options.solver.moment_count)
         )
         with self._fit_locks.setdefault(os.getpid(), threading.RLock()), self._computing():
-            data, held_out, state = make_datasets(
-                model, self._backend, self._state, (X, y, sample_weight), validation
-            )
+            given = check_data(model, self._backend, self._state, (X, y, sample_weight), validation)
+            data, held_out, state = make_datasets(model, self._backend, self._state, given, options.rescale)
             return Training(model, options, data, held_out, state, self._publish, started).run()
 
     def _publish(self, state: State) -> None:

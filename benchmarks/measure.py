@@ -1,6 +1,7 @@
 """Times one contender on one workload after another, and prints a line of JSON for each."""
 
 import gc
+import itertools
 import json
 import statistics
 import sys
@@ -20,7 +21,7 @@ def measure(name: str, workload: Workload, setting: Setting) -> dict[str, float 
     for _ in range(1 + RUNS):  # the first run compiles and warms up
         contender.train(workload.epochs)
         times.append(time.perf_counter())
-    first, *later = (end - start for start, end in zip(times, times[1:], strict=False))
+    first, *later = (end - start for start, end in itertools.pairwise(times))
     step = statistics.median(later) / (workload.epochs * workload.steps)
     layers = contender.layers()
     return {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import record
-from .graph import DTYPES, ELEMENTWISE, NotCompilable, Shape
+from .graph import DTYPES, ELEMENTWISE, Graph, NotCompilable, Shape
 from .record import Recorder, Tensor, elementwise
 
 Axes = int | tuple[int, ...] | None
@@ -123,3 +123,12 @@ _DERIVED: dict[str, Callable[..., Any]] = {
     "logical_or": lambda xp, x, y: record.astype(x, bool) | record.astype(y, bool),
     "logical_xor": lambda xp, x, y: record.astype(x, bool) ^ record.astype(y, bool),
 }
+
+
+def make_graph(function: Callable[[Namespace, Recorder], Graph]) -> Graph:
+    recorder = Recorder()
+    try:
+        return function(Namespace(recorder), recorder)
+    except Exception as error:  # a user's formula can fail in any way; real mistakes fail again on arrays
+        cause = error if isinstance(error, NotCompilable) else f"{type(error).__name__}: {error}"
+        raise NotCompilable(f"a formula could not be recorded: {cause}") from error

@@ -163,7 +163,13 @@ def _computable(shape: Shape) -> Shape:
 
 def elementwise(op: str, *operands: Any) -> Tensor:
     """Record an elementwise operation, with its operands promoted to one dtype."""
-    recorder = next(x.recorder for x in operands if isinstance(x, Tensor))
+    if len(operands) != (3 if op == "where" else getattr(getattr(np, op), "nin", 1)):
+        raise NotCompilable(f"{op} does not take {len(operands)} arguments")
+    if not all(isinstance(x, Tensor | np.ndarray | np.generic | int | float) for x in operands):
+        raise NotCompilable(f"{op} takes only arrays and numbers")
+    recorder = next((x.recorder for x in operands if isinstance(x, Tensor)), None)
+    if recorder is None:  # xp.sqrt(2 / xp.pi), say
+        return getattr(np, op)(*operands)  # type: ignore[no-any-return]
     operands = tuple(recorder.constant(x) if isinstance(x, np.ndarray) else x for x in operands)
     condition = [astype(operands[0], bool)] if op == "where" else []
     values = operands[len(condition) :]
@@ -278,7 +284,7 @@ def _index(x: Tensor, key: tuple[Any, ...]) -> Tensor:
         elif isinstance(dim, Free):
             raise NotCompilable("it picks among the rows of a batch")
         else:
-            picked = range(dim)[item] if isinstance(item, slice) else range(dim)[item:][:1]
+            picked = range(dim)[item] if isinstance(item, slice) else range(range(dim)[item], dim)[:1]
             layout.append((picked.start, picked.step))
             dim = len(picked)
         sliced.append(dim)

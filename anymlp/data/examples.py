@@ -4,12 +4,11 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import backends
 from ..backends import Backend
 from ..formulas.architecture import Architecture
-from ..formulas.losses import Likelihood, Loss
+from ..formulas.losses import BuiltInLoss, Likelihood, Loss
 from ..formulas.outputs import exp_limit
 from .source import Source, open_source
 
@@ -23,7 +22,7 @@ class Examples(NamedTuple):
     x: Source
     y: Source
     labelled: bool  # y is a column of class numbers
-    weights: NDArray[np.float64] | None
+    weights: Source | None  # on the host
 
 
 def open_inputs(
@@ -38,13 +37,17 @@ def open_inputs(
         )
     if x.width != inputs:
         raise ValueError(f"{name} has {x.width} columns, but the network has {inputs} inputs")
-    if columns and x.columns and x.columns != columns:
-        index = next(i for i in range(inputs) if x.columns[i] != columns[i])
-        raise ValueError(
-            f"column {index} of {name} is {x.columns[index]!r}, but the network was fitted with "
-            f"{columns[index]!r} there: select the same columns in the same order"
-        )
+    require_same_columns(x, columns)
     return x
+
+
+def require_same_columns(source: Source, columns: tuple[str, ...] | None) -> None:
+    for index, (given, known) in enumerate(zip(source.columns or (), columns or (), strict=False)):
+        if given != known:
+            raise ValueError(
+                f"column {index} of {source.name} is {given!r}, but the network was fitted with "
+                f"{known!r} there: select the same columns in the same order"
+            )
 
 
 def check_examples(
@@ -84,7 +87,7 @@ def _check_targets(y: Source, architecture: Architecture, loss: Loss) -> bool:
         raise ValueError(f"{y.name} has {y.width} columns, but the network has {outputs} outputs{hint}")
     low, high = y.require_finite(architecture.dtype)
     if labelled:
-        if low < 0 or high >= outputs or any(xp.any(block != xp.round(block)) for _, block in y.blocks()):
+        if low < 0 or high >= outputs or not _is_whole(y):
             y.refuse(
                 lambda labels: (labels < 0) | (labels >= outputs) | (labels != np.round(labels)),
                 f"each label must be a whole number from 0 to {outputs - 1}",
@@ -109,7 +112,21 @@ def _check_targets(y: Source, architecture: Architecture, loss: Loss) -> bool:
     return False
 
 
-def _weights(source: Source) -> NDArray[np.float64]:
+def _is_whole(y: Source) -> bool:
+    return not any(y.site.xp.any(block != y.site.xp.round(block)) for _, block in y.blocks())
+
+
+def require_reachable_labels(examples: Examples, architecture: Architecture, loss: Loss) -> None:
+    """Classes called 1 and 2, or -1 and 1, would train a sigmoid output to always give one of them."""
+    y, (low, high) = examples.y, examples.y.extremes
+    is_plain_sigmoid = architecture.output.kind == "sigmoid" and isinstance(loss, BuiltInLoss)
+    if is_plain_sigmoid and not examples.labelled and (low < 0 or high > 1) and _is_whole(y):
+        y.refuse(
+            lambda v: (v < 0) | (v > 1), "a sigmoid output lies between 0 and 1, so call the classes 0 and 1"
+        )
+
+
+def _weights(source: Source) -> Source:
     if source.width != 1:
         raise ValueError(f"{source.name} must have one number for each row, not {source.width}")
     low, high = source.require_finite("float64")
@@ -117,4 +134,4 @@ def _weights(source: Source) -> NDArray[np.float64]:
         source.refuse(lambda values: values < 0, "a weight cannot be negative")
     if high == 0:
         raise ValueError(f"{source.name} is 0 for every row")
-    return np.array(backends.to_host(source.array)[:, 0], np.float64)
+    return source.on_host()

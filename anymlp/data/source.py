@@ -1,20 +1,25 @@
 """One array argument of the user's, and the block reader through which everything reads it."""
 
+import functools
 import numbers
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from .. import backends
 from ..backends import Array, Backend
+from .holders import Stored, column_names, open_holder
 
-_HOST_BLOCK = 2**18  # elements: a block and its temporaries stay in cache
+_HOST_BLOCK = 2**16  # elements: a block and its temporaries stay in cache
 _DEVICE_BLOCK = 2**25
+_STORED_READS = (2**20, 2**24)  # the fewest and the most elements to ask of a file at a time
 
 
-class Source(NamedTuple):
+@dataclass(eq=False)
+class Source:
     """A matrix of real numbers in any dtype and layout. It is never changed, and never converted whole."""
 
     name: str
@@ -40,15 +45,28 @@ class Source(NamedTuple):
             return "float32" if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else "float64"
         return "float32" if dtype == xp.float32 else self.site.widest_float
 
+    def on_host(self) -> "Source":
+        if self.site.is_numpy:
+            return self
+        return replace(self, array=backends.to_host(self.array), site=backends.host())
+
     def blocks(self, rows: int | None = None) -> Iterator[tuple[slice, Array]]:
         """Consecutive blocks of rows, as contiguous floats on the site, each with its place."""
         rows = rows or max(1, (_HOST_BLOCK if self.site.on_host else _DEVICE_BLOCK) // self.width)
-        for start in range(0, self.rows, rows):
-            place = slice(start, min(start + rows, self.rows))
-            yield place, self.site.put(self.array[place, :], self.float_dtype)
+        # A file is read many blocks at a time. The blocks stay the same, and so do sums over them.
+        at_once = rows
+        if isinstance(self.array, Stored):
+            wanted = int(np.clip(2 * self.array.chunk_rows * self.width, *_STORED_READS))
+            at_once *= max(1, wanted // (rows * self.width))
+        for first in range(0, self.rows, at_once):
+            read = self.array[first : min(first + at_once, self.rows), :]
+            for start in range(0, read.shape[0], rows):
+                stop = min(start + rows, read.shape[0])
+                block = read if at_once == rows else read[start:stop]
+                yield slice(first + start, first + stop), self.site.put(block, self.float_dtype)
 
-    def refuse(self, is_wrong: Callable[[Any], Any], reason: str) -> NoReturn:
-        """Raise an error about the first entry for which `is_wrong`, given NumPy rows, holds."""
+    def find(self, is_wrong: Callable[[Any], Any], reason: str) -> None:
+        """Raise an error about the first entry, if any, for which `is_wrong` holds. It gets NumPy rows."""
         for place, block in self.blocks():
             values = backends.to_host(block)
             with np.errstate(all="ignore"):
@@ -57,6 +75,10 @@ class Source(NamedTuple):
                 row, column = found[0]
                 where = self.place(place.start + row, column)
                 raise ValueError(f"{self.name} has {_show(values[row, column])} {where}: {reason}")
+
+    def refuse(self, is_wrong: Callable[[Any], Any], reason: str) -> NoReturn:
+        """Like `find`, when such an entry is known to be there."""
+        self.find(is_wrong, reason)
         raise ValueError(f"{self.name} changed while it was being read: {reason}")
 
     def place(self, row: int, column: int) -> str:
@@ -64,6 +86,7 @@ class Source(NamedTuple):
             return f"in row {row}"
         return f"in row {row}, column {column}" + (f" ({self.columns[column]!r})" if self.columns else "")
 
+    @functools.cached_property
     def extremes(self) -> tuple[float, float]:
         """The smallest and the largest entry. Both are NaN if any entry is."""
         xp = self.site.xp
@@ -73,7 +96,7 @@ class Source(NamedTuple):
 
     def require_finite(self, dtype: str) -> tuple[float, float]:
         """Refuse what `dtype` cannot hold, and return the extremes."""
-        low, high = self.extremes()
+        low, high = self.extremes
         limit = float(np.finfo(dtype).max)
         if np.isnan(low) or np.isinf([low, high]).any():
             self.refuse(lambda values: ~np.isfinite(values), "every value must be finite")
@@ -91,46 +114,26 @@ def _show(value: Any) -> str:
 def open_source(name: str, data: Any, backend: Backend) -> Source:
     """Check the kind and the rank of `data`, for a network on `backend`. A vector becomes a column."""
     origin = site = backends.of(data)
-    columns = None
     if origin.is_numpy:
-        labels = list(getattr(data, "columns", ()))
-        columns = tuple(labels) if labels and all(isinstance(label, str) for label in labels) else None
-        array = _as_numpy(name, data)
+        array, shape = open_holder(name, data)
     else:
-        array = backends.plain(data)
-        if backend.holds(array):
-            site = backend
-        elif origin.on_host:
-            array, site = backends.to_host(array), backends.host()
-        else:
+        array, shape = backends.plain(data), data.shape
+        held = backend.holds(array)
+        if not held and not origin.on_host:
             raise ValueError(
                 f"{name} is on {origin}, but the network is on {backend}: "
                 f"move the data, or copy the network there with net.to(...)"
             )
-    if array.ndim not in (1, 2):
-        raise ValueError(f"{name} must have one row for each example, but its shape is {tuple(array.shape)}")
-    if array.shape[0] == 0:
+        if held and (backend.has_float64 or array.dtype == backend.xp.float32):
+            site = backend
+        else:  # without float64, large integers would be rounded before they are scaled
+            array, site = backends.to_host(array), backends.host()
+    if len(shape) not in (1, 2):
+        raise ValueError(f"{name} must have one row for each example, but its shape is {tuple(shape)}")
+    if shape[0] == 0:
         raise ValueError(f"{name} has no rows")
-    source = Source(
-        name, array[:, None] if array.ndim == 1 else array, site, origin, columns, array.ndim == 1
-    )
-    return _require_real(source)
-
-
-def _as_numpy(name: str, data: Any) -> Array:
-    if type(data) is np.ndarray:
-        return data
-    if hasattr(data, "toarray"):
-        raise TypeError(f"{name} is sparse: pass {name}.toarray()")
-    if data is None or isinstance(data, str | bytes | dict | set | Iterator):
-        raise TypeError(f"{name} must be an array, a list or a frame, not {type(data).__name__}")
-    if hasattr(data, "mask") and np.ma.is_masked(data):
-        place = tuple(np.argwhere(data.mask)[0].tolist())
-        raise ValueError(f"{name} has a masked entry at {place}: fill it or drop its row")
-    try:
-        return np.asarray(data)
-    except ValueError as error:
-        raise ValueError(f"{name} must have rows of equal length: {error}") from error
+    matrix = array[:, None] if array.ndim == 1 else array
+    return _require_real(Source(name, matrix, site, origin, column_names(data), len(shape) == 1))
 
 
 def _require_real(source: Source) -> Source:
@@ -138,17 +141,20 @@ def _require_real(source: Source) -> Source:
     if not source.site.is_numpy:
         if source.site.xp.isdtype(array.dtype, "complex floating"):
             raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
-    elif array.dtype == object:  # frames with columns of mixed types, among others
-        allowed = numbers.Real | np.bool_ | Decimal
-        if not all(issubclass(kind, allowed) for kind in set(map(type, array.flat))):
-            row, column = next(i for i, value in np.ndenumerate(array) if not isinstance(value, allowed))
+    elif array.dtype == object and isinstance(array, np.ndarray):  # frames of mixed types, among others
+        if not all(map(_is_number, set(map(type, array.flat)))):
+            row, column = next(i for i, value in np.ndenumerate(array) if not _is_number(type(value)))
             raise TypeError(
                 f"{name} has {array[row, column]!r} {source.place(row, column)}: that is no number"
             )
         try:
-            return source._replace(array=array.astype(np.float64))
+            return replace(source, array=array.astype(np.float64))
         except OverflowError as error:
             raise ValueError(f"{name} has a value that overflows float64") from error
-    elif array.dtype.kind not in "biuf":
+    elif array.dtype.kind not in "biuf" and "float" not in array.dtype.name:
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}: encode text and dates first")
     return source
+
+
+def _is_number(kind: type) -> bool:
+    return kind is not np.timedelta64 and issubclass(kind, numbers.Real | np.bool_ | Decimal)

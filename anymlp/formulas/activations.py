@@ -1,6 +1,7 @@
 """Activations a = f(z), each beside its derivative."""
 
 import math
+import numbers
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ class Activation:
     """An elementwise function, written against the Array API namespace `xp`.
 
     `value(xp, z)` is f(z). `derivative(xp, z, a)` is f'(z), and may use a = f(z). The initial weights of
-    its layer have the deviation `gain / sqrt(inputs)`.
+    its layer have the deviation `gain / sqrt(inputs)`. Both functions must be pure: they are recorded once.
     """
 
     name: str
@@ -143,14 +144,23 @@ def find_activation(activation: str | Activation) -> Activation:
     return activation if isinstance(activation, Activation) else built_in(activation, {})
 
 
+def guarded(xp: Namespace, formula: Any, *arrays: Array) -> tuple[Array, ...]:
+    """Copies for a user's formula, which may change them in place with `a -= y`."""
+    if hasattr(formula, "settings"):
+        return arrays
+    return tuple(xp.astype(array, array.dtype, copy=True) for array in arrays)
+
+
 def activate(xp: Namespace, activation: Activation, z: Array) -> Array:
-    return conform(xp, activation.value(xp, z), z, f"the value of {activation.name!r}")
+    return conform(
+        xp, activation.value(xp, *guarded(xp, activation, z)), z, f"the value of {activation.name!r}"
+    )
 
 
 def through_derivative(xp: Namespace, activation: Activation, z: Array, a: Array, error: Array) -> Array:
     """The chain rule: from dE/da to dE/dz."""
-    slope = activation.derivative(xp, z, a)
-    if isinstance(slope, int | float):
+    slope = activation.derivative(xp, *guarded(xp, activation, z, a))
+    if isinstance(slope, numbers.Real):
         return error if slope == 1 else error * float(slope)
     return error * conform(xp, slope, z, f"the derivative of {activation.name!r}")
 

@@ -37,8 +37,8 @@ def scramble(h: Array) -> Array:
 def dropout_masks(
     xp: Namespace, dropout: Dropout, rows: Array, widths: Sequence[int], dtype: Any
 ) -> list[Array]:
-    """For each hidden layer, the factor on each activation of the rows with these int32 numbers."""
-    row_keys = scramble(rows[..., None] + dropout.key)
+    """For each hidden layer, the factor on each activation of the rows with this column of numbers."""
+    row_keys = scramble(rows + dropout.key)
     masks: list[Array] = []
     first_unit = 0
     for width, threshold, factor in zip(widths, dropout.thresholds, dropout.factors, strict=True):

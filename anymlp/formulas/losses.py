@@ -1,12 +1,17 @@
 """Losses, each beside its gradient. A value has one term for each row and output; E is their sum."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
-from .. import arguments
-from ..backends import Array, Namespace
-from .activations import conform, log_one_plus_exp, logistic
+import numpy as np
+
+from .. import arguments, backends
+from ..backends import Array, Backend, Namespace
+from .activations import conform, guarded, log_one_plus_exp, logistic
+from .architecture import Architecture
 from .outputs import Output, limited_exp, limited_exp_slope, softmax, softmax_parts
 
 
@@ -29,8 +34,18 @@ class Loss:
         arguments.function("a loss's gradient", self.gradient)
 
 
-@dataclass(frozen=True)
-class Likelihood(Loss):
+@dataclass(frozen=True, eq=False)
+class BuiltInLoss(Loss):
+    """One that its name and settings describe in full."""
+
+    settings: dict[str, float] = field(default_factory=dict, kw_only=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(LOSSES[self.name], **self.settings), ()
+
+
+@dataclass(frozen=True, eq=False)
+class Likelihood(BuiltInLoss):
     """A loss that belongs to one output and takes its raw z, so that no logarithm of 0 is ever needed."""
 
     output: str
@@ -38,7 +53,7 @@ class Likelihood(Loss):
 
 
 def squared_error() -> Loss:
-    return Loss("squared_error", lambda xp, a, y: 0.5 * (a - y) ** 2, lambda xp, a, y: a - y)
+    return BuiltInLoss("squared_error", lambda xp, a, y: 0.5 * (a - y) ** 2, lambda xp, a, y: a - y)
 
 
 def _sign(xp: Namespace, x: Array) -> Array:
@@ -46,11 +61,14 @@ def _sign(xp: Namespace, x: Array) -> Array:
 
 
 def absolute_error() -> Loss:
-    return Loss("absolute_error", lambda xp, a, y: xp.abs(a - y), lambda xp, a, y: _sign(xp, a - y))
+    return BuiltInLoss("absolute_error", lambda xp, a, y: xp.abs(a - y), lambda xp, a, y: _sign(xp, a - y))
 
 
 def huber(delta: float = 1.0) -> Loss:
-    """The squared error while |a - y| is within `delta`, and its tangent beyond."""
+    """The squared error while |a - y| is within `delta`, and its tangent beyond.
+
+    Where a network scales its targets, `delta` counts their deviations.
+    """
     delta = arguments.real("delta", delta, above=0)
 
     def gradient(xp: Namespace, a: Array, y: Array) -> Array:
@@ -60,7 +78,7 @@ def huber(delta: float = 1.0) -> Loss:
         slope = gradient(xp, a, y)
         return slope * (a - y - 0.5 * slope)
 
-    return Loss("huber", value, gradient)
+    return BuiltInLoss("huber", value, gradient, settings={"delta": delta})
 
 
 def quantile(level: float = 0.5) -> Loss:
@@ -70,7 +88,9 @@ def quantile(level: float = 0.5) -> Loss:
     def gradient(xp: Namespace, a: Array, y: Array) -> Array:
         return xp.astype(a > y, a.dtype) * (1 - level) - xp.astype(a < y, a.dtype) * level
 
-    return Loss("quantile", lambda xp, a, y: (a - y) * gradient(xp, a, y), gradient)
+    return BuiltInLoss(
+        "quantile", lambda xp, a, y: (a - y) * gradient(xp, a, y), gradient, settings={"level": level}
+    )
 
 
 def cross_entropy() -> Loss:
@@ -113,6 +133,22 @@ def find_loss(loss: str | Loss | None, output: Output) -> Loss:
     return loss
 
 
+def sampled_gradient(loss: Loss, backend: Backend, architecture: Architecture, shift: float = 0.0) -> Any:
+    """The gradient at a few fixed outputs and targets, both moved by `shift`, on the host."""
+    points = np.random.RandomState(0).randint(1, 32, (2, 4, architecture.sizes[-1])) / 16 + shift
+    return backends.to_host(
+        loss.gradient(backend.xp, *(backend.put(each, architecture.dtype) for each in points))
+    )
+
+
+def takes_any_units(loss: Loss, backend: Backend, architecture: Architecture) -> bool:
+    """Whether it depends on a - y alone. Scaled targets would change what a relative error, say, means."""
+    if isinstance(loss, BuiltInLoss):
+        return True
+    here, *elsewhere = (sampled_gradient(loss, backend, architecture, shift) for shift in (0.0, -1.0, 4.0))
+    return bool(np.allclose(elsewhere, here, rtol=1e-4, atol=0))
+
+
 def _loss_input(xp: Namespace, output: Output, loss: Loss, z: Array) -> Array:
     if isinstance(loss, Likelihood):
         return z - output.threshold if output.threshold else z
@@ -121,7 +157,7 @@ def _loss_input(xp: Namespace, output: Output, loss: Loss, z: Array) -> Array:
 
 def row_losses(xp: Namespace, output: Output, loss: Loss, z: Array, y: Array) -> Array:
     """Each row's share of E, as a column, from the last layer's z."""
-    terms = loss.value(xp, _loss_input(xp, output, loss, z), y)
+    terms = loss.value(xp, *guarded(xp, loss, _loss_input(xp, output, loss, z), y))
     shape = getattr(terms, "shape", None)
     if shape == z.shape[:-1]:
         terms = terms[..., None]
@@ -133,5 +169,5 @@ def row_losses(xp: Namespace, output: Output, loss: Loss, z: Array, y: Array) ->
 def output_error(xp: Namespace, output: Output, loss: Loss, z: Array, y: Array) -> Array:
     """δ = dE/dz for the last layer."""
     a = _loss_input(xp, output, loss, z)
-    error = conform(xp, loss.gradient(xp, a, y), z, f"the gradient of {loss.name!r}")
+    error = conform(xp, loss.gradient(xp, *guarded(xp, loss, a, y)), z, f"the gradient of {loss.name!r}")
     return error if isinstance(loss, Likelihood) else output.pull_back(xp, z, a, error)

@@ -9,6 +9,7 @@ from ..backends import Array, Namespace
 from .architecture import Architecture, Group, Parameters
 from .losses import Loss, output_error, row_losses
 from .propagation import backward, forward, gradients
+from .scaling import Scale, to_user
 
 
 class Batch(NamedTuple):
@@ -35,10 +36,16 @@ def _total(xp: Namespace, losses: Array, weights: Array | None) -> Array:
 
 
 def batch_loss(
-    xp: Namespace, architecture: Architecture, loss: Loss, parameters: Parameters, batch: Batch
+    xp: Namespace,
+    architecture: Architecture,
+    loss: Loss,
+    parameters: Parameters,
+    batch: Batch,
+    units: Scale | None,
 ) -> Array:
-    """E."""
+    """E. With `units`, the loss compares outputs and targets in the user's units."""
     z = forward(xp, architecture, parameters, batch.x)[-1].z
+    z = to_user(xp, z, units, z.dtype)
     return _total(xp, row_losses(xp, architecture.output, loss, z, _targets(xp, batch.y, z)), batch.weights)
 
 
@@ -48,14 +55,16 @@ def batch_loss_and_gradient(
     loss: Loss,
     parameters: Parameters,
     batch: Batch,
+    units: Scale | None,
     factor: Any,
     masks: Sequence[Array] = (),
 ) -> tuple[Array, Parameters]:
     """E, and the gradient of `factor * E`."""
     layers = forward(xp, architecture, parameters, batch.x, masks)
-    z = layers[-1].z
+    z = to_user(xp, layers[-1].z, units, batch.x.dtype)
     y = _targets(xp, batch.y, z)
     error = output_error(xp, architecture.output, loss, z, y) * factor
+    error = error if units is None else error * units.deviation
     error = error if batch.weights is None else error * batch.weights
     value = _total(xp, row_losses(xp, architecture.output, loss, z, y), batch.weights)
     return value, gradients(xp, layers, backward(xp, architecture, parameters, layers, error))

@@ -13,6 +13,16 @@ class Scale(NamedTuple):
     deviation: Array
 
 
+# float32 has about 7 digits. When a mean takes up 3 of them, numbers in the user's units need float64.
+_LARGEST_FLOAT32_OFFSET = 1000
+
+
+def exact_dtype(dtype: str, *scales: Scale | None) -> str:
+    """The dtype that does justice, in the user's units, to a network of `dtype` with these host scales."""
+    is_offset = any(s and (abs(s.mean) > _LARGEST_FLOAT32_OFFSET * s.deviation).any() for s in scales)
+    return "float64" if is_offset else dtype
+
+
 class Scaling(NamedTuple):
     inputs: Scale | None = None
     targets: Scale | None = None

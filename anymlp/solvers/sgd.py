@@ -33,7 +33,9 @@ class SGD(GradientSolver):
         arguments.real("weight_decay", self.weight_decay, at_least=0)
 
     def numbers(self, rates: Rates | float, counts: Steps) -> dict[str, Any]:
-        return {"rate": rates, "momentum": float(self.momentum)}
+        momentum = float(self.momentum)
+        shares = (momentum, 1.0) if self.nesterov else (1.0, 0.0)
+        return {"rate": rates, "momentum": momentum, "of velocity": shares[0], "of descent": shares[1]}
 
     def change(
         self, xp: Namespace, gradient: Array, moments: tuple[Array, ...], numbers: dict[str, Any]
@@ -42,4 +44,4 @@ class SGD(GradientSolver):
         if is_zero(momentum):
             return descent, (descent,)
         velocity = momentum * moments[0] + descent
-        return momentum * velocity + descent if self.nesterov else velocity, (velocity,)
+        return numbers["of velocity"] * velocity + numbers["of descent"] * descent, (velocity,)

@@ -1,21 +1,23 @@
 """One epoch of a gradient solver: its batches, their numbers, and the states that they lead to."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.dataset import Dataset
+from ..data.dataset import Blocks, Cursor, Dataset
 from ..data.randomness import Shuffler, Stream, random_stream
 from ..formulas.dropout import dropout_numbers, scramble
 from ..solvers.schedules import rates_at
+from ..state import SolverState, State
 from .engines import MOST_STEPS
 from .options import Options
-from .pacing import steps_at_once
-from .runners import training_runner
-from .state import SolverState, State
-from .steps import Learning, Model, Numbers
+from .pacing import rows_at_once, steps_at_once
+from .runners import Accumulator, gradient_accumulator, make_runner
+from .steps import Learning, Model, Numbers, Sums
 
 
 class Settled(NamedTuple):
@@ -28,7 +30,7 @@ class Descent:
 
     def __init__(self, model: Model, options: Options, data: Dataset, state: State, compiled: bool) -> None:
         self._options, self._data, self._start = options, data, state
-        solver, rows = options.solver, len(data.rows)
+        solver, rows = options.solver, data.count
         self._batch_size = min(options.batch_size or rows, rows)
         self.steps_per_epoch = math.ceil(rows / self._batch_size)
         self._burst = self._batch_size * steps_at_once(
@@ -41,32 +43,63 @@ class Descent:
             self._solver = SolverState(kind, 0, solver.initial_moments(data.backend.xp, state.parameters))
         self._dropout_key = random_stream(state.seed, Stream.DROPOUT).integers(2**31, dtype=np.int32)
         shuffles = options.shuffle and self.steps_per_epoch > 1
-        self._shuffler = Shuffler(state.seed, data.backend) if shuffles else None
+        self._shuffler = Shuffler(state.seed) if shuffles else None
         self._steps = self._settled_steps = 0
         self._epochs = state.epochs
         self.last_rate = 0.0
-        carry = Learning(state.parameters, self._solver.moments, 0.0, 0)
-        self._runner = training_runner(
-            model, solver, data, self._batch_size, carry, self._numbers(self._batch_size, 0.0), compiled
-        )
+        self._no_loss = model.no_loss(data.backend)
+        carry = Learning(state.parameters, self._solver.moments, self._no_loss, 0)
+        numbers, step = self._numbers(self._batch_size, 0.0), functools.partial(model.train, solver)
+        example: tuple[Any, ...]
+        self._accumulate: Accumulator | None = None
+        if self._batch_size <= rows_at_once(model.architecture, data.backend):
+            rows, example = self._batch_size, (carry, None, data.example, numbers)
+        else:
+            self._accumulate = gradient_accumulator(
+                model, data, state.parameters, numbers.for_gradient(), compiled, self._batch_size
+            )
+            rows, example = 1, (carry, Sums(self._no_loss, state.parameters), None, numbers)
+        self._runner = make_runner(model, data.backend, compiled, step, rows, example)
         self._runner.load(carry)
 
-    def epoch(self) -> Iterator[int]:
+    def epoch(self) -> Generator[int, None, None]:
         """Train on each row once. It pauses often, and gives the number of rows since the last pause."""
         self._epochs += 1
         self._options.solver.check()  # a callback may have changed it
-        for tables, order in self._data.blocks(self._shuffler, self._epochs - 1):
+        blocks = self._data.blocks(
+            self._shuffler, self._epochs - 1, 1 if self._accumulate else self._batch_size
+        )
+        with contextlib.closing(blocks):
+            yield from (
+                self._steps_apart(self._accumulate, blocks) if self._accumulate else self._whole_steps(blocks)
+            )
+
+    def _whole_steps(self, blocks: Blocks) -> Iterator[int]:
+        for tables, order in blocks:
             self._runner.bind(None, tables)
             for start in range(0, order.shape[0], self._burst):
                 rows = min(self._burst, order.shape[0] - start)
-                steps = np.arange(self._steps, self._steps + math.ceil(rows / self._batch_size))
-                rates = rates_at(
-                    self._options.solver.rate, steps, self._options.epochs * self.steps_per_epoch
-                )
-                self.last_rate = rates if isinstance(rates, float) else float(rates.max())
-                self._runner.run(order[start : start + rows], self._numbers(rows, rates))
-                self._steps += len(steps)
+                self._runner.run(order[start : start + rows], self._next_numbers(rows))
                 yield rows
+
+    def _steps_apart(self, accumulate: Accumulator, blocks: Blocks) -> Iterator[int]:
+        """The gradient in pieces, and then the update."""
+        cursor, once = Cursor(blocks), self._data.backend.put(np.zeros(1, np.int32))
+        for start in range(0, self._data.count, self._batch_size):
+            rows = min(self._batch_size, self._data.count - start)
+            numbers = self._next_numbers(rows)
+            sums = accumulate(self._runner.peek().parameters, cursor.take(rows), numbers.for_gradient())
+            self._runner.bind(sums, None)
+            self._runner.run(once, numbers)
+            yield rows
+
+    def _next_numbers(self, rows: int) -> Numbers:
+        steps = np.arange(self._steps, self._steps + math.ceil(rows / self._batch_size))
+        rates = rates_at(self._options.solver.rate, steps, self._options.epochs * self.steps_per_epoch)
+        self.last_rate = rates if isinstance(rates, float) else float(rates.max())
+        numbers = self._numbers(rows, rates)
+        self._steps += len(steps)
+        return numbers
 
     @property
     def is_far_ahead(self) -> bool:
@@ -77,7 +110,7 @@ class Descent:
         carry: Learning = self._runner.carry()
         loss, counted = self._runner.read(carry.loss, carry.steps) or (math.nan, 0)
         steps = int(counted)
-        self._runner.load(carry._replace(loss=0.0))
+        self._runner.load(carry._replace(loss=self._no_loss))
         self._settled_steps = steps
         state = self._start._replace(
             parameters=carry.parameters,

@@ -1,5 +1,6 @@
 """The two ways to run a step again and again: array by array, or recorded and compiled."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -10,10 +11,10 @@ from .. import arguments, trees
 from ..backends import Array, Backend, Namespace
 from ..compiler.graph import Free, Graph, NotCompilable, Role
 from ..compiler.machine import Machine
-from ..compiler.namespace import Namespace as RecordingNamespace
+from ..compiler.namespace import make_graph
 from ..compiler.record import Recorder
+from ..data.dataset import Tables
 from ..formulas.architecture import Architecture
-from ..formulas.objective import Batch
 
 ENGINES = ("auto", "array", "compiled")
 MOST_STEPS = 4096  # in one run
@@ -21,7 +22,7 @@ _STEPS_BETWEEN_FLUSHES = 32
 
 # step(xp, carry, parameters, tables, rows, numbers) -> carry. The step changes only the carry. `parameters`
 # are those that it reads without carrying them, and `rows` are the numbers of the batch's rows in `tables`.
-Step = Callable[[Namespace, Any, Any, Batch, Array, Any], Any]
+Step = Callable[[Namespace, Any, Any, Tables, Array, Any], Any]
 Built = TypeVar("Built")
 
 
@@ -30,13 +31,16 @@ class Runner(Protocol):
 
     def load(self, carry: Any) -> None: ...
 
-    def bind(self, parameters: Any, tables: Batch) -> None: ...
+    def bind(self, parameters: Any, tables: Tables | None) -> None: ...
 
     def run(self, rows: Array, numbers: Any) -> None:
         """Take a step for each batch of `rows`. Each of `numbers` is one for all steps, or one for each."""
 
     def carry(self) -> Any:
         """The carry now. Later runs do not change it."""
+
+    def peek(self) -> Any:
+        """The carry now, without a copy. It is valid until the next load or run."""
 
     def read(self, *scalars: Any) -> list[float] | None:
         """Scalars of the carry, in one read of the device; None if any part of the carry is not finite."""
@@ -58,15 +62,6 @@ def choose(engine: str, backend: Backend, build: Callable[[bool], Built]) -> tup
         return build(False), "array", str(error)
 
 
-def record(function: Callable[[Namespace, Recorder], Graph]) -> Graph:
-    recorder = Recorder()
-    try:
-        return function(RecordingNamespace(recorder), recorder)
-    except Exception as error:  # a user's formula can fail in any way; real mistakes fail again on arrays
-        cause = error if isinstance(error, NotCompilable) else f"{type(error).__name__}: {error}"
-        raise NotCompilable(f"a formula could not be recorded: {cause}") from error
-
-
 def make_machine(graph: Graph, backend: Backend, tf32: bool, most_steps: int = 1) -> Machine:
     if backend.is_numpy:
         from ..compiler.cpu.machine import CpuMachine  # loads LLVM
@@ -86,8 +81,8 @@ class ArrayRunner:
     def load(self, carry: Any) -> None:
         self._carry, self._unflushed = carry, 0
 
-    def bind(self, parameters: Any, tables: Batch) -> None:
-        self._fixed = parameters, tables
+    def bind(self, parameters: Any, tables: Tables | None) -> None:
+        self._fixed: tuple[Any, Any] = parameters, tables
 
     def run(self, rows: Array, numbers: Any) -> None:
         starts = range(0, rows.shape[0], self._batch_size)
@@ -119,6 +114,9 @@ class ArrayRunner:
             self._flush()
         return self._carry
 
+    def peek(self) -> Any:
+        return self._carry
+
     def read(self, *scalars: Any) -> list[float] | None:
         arrays = [x for x in trees.leaves(self._carry) if not isinstance(x, int | float)]
         probe = sum(self._backend.xp.sum(x * 0) for x in arrays)  # NaN unless all is finite
@@ -143,18 +141,24 @@ class CompiledRunner:
             def number(x: Any) -> Any:
                 return recorder.input(Role.SCALAR, (), "int32" if np.asarray(x).dtype.kind == "i" else dtype)
 
+            def table(x: Any) -> Any:
+                return recorder.input(Role.FIXED, (Free(), x.shape[1]), x.dtype)
+
+            def fixed(tree: Any) -> Any:
+                return trees.map_leaves(lambda x: array(Role.FIXED, x), tree)
+
             new_carry = step(
                 xp,
                 trees.map_leaves(lambda x: array(Role.CARRIED, x), carry),
-                trees.map_leaves(lambda x: array(Role.FIXED, x), parameters),
-                trees.map_leaves(lambda x: recorder.input(Role.FIXED, (Free(), x.shape[1]), x.dtype), tables),
+                fixed(parameters),
+                tables and Tables(*trees.map_leaves(table, tables[:2]), *fixed(tables[2:])),
                 recorder.input(Role.STREAM, (Free(batch_size),), "int32"),
                 trees.map_leaves(number, numbers),
             )
             return recorder.graph(trees.leaves(new_carry))
 
-        self._machine = make_machine(record(graph), backend, architecture.tf32, MOST_STEPS)
-        self._form = trees.map_leaves(lambda _: 0, carry)
+        self._machine = make_machine(make_graph(graph), backend, architecture.tf32, MOST_STEPS)
+        self._live = trees.with_leaves(carry, map(self._machine.peek, itertools.count()))
         self._current: list[Array] = []  # the last snapshot, while the machine still holds the same values
 
     def load(self, carry: Any) -> None:
@@ -163,7 +167,7 @@ class CompiledRunner:
                 self._machine.load(position, value)
         self._current = []
 
-    def bind(self, parameters: Any, tables: Batch) -> None:
+    def bind(self, parameters: Any, tables: Tables | None) -> None:
         self._machine.bind(trees.leaves((parameters, tables)))
 
     def run(self, rows: Array, numbers: Any) -> None:
@@ -172,7 +176,10 @@ class CompiledRunner:
 
     def carry(self) -> Any:
         self._current = self._machine.snapshot()
-        return trees.with_leaves(self._form, self._current)
+        return trees.with_leaves(self._live, self._current)
+
+    def peek(self) -> Any:
+        return self._live
 
     def read(self, *scalars: Any) -> list[float] | None:
         return self._machine.read(scalars)

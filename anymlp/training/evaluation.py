@@ -4,13 +4,13 @@ from typing import Any
 
 from .. import trees
 from ..backends import Backend
-from ..data.dataset import prepare, scale_at, select
 from ..data.examples import Examples
+from ..data.preparation import Preparation, scale_at
 from ..formulas.architecture import Parameters
 from ..formulas.objective import with_penalty
 from ..formulas.scaling import Scaling, fold
-from .runners import GradientInPieces
-from .state import State
+from ..state import State
+from .runners import gradient_accumulator
 from .steps import Model, Numbers
 
 
@@ -28,12 +28,11 @@ def loss_and_gradient(
     parameters = user_parameters(state, backend)
     dtype = "float32" if parameters["weights"][0].dtype == backend.xp.float32 else "float64"
     model = model._replace(architecture=model.architecture._replace(dtype=dtype))
-    prepared = prepare(examples, Scaling(), model.architecture, model.loss, backend)
-    data = select(prepared, examples.weights, None, dtype, backend)
-    rows = len(data.rows)
+    data = Preparation(examples, Scaling(), model.architecture, model.loss, backend).dataset()
+    rows = data.count
     numbers = Numbers(1 / rows if reduction == "mean" else data.mean_weight)
-    gradient_of = GradientInPieces(model, data, parameters, numbers, compiled=False)
-    value, gradient = gradient_of(backend.xp, parameters, data.tables, data.placed_rows, numbers)
+    gradient_of = gradient_accumulator(model, data, parameters, numbers, False, rows)
+    value, gradient = gradient_of(parameters, data.blocks(), numbers)
     value, gradient = with_penalty(
         backend.xp, model.groups, parameters, value, gradient, l2 * rows, numbers.factor
     )

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 
 from ..data.dataset import Dataset
+from ..state import State
 from .descent import Descent
 from .engines import choose
 from .history import DivergenceError, History
 from .options import Options
 from .progress import Progress
-from .runners import Scorer
-from .state import State
+from .runners import Accumulator, loss_accumulator
 from .steps import Model
 from .stopping import EarlyStopping
 
@@ -32,8 +32,12 @@ class Training:
         self._options, self._data, self._validation = options, data, validation
         self._state, self._publish, self._started = state, publish, started
 
-        def build(compiled: bool) -> tuple[Descent, Scorer | None]:
-            scorer = None if validation is None else Scorer(model, validation, state.parameters, compiled)
+        def build(compiled: bool) -> tuple[Descent, Accumulator | None]:
+            scorer = (
+                None
+                if validation is None
+                else loss_accumulator(model, validation, state.parameters, compiled)
+            )
             return Descent(model, options, data, state, compiled), scorer
 
         (self._descent, self._scorer), engine, reason = choose(options.engine, data.backend, build)
@@ -59,9 +63,10 @@ class Training:
         return history
 
     def _train_epoch(self) -> float:
-        total, rows, all_rows = 0.0, 0, len(self._data.rows)
+        total, rows, all_rows = 0.0, 0, self._data.count
+        epoch = self._descent.epoch()
         try:
-            for new_rows in self._descent.epoch():
+            for new_rows in epoch:
                 rows += new_rows
                 if rows == all_rows or self._is_out_of_time():
                     break
@@ -73,6 +78,8 @@ class Training:
             if math.isfinite(loss) and state.steps > self._state.steps:
                 self._adopt(state)
             raise
+        finally:
+            epoch.close()
         self._cut_short = rows < all_rows
         return self._reported(total + self._settle(), rows, self._data)
 
@@ -101,15 +108,16 @@ class Training:
 
     def _reported(self, total: float, rows: int, data: Dataset) -> float:
         mean = total / rows
-        return mean if self._options.reduction == "mean" else mean * len(data.rows) * data.mean_weight
+        return mean if self._options.reduction == "mean" else mean * data.count * data.mean_weight
 
     def _review_epoch(self, before: State) -> None:
         history = self._history
         # A full batch's loss is measured before its step, so it belongs to the state before.
         watched, state = history.loss[-1], before if self._descent.steps_per_epoch == 1 else self._state
         if self._scorer and self._validation:
-            total = self._scorer(self._state.parameters)
-            watched, state = self._reported(total, len(self._validation.rows), self._validation), self._state
+            total = float(self._scorer(self._state.parameters, self._validation.blocks()))
+            total = math.inf if math.isnan(total) else total
+            watched, state = self._reported(total, self._validation.count, self._validation), self._state
             history.validation_loss.append(watched)
         if self._stopping:
             self._stopping.observe(watched, len(history.loss) - 1, state)

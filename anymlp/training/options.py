@@ -21,6 +21,7 @@ class Options:
     reduction: str
     l2: float
     dropout: tuple[float, ...]
+    rescale: bool
     patience: int | None
     min_improvement: float
     time_limit: float | None
@@ -34,6 +35,7 @@ class Options:
         self.solver.check()
         self.epochs = arguments.whole("epochs", self.epochs)
         self.shuffle = arguments.flag("shuffle", self.shuffle)
+        self.rescale = arguments.flag("rescale", self.rescale)
         self.l2 = arguments.real("l2", self.l2, at_least=0)
         self.min_improvement = arguments.real("min_improvement", self.min_improvement, at_least=0)
         arguments.choice("reduction", self.reduction, REDUCTIONS)

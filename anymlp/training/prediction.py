@@ -8,18 +8,16 @@ import numpy as np
 from .. import trees
 from ..backends import Array, Backend, Namespace
 from ..compiler.graph import Free, Graph, Role
+from ..compiler.namespace import make_graph
 from ..compiler.record import Recorder
-from ..data.dataset import refuse_inputs, scale_at
+from ..data.preparation import require_scalable, scale_at
 from ..data.source import Source
 from ..formulas.architecture import Architecture
 from ..formulas.propagation import outputs
-from ..formulas.scaling import Scale, Scaling, to_scaled, to_user
+from ..formulas.scaling import Scale, Scaling, exact_dtype, to_scaled, to_user
+from ..state import State
 from . import engines
 from .pacing import rows_at_once, rows_in_a_pass
-from .state import State
-
-# float32 has about 7 digits. When the targets' mean takes up 3 of them, predictions come as float64.
-_LARGEST_FLOAT32_OFFSET = 1000
 
 
 def _checked_inputs(xp: Namespace, x: Array, scale: Scale | None, dtype: Any) -> tuple[Array, Array]:
@@ -37,9 +35,7 @@ class Predictor:
         self._scaling = state.scaling or Scaling()
         self._block_rows = rows_at_once(architecture, backend)
         self._step_rows = rows_in_a_pass(architecture, backend)
-        targets = self._scaling.targets
-        is_offset = targets and np.any(abs(targets.mean) > _LARGEST_FLOAT32_OFFSET * targets.deviation)
-        self._result_dtype = "float64" if is_offset else architecture.dtype
+        self._result_dtype = exact_dtype(architecture.dtype, self._scaling.targets)
         self._idle_machines: dict[tuple[int, str], list[Any]] = {}
 
     def __call__(self, x: Source, engine: str) -> Array:
@@ -71,16 +67,16 @@ class Predictor:
             with np.errstate(all="ignore"):
                 scaled, probe = _checked_inputs(site.xp, block, inputs, site.dtype(dtype))
                 if float(probe) != 0:
-                    refuse_inputs(x, self._scaling.inputs, dtype)
+                    require_scalable(x, self._scaling.inputs, dtype)
                 result = outputs(backend.xp, self._architecture, self.state.parameters, backend.put(scaled))
-                result = to_user(site.xp, site.put(result), targets, site.dtype(self._dtype_at(site)))
+                result = to_user(site.xp, site.copy(result), targets, site.dtype(self._dtype_at(site)))
             yield result
 
     def _compiled_blocks(self, x: Source, machine: Any, idle: list[Any]) -> Iterator[Array]:
         for place, block in x.blocks(self._block_rows):
             (result,) = machine.run([block if self._backend.is_numpy else self._backend.put(block)])
             if float(machine.peek(0)) != 0:
-                refuse_inputs(x, self._scaling.inputs, self._architecture.dtype)
+                require_scalable(x, self._scaling.inputs, self._architecture.dtype)
             if place.stop == x.rows:
                 idle.append(machine)
             yield result if self._backend.is_numpy else x.site.put(result)
@@ -100,6 +96,6 @@ class Predictor:
                 [probes + probe], [to_user(xp, result, scaling.targets, self._result_dtype)]
             )
 
-        machine = engines.make_machine(engines.record(graph), self._backend, architecture.tf32)
+        machine = engines.make_machine(make_graph(graph), self._backend, architecture.tf32)
         machine.bind([self._backend.put(array) for array in trees.leaves(fixed)])
         return machine

@@ -1,21 +1,18 @@
 """Puts a model's steps on an engine."""
 
-import functools
-import math
+import contextlib
 from typing import Any
 
 from .. import trees
-from ..backends import Array, Backend, Namespace
-from ..data.dataset import Dataset
+from ..backends import Backend
+from ..data.dataset import Blocks, Dataset
 from ..formulas.architecture import Parameters
-from ..formulas.objective import Batch
-from ..solvers.base import GradientSolver
 from .engines import ArrayRunner, CompiledRunner, Runner, Step
 from .pacing import rows_at_once, rows_in_a_pass, steps_at_once
-from .steps import Learning, Model, Numbers, Sums
+from .steps import Model, Numbers, Sums
 
 
-def _runner(
+def make_runner(
     model: Model, backend: Backend, compiled: bool, step: Step, batch_size: int, example: Any
 ) -> Runner:
     if compiled:
@@ -23,61 +20,49 @@ def _runner(
     return ArrayRunner(backend, step, batch_size)
 
 
-def _slices(rows: Array, length: int) -> list[Array]:
-    return [rows[start : min(start + length, rows.shape[0])] for start in range(0, rows.shape[0], length)]
+class Accumulator:
+    """Adds up what a step gives over any number of rows, in bounded memory."""
+
+    def __init__(
+        self,
+        model: Model,
+        data: Dataset,
+        compiled: bool,
+        step: Step,
+        example: tuple[Any, Any, Any],
+        most_rows: int,
+    ) -> None:
+        """`example` has the sum of no rows, parameters and numbers. `most_rows` guides the compiler."""
+        architecture, backend, (self._zeros, parameters, numbers) = model.architecture, data.backend, example
+        if compiled:  # by powers of two, so that folds of slightly different sizes share a program
+            rows = min(rows_in_a_pass(architecture, backend), 1 << (most_rows - 1).bit_length())
+        else:
+            rows = rows_at_once(architecture, backend)
+        self._burst = rows * steps_at_once(architecture, backend, rows, compiled)
+        self.runner = make_runner(
+            model, backend, compiled, step, rows, (self._zeros, parameters, data.example, numbers)
+        )
+
+    def __call__(self, parameters: Parameters, blocks: Blocks, numbers: Any = None) -> Any:
+        """The sum. It is valid until the next call."""
+        self.runner.load(self._zeros)
+        with contextlib.closing(blocks):
+            for tables, order in blocks:
+                self.runner.bind(parameters, tables)
+                for start in range(0, order.shape[0], self._burst):
+                    self.runner.run(order[start : min(start + self._burst, order.shape[0])], numbers)
+        return self.runner.peek()
 
 
-def training_runner(
-    model: Model,
-    solver: GradientSolver,
-    data: Dataset,
-    batch_size: int,
-    carry: Learning,
-    numbers: Numbers,
-    compiled: bool,
-) -> Runner:
-    """The whole step as one program or, for a very large batch, the gradient in pieces and the update."""
-    if batch_size <= rows_at_once(model.architecture, data.backend):
-        step = functools.partial(model.train, solver, model.gradient)
-        return _runner(model, data.backend, compiled, step, batch_size, (carry, None, data.tables, numbers))
-    gradient = GradientInPieces(model, data, carry.parameters, numbers, compiled)
-    return ArrayRunner(data.backend, functools.partial(model.train, solver, gradient), batch_size)
+def gradient_accumulator(
+    model: Model, data: Dataset, parameters: Parameters, numbers: Numbers, compiled: bool, most_rows: int
+) -> Accumulator:
+    """E and its gradient, apart from any update."""
+    zeros = Sums(model.no_loss(data.backend), trees.map_leaves(data.backend.xp.zeros_like, parameters))
+    return Accumulator(model, data, compiled, model.add_gradient, (zeros, parameters, numbers), most_rows)
 
 
-class GradientInPieces:
-    """The loss and the gradient over any number of rows, in bounded memory, apart from any update."""
-
-    def __init__(self, model: Model, data: Dataset, parameters: Parameters, numbers: Numbers, compiled: bool):
-        self._rows = rows_at_once(model.architecture, data.backend)
-        self._zeros = Sums(0.0, trees.map_leaves(data.backend.xp.zeros_like, parameters))
-        example = (self._zeros, parameters, data.tables, Numbers(numbers.factor, numbers.dropout))
-        self._runner = _runner(model, data.backend, compiled, model.add_gradient, self._rows, example)
-
-    def __call__(
-        self, xp: Namespace, parameters: Parameters, tables: Batch, rows: Array, numbers: Numbers
-    ) -> Sums:
-        self._runner.load(self._zeros)
-        self._runner.bind(parameters, tables)
-        for piece in _slices(rows, self._rows):
-            self._runner.run(piece, Numbers(numbers.factor, numbers.dropout))
-        return self._runner.carry()  # type: ignore[no-any-return]
-
-
-class Scorer:
-    """E over a dataset, without dropout or penalty."""
-
-    def __init__(self, model: Model, data: Dataset, parameters: Parameters, compiled: bool) -> None:
-        architecture, backend, self._data = model.architecture, data.backend, data
-        batch_size = (rows_in_a_pass if compiled else rows_at_once)(architecture, backend)
-        self._rows = batch_size * steps_at_once(architecture, backend, batch_size, compiled)
-        example = (0.0, parameters, data.tables, None)
-        self._runner = _runner(model, backend, compiled, model.add_loss, batch_size, example)
-
-    def __call__(self, parameters: Parameters) -> float:
-        self._runner.load(0.0)
-        for tables, order in self._data.blocks():
-            self._runner.bind(parameters, tables)
-            for rows in _slices(order, self._rows):
-                self._runner.run(rows, None)
-        total = float(self._runner.carry())
-        return math.inf if math.isnan(total) else total
+def loss_accumulator(model: Model, data: Dataset, parameters: Parameters, compiled: bool) -> Accumulator:
+    """E, without dropout or penalty."""
+    example = (model.no_loss(data.backend), parameters, None)
+    return Accumulator(model, data, compiled, model.add_loss, example, max(data.count, 2048))

@@ -1,14 +1,18 @@
 """The steps that the engines run: gather a batch, then train on it, add up its gradient, or score it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .. import trees
-from ..backends import Array, Namespace
+from ..backends import Array, Backend, Namespace
+from ..data.dataset import Tables
 from ..formulas.architecture import GROUPS, Architecture, Group, Parameters
 from ..formulas.dropout import Dropout, dropout_masks
 from ..formulas.losses import Loss
 from ..formulas.objective import Batch, add_gradients, batch_loss, batch_loss_and_gradient, with_penalty
+from ..formulas.scaling import to_scaled
 from ..solvers.base import GradientSolver, Moments
 
 
@@ -19,6 +23,13 @@ class Numbers(NamedTuple):
     dropout: Dropout | None = None
     penalty: Any = None
     solver: dict[str, Any] | None = None
+
+    def for_gradient(self) -> "Numbers":
+        """Of one step's numbers, those that all the pieces of its batch share."""
+        shared = Numbers(self.factor, self.dropout)
+        return trees.map_leaves(
+            lambda n: n.item() if isinstance(n, np.ndarray) and n.ndim == 1 else n, shared
+        )
 
 
 class Learning(NamedTuple):
@@ -35,9 +46,6 @@ class Sums(NamedTuple):
     gradient: Parameters
 
 
-Gradient = Callable[[Namespace, Parameters, Batch, Array, Numbers], Sums]
-
-
 class Model(NamedTuple):
     """An architecture with its loss."""
 
@@ -45,41 +53,50 @@ class Model(NamedTuple):
     loss: Loss
     groups: Mapping[str, Group] = GROUPS
 
-    def gradient(
-        self, xp: Namespace, parameters: Parameters, tables: Batch, rows: Array, numbers: Numbers
-    ) -> Sums:
-        batch = _gather(xp, tables, rows)
-        widths = self.architecture.sizes[1:-1]
-        masks = dropout_masks(xp, numbers.dropout, rows, widths, batch.x.dtype) if numbers.dropout else ()
-        return Sums(
-            *batch_loss_and_gradient(
-                xp, self.architecture, self.loss, parameters, batch, numbers.factor, masks
-            )
+    def no_loss(self, backend: Backend) -> Any:
+        """What a sum of E starts from."""
+        return 0.0
+
+    def gather(self, xp: Namespace, tables: Tables, rows: Array) -> Batch:
+        batch = trees.map_leaves(lambda table: xp.take(table, rows, axis=0), tables.columns)
+        return batch._replace(
+            x=to_scaled(xp, batch.x, tables.input_scale, getattr(xp, self.architecture.dtype))
         )
 
+    def gradient(
+        self, xp: Namespace, parameters: Parameters, tables: Tables, rows: Array, numbers: Numbers
+    ) -> Sums:
+        batch, masks = self.gather(xp, tables, rows), []
+        if numbers.dropout:
+            ids = rows[:, None] if tables.ids is None else xp.take(tables.ids, rows, axis=0)
+            masks = dropout_masks(xp, numbers.dropout, ids, self.architecture.sizes[1:-1], batch.x.dtype)
+        arguments = (parameters, batch, tables.loss_units, numbers.factor, masks)
+        return Sums(*batch_loss_and_gradient(xp, self.architecture, self.loss, *arguments))
+
     def add_gradient(
-        self, xp: Namespace, sums: Sums, parameters: Parameters, tables: Batch, rows: Array, numbers: Numbers
+        self, xp: Namespace, sums: Sums, parameters: Parameters, tables: Tables, rows: Array, numbers: Numbers
     ) -> Sums:
         loss, gradient = self.gradient(xp, parameters, tables, rows, numbers)
         return Sums(sums.loss + loss, add_gradients(sums.gradient, gradient))
 
     def add_loss(
-        self, xp: Namespace, total: Any, parameters: Parameters, tables: Batch, rows: Array, numbers: None
+        self, xp: Namespace, total: Any, parameters: Parameters, tables: Tables, rows: Array, numbers: None
     ) -> Array:
-        return total + batch_loss(xp, self.architecture, self.loss, parameters, _gather(xp, tables, rows))
+        batch = self.gather(xp, tables, rows)
+        return total + batch_loss(xp, self.architecture, self.loss, parameters, batch, tables.loss_units)
 
     def train(
         self,
         solver: GradientSolver,
-        gradient_of: Gradient,
         xp: Namespace,
         carry: Learning,
-        _: None,
-        tables: Batch,
+        sums: Sums | None,
+        tables: Tables,
         rows: Array,
         numbers: Numbers,
     ) -> Learning:
-        loss, gradient = gradient_of(xp, carry.parameters, tables, rows, numbers)
+        """One update, from the gradient of these rows unless `sums` brings one."""
+        loss, gradient = sums or self.gradient(xp, carry.parameters, tables, rows, numbers)
         loss, gradient = with_penalty(
             xp, self.groups, carry.parameters, loss, gradient, numbers.penalty, numbers.factor
         )
@@ -87,7 +104,3 @@ class Model(NamedTuple):
             xp, self.groups, carry.parameters, gradient, carry.moments, numbers.solver or {}
         )
         return Learning(parameters, moments, carry.loss + loss, carry.steps + 1)
-
-
-def _gather(xp: Namespace, tables: Batch, rows: Array) -> Batch:
-    return trees.map_leaves(lambda table: xp.take(table, rows, axis=0), tables)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from .state import State
+from ..state import State
 
 
 @dataclass

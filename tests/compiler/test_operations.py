@@ -62,6 +62,8 @@ def test_a_chain_of_elementwise_operations_is_one_loop():
         lambda xp, x: x + x.mT,
         lambda xp, x: x @ x,
         lambda xp, x: x[:0],
+        lambda xp, x: xp.round(x, 2),
+        lambda xp, x: xp.maximum(x, None),
         lambda xp, x: xp.astype(x, np.float16),
         lambda xp, x: xp.take(x, xp.arange(9), axis=0),
     ],

@@ -174,3 +174,24 @@ def test_constant_and_nearly_constant_columns_are_not_blown_up(fast_setup, linea
     net = fast_setup.net([5, 16, 1])
     fast_setup.fit(net, np.c_[X, np.full(60, 0.1), 0.3 + 1e-16 * noise], y, batch_size=5)
     assert r_squared(fast_setup.predict(net, np.c_[X, np.full((60, 2), [0.11, 0.31])]), y) > 0.97
+
+
+def test_frames_do_not_hide_dates_or_missing_categories():
+    polars = pytest.importorskip("polars")
+    net = anymlp.MLP([2, 1])
+    with pytest.raises(ValueError, match="X has NaN in row 1, column 1"):
+        net.predict(pd.DataFrame({"a": [1, 2], "b": pd.Categorical([5, None])}))
+    for library in (pd, polars):
+        with pytest.raises(TypeError, match=r"column 'b' of X holds [dD]atetime"):
+            net.predict(library.DataFrame({"a": [1.0], "b": np.array(["2020-01-01"], "datetime64[ms]")}))
+
+
+def test_swapped_target_columns_are_refused(linear):
+    targets = pd.DataFrame(linear[0][:, :2], columns=["a", 0])
+    with pytest.raises(ValueError, match="column 0 of validation y is '0'"):
+        anymlp.MLP([3, 2]).fit(linear[0], targets, validation=(linear[0], targets[[0, "a"]]))
+
+
+def test_classes_that_a_sigmoid_cannot_reach_are_refused():
+    with pytest.raises(ValueError, match="y has 2 in row 1: a sigmoid output"):
+        anymlp.MLP([1, 1], output="sigmoid").fit([0, 1], [1, 2])

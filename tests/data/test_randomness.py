@@ -9,10 +9,10 @@ from anymlp.data.randomness import Shuffler
 
 @pytest.mark.parametrize("count", [5000, 50_000])
 def test_each_epoch_has_new_batches_and_they_are_the_same_everywhere(backend, count):
-    shuffler = Shuffler(3, backend.place)
-    first, second = (to_host(shuffler.order(count, epoch)) for epoch in (0, 1))
+    shuffler = Shuffler(3)
+    first, second = (to_host(shuffler.order(count, epoch, backend.place)) for epoch in (0, 1))
     assert_array_equal(np.sort(second), np.arange(count))
-    assert_array_equal(second, Shuffler(3, backends.host()).order(count, 1))
+    assert_array_equal(second, Shuffler(3).order(count, 1, backends.host()))
     batch_now = np.argsort(second) // 100
     still_together = batch_now[first[::2]] == batch_now[first[1::2]]
     assert still_together.mean() < 2 * 100 / count

@@ -20,7 +20,7 @@ def test_the_hash_is_murmurs_finaliser(backend):
 
 
 def test_masks_drop_their_share_independently():
-    rows = np.arange(4000, dtype=np.int32)
+    rows = np.arange(4000, dtype=np.int32)[:, None]
     first, second, third = dropout_masks(np, dropout_numbers(7, [0.25, 0, 0.25]), rows, [50] * 3, np.float64)
     assert second is None
     assert_array_equal(np.unique(first), [0, 4 / 3])

@@ -72,3 +72,31 @@ def test_a_formula_of_the_wrong_shape_is_named(setup):
     summed = anymlp.Activation("summed", lambda xp, z: xp.sum(z, axis=-1), lambda xp, z, a: a)
     with pytest.raises(ValueError, match="the value of 'summed' must be an array of shape"):
         setup.predict(setup.net([2, 3, 1], activation=summed), [[1, 2], [3, 4]])
+
+
+def test_a_loss_that_depends_on_the_units_gets_the_users_own(setup, linear):
+    X, y = linear[0], np.exp(linear[1] / 2) + 1
+    relative = anymlp.Loss(
+        "relative", lambda xp, a, y: (a / y - 1) ** 2, lambda xp, a, y: 2 * (a / y - 1) / y
+    )
+    net = setup.net([3, 1])
+    setup.fit(net, X, y, loss=relative, solver=anymlp.SGD(0), epochs=1)
+    start, (value, _, by_biases) = parameters(net), net.loss_and_gradient(X, y, loss=relative)
+    history = setup.fit(net, X, y, loss=relative, solver=anymlp.SGD(1), epochs=1, validation=(X, y))
+    assert history.loss == [pytest.approx(value)]
+    assert history.validation_loss == [pytest.approx(np.mean((setup.predict(net, X)[:, 0] / y - 1) ** 2))]
+    at_mean = (start - parameters(net)) @ [*X.mean(axis=0), 1]
+    assert at_mean == pytest.approx(flat(by_biases)[0] * y.var())
+
+
+def test_a_loss_of_the_difference_trains_like_a_built_in_one_even_if_it_works_in_place(setup, linear):
+    def gradient(xp, a, y):
+        a -= y
+        return a
+
+    results = []
+    for loss in ("squared_error", anymlp.Loss("mine", lambda xp, a, y: (a - y) ** 2 / 2, gradient)):
+        net = setup.net([3, 4, 1])
+        history = setup.fit(net, linear[0], 100 * linear[1], loss=loss, epochs=2)
+        results.append([*history.loss, *parameters(net)])
+    assert_allclose(*results)

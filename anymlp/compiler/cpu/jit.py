@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -44,7 +45,11 @@ def _compile(graph: Graph, threads: int, target: Target) -> Program:
     source = generate(plan, target, threads)
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    engine = llvm.create_mcjit_compiler(_parse(source, target), _machine(target))
+    # A context of its own lets LLVM free all that it made when the program leaves the cache. It must outlive
+    # the engine, and the garbage collector would take the two in any order.
+    context = llvm.create_context()
+    engine = llvm.create_mcjit_compiler(_parse(source, target, context), _machine(target))
+    weakref.finalize(engine, lambda _: None, context).atexit = False
     engine.finalize_object()
     return Program(plan, source, _ENTRY(engine.get_function_address("run")), engine)
 
@@ -53,12 +58,15 @@ def assembly(graph: Graph, target: Target, threads: int = 1) -> str:
     """The machine code for any processor, as text."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return str(_machine(target).emit_assembly(_parse(generate(make_plan(graph), target, threads), target)))
+    return str(
+        _machine(target).emit_assembly(
+            _parse(generate(make_plan(graph), target, threads), target, llvm.get_global_context())
+        )
+    )
 
 
-def _parse(source: Source, target: Target) -> Any:
-    # A context of its own lets LLVM free all that it made when the program leaves the cache.
-    module = llvm.parse_assembly(source.text, llvm.create_context())
+def _parse(source: Source, target: Target, context: Any) -> Any:
+    module = llvm.parse_assembly(source.text, context)
     module.triple = target.triple
     module.verify()
     return module

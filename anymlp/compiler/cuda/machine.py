@@ -28,7 +28,6 @@ class CudaMachine(Machine):
         self._kernels = {launch: device.kernel(program.source, launch.name) for launch in launches}
         self._gemms = [gemm for gemm in program.step if isinstance(gemm, Gemm)]
         self._workspace = self._allocate(WORKSPACE_BYTES) if self._gemms else None
-        self._attached: dict[Buffer, Array] = {}
         self._graphs: dict[tuple[int, int], Any] = {}
 
     def _allocate(self, nbytes: int) -> Array:
@@ -37,9 +36,8 @@ class CudaMachine(Machine):
     def _attach(self, bound: dict[Buffer, Array]) -> None:
         """Tables are read where they lie. The rest is copied, since its address is frozen in the graphs."""
         for buffer, array in bound.items():
-            if buffer in self._spans and array is not self._attached.get(buffer):
+            if buffer in self._spans:
                 self._view(self._memory, buffer)[...] = array
-        self._attached = bound
 
     def read(self, scalars: Sequence[Array]) -> list[float] | None:
         xp = self._xp

@@ -145,3 +145,17 @@ def test_arrays_are_verified_before_they_are_read(table, rows, error):
     with pytest.raises(error):
         run(table, rows)
     assert run(np.eye(2), np.int32([1, 1, 0, 1, 0])) == [[0, 1], [0, 1], [1, 0], [0, 1], [1, 0]]
+
+
+def test_a_program_that_left_the_cache_can_be_collected_in_a_cycle():
+    code = """
+        import gc, anymlp
+        from anymlp.compiler.cpu import jit
+        gc.disable()
+        cycle = [anymlp.MLP([1, 1])]
+        cycle += [cycle, cycle[0].predict([1])]
+        jit._compile.cache_clear()
+        del cycle
+        print(gc.collect() > 0)
+    """
+    assert run_python(code) == "True"

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .. import trees
-from ..backends import Array
-from ..formulas.architecture import Parameters
-from ..formulas.scaling import Scaling
-from ..solvers.base import Moments
+from . import trees
+from .backends import Array
+from .data.statistics import Summary
+from .formulas.architecture import Parameters
+from .formulas.scaling import Scaling
+from .solvers.base import Moments
 
 
 class SolverState(NamedTuple):
@@ -16,10 +17,18 @@ class SolverState(NamedTuple):
     moments: Moments
 
 
+class Summaries(NamedTuple):
+    """What the scaling was made from."""
+
+    inputs: Summary
+    targets: Summary | None
+
+
 class State(NamedTuple):
     parameters: Parameters  # in scaled units
     seed: int
     scaling: Scaling | None  # on the host; None until the first fit has learned it
+    summaries: Summaries | None = None
     columns: tuple[str, ...] | None = None  # the names of the inputs, if a fit was given a frame
     epochs: int = 0  # with `steps`, the place in the random streams
     steps: int = 0

@@ -1,0 +1,84 @@
+"""The things in which users hold host data, as arrays or as matrices that give rows on request."""
+
+import mmap
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_TIMES = re.compile("date|time|duration|period", re.IGNORECASE)
+
+
+class Sparse:
+    """A SciPy sparse matrix."""
+
+    ndim = 2
+
+    def __init__(self, matrix: Any) -> None:
+        self._matrix = (matrix.reshape(-1, 1) if matrix.ndim == 1 else matrix).tocsr()
+        self.shape, self.dtype = self._matrix.shape, matrix.dtype
+
+    def __getitem__(self, key: tuple[Any, slice]) -> Any:
+        return self._matrix[key[0]].toarray()
+
+
+class Stored:
+    """An HDF5 or Zarr array. It is read by slices, which are quickest when they hold whole chunks."""
+
+    ndim = 2
+
+    def __init__(self, array: Any) -> None:
+        self._array, self.dtype = array, array.dtype
+        self.shape = (*array.shape, 1)[:2]
+        self.chunk_rows = int(np.max(array.chunks[0])) if array.chunks else 1
+
+    def __getitem__(self, key: tuple[slice | NDArray[Any], slice]) -> Any:
+        rows = key[0]
+        if not isinstance(rows, slice):
+            return self[slice(rows.min(), rows.max() + 1), key[1]][rows - rows.min()]
+        return np.asarray(self._array[rows]).reshape(-1, self.shape[1])
+
+
+def is_on_disk(array: Any) -> bool:
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return isinstance(array, mmap.mmap | Stored)
+
+
+def column_names(data: Any) -> tuple[str, ...] | None:
+    """Those of a frame, unless they only count from 0."""
+    labels = list(getattr(data, "column_names" if hasattr(data, "column_names") else "columns", ()))
+    return None if labels == list(range(len(labels))) else tuple(map(str, labels))
+
+
+def open_holder(name: str, data: Any) -> tuple[Any, tuple[int, ...]]:
+    """Something that takes `[rows, :]` if it is a matrix, and the shape of the data."""
+    if type(data) is np.ndarray:
+        return data, data.shape
+    if hasattr(data, "tocsr"):
+        return Sparse(data), data.shape
+    if hasattr(data, "chunks") and isinstance(getattr(data, "dtype", None), np.dtype) and data.shape:
+        return Stored(data), data.shape
+    if data is None or isinstance(data, str | bytes | dict | set | Iterator) or not hasattr(data, "__len__"):
+        raise TypeError(f"{name} must be an array, a list or a frame, not {type(data).__name__}")
+    if hasattr(data, "mask") and np.ma.is_masked(data):
+        place = tuple(np.argwhere(data.mask)[0].tolist())
+        raise ValueError(f"{name} has a masked entry at {place}: fill it or drop its row")
+    if hasattr(data, "columns"):
+        data = _plain_frame(name, data)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"{name} must have rows of equal length: {error}") from error
+    return array, array.shape
+
+
+def _plain_frame(name: str, frame: Any) -> Any:
+    """Frames convert in silence what has no plain number: a date in its own ticks, a missing category."""
+    kinds = [str(kind) for kind in (frame.dtypes if hasattr(frame, "dtypes") else frame.schema.types)]
+    for label, kind in zip(column_names(frame) or range(len(kinds)), kinds, strict=True):
+        if _TIMES.match(kind):
+            raise TypeError(f"column {label!r} of {name} holds {kind}: turn it into numbers first")
+    return frame.astype(object) if "category" in kinds else frame

@@ -1,0 +1,112 @@
+"""Data that is never whole in memory. A thread reads the next window of rows while the last one trains."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .. import backends, trees
+from ..backends import Array
+from ..formulas.objective import Batch
+from .dataset import Block, Blocks, Dataset, Rows
+from .holders import Sparse, is_on_disk
+from .randomness import Shuffler
+from .source import Source
+
+_WINDOW_ELEMENTS = {"dense": 2**24, "sparse": 2**21}
+_MOST_WINDOW_ROWS = 2**20
+_MOST_STRETCHES, _FEWEST_STRETCHES = 256, 16  # of the file, in one window
+
+Window = tuple[list[Rows], Rows]  # the rows to read, and the order to visit them in
+
+
+@dataclass(eq=False)
+class Streamed(Dataset):
+    sources: Batch  # on the host
+    conversions: Batch  # from each source's rows to its table's; None where a cast will do
+    _buffers: dict[int, list[Batch]] = field(default_factory=dict)
+
+    def blocks(self, shuffler: Shuffler | None = None, epoch: int = 0, multiple: int = 1) -> Blocks:
+        is_sparse = isinstance(self.sources.x.array, Sparse)
+        width = self.sources.x.width + self.sources.y.width
+        wanted = min(_WINDOW_ELEMENTS["sparse" if is_sparse else "dense"] // width, _MOST_WINDOW_ROWS)
+        size = min(self.count, max(1, wanted // multiple) * multiple)
+        if size not in self._buffers:
+            self._buffers[size] = [self._make_buffers(size) for _ in range(2)]
+        if shuffler is None:
+            windows = self._in_order(size, lambda start, stop: np.arange(start, stop, dtype=np.int32))
+        elif is_sparse and not is_on_disk(self.sources.y.array):  # any row is as near as any other
+            order = shuffler.order(self.count, epoch, backends.host())
+            windows = self._in_order(size, lambda start, stop: order[start:stop])
+        else:
+            windows = self._mixed(size, shuffler.stream(epoch))
+        buffers = itertools.cycle(self._buffers[size])
+
+        def read_next() -> Block | None:
+            window = next(windows, None)
+            return window and self._read(window, next(buffers))
+
+        with ThreadPoolExecutor(1, "anymlp") as reader:
+            coming = reader.submit(read_next)
+            while block := coming.result():
+                coming = reader.submit(read_next)
+                try:
+                    yield block
+                finally:
+                    self.backend.finish()  # the block's memory is about to be used again
+
+    def _make_buffers(self, size: int) -> Batch:
+        return trees.map_leaves(lambda table: self.backend.staging(size, table), self.example.columns)
+
+    def _in_order(self, size: int, places: Callable[[int, int], Rows]) -> Iterator[Window]:
+        for start in range(0, self.count, size):
+            picked = places(start, min(start + size, self.count))
+            yield [picked], np.arange(len(picked), dtype=np.int32)
+
+    def _mixed(self, size: int, random: np.random.Generator) -> Iterator[Window]:
+        """A window takes a stretch from each part of the file, so a sorted file is spread evenly."""
+        chunk_rows = getattr(self.sources.x.array, "chunk_rows", 1)
+        length = chunk_rows * math.ceil(size / _MOST_STRETCHES / chunk_rows)
+        length = min(length, math.ceil(size / _FEWEST_STRETCHES))
+        rounds = math.ceil(self.count / size)
+        starts = np.arange(math.ceil(self.count / length / rounds) * rounds) * length
+        stretches: list[Rows] = []
+        room = size
+        for start in random.permuted(starts.reshape(-1, rounds), axis=1).T.flat:
+            stretch = np.arange(start, min(start + length, self.count), dtype=np.int32)
+            if len(stretch) >= room:
+                yield [*stretches, stretch[:room]], random.permutation(size).astype(np.int32)
+                stretches, stretch, room = [], stretch[room:], size
+            if len(stretch):
+                stretches.append(stretch)
+                room -= len(stretch)
+        if stretches:
+            yield stretches, random.permutation(size - room).astype(np.int32)
+
+    def _read(self, window: Window, buffers: Batch) -> Block:
+        stretches, order = window
+        stretches = stretches if self.rows is None else [self.rows[stretch] for stretch in stretches]
+        for source, convert, buffer in zip(self.sources, self.conversions, buffers, strict=True):
+            if source is not None:
+                _fill(buffer, source, stretches, convert)
+        host = (
+            trees.map_leaves(lambda buffer: buffer[: len(order)], buffers),
+            np.concatenate(stretches)[:, None],
+            order,
+        )
+        columns, ids, order = trees.with_leaves(host, self.backend.upload(trees.leaves(host)))
+        return Block(self.example._replace(columns=columns, ids=ids), order)
+
+
+def _fill(buffer: Array, source: Source, stretches: list[Rows], convert: Any) -> None:
+    done = 0
+    for rows in stretches:
+        is_run = rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all()
+        values = source.array[slice(rows[0], rows[-1] + 1) if is_run else rows, :]
+        with np.errstate(all="ignore"):
+            buffer[done : done + len(rows)] = convert(values) if convert else values
+        done += len(rows)
