@@ -3,11 +3,11 @@
 from .backends import BackendUnavailable
 from .formulas.activations import Activation, leaky_relu, sigmoid
 from .formulas.losses import Loss, huber, quantile
-from .network import MLP
+from .network import MLP, load
 from .solvers.adam import Adam
 from .solvers.schedules import CosineDecay, ExponentialDecay, InverseDecay, StepDecay
 from .solvers.sgd import SGD
-from .training.history import DivergenceError, History
+from .training.history import DivergenceError, DivergenceWarning, History
 
 __version__ = "0.1.0"
 
@@ -19,6 +19,7 @@ __all__ = [
     "BackendUnavailable",
     "CosineDecay",
     "DivergenceError",
+    "DivergenceWarning",
     "ExponentialDecay",
     "History",
     "InverseDecay",
@@ -26,6 +27,7 @@ __all__ = [
     "StepDecay",
     "huber",
     "leaky_relu",
+    "load",
     "quantile",
     "sigmoid",
 ]

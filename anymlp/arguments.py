@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -51,3 +51,9 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
 def function(name: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, not {value!r}")
+
+
+def each(value: Any, check: Callable[[Any], Any]) -> Any:
+    """One checked value or, for a list or a vector, a tuple of them."""
+    is_many = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    return tuple(map(check, value)) if is_many else check(value)

@@ -1,9 +1,9 @@
 """The network: it checks its arguments, holds its state, and delegates the work."""
 
 import contextlib
+import functools
 import os
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -14,18 +14,20 @@ from .backends import Array, Backend, Namespace
 from .data.examples import check_examples, open_inputs
 from .data.randomness import Stream, random_stream
 from .data.weights import read_weights
-from .formulas.activations import Activation
+from .files import container
+from .files.container import Contents, PathLike
+from .files.networks import network_contents, read_network
+from .files.onnx import to_onnx
+from .formulas.activations import Activation, BuiltInActivation
 from .formulas.architecture import Architecture, Parameters, describe, initial_parameters
 from .formulas.losses import Loss, find_loss
 from .formulas.scaling import Scaling, exact_dtype
 from .solvers.adam import Adam
 from .solvers.base import GradientSolver
 from .state import State
-from .training import evaluation
-from .training.fitting import check_data, make_datasets
+from .training import evaluation, fitting
 from .training.history import History
-from .training.loop import Training
-from .training.options import REDUCTIONS, Options, dropout_rates
+from .training.options import REDUCTIONS, Options
 from .training.prediction import Predictor
 from .training.steps import Model
 
@@ -39,6 +41,7 @@ class MLP:
     activation: for the hidden layers, a name or an `Activation`, or a list with one for each.
     output: "identity", "sigmoid", "softmax", "exp", or any activation.
     standardize: whether the first fit learns to scale the inputs, and the targets of an identity output.
+    members: makes it that many networks, which train at once and whose outputs are averaged.
     backend, device: "numpy", "cupy", "torch", "jax" or an Array API namespace, and one of its devices.
     dtype: "float32" or "float64".
     tf32: lets the compiled CUDA engine round the factors of float32 products to 10 bits, for speed.
@@ -52,6 +55,7 @@ class MLP:
         activation: Activations = "relu",
         output: str | Activation = "identity",
         standardize: bool = True,
+        members: int | None = None,
         backend: str | Namespace = "numpy",
         device: Any = None,
         dtype: Any = "float32",
@@ -59,17 +63,19 @@ class MLP:
         seed: int | None = None,
     ) -> None:
         place = backends.find(backend, device)
-        architecture = describe(sizes, activation, output, place.float_name(dtype))
+        architecture = describe(sizes, activation, output, place.float_name(dtype), members)
         scaling = None if arguments.flag("standardize", standardize) else Scaling()
-        seed = _seed(seed)
         _require_memory(architecture, place, "hold", copies=3)  # the values are drawn in float64
-        parameters = initial_parameters(architecture, random_stream(seed, Stream.START))
-        self._set_up(architecture, place, State(parameters, seed, scaling).moved(place.put))
+        by_chance, seed = ("seed", "parameters") if seed is None else (), _seed(seed)
+        parameters = initial_parameters(architecture, functools.partial(random_stream, seed, Stream.START))
+        self._set_up(
+            architecture, place, State(parameters, seed, scaling, by_chance=by_chance).moved(place.put)
+        )
         self.tf32 = tf32
 
     def _set_up(self, architecture: Architecture, backend: Backend, state: State) -> None:
         self._architecture, self._backend, self._state = architecture, backend, state
-        self._predictor: Predictor | None = None
+        self._predictors: dict[str, Predictor] = {}
         self._fit_locks: dict[int, threading.RLock] = {}  # by process: a fork may copy a lock that is held
 
     @classmethod
@@ -90,17 +96,44 @@ class MLP:
     ) -> Self:
         """A network with copies of these weights, each (outputs, inputs), and biases, each (outputs,).
 
-        It takes the arrays' namespace, device and dtype, and does no scaling.
+        It takes the arrays' namespace, device and dtype, and does no scaling. Arrays with one more axis
+        in front make members.
         """
         parameters, sizes, backend, dtype = read_weights(weights, biases)
-        state = State(parameters, _seed(seed), Scaling())
-        return cls._assemble(describe(sizes, activation, output, dtype), backend, state)
+        state = State(parameters, _seed(seed), Scaling(), by_chance=("seed",) if seed is None else ())
+        first = parameters["weights"][0]
+        architecture = describe(sizes, activation, output, dtype, first.shape[0] if first.ndim == 3 else None)
+        return cls._assemble(architecture, backend, state)
 
     def to(self, backend: str | Namespace, device: Any = None) -> Self:
         """A copy on another backend or device. It trains on exactly as this network would."""
         place = backends.find(backend, device)
         place.float_name(self.dtype)
         return self._assemble(self._architecture, place, self._state.moved(place.copy))
+
+    def member(self, index: int) -> Self:
+        """A copy of one member, as a plain network."""
+        count, backend = self._require_members(), self._backend
+        if not -count <= arguments.whole("index", index, at_least=-count) < count:
+            raise IndexError(f"there is no member {index} among {count}")
+        state = self._state.moved(lambda array: backend.copy(array[int(index), ...]))
+        return self._assemble(
+            self._architecture._replace(members=None), backend, state._replace(diverged=(), run=None)
+        )
+
+    def _require_members(self) -> int:
+        if self.members is None:
+            raise ValueError("this network has no members: make it with MLP(..., members=K)")
+        return self.members
+
+    @property
+    def members(self) -> int | None:
+        return self._architecture.members
+
+    @property
+    def diverged(self) -> tuple[int, ...]:
+        """The members that failed in the last fit, and that the average leaves out."""
+        return self._state.diverged
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -117,7 +150,7 @@ class MLP:
     @tf32.setter
     def tf32(self, allowed: bool) -> None:
         self._architecture = self._architecture._replace(tf32=arguments.flag("tf32", allowed))
-        self._predictor = None
+        self._predictors = {}
 
     @property
     def backend(self) -> str:
@@ -158,7 +191,7 @@ class MLP:
         shuffle: bool = True,
         reduction: str = "mean",
         sample_weight: Any = None,
-        l2: float = 0.0,
+        l2: float | Sequence[float] = 0.0,
         dropout: float | Sequence[float] = 0.0,
         validation: Any = None,
         rescale: bool = False,
@@ -168,6 +201,7 @@ class MLP:
         callback: Callable[[History], Any] | None = None,
         progress: bool | None = None,
         engine: str = "auto",
+        checkpoint: PathLike | None = None,
     ) -> History:
         """Train on X, (rows, inputs), and y: (rows, outputs), (rows,) for one output, or class labels.
 
@@ -177,9 +211,11 @@ class MLP:
         solver: by default `Adam(1e-3)`.
         batch_size: None for all rows in each step.
         reduction: whether a step descends the "mean" of its rows' losses or their "sum".
-        l2: adds l2 / 2 · ΣW² to the mean loss.
+        sample_weight: a number for each row, or for each row and member.
+        l2: adds l2 / 2 · ΣW² to the mean loss. Members can have one each.
         dropout: the share of hidden units to drop, or a list with a share for each hidden layer.
         validation: (X, y), (X, y, sample_weight), or the rows to hold out, as a share or as booleans.
+            Booleans of shape (rows, members) give each member its own fold.
         rescale: whether a later fit adds its rows to the scaling's statistics, as a stream of data needs.
         patience: stop after this many epochs in which the validation loss (or else the training loss) has
             not fallen by more than `min_improvement`, and keep the best epoch's weights.
@@ -187,17 +223,18 @@ class MLP:
         callback: called with the history after each epoch; it stops the fit by returning True.
         progress: whether to show a bar; by default only for long fits on a terminal or in a notebook.
         engine: "compiled", "array", or "auto" for the compiled one where it can be used.
+        checkpoint: a file that the fit saves itself to. The same call goes on from it after any crash.
         """
-        started = time.monotonic()
         model = Model(self._architecture, find_loss(loss, self._architecture.output))
         options = Options(
+            self._architecture,
             solver=Adam() if solver is None else solver,
             epochs=epochs,
             batch_size=batch_size,
             shuffle=shuffle,
             reduction=reduction,
             l2=l2,
-            dropout=dropout_rates(dropout, len(self.sizes) - 2),
+            dropout=dropout,
             rescale=rescale,
             patience=patience,
             min_improvement=min_improvement,
@@ -205,28 +242,41 @@ class MLP:
             callback=callback,
             progress=progress,
             engine=engine,
+            checkpoint=checkpoint,
         )
         # The state, the engine's copy of it, and the next state.
         _require_memory(
             self._architecture, self._backend, "train", copies=3 * (1 + options.solver.moment_count)
         )
         with self._fit_locks.setdefault(os.getpid(), threading.RLock()), self._computing():
-            given = check_data(model, self._backend, self._state, (X, y, sample_weight), validation)
-            data, held_out, state = make_datasets(model, self._backend, self._state, given, options.rescale)
-            return Training(model, options, data, held_out, state, self._publish, started).run()
+            data = (X, y, sample_weight, validation)
+            return fitting.fit(model, self._backend, self._state, data, options, self._publish)
 
     def _publish(self, state: State) -> None:
-        self._state, self._predictor = state, None
+        self._state, self._predictors = state, {}
 
     def predict(self, X: Any, *, engine: str = "auto") -> Array:
         """The output layer's activations, (rows, outputs), in the kind of array that came in."""
-        predictor = self._predictor
-        if predictor is None or predictor.state is not self._state:
-            self._predictor = predictor = Predictor(self._architecture, self._backend, self._state)
+        return self._answer("outputs", X, engine)
+
+    def predict_members(self, X: Any, *, engine: str = "auto") -> Array:
+        """Each member's outputs, (members, rows, outputs)."""
+        self._require_members()
+        by_rows = self._answer("members", X, engine)
+        return backends.of(by_rows).xp.permute_dims(by_rows, (1, 0, 2))
+
+    def jacobian(self, X: Any, *, engine: str = "auto") -> Array:
+        """The derivative of each of `predict`'s outputs by each input, (rows, outputs, inputs)."""
+        return self._answer("jacobian", X, engine)
+
+    def _answer(self, question: str, X: Any, engine: str) -> Array:
+        predictor, state = self._predictors.get(question), self._state
         with self._backend.active():
-            return predictor(
-                open_inputs(X, self._architecture, self._backend, predictor.state.columns), engine
-            )
+            if predictor is None or predictor.state is not state:
+                self._predictors[question] = predictor = Predictor(
+                    question, self._architecture, self._backend, state
+                )
+            return predictor(open_inputs(X, self._architecture, self._backend, state.columns), engine)
 
     def loss_and_gradient(
         self,
@@ -237,8 +287,11 @@ class MLP:
         reduction: str = "mean",
         sample_weight: Any = None,
         l2: float = 0.0,
-    ) -> tuple[float, list[Array], list[Array]]:
-        """The loss, and its derivatives by `weights` and by `biases`, all in the user's units."""
+    ) -> tuple[Any, list[Array], list[Array]]:
+        """The loss, and its derivatives by `weights` and by `biases`, all in the user's units.
+
+        With members, the loss is a vector and the derivatives have a leading axis.
+        """
         model = Model(self._architecture, find_loss(loss, self._architecture.output))
         arguments.choice("reduction", reduction, REDUCTIONS)
         l2 = arguments.real("l2", l2, at_least=0)
@@ -252,6 +305,25 @@ class MLP:
             )
             return value, *self._public(gradient, examples.x.origin)
 
+    def save(self, path: PathLike, *, solver_state: bool = True) -> None:
+        """Write one safetensors file, atomically. Without the solver's state it is about a third the size."""
+        state = (
+            self._state if arguments.flag("solver_state", solver_state) else self._state._replace(solver=None)
+        )
+        container.write(path, network_contents(self._architecture, self._backend, state))
+
+    def to_onnx(self, path: PathLike, *, input_dtype: Any = None) -> None:
+        """Write `predict` as an ONNX model from "X" to "y", for any number of rows.
+
+        Its input has the network's dtype, unless a column's offset is too large for float32.
+        """
+        host, scaling = backends.host(), self._state.scaling or Scaling()
+        architecture, parameters = evaluation.averaged(self._architecture, host, self._state.moved(host.put))
+        dtype = (
+            exact_dtype(self.dtype, scaling.inputs) if input_dtype is None else host.float_name(input_dtype)
+        )
+        container.replace_file(path, to_onnx(architecture, parameters, scaling, dtype))
+
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
         """Results that are not finite are found and reported by name, so NumPy need not warn of them."""
@@ -261,8 +333,9 @@ class MLP:
     def __repr__(self) -> str:
         names = [activation.name for activation in self._architecture.activations]
         activation = f"activation={names[0] if len(set(names)) == 1 else names!r}, " if names else ""
+        members = f"members={self.members}, " if self.members else ""
         return (
-            f"MLP({list(self.sizes)}, {activation}output={self._architecture.output.name!r}, "
+            f"MLP({list(self.sizes)}, {activation}output={self._architecture.output.name!r}, {members}"
             f"backend={self.backend!r}, dtype={self.dtype!r})"
         )
 
@@ -270,12 +343,51 @@ class MLP:
         return self._assemble(self._architecture, self._backend, self._state.moved(self._backend.copy))
 
     def __getstate__(self) -> dict[str, Any]:
-        state = self._state.moved(backends.host().copy)
-        return {"architecture": self._architecture, "state": state, "backend": self._backend.address()}
+        """What a saved file holds, so that a pickle too opens in later releases."""
+        content, tensors = network_contents(self._architecture, self._backend, self._state)
+        functions = {*self._architecture.activations, self._architecture.output.source}
+        own = [
+            each
+            for each in functions
+            if isinstance(each, Activation) and not isinstance(each, BuiltInActivation)
+        ]
+        place = self._backend.address()
+        return {
+            "version": container.VERSION,
+            "content": content,
+            "tensors": tensors,
+            "activations": own,
+            "backend": place,
+        }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        backend = backends.find_again(saved["backend"], saved["architecture"].dtype)
-        self._set_up(saved["architecture"], backend, saved["state"].moved(backend.copy))
+        container.require_known_version(saved["version"])
+        backend = backends.find_again(saved["backend"], saved["content"]["network"]["dtype"])
+        tensors = {name: np.array(array) for name, array in saved["tensors"].items()}  # joblib may map them
+        architecture, state = read_network(Contents(saved["content"], tensors), saved["activations"], backend)
+        self._set_up(architecture, backend, state.moved(backend.put))
+
+
+def load(
+    path: PathLike,
+    backend: str | Namespace = "numpy",
+    device: Any = None,
+    *,
+    activations: Iterable[Activation] = (),
+) -> MLP:
+    """The network in a saved file or a checkpoint. `activations` are those of your own that it uses."""
+    own = [activations] if isinstance(activations, Activation) else list(activations)
+    if not all(isinstance(each, Activation) for each in own):
+        raise TypeError(f"activations must be a list of anymlp.Activation, not {activations!r}")
+    place = backends.find(backend, device)
+    with container.reading(os.fspath(path)) as contents:
+        return from_contents(contents, place, own)
+
+
+def from_contents(contents: Contents, backend: Backend, activations: Iterable[Activation] = ()) -> MLP:
+    architecture, state = read_network(contents, activations, backend)
+    backend.float_name(architecture.dtype)
+    return MLP._assemble(architecture, backend, state.moved(backend.put))
 
 
 def _seed(seed: int | None) -> int:

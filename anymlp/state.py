@@ -1,6 +1,7 @@
 """All that a network has learned. A state is never changed: training replaces it, whole, with a new one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from . import trees
@@ -15,6 +16,7 @@ class SolverState(NamedTuple):
     kind: str
     steps: int
     moments: Moments
+    numbers: Mapping[str, float] = MappingProxyType({})
 
 
 class Summaries(NamedTuple):
@@ -33,6 +35,15 @@ class State(NamedTuple):
     epochs: int = 0  # with `steps`, the place in the random streams
     steps: int = 0
     solver: SolverState | None = None
+    diverged: tuple[int, ...] = ()  # members that the average leaves out
+    run: str | None = None  # names the last fit, if that had a checkpoint
+    by_chance: tuple[str, ...] = ()  # the fields that were drawn without a seed, until the first fit
+
+    def solver_state(self, kind: str, moment_count: int | None = None) -> SolverState | None:
+        """What a solver of this kind can go on from."""
+        solver = self.solver
+        fits = solver and solver.kind == kind and moment_count in (None, len(solver.moments["weights"][0]))
+        return solver if fits else None
 
     def moved(self, move: Callable[[Array], Array]) -> "State":
         """The same state with `move` applied to each array that lives on the backend."""

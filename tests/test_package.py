@@ -3,7 +3,18 @@ import ast
 from tests.support import ROOT, run_python
 
 # Each part may import only those after it.
-LAYERS = ["__init__", "network", "training", "state", "data", "solvers", "formulas", "compiler", "backends"]
+LAYERS = [
+    "__init__",
+    "network",
+    "training",
+    "files",
+    "state",
+    "data",
+    "solvers",
+    "formulas",
+    "compiler",
+    "backends",
+]
 LAYERS += ["trees", "arguments"]
 
 

@@ -61,8 +61,8 @@ class Machine(ABC):
         """Run, given the verified streams and the room for the results."""
 
     @abstractmethod
-    def read(self, scalars: Sequence[Array]) -> list[float] | None:
-        """These arrays of rank 0 as numbers, or None if any carried number is not finite."""
+    def read(self, arrays: Sequence[Array]) -> tuple[list[float], bool]:
+        """The numbers in these small arrays, and whether every carried number is finite."""
 
     def _view(self, memory: Array, buffer: Buffer) -> Array:
         return memory[self._spans[buffer]].view(buffer.dtype).reshape(buffer.shape)

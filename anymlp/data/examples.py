@@ -65,7 +65,9 @@ def check_examples(
     y = _open_beside(x, f"{prefix}y", data[1], backend)
     labelled = _check_targets(y, architecture, loss)
     weights = (
-        None if data[2] is None else _weights(_open_beside(x, f"{prefix}sample_weight", data[2], backend))
+        None
+        if data[2] is None
+        else _weights(_open_beside(x, f"{prefix}sample_weight", data[2], backend), architecture.members)
     )
     x.require_finite(architecture.dtype)
     return Examples(x, y, labelled, weights)
@@ -126,9 +128,10 @@ def require_reachable_labels(examples: Examples, architecture: Architecture, los
         )
 
 
-def _weights(source: Source) -> Source:
-    if source.width != 1:
-        raise ValueError(f"{source.name} must have one number for each row, not {source.width}")
+def _weights(source: Source, members: int | None) -> Source:
+    if source.width not in (1, members):
+        allowed = f"one number, or {members} with one for each member," if members else "one number"
+        raise ValueError(f"{source.name} must have {allowed} for each row, not {source.width}")
     low, high = source.require_finite("float64")
     if low < 0:
         source.refuse(lambda values: values < 0, "a weight cannot be negative")

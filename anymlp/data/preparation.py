@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -117,7 +118,7 @@ class Preparation:
         self,
         rows: Rows | None,
         count: int,
-        mean_weight: float,
+        mean_weight: Any,
         weights: Source | None,
         relative: Callable[[Array], Array],
     ) -> Streamed:
@@ -155,8 +156,12 @@ def row_weights(weights: Source | None, rows: Rows | None, place: slice) -> Arra
     return found * chosen
 
 
-def _total_weight(weights: Source, rows: Rows | None) -> float:
-    total = float(sum(row_weights(weights, rows, place).sum() for place, _ in weights.blocks()))
-    if not 0 < total < np.inf:
-        raise ValueError(f"{weights.name} sums to {total:g} over the rows to train or to validate on")
-    return total
+def _total_weight(weights: Source, rows: Rows | None) -> Any:
+    """A float, or a vector with one for each member."""
+    totals = np.sum([row_weights(weights, rows, place).sum(axis=0) for place, _ in weights.blocks()], axis=0)
+    for member in np.flatnonzero(~((totals > 0) & (totals < np.inf))):
+        whose = f" of member {member}" if weights.width > 1 else ""
+        raise ValueError(
+            f"{weights.name}{whose} sums to {totals[member]:g} over the rows to train or to validate on"
+        )
+    return totals if weights.width > 1 else totals.item()

@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import backends
 from ..backends import Backend
-from ..formulas.architecture import Parameters
+from ..formulas.architecture import Parameters, stack_members
 from .source import open_source
 
 
@@ -19,6 +19,8 @@ def read_weights(weights: Sequence[Any], biases: Sequence[Any]) -> tuple[Paramet
         )
     backend = backends.of(weights[0])
     with backend.active():
+        if getattr(weights[0], "ndim", None) == 3:
+            return _read_members(weights, biases)
         matrices = [open_source(f"weights[{i}]", array, backend) for i, array in enumerate(weights)]
         vectors = [open_source(f"biases[{i}]", array, backend) for i, array in enumerate(biases)]
         # Lists have no dtype of their own, so they follow the arrays.
@@ -44,3 +46,17 @@ def read_weights(weights: Sequence[Any], biases: Sequence[Any]) -> tuple[Paramet
             for name, sources in (("weights", matrices), ("biases", vectors))
         }
     return parameters, sizes, backend, dtype
+
+
+def _read_members(
+    weights: Sequence[Any], biases: Sequence[Any]
+) -> tuple[Parameters, list[int], Backend, str]:
+    count = weights[0].shape[0]
+    for arrays, rank in ((weights, 3), (biases, 2)):
+        if not count or not all(getattr(a, "ndim", None) == rank and a.shape[0] == count for a in arrays):
+            raise ValueError(
+                f"weights[0] has {count} members on its first axis, so every array must have them"
+            )
+    members = [read_weights([w[k, ...] for w in weights], [c[k, ...] for c in biases]) for k in range(count)]
+    _, sizes, backend, dtype = members[0]
+    return stack_members(backend.xp, [member[0] for member in members]), sizes, backend, dtype

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import arguments
-from ..backends import Array
+from ..backends import Array, Namespace
 from .activations import Activation, find_activation
 from .outputs import Output, find_output
 
@@ -33,15 +33,31 @@ class Architecture(NamedTuple):
     activations: tuple[Activation, ...]  # of the hidden layers
     output: Output
     dtype: str
+    members: int | None = None  # the length of every parameter's leading axis, if there is one
     tf32: bool = False  # whether a GPU may round the factors of float32 products to 10 bits
 
     @property
+    def leading_shape(self) -> tuple[int, ...]:
+        return (self.members,) if self.members else ()
+
+    @property
     def parameter_count(self) -> int:
-        return sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(self.sizes))
+        return (self.members or 1) * sum(
+            (inputs + 1) * outputs for inputs, outputs in itertools.pairwise(self.sizes)
+        )
+
+    @property
+    def unit_count(self) -> int:
+        """The numbers that one row makes on its way through the network."""
+        return self.sizes[0] + (self.members or 1) * sum(self.sizes[1:])
 
 
 def describe(
-    sizes: Iterable[int], activation: str | Activation | Sequence[str | Activation], output: Any, dtype: str
+    sizes: Iterable[int],
+    activation: str | Activation | Sequence[str | Activation],
+    output: Any,
+    dtype: str,
+    members: int | None,
 ) -> Architecture:
     """An architecture from a user's arguments."""
     if isinstance(sizes, str | set | dict) or not isinstance(sizes, Iterable):
@@ -58,11 +74,29 @@ def describe(
         raise ValueError(f"activation has {len(activations)} entries for {hidden} hidden layers")
     if output == "softmax" and checked[-1] == 1:
         raise ValueError("a softmax of one output is always 1: use two outputs, or output='sigmoid'")
-    return Architecture(checked, activations, find_output(output), dtype)
+    return Architecture(
+        checked,
+        activations,
+        find_output(output),
+        dtype,
+        None if members is None else arguments.whole("members", members),
+    )
 
 
-def initial_parameters(architecture: Architecture, random: np.random.Generator) -> Parameters:
-    """Uniform values, drawn on the host so that every backend starts alike."""
+def initial_parameters(
+    architecture: Architecture, streams: Callable[[int], np.random.Generator]
+) -> Parameters:
+    """Uniform values, drawn on the host so that every backend starts alike. Each member has its stream."""
+    drawn = [_draw(architecture, streams(member)) for member in range(architecture.members or 1)]
+    return stack_members(np, drawn) if architecture.members else drawn[0]
+
+
+def stack_members(xp: Namespace, members: Sequence[Parameters]) -> Parameters:
+    by_group = {name: zip(*(member[name] for member in members), strict=True) for name in members[0]}
+    return {name: tuple(xp.stack(arrays) for arrays in layers) for name, layers in by_group.items()}
+
+
+def _draw(architecture: Architecture, random: np.random.Generator) -> Parameters:
     weights, biases = [], []
     for layer, (inputs, outputs) in enumerate(itertools.pairwise(architecture.sizes)):
         if layer < len(architecture.activations):

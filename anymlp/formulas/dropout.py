@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from array_api_compat import device
 
 from ..backends import Array, Namespace
+from .architecture import Architecture
 
 
 class Dropout(NamedTuple):
@@ -34,18 +35,20 @@ def scramble(h: Array) -> Array:
     return h ^ ((h >> 16) & 0xFFFF)
 
 
-def dropout_masks(
-    xp: Namespace, dropout: Dropout, rows: Array, widths: Sequence[int], dtype: Any
-) -> list[Array]:
+def dropout_masks(xp: Namespace, dropout: Dropout, rows: Array, architecture: Architecture) -> list[Array]:
     """For each hidden layer, the factor on each activation of the rows with this column of numbers."""
     row_keys = scramble(rows + dropout.key)
     masks: list[Array] = []
-    first_unit = 0
-    for width, threshold, factor in zip(widths, dropout.thresholds, dropout.factors, strict=True):
+    first_unit, dtype = 0, getattr(xp, architecture.dtype)
+    for width, threshold, factor in zip(
+        architecture.sizes[1:-1], dropout.thresholds, dropout.factors, strict=True
+    ):
+        count = width * (architecture.members or 1)
         if threshold is None:
             masks.append(None)
         else:
-            units = xp.arange(first_unit, first_unit + width, dtype=xp.int32, device=device(rows))
+            units = xp.arange(first_unit, first_unit + count, dtype=xp.int32, device=device(rows))
+            units = xp.reshape(units, (*architecture.leading_shape, 1, width))
             masks.append(xp.astype(scramble(row_keys + units) >= threshold, dtype) * factor)
-        first_unit += width
+        first_unit += count
     return masks

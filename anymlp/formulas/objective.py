@@ -15,7 +15,7 @@ from .scaling import Scale, to_user
 class Batch(NamedTuple):
     x: Array  # (rows, inputs)
     y: Array  # (rows, outputs), or a column of integer labels
-    weights: Array | None  # a column
+    weights: Array | None  # a column, or one for each member on a leading axis
 
 
 def is_zero(number: Any) -> bool:
@@ -84,7 +84,8 @@ def with_penalty(
     for name, arrays in parameters.items():
         if groups[name].penalty_factor and not is_zero(strength):
             share = strength * groups[name].penalty_factor
-            value = value + 0.5 * share * sum(xp.sum(w * w, axis=(-2, -1)) for w in arrays)
+            squares = sum(xp.sum(w * w, axis=(-2, -1), keepdims=True) for w in arrays)
+            value = value + (0.5 * share * squares)[..., 0, 0]
             gradient[name] = tuple(
                 g + share * factor * w for g, w in zip(gradient[name], arrays, strict=True)
             )

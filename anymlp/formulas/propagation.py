@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from array_api_compat import device
+
 from ..backends import Array, Namespace
 from .activations import activate, through_derivative
 from .architecture import Architecture, Parameters
@@ -34,8 +36,14 @@ def forward(
     return layers
 
 
-def outputs(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
+def member_outputs(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
     return architecture.output.value(xp, forward(xp, architecture, parameters, x)[-1].z)
+
+
+def outputs(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
+    """The members' average, if there are members."""
+    each = member_outputs(xp, architecture, parameters, x)
+    return xp.mean(each, axis=0) if architecture.members else each
 
 
 def backward(
@@ -63,3 +71,22 @@ def gradients(xp: Namespace, layers: list[Layer], errors: list[Array]) -> Parame
         "weights": tuple(layer.x.mT @ error for layer, error in zip(layers, errors, strict=True)),
         "biases": tuple(xp.sum(error, axis=-2, keepdims=True) for error in errors),
     }
+
+
+def errors_by_output(
+    xp: Namespace, architecture: Architecture, parameters: Parameters, layers: list[Layer]
+) -> tuple[Array, list[Array]]:
+    """The outputs a, and each layer's da/dz, with a new first axis that says of which output."""
+    z, count = layers[-1].z, architecture.sizes[-1]
+    a = architecture.output.value(xp, z)
+    numbers = xp.arange(count, device=device(z))
+    picks = xp.astype(xp.reshape(numbers, (count, *[1] * z.ndim)) == numbers, z.dtype)
+    error = architecture.output.pull_back(xp, z, a, xp.broadcast_to(picks, (count, *z.shape)))
+    return a, backward(xp, architecture, parameters, layers, error)
+
+
+def input_slopes(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
+    """The derivative of each output by each input, (rows, outputs, inputs)."""
+    _, errors = errors_by_output(xp, architecture, parameters, forward(xp, architecture, parameters, x))
+    slopes = error_at_inputs(parameters["weights"][0], errors[0])
+    return xp.permute_dims(xp.mean(slopes, axis=1) if architecture.members else slopes, (1, 0, 2))

@@ -41,6 +41,15 @@ def to_user(xp: Namespace, values: Array, scale: Scale | None, dtype: Any) -> Ar
     return xp.astype(values, dtype, copy=False)
 
 
+def slopes_to_user(xp: Namespace, slopes: Array, scaling: Scaling, dtype: Any) -> Array:
+    """Derivatives of outputs by inputs, (..., outputs, inputs)."""
+    if scaling.inputs is not None:
+        slopes = xp.astype(slopes, scaling.inputs.mean.dtype, copy=False) / scaling.inputs.deviation
+    if scaling.targets is not None:
+        slopes = slopes * scaling.targets.deviation.mT
+    return xp.astype(slopes, dtype, copy=False)
+
+
 def fold(parameters: Parameters, scaling: Scaling) -> Parameters:
     """Parameters that compute the same function from and to the user's units."""
     weights, biases = list(parameters["weights"]), list(parameters["biases"])

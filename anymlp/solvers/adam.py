@@ -1,5 +1,6 @@
 """Adam (Kingma and Ba), with decoupled weight decay (Loshchilov and Hutter)."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
@@ -8,7 +9,7 @@ import numpy as np
 from .. import arguments
 from ..backends import Array, Namespace
 from .base import GradientSolver
-from .schedules import Rate, Rates, Steps, check_rate
+from .schedules import Rate, Rates, Steps
 
 
 @dataclass
@@ -16,24 +17,24 @@ class Adam(GradientSolver):
     """w ← w - rate · √(1 - β₂ᵗ) / (1 - β₁ᵗ) · m / (√v + ε), for running means m of g and v of g².
 
     `rate` is a number, a schedule, or a function of the step. `weight_decay` also takes
-    rate · weight_decay · w from each weight, but not from the biases.
+    rate · weight_decay · w from each weight, but not from the biases. Both can be lists with an entry for
+    each member.
     """
 
-    rate: Rate = 1e-3
+    rate: Rate | Sequence[Rate] = 1e-3
     _: KW_ONLY
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-8
-    weight_decay: float = 0.0
+    weight_decay: float | Sequence[float] = 0.0
 
     moment_count: ClassVar[int] = 2
 
     def check(self) -> None:
-        check_rate(self.rate)
+        super().check()
         arguments.real("beta1", self.beta1, at_least=0, below=1)
         arguments.real("beta2", self.beta2, at_least=0, below=1)
         arguments.real("epsilon", self.epsilon, at_least=1e-37)  # float32 must not round it to 0
-        arguments.real("weight_decay", self.weight_decay, at_least=0)
 
     def numbers(self, rates: Rates | float, counts: Steps) -> dict[str, Any]:
         beta1, beta2 = float(self.beta1), float(self.beta2)

@@ -1,13 +1,14 @@
 """What the training loop asks of a solver that follows the gradient."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from .. import arguments
 from ..backends import Array, Namespace
 from ..formulas.architecture import Group, Parameters
 from ..formulas.objective import is_zero
-from .schedules import Rate, Rates, Steps
+from .schedules import Rate, Rates, Steps, check_rate
 
 # For each group and each of its arrays, the solver's running averages of the same shape.
 Moments = dict[str, tuple[tuple[Array, ...], ...]]
@@ -17,12 +18,15 @@ class GradientSolver(ABC):
     """An elementwise rule. It holds settings only: the network owns the moments."""
 
     moment_count: ClassVar[int]
-    rate: Rate
-    weight_decay: float
+    rate: Rate | Sequence[Rate]
+    weight_decay: Any
 
-    @abstractmethod
     def check(self) -> None:
-        """Raise if a setting is out of range."""
+        """Raise if a setting is out of range. Lists, with an entry for each member, become tuples."""
+        self.rate = arguments.each(self.rate, check_rate)
+        self.weight_decay = arguments.each(
+            self.weight_decay, lambda v: arguments.real("weight_decay", v, at_least=0)
+        )
 
     @abstractmethod
     def numbers(self, rates: Rates | float, counts: Steps) -> dict[str, Any]:
@@ -45,10 +49,6 @@ class GradientSolver(ABC):
             name: tuple(tuple(xp.zeros_like(array) for _ in range(self.moment_count)) for array in arrays)
             for name, arrays in parameters.items()
         }
-
-    def step_numbers(self, rates: Rates | float, counts: Steps) -> dict[str, Any]:
-        decay = rates * float(self.weight_decay) if self.weight_decay else 0.0
-        return self.numbers(rates, counts) | {"decay": decay}
 
     def update(
         self,

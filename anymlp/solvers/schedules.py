@@ -96,9 +96,8 @@ class InverseDecay(Schedule):
 Rate = float | Schedule | Callable[[int], float]
 
 
-def check_rate(rate: Any) -> None:
-    if not isinstance(rate, Schedule) and not callable(rate):
-        arguments.real("rate", rate, at_least=0)
+def check_rate(rate: Any) -> Rate:
+    return rate if isinstance(rate, Schedule) or callable(rate) else arguments.real("rate", rate, at_least=0)
 
 
 def rates_at(rate: Rate, steps: Steps, total: int) -> Rates | float:

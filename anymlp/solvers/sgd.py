@@ -1,5 +1,6 @@
 """Gradient descent, with momentum if wished."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
@@ -7,7 +8,7 @@ from .. import arguments
 from ..backends import Array, Namespace
 from ..formulas.objective import is_zero
 from .base import GradientSolver
-from .schedules import Rate, Rates, Steps, check_rate
+from .schedules import Rate, Rates, Steps
 
 
 @dataclass
@@ -15,22 +16,22 @@ class SGD(GradientSolver):
     """v ← momentum · v - rate · g, then w ← w + v. Nesterov's form adds momentum · v - rate · g instead.
 
     `rate` is a number, a schedule, or a function of the step. `weight_decay` also takes
-    rate · weight_decay · w from each weight, but not from the biases.
+    rate · weight_decay · w from each weight, but not from the biases. Both can be lists with an entry for
+    each member.
     """
 
-    rate: Rate = 0.01
+    rate: Rate | Sequence[Rate] = 0.01
     _: KW_ONLY
     momentum: float = 0.0
     nesterov: bool = False
-    weight_decay: float = 0.0
+    weight_decay: float | Sequence[float] = 0.0
 
     moment_count: ClassVar[int] = 1
 
     def check(self) -> None:
-        check_rate(self.rate)
+        super().check()
         arguments.real("momentum", self.momentum, at_least=0, at_most=1)
         arguments.flag("nesterov", self.nesterov)
-        arguments.real("weight_decay", self.weight_decay, at_least=0)
 
     def numbers(self, rates: Rates | float, counts: Steps) -> dict[str, Any]:
         momentum = float(self.momentum)

@@ -4,75 +4,75 @@ import contextlib
 import functools
 import math
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..data.dataset import Blocks, Cursor, Dataset
 from ..data.randomness import Shuffler, Stream, random_stream
 from ..formulas.dropout import dropout_numbers, scramble
-from ..solvers.schedules import rates_at
+from ..solvers.schedules import Steps, rates_at
 from ..state import SolverState, State
+from .drivers import Settled
 from .engines import MOST_STEPS
+from .members import for_members
 from .options import Options
 from .pacing import rows_at_once, steps_at_once
 from .runners import Accumulator, gradient_accumulator, make_runner
 from .steps import Learning, Model, Numbers, Sums
 
 
-class Settled(NamedTuple):
-    state: State
-    loss: float  # the sum of E since the last time; NaN if anything is not finite
-
-
 class Descent:
     """Steps run ahead on the engine. `settle` reads them back; until then the network has its old state."""
 
-    def __init__(self, model: Model, options: Options, data: Dataset, state: State, compiled: bool) -> None:
-        self._options, self._data, self._start = options, data, state
-        solver, rows = options.solver, data.count
-        self._batch_size = min(options.batch_size or rows, rows)
-        self.steps_per_epoch = math.ceil(rows / self._batch_size)
+    converged = False
+
+    def __init__(
+        self, model: Model, options: Options, data: Dataset, state: State, epochs_done: int, compiled: bool
+    ) -> None:
+        self._options, self._data, self._members = options, data, model.architecture.members
+        solver, backend = options.solver, data.backend
+        self._batch_size = min(options.batch_size or data.count, data.count)
+        self._steps_per_epoch = math.ceil(data.count / self._batch_size)
+        self.loss_precedes_step = self._steps_per_epoch == 1
         self._burst = self._batch_size * steps_at_once(
-            model.architecture, data.backend, self._batch_size, compiled
+            model.architecture, backend, self._batch_size, compiled
         )
-        kind = type(solver).__name__
-        if state.solver and state.solver.kind == kind:
-            self._solver = state.solver
-        else:
-            self._solver = SolverState(kind, 0, solver.initial_moments(data.backend.xp, state.parameters))
+        self._solver = state.solver_state(type(solver).__name__, solver.moment_count) or SolverState(
+            type(solver).__name__, 0, solver.initial_moments(backend.xp, state.parameters)
+        )
+        self.start = state._replace(solver=self._solver)
         self._dropout_key = random_stream(state.seed, Stream.DROPOUT).integers(2**31, dtype=np.int32)
-        shuffles = options.shuffle and self.steps_per_epoch > 1
-        self._shuffler = Shuffler(state.seed) if shuffles else None
+        self._shuffler = Shuffler(state.seed) if options.shuffle and self._steps_per_epoch > 1 else None
+        self._first_step = epochs_done * self._steps_per_epoch  # of the schedule, if the fit was resumed
         self._steps = self._settled_steps = 0
         self._epochs = state.epochs
-        self.last_rate = 0.0
-        self._no_loss = model.no_loss(data.backend)
+        self.last_rate: float | None = None
+        self._no_loss = model.no_loss(backend)
+
         carry = Learning(state.parameters, self._solver.moments, self._no_loss, 0)
-        numbers, step = self._numbers(self._batch_size, 0.0), functools.partial(model.train, solver)
+        numbers = self._numbers(np.zeros(1, np.int64), float(self._batch_size), 0.0)
         example: tuple[Any, ...]
         self._accumulate: Accumulator | None = None
-        if self._batch_size <= rows_at_once(model.architecture, data.backend):
+        if self._batch_size <= rows_at_once(model.architecture, backend):
             rows, example = self._batch_size, (carry, None, data.example, numbers)
         else:
             self._accumulate = gradient_accumulator(
                 model, data, state.parameters, numbers.for_gradient(), compiled, self._batch_size
             )
             rows, example = 1, (carry, Sums(self._no_loss, state.parameters), None, numbers)
-        self._runner = make_runner(model, data.backend, compiled, step, rows, example)
+        self._runner = make_runner(
+            model, backend, compiled, functools.partial(model.train, solver), rows, example
+        )
         self._runner.load(carry)
 
     def epoch(self) -> Generator[int, None, None]:
-        """Train on each row once. It pauses often, and gives the number of rows since the last pause."""
         self._epochs += 1
-        self._options.solver.check()  # a callback may have changed it
-        blocks = self._data.blocks(
-            self._shuffler, self._epochs - 1, 1 if self._accumulate else self._batch_size
-        )
+        self._options.check_solver(self._members)  # a callback may have changed it
+        accumulate = self._accumulate
+        blocks = self._data.blocks(self._shuffler, self._epochs - 1, 1 if accumulate else self._batch_size)
         with contextlib.closing(blocks):
-            yield from (
-                self._steps_apart(self._accumulate, blocks) if self._accumulate else self._whole_steps(blocks)
-            )
+            yield from self._steps_apart(accumulate, blocks) if accumulate else self._whole_steps(blocks)
 
     def _whole_steps(self, blocks: Blocks) -> Iterator[int]:
         for tables, order in blocks:
@@ -93,46 +93,57 @@ class Descent:
             self._runner.run(once, numbers)
             yield rows
 
-    def _next_numbers(self, rows: int) -> Numbers:
-        steps = np.arange(self._steps, self._steps + math.ceil(rows / self._batch_size))
-        rates = rates_at(self._options.solver.rate, steps, self._options.epochs * self.steps_per_epoch)
-        self.last_rate = rates if isinstance(rates, float) else float(rates.max())
-        numbers = self._numbers(rows, rates)
-        self._steps += len(steps)
-        return numbers
-
     @property
     def is_far_ahead(self) -> bool:
-        """Whether a long epoch should settle now, to bound what a rollback loses and what float32 sums."""
+        """A long epoch settles now and then, to bound what a rollback loses and what float32 sums."""
         return self._steps - self._settled_steps >= MOST_STEPS
 
     def settle(self) -> Settled:
         carry: Learning = self._runner.carry()
-        loss, counted = self._runner.read(carry.loss, carry.steps) or (math.nan, 0)
-        steps = int(counted)
+        (*losses, steps), is_finite = self._runner.read(carry.loss, carry.steps)
         self._runner.load(carry._replace(loss=self._no_loss))
-        self._settled_steps = steps
-        state = self._start._replace(
+        self._settled_steps = int(steps)
+        state = self.start._replace(
             parameters=carry.parameters,
             epochs=self._epochs,
-            steps=self._start.steps + steps,
-            solver=SolverState(self._solver.kind, self._solver.steps + steps, carry.moments),
+            steps=self.start.steps + int(steps),
+            solver=self._solver._replace(steps=self._solver.steps + int(steps), moments=carry.moments),
         )
-        return Settled(state, loss)
+        return Settled(state, np.array(losses), is_finite)
 
-    def _numbers(self, rows: int, rates: np.ndarray | float) -> Numbers:
+    def go_on_from(self, state: State) -> None:
+        moments = (state.solver or self._solver).moments
+        self._runner.load(Learning(state.parameters, moments, self._no_loss, self._settled_steps))
+
+    def _next_numbers(self, rows: int) -> Numbers:
         """The numbers of the next steps, which take `rows` rows between them."""
-        options = self._options
         full, rest = divmod(rows, self._batch_size)
         sizes = np.array([self._batch_size] * full + [rest], float) if rest else float(self._batch_size)
         steps = np.arange(self._steps, self._steps + full + bool(rest))
+        self._steps += len(steps)
+        return self._numbers(steps, sizes, self._options.solver.rate)
+
+    def _numbers(self, steps: Steps, sizes: Any, rate: Any) -> Numbers:
+        options, members = self._options, self._members
+
+        def rates_of(rate: Any) -> Any:
+            return rates_at(rate, self._first_step + steps, options.epochs * self._steps_per_epoch)
+
+        counts, l2, decay = self._solver.steps + steps + 1, options.l2, options.solver.weight_decay
+        mean_weight = self._data.mean_weight
+        penalty: Any
+        if members:
+            rates, counts = for_members(rate, members, rates_of), counts[:, None, None, None]
+            penalty = for_members(l2, members) * np.reshape(sizes, (-1, 1, 1, 1))
+            decay = for_members(decay, members) * rates
+            mean_weight = np.reshape(mean_weight, (1, -1, 1, 1))
+        else:
+            rates = rates_of(rate)
+            penalty, decay = l2 * sizes if l2 else 0.0, decay * rates if decay else 0.0
+        self.last_rate = rates if isinstance(rates, float) else float(rates.max())
         dropout = None
         if any(options.dropout):
-            keys = scramble((self._start.steps + steps).astype(np.int32) ^ self._dropout_key)
+            keys = scramble((self.start.steps + steps).astype(np.int32) ^ self._dropout_key)
             dropout = dropout_numbers(keys, options.dropout)
-        return Numbers(
-            factor=1 / sizes if options.reduction == "mean" else self._data.mean_weight,
-            dropout=dropout,
-            penalty=options.l2 * sizes if options.l2 else 0.0,
-            solver=options.solver.step_numbers(rates, self._solver.steps + steps + 1),
-        )
+        factor = 1 / sizes if options.reduction == "mean" else mean_weight
+        return Numbers(factor, dropout, penalty, options.solver.numbers(rates, counts) | {"decay": decay})

@@ -1,13 +1,12 @@
 """The two ways to run a step again and again: array by array, or recorded and compiled."""
 
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from .. import arguments, trees
+from .. import arguments, backends, trees
 from ..backends import Array, Backend, Namespace
 from ..compiler.graph import Free, Graph, NotCompilable, Role
 from ..compiler.machine import Machine
@@ -42,8 +41,8 @@ class Runner(Protocol):
     def peek(self) -> Any:
         """The carry now, without a copy. It is valid until the next load or run."""
 
-    def read(self, *scalars: Any) -> list[float] | None:
-        """Scalars of the carry, in one read of the device; None if any part of the carry is not finite."""
+    def read(self, losses: Any, *counts: Any) -> tuple[list[float], bool]:
+        """These parts of the carry as numbers, in one read of the device, and whether all of it is finite."""
 
 
 def choose(engine: str, backend: Backend, build: Callable[[bool], Built]) -> tuple[Built, str, str | None]:
@@ -74,8 +73,8 @@ def make_machine(graph: Graph, backend: Backend, tf32: bool, most_steps: int = 1
 
 
 class ArrayRunner:
-    def __init__(self, backend: Backend, step: Step, batch_size: int) -> None:
-        self._backend, self._step, self._batch_size = backend, step, batch_size
+    def __init__(self, backend: Backend, step: Step, batch_size: int, dtype: str) -> None:
+        self._backend, self._step, self._batch_size, self._dtype = backend, step, batch_size, dtype
         self._unflushed = 0
 
     def load(self, carry: Any) -> None:
@@ -86,10 +85,7 @@ class ArrayRunner:
 
     def run(self, rows: Array, numbers: Any) -> None:
         starts = range(0, rows.shape[0], self._batch_size)
-        # Python's numbers reach a device as arguments of its kernels, without a transfer.
-        columns = [
-            n.tolist() if isinstance(n, np.ndarray) else [n] * len(starts) for n in trees.leaves(numbers)
-        ]
+        columns = [self._by_step(number, len(starts)) for number in trees.leaves(numbers)]
         for index, start in enumerate(starts):
             batch = rows[start : min(start + self._batch_size, rows.shape[0])]
             now = trees.with_leaves(numbers, [column[index] for column in columns])
@@ -97,6 +93,15 @@ class ArrayRunner:
             self._unflushed += 1
             if self._unflushed == _STEPS_BETWEEN_FLUSHES:
                 self._flush()
+
+    def _by_step(self, number: Any, steps: int) -> list[Any]:
+        """Python's numbers reach a device as arguments of its kernels. Those of members take one transfer."""
+        if not isinstance(number, np.ndarray):
+            return [number] * steps
+        if number.ndim == 1:
+            return list(number.tolist())
+        placed = self._backend.put(number, self._dtype)
+        return [placed[step % len(number), ...] for step in range(steps)]
 
     def _flush(self) -> None:
         """Moments decay into subnormal numbers and stay there, which slows a CPU many times over."""
@@ -117,11 +122,13 @@ class ArrayRunner:
     def peek(self) -> Any:
         return self._carry
 
-    def read(self, *scalars: Any) -> list[float] | None:
+    def read(self, losses: Any, *counts: Any) -> tuple[list[float], bool]:
+        xp = self._backend.xp
         arrays = [x for x in trees.leaves(self._carry) if not isinstance(x, int | float)]
-        probe = sum(self._backend.xp.sum(x * 0) for x in arrays)  # NaN unless all is finite
-        numbers = [float(scalars[0] + probe), *map(float, scalars[1:])]  # counts are on the host already
-        return numbers if math.isfinite(numbers[0]) else None
+        probe = sum(xp.sum(x * 0) for x in arrays)  # NaN unless all is finite
+        together = xp.concat([xp.reshape(value, (-1,)) for value in (losses + xp.zeros_like(probe), probe)])
+        *numbers, probed = backends.to_host(together).tolist()
+        return [*numbers, *counts], probed == 0  # counts are on the host already
 
 
 class CompiledRunner:
@@ -139,7 +146,9 @@ class CompiledRunner:
                 return recorder.input(role, x.shape, x.dtype)
 
             def number(x: Any) -> Any:
-                return recorder.input(Role.SCALAR, (), "int32" if np.asarray(x).dtype.kind == "i" else dtype)
+                return recorder.input(
+                    Role.SCALAR, np.shape(x)[1:], "int32" if np.asarray(x).dtype.kind == "i" else dtype
+                )
 
             def table(x: Any) -> Any:
                 return recorder.input(Role.FIXED, (Free(), x.shape[1]), x.dtype)
@@ -181,5 +190,5 @@ class CompiledRunner:
     def peek(self) -> Any:
         return self._live
 
-    def read(self, *scalars: Any) -> list[float] | None:
-        return self._machine.read(scalars)
+    def read(self, losses: Any, *counts: Any) -> tuple[list[float], bool]:
+        return self._machine.read([losses, *counts])

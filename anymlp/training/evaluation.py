@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from .. import trees
+import numpy as np
+
+from .. import backends, trees
 from ..backends import Backend
 from ..data.examples import Examples
 from ..data.preparation import Preparation, scale_at
-from ..formulas.architecture import Parameters
+from ..formulas.architecture import Architecture, Parameters
 from ..formulas.objective import with_penalty
 from ..formulas.scaling import Scaling, fold
 from ..state import State
@@ -24,16 +26,32 @@ def user_parameters(state: State, backend: Backend) -> Parameters:
 
 def loss_and_gradient(
     model: Model, backend: Backend, state: State, examples: Examples, reduction: str, l2: float
-) -> tuple[float, Any]:
+) -> tuple[Any, Any]:
     parameters = user_parameters(state, backend)
     dtype = "float32" if parameters["weights"][0].dtype == backend.xp.float32 else "float64"
     model = model._replace(architecture=model.architecture._replace(dtype=dtype))
     data = Preparation(examples, Scaling(), model.architecture, model.loss, backend).dataset()
     rows = data.count
-    numbers = Numbers(1 / rows if reduction == "mean" else data.mean_weight)
+    numbers = Numbers(1 / rows)
     gradient_of = gradient_accumulator(model, data, parameters, numbers, False, rows)
     value, gradient = gradient_of(parameters, data.blocks(), numbers)
     value, gradient = with_penalty(
         backend.xp, model.groups, parameters, value, gradient, l2 * rows, numbers.factor
     )
-    return float(value) * numbers.factor, gradient
+    value = backends.to_host(value).astype(float) / rows
+    if reduction == "sum":
+        total = np.asarray(rows * data.mean_weight)
+        factor = backend.put(total[..., None, None], dtype)
+        value, gradient = value * total, trees.map_leaves(lambda array: array * factor, gradient)
+    return value if model.architecture.members else float(value), gradient
+
+
+def averaged(architecture: Architecture, backend: Backend, state: State) -> tuple[Architecture, Parameters]:
+    """The members that count in an average."""
+    if not state.diverged:
+        return architecture, state.parameters
+    kept = np.delete(np.arange(architecture.members or 1), state.diverged)
+    parameters = trees.map_leaves(
+        lambda array: backend.xp.take(array, backend.put(kept), axis=0), state.parameters
+    )
+    return architecture._replace(members=len(kept)), parameters

@@ -9,8 +9,11 @@ class History:
 
     loss: for each epoch, the loss of its batches as they were trained on, with the L2 penalty.
     validation_loss: the same after each epoch on the validation set, without penalty or dropout.
-    stop_reason: "epochs", "early_stopping", "time_limit" or "callback"; None while the fit runs.
-    best_epoch: with early stopping, the index of the epoch whose weights are kept.
+    member_loss, member_validation_loss: with members, a list for each epoch with each member's loss.
+        `loss` and `validation_loss` then hold the medians.
+    diverged: the members that failed, and that the average leaves out.
+    stop_reason: "epochs", "early_stopping", "converged", "time_limit" or "callback"; None during the fit.
+    best_epoch: with early stopping, the index of the epoch whose weights are kept, or one for each member.
     engine: "compiled" or "array".
     engine_reason: why `engine="auto"` took the array engine, if it did.
     seconds: the time so far, with checking the data and compiling.
@@ -18,8 +21,11 @@ class History:
 
     loss: list[float] = field(default_factory=list)
     validation_loss: list[float] = field(default_factory=list)
+    member_loss: list[list[float]] = field(default_factory=list)
+    member_validation_loss: list[list[float]] = field(default_factory=list)
+    diverged: list[int] = field(default_factory=list)
     stop_reason: str | None = None
-    best_epoch: int | None = None
+    best_epoch: int | list[int] | None = None
     engine: str = "array"
     engine_reason: str | None = None
     seconds: float = 0.0
@@ -35,3 +41,7 @@ class DivergenceError(FloatingPointError, ValueError):
     """The loss or the weights stopped being finite. `history` has the epochs before that."""
 
     history: History
+
+
+class DivergenceWarning(RuntimeWarning):
+    """Some members diverged. The others go on without them."""

@@ -3,10 +3,17 @@
 import math
 import time
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..data.dataset import Dataset
 from ..state import State
+from . import members
+from .checkpoints import Checkpoints, Standing
 from .descent import Descent
+from .drivers import Driver, Settled
 from .engines import choose
 from .history import DivergenceError, History
 from .options import Options
@@ -14,6 +21,9 @@ from .progress import Progress
 from .runners import Accumulator, loss_accumulator
 from .steps import Model
 from .stopping import EarlyStopping
+
+Losses = NDArray[np.float64]  # one for each member, or a single one
+_SUSPECT_GROWTH = 100  # of the loss: the last step may then have gone over the edge
 
 
 class Training:
@@ -23,29 +33,28 @@ class Training:
         self,
         model: Model,
         options: Options,
-        data: Dataset,
-        validation: Dataset | None,
-        state: State,
+        datasets: tuple[Dataset, Dataset | None],
+        standing: Standing,
         publish: Callable[[State], None],
-        started: float,
+        checkpoints: Checkpoints | None,
     ) -> None:
-        self._options, self._data, self._validation = options, data, validation
-        self._state, self._publish, self._started = state, publish, started
+        self._model, self._options, (self._data, self._validation) = model, options, datasets
+        self._publish, self._checkpoints, self._history = publish, checkpoints, standing.history
+        self._backend, self._members = self._data.backend, model.architecture.members
+        self._earlier_seconds, state, history = standing.history.seconds, standing.state, standing.history
 
-        def build(compiled: bool) -> tuple[Descent, Accumulator | None]:
-            scorer = (
-                None
-                if validation is None
-                else loss_accumulator(model, validation, state.parameters, compiled)
-            )
-            return Descent(model, options, data, state, compiled), scorer
+        def build(compiled: bool) -> tuple[Driver, Accumulator | None]:
+            held_out = self._validation
+            scorer = loss_accumulator(model, held_out, state.parameters, compiled) if held_out else None
+            return Descent(model, options, self._data, state, len(history.loss), compiled), scorer
 
-        (self._descent, self._scorer), engine, reason = choose(options.engine, data.backend, build)
-        self._history = History(engine=engine, engine_reason=reason)
-        self._progress = Progress(options.progress, options.epochs, self._history)
-        self._stopping = (
-            EarlyStopping(options.patience, options.min_improvement) if options.patience else None
+        (self._driver, self._scorer), history.engine, history.engine_reason = choose(
+            options.engine, self._backend, build
         )
+        self._state, self._stopping = self._driver.start, standing.stopping
+        if options.patience and not self._stopping:
+            self._stopping = EarlyStopping.start(self._members or 1, self._state)
+        self._progress = Progress(options.progress, options.epochs, history)
         self._cut_short = False
 
     def run(self) -> History:
@@ -53,91 +62,153 @@ class Training:
         try:
             while history.stop_reason is None:
                 before = self._state
-                history.loss.append(self._train_epoch())
-                self._review_epoch(before)
+                self._review_epoch(self._train_epoch(), before)
                 history.stop_reason = self._stop_reason()
+                if history.stop_reason and not self._members:
+                    self._check_last_step(before)
+                if self._checkpoints and not self._cut_short:
+                    self._checkpoints.offer(Standing(self._state, history, self._stopping), self._final)
+        except DivergenceError:
+            if self._stopping and not self._members:
+                self._adopt(self._stopping.restore(self._backend, self._state))
+            raise
         finally:
             self._progress.close()
-        if self._stopping:
-            self._adopt(self._stopping.restore(self._state))
+            if self._checkpoints:
+                self._checkpoints.flush()
+        self._adopt(self._final(self._state, self._stopping))
         return history
 
-    def _train_epoch(self) -> float:
-        total, rows, all_rows = 0.0, 0, self._data.count
-        epoch = self._descent.epoch()
+    def _final(self, state: State, stopping: EarlyStopping | None) -> State:
+        """What the network is left with if the fit ends here."""
+        state = stopping.restore(self._backend, state) if stopping else state
+        if self._members:
+            state = _with_diverged(state, members.run_away(self._model, self._data, state))
+        return state
+
+    def _train_epoch(self) -> Losses:
+        total: Any = 0.0
+        rows, epoch = 0, self._driver.epoch()
         try:
             for new_rows in epoch:
                 rows += new_rows
-                if rows == all_rows or self._is_out_of_time():
+                if rows == self._data.count or self._is_out_of_time():
                     break
-                self._progress.show(len(self._history.loss) + rows / all_rows)
-                if self._descent.is_far_ahead:
-                    total += self._settle()
+                self._progress.show(len(self._history.loss) + rows / self._data.count)
+                if self._driver.is_far_ahead:
+                    total = total + self._settle()
         except KeyboardInterrupt:  # keep the steps that have finished
-            state, loss = self._descent.settle()
-            if math.isfinite(loss) and state.steps > self._state.steps:
-                self._adopt(state)
+            settled = self._driver.settle()
+            if settled.is_finite and settled.state.steps > self._state.steps:
+                self._adopt(settled.state._replace(diverged=self._state.diverged))
             raise
         finally:
             epoch.close()
-        self._cut_short = rows < all_rows
+        self._cut_short = rows < self._data.count
         return self._reported(total + self._settle(), rows, self._data)
 
-    def _settle(self) -> float:
-        state, loss = self._descent.settle()
-        if not math.isfinite(loss):
-            scaling = self._state.scaling
-            advice = (
-                "check the data's scaling"
-                if scaling and scaling.inputs
-                else "use standardize=True for scaling"
-            )
-            error = DivergenceError(
-                f"training diverged in epoch {len(self._history.loss) + 1}: the loss or the weights became "
-                f"NaN or infinite at the rate {self._descent.last_rate:g}. Lower the rate, or {advice}. "
-                "The network keeps its last finite weights."
-            )
-            error.history = self._history
-            raise error
+    def _settle(self) -> Losses:
+        settled = self._driver.settle()
+        state = settled.state._replace(diverged=self._state.diverged)
+        if state.diverged or not settled.is_finite:
+            state = self._without_failures(settled._replace(state=state))
         self._adopt(state)
-        return loss
+        return settled.losses
+
+    def _without_failures(self, settled: Settled) -> State:
+        """Members that have failed stay at their last finite weights. If all have, the fit has."""
+        failed = members.not_finite(self._backend, settled.state) | ~np.isfinite(settled.losses)
+        failed[list(self._state.diverged)] = True
+        counts = failed & ~self._has_stopped()  # a member that has stopped will get its best weights back
+        if counts.all():
+            raise self._divergence(len(self._history.loss) + 1)
+        state = members.select(self._backend, failed, self._state, settled.state)
+        self._driver.go_on_from(state)
+        return _with_diverged(state, counts)
+
+    def _check_last_step(self, before: State) -> None:
+        losses = self._history.loss
+        if losses[-1] > _SUSPECT_GROWTH * abs(min(losses)):
+            scorer = loss_accumulator(self._model, self._data, self._state.parameters, False)
+            if not np.isfinite(scorer.on_host(self._state.parameters, self._data.blocks())).all():
+                self._history.stop_reason = None
+                self._adopt(before)
+                raise self._divergence(len(losses))
+
+    def _divergence(self, epoch: int) -> DivergenceError:
+        scaling, rate = self._state.scaling, self._driver.last_rate
+        advice = (
+            "check the data's scaling" if scaling and scaling.inputs else "use standardize=True for scaling"
+        )
+        cause = (
+            f". Please {advice}" if rate is None else f" at the rate {rate:g}. Lower the rate, or {advice}"
+        )
+        error = DivergenceError(
+            f"training diverged in epoch {epoch}: the loss or the weights became NaN or infinite{cause}. "
+            "The network keeps its last finite weights, but a new network is the better start."
+        )
+        error.history = self._history
+        return error
 
     def _adopt(self, state: State) -> None:
-        self._state = state
+        self._state, self._history.diverged = state, list(state.diverged)
         self._publish(state)
 
-    def _reported(self, total: float, rows: int, data: Dataset) -> float:
+    def _reported(self, total: Losses, rows: int, data: Dataset) -> Losses:
         mean = total / rows
         return mean if self._options.reduction == "mean" else mean * data.count * data.mean_weight
 
-    def _review_epoch(self, before: State) -> None:
-        history = self._history
-        # A full batch's loss is measured before its step, so it belongs to the state before.
-        watched, state = history.loss[-1], before if self._descent.steps_per_epoch == 1 else self._state
+    def _review_epoch(self, losses: Losses, before: State) -> None:
+        history, options = self._history, self._options
+        self._note(losses, history.loss, history.member_loss)
+        state = before if self._driver.loss_precedes_step else self._state
         if self._scorer and self._validation:
-            total = float(self._scorer(self._state.parameters, self._validation.blocks()))
-            total = math.inf if math.isnan(total) else total
-            watched, state = self._reported(total, self._validation.count, self._validation), self._state
-            history.validation_loss.append(watched)
-        if self._stopping:
-            self._stopping.observe(watched, len(history.loss) - 1, state)
-            history.best_epoch = self._stopping.best_epoch
-        history.seconds = time.monotonic() - self._started
+            total = self._scorer.on_host(self._state.parameters, self._validation.blocks())
+            losses = self._reported(
+                np.where(np.isnan(total), math.inf, total), self._validation.count, self._validation
+            )
+            self._note(losses, history.validation_loss, history.member_validation_loss)
+            state = self._state
+        if self._stopping and options.patience:
+            self._stopping = self._stopping.observe(
+                self._backend, losses, len(history.loss) - 1, state, options.patience, options.min_improvement
+            )
+            best = self._stopping.best_epoch.tolist()
+            history.best_epoch = best if self._members else best[0]
+        history.seconds = self._earlier_seconds + time.monotonic() - options.started
         self._progress.show(len(history.loss))
+
+    def _note(self, losses: Losses, means: list[float], rows: list[list[float]]) -> None:
+        if self._members:
+            rows.append(losses.tolist())
+            counted = np.delete(losses, self._state.diverged)
+            losses = np.median(counted, keepdims=True)  # one runaway member would swamp a mean
+        means.append(losses.item())
+
+    def _has_stopped(self) -> members.Flags:
+        if self._stopping is None or self._options.patience is None:
+            return np.zeros(self._members or 1, bool)
+        return self._stopping.stale_epochs >= self._options.patience
 
     def _stop_reason(self) -> str | None:
         options = self._options
         if options.callback and _is_true(options.callback(self._history)):
             return "callback"
-        if self._stopping and self._stopping.exhausted:
+        if self._driver.converged:
+            return "converged"
+        if self._stopping and self._has_stopped().all():
             return "early_stopping"
         if len(self._history.loss) >= options.epochs and not self._cut_short:
             return "epochs"
-        return "time_limit" if self._is_out_of_time() else None
+        return "time_limit" if self._cut_short or self._is_out_of_time() else None
 
     def _is_out_of_time(self) -> bool:
         limit = self._options.time_limit
-        return limit is not None and time.monotonic() - self._started >= limit
+        return limit is not None and time.monotonic() - self._options.started >= limit
+
+
+def _with_diverged(state: State, flags: members.Flags) -> State:
+    return state._replace(diverged=tuple(sorted({*state.diverged, *np.flatnonzero(flags).tolist()})))
 
 
 def _is_true(answer: object) -> bool:

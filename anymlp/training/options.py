@@ -1,26 +1,32 @@
 """The settings of one fit, checked."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import os
+import time
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 from .. import arguments
+from ..files.container import PathLike
+from ..formulas.architecture import Architecture
 from ..solvers.base import GradientSolver
 from .engines import ENGINES
 from .history import History
+from .members import check_count
 
 REDUCTIONS = ("mean", "sum")
 
 
 @dataclass
 class Options:
+    architecture: InitVar[Architecture]
     solver: GradientSolver
     epochs: int
     batch_size: int | None
     shuffle: bool
     reduction: str
-    l2: float
-    dropout: tuple[float, ...]
+    l2: Any  # a float, or a tuple with one for each member
+    dropout: Any  # becomes a tuple with a share for each hidden layer
     rescale: bool
     patience: int | None
     min_improvement: float
@@ -28,15 +34,19 @@ class Options:
     callback: Callable[[History], Any] | None
     progress: bool | None
     engine: str
+    checkpoint: PathLike | None
+    started: float = field(default_factory=time.monotonic)
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, architecture: Architecture) -> None:
         if not isinstance(self.solver, GradientSolver):
             raise TypeError(f"solver must be a solver such as anymlp.Adam(1e-3), not {self.solver!r}")
-        self.solver.check()
+        self.check_solver(architecture.members)
         self.epochs = arguments.whole("epochs", self.epochs)
         self.shuffle = arguments.flag("shuffle", self.shuffle)
         self.rescale = arguments.flag("rescale", self.rescale)
-        self.l2 = arguments.real("l2", self.l2, at_least=0)
+        self.l2 = arguments.each(self.l2, lambda value: arguments.real("l2", value, at_least=0))
+        check_count("l2", self.l2, architecture.members)
+        self.dropout = _dropout_rates(self.dropout, len(architecture.activations))
         self.min_improvement = arguments.real("min_improvement", self.min_improvement, at_least=0)
         arguments.choice("reduction", self.reduction, REDUCTIONS)
         arguments.choice("engine", self.engine, ENGINES)
@@ -50,11 +60,19 @@ class Options:
             arguments.function("callback", self.callback)
         if self.progress is not None:
             self.progress = arguments.flag("progress", self.progress)
+        if self.checkpoint is not None and not isinstance(self.checkpoint, str | os.PathLike):
+            raise TypeError(f"checkpoint must be a path, not {self.checkpoint!r}")
+
+    def check_solver(self, members: int | None) -> None:
+        self.solver.check()
+        for name, value in vars(self.solver).items():
+            check_count(name, value, members)
 
 
-def dropout_rates(dropout: float | Sequence[float], hidden_layers: int) -> tuple[float, ...]:
-    rates = dropout if isinstance(dropout, list | tuple) else [dropout] * max(1, hidden_layers)
-    checked = tuple(arguments.real("dropout", rate, at_least=0, below=1) for rate in rates)
-    if isinstance(dropout, list | tuple) and len(checked) != hidden_layers:
-        raise ValueError(f"dropout has {len(checked)} entries for {hidden_layers} hidden layers")
-    return checked[:hidden_layers]
+def _dropout_rates(dropout: Any, hidden_layers: int) -> tuple[float, ...]:
+    rates = arguments.each(dropout, lambda rate: arguments.real("dropout", rate, at_least=0, below=1))
+    if not isinstance(rates, tuple):
+        return (rates,) * hidden_layers
+    if len(rates) != hidden_layers:
+        raise ValueError(f"dropout has {len(rates)} entries for {hidden_layers} hidden layers")
+    return rates

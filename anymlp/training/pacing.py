@@ -19,18 +19,18 @@ def _budget(backend: Backend) -> tuple[int, int]:
 
 
 def _row_work(architecture: Architecture) -> int:
-    return 6 * architecture.parameter_count + _UNIT_WORK * sum(architecture.sizes[1:])
+    return 6 * architecture.parameter_count + _UNIT_WORK * architecture.unit_count
 
 
 def rows_at_once(architecture: Architecture, backend: Backend) -> int:
     """The most rows to push through the network together. A larger batch is taken in pieces."""
     work, activations = _budget(backend)
-    return max(_FEWEST_ROWS, min(2 * work // _row_work(architecture), activations // sum(architecture.sizes)))
+    return max(_FEWEST_ROWS, min(2 * work // _row_work(architecture), activations // architecture.unit_count))
 
 
 def rows_in_a_pass(architecture: Architecture, backend: Backend) -> int:
     """The rows in a step of a compiled forward pass. One program then serves data of any length."""
-    enough = 2048 if backend.on_host else max(_FEWEST_ROWS, min(2**16, 2**25 // sum(architecture.sizes)))
+    enough = 2048 if backend.on_host else max(_FEWEST_ROWS, min(2**16, 2**25 // architecture.unit_count))
     return min(enough, rows_at_once(architecture, backend))
 
 

@@ -1,6 +1,6 @@
-"""Prediction, a block of rows at a time, on either engine."""
+"""Functions of each input row, a block of rows at a time, on either engine."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,16 +8,34 @@ import numpy as np
 from .. import trees
 from ..backends import Array, Backend, Namespace
 from ..compiler.graph import Free, Graph, Role
+from ..compiler.machine import Machine
 from ..compiler.namespace import make_graph
 from ..compiler.record import Recorder
 from ..data.preparation import require_scalable, scale_at
 from ..data.source import Source
-from ..formulas.architecture import Architecture
-from ..formulas.propagation import outputs
-from ..formulas.scaling import Scale, Scaling, exact_dtype, to_scaled, to_user
+from ..formulas.architecture import Architecture, Parameters
+from ..formulas.propagation import input_slopes, member_outputs, outputs
+from ..formulas.scaling import Scale, Scaling, exact_dtype, slopes_to_user, to_scaled, to_user
 from ..state import State
 from . import engines
+from .evaluation import averaged
 from .pacing import rows_at_once, rows_in_a_pass
+
+
+def _rows_first(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
+    return xp.permute_dims(member_outputs(xp, architecture, parameters, x), (1, 0, 2))
+
+
+def _values_to_user(xp: Namespace, values: Array, scaling: Scaling, dtype: Any) -> Array:
+    return to_user(xp, values, scaling.targets, dtype)
+
+
+# For each question, its formula in scaled units and the way back to the user's.
+_QUESTIONS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
+    "outputs": (outputs, _values_to_user),
+    "members": (_rows_first, _values_to_user),
+    "jacobian": (input_slopes, slopes_to_user),
+}
 
 
 def _checked_inputs(xp: Namespace, x: Array, scale: Scale | None, dtype: Any) -> tuple[Array, Array]:
@@ -28,15 +46,21 @@ def _checked_inputs(xp: Namespace, x: Array, scale: Scale | None, dtype: Any) ->
 
 
 class Predictor:
-    """Predicts with one state. Any number of threads may call it at once."""
+    """Answers one question about one state. Any number of threads may call it at once."""
 
-    def __init__(self, architecture: Architecture, backend: Backend, state: State) -> None:
-        self._architecture, self._backend, self.state = architecture, backend, state
-        self._scaling = state.scaling or Scaling()
-        self._block_rows = rows_at_once(architecture, backend)
-        self._step_rows = rows_in_a_pass(architecture, backend)
-        self._result_dtype = exact_dtype(architecture.dtype, self._scaling.targets)
-        self._idle_machines: dict[tuple[int, str], list[Any]] = {}
+    def __init__(self, question: str, architecture: Architecture, backend: Backend, state: State) -> None:
+        self._backend, self.state, self._scaling = backend, state, state.scaling or Scaling()
+        self._formula, self._to_user = _QUESTIONS[question]
+        self._architecture, self._parameters = architecture, state.parameters
+        if question != "members":
+            self._architecture, self._parameters = averaged(architecture, backend, state)
+        passes = architecture.sizes[-1] if question == "jacobian" else 1
+        self._block_rows = max(1, rows_at_once(architecture, backend) // passes)
+        self._step_rows = max(1, rows_in_a_pass(architecture, backend) // passes)
+        self._result_dtype = exact_dtype(
+            architecture.dtype, None if question == "jacobian" else self._scaling.targets
+        )
+        self._idle_machines: dict[tuple[int, str], list[Machine]] = {}
 
     def __call__(self, x: Source, engine: str) -> Array:
         blocks, _, _ = engines.choose(engine, self._backend, lambda compiled: self._blocks(x, compiled))
@@ -62,27 +86,28 @@ class Predictor:
 
     def _array_blocks(self, x: Source) -> Iterator[Array]:
         site, backend, dtype = x.site, self._backend, self._architecture.dtype
-        inputs, targets = (scale_at(site, scale) for scale in self._scaling)
+        scaling = Scaling(*(scale_at(site, scale) for scale in self._scaling))
         for _, block in x.blocks(self._block_rows):
             with np.errstate(all="ignore"):
-                scaled, probe = _checked_inputs(site.xp, block, inputs, site.dtype(dtype))
+                scaled, probe = _checked_inputs(site.xp, block, scaling.inputs, site.dtype(dtype))
                 if float(probe) != 0:
                     require_scalable(x, self._scaling.inputs, dtype)
-                result = outputs(backend.xp, self._architecture, self.state.parameters, backend.put(scaled))
-                result = to_user(site.xp, site.copy(result), targets, site.dtype(self._dtype_at(site)))
+                result = self._formula(backend.xp, self._architecture, self._parameters, backend.put(scaled))
+                result = self._to_user(site.xp, site.copy(result), scaling, site.dtype(self._dtype_at(site)))
             yield result
 
-    def _compiled_blocks(self, x: Source, machine: Any, idle: list[Any]) -> Iterator[Array]:
+    def _compiled_blocks(self, x: Source, machine: Machine, idle: list[Machine]) -> Iterator[Array]:
+        on_cpu = self._backend.is_numpy
         for place, block in x.blocks(self._block_rows):
-            (result,) = machine.run([block if self._backend.is_numpy else self._backend.put(block)])
+            (result,) = machine.run([block if on_cpu else self._backend.put(block)])
             if float(machine.peek(0)) != 0:
                 require_scalable(x, self._scaling.inputs, self._architecture.dtype)
             if place.stop == x.rows:
                 idle.append(machine)
-            yield result if self._backend.is_numpy else x.site.put(result)
+            yield result if on_cpu else x.site.put(result)
 
-    def _make_machine(self, step_rows: int, input_dtype: str) -> Any:
-        architecture, fixed = self._architecture, (self.state.parameters, self._scaling)
+    def _make_machine(self, step_rows: int, input_dtype: str) -> Machine:
+        architecture, fixed = self._architecture, (self._parameters, self._scaling)
 
         def graph(xp: Namespace, recorder: Recorder) -> Graph:
             parameters, scaling = trees.map_leaves(
@@ -91,10 +116,8 @@ class Predictor:
             x = recorder.input(Role.STREAM, (Free(step_rows), architecture.sizes[0]), input_dtype)
             probes = recorder.input(Role.CARRIED, (), architecture.dtype)
             scaled, probe = _checked_inputs(xp, x, scaling.inputs, architecture.dtype)
-            result = outputs(xp, architecture, parameters, scaled)
-            return recorder.graph(
-                [probes + probe], [to_user(xp, result, scaling.targets, self._result_dtype)]
-            )
+            result = self._formula(xp, architecture, parameters, scaled)
+            return recorder.graph([probes + probe], [self._to_user(xp, result, scaling, self._result_dtype)])
 
         machine = engines.make_machine(make_graph(graph), self._backend, architecture.tf32)
         machine.bind([self._backend.put(array) for array in trees.leaves(fixed)])

@@ -3,7 +3,10 @@
 import contextlib
 from typing import Any
 
-from .. import trees
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import backends, trees
 from ..backends import Backend
 from ..data.dataset import Blocks, Dataset
 from ..formulas.architecture import Parameters
@@ -17,7 +20,7 @@ def make_runner(
 ) -> Runner:
     if compiled:
         return CompiledRunner(backend, step, batch_size, model.architecture, example)
-    return ArrayRunner(backend, step, batch_size)
+    return ArrayRunner(backend, step, batch_size, model.architecture.dtype)
 
 
 class Accumulator:
@@ -52,6 +55,10 @@ class Accumulator:
                 for start in range(0, order.shape[0], self._burst):
                     self.runner.run(order[start : min(start + self._burst, order.shape[0])], numbers)
         return self.runner.peek()
+
+    def on_host(self, parameters: Parameters, blocks: Blocks) -> NDArray[np.float64]:
+        """A sum of losses, with an entry for each member."""
+        return np.array(backends.to_host(self(parameters, blocks)), np.float64, ndmin=1)
 
 
 def gradient_accumulator(

@@ -55,10 +55,13 @@ class Model(NamedTuple):
 
     def no_loss(self, backend: Backend) -> Any:
         """What a sum of E starts from."""
-        return 0.0
+        members = self.architecture.members
+        return backend.put(np.zeros(members, self.architecture.dtype)) if members else 0.0
 
     def gather(self, xp: Namespace, tables: Tables, rows: Array) -> Batch:
         batch = trees.map_leaves(lambda table: xp.take(table, rows, axis=0), tables.columns)
+        if batch.weights is not None and batch.weights.shape[-1] > 1:  # a column for each member
+            batch = batch._replace(weights=batch.weights.mT[..., None])
         return batch._replace(
             x=to_scaled(xp, batch.x, tables.input_scale, getattr(xp, self.architecture.dtype))
         )
@@ -69,7 +72,7 @@ class Model(NamedTuple):
         batch, masks = self.gather(xp, tables, rows), []
         if numbers.dropout:
             ids = rows[:, None] if tables.ids is None else xp.take(tables.ids, rows, axis=0)
-            masks = dropout_masks(xp, numbers.dropout, ids, self.architecture.sizes[1:-1], batch.x.dtype)
+            masks = dropout_masks(xp, numbers.dropout, ids, self.architecture)
         arguments = (parameters, batch, tables.loss_units, numbers.factor, masks)
         return Sums(*batch_loss_and_gradient(xp, self.architecture, self.loss, *arguments))
 

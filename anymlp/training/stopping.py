@@ -1,36 +1,51 @@
-"""Early stopping."""
+"""Early stopping. Each array has an entry for each member, or a single entry."""
 
-import math
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends import Backend
 from ..state import State
+from .members import select
 
 
-@dataclass
-class EarlyStopping:
+class EarlyStopping(NamedTuple):
     """Remembers the best epoch, and counts the epochs since the last clear improvement."""
 
-    patience: int
-    min_improvement: float
-    best_loss: float = math.inf
-    best_epoch: int | None = None
-    best_state: State | None = None
-    mark: float = math.inf  # the loss at the last clear improvement: many small gains add up to one
-    stale_epochs: int = 0
+    best_loss: NDArray[np.float64]
+    best_epoch: NDArray[np.int64]
+    mark: NDArray[np.float64]  # the loss at the last clear improvement: many small gains add up to one
+    stale_epochs: NDArray[np.int64]
+    best_state: State
 
-    def observe(self, loss: float, epoch: int, state: State) -> None:
-        if loss < self.best_loss:
-            self.best_loss, self.best_epoch, self.best_state = loss, epoch, state
-        if loss < self.mark - self.min_improvement:
-            self.mark, self.stale_epochs = loss, 0
-        else:
-            self.stale_epochs += 1
+    @classmethod
+    def start(cls, count: int, state: State) -> "EarlyStopping":
+        return cls(
+            np.full(count, np.inf),
+            np.full(count, -1),
+            np.full(count, np.inf),
+            np.zeros(count, np.int64),
+            state,
+        )
 
-    @property
-    def exhausted(self) -> bool:
-        return self.stale_epochs >= self.patience
+    def observe(
+        self, backend: Backend, losses: Any, epoch: int, state: State, patience: int, min_improvement: float
+    ) -> "EarlyStopping":
+        """A member whose patience has run out is no longer watched."""
+        watched = self.stale_epochs < patience
+        better, clearly = (
+            watched & (losses < self.best_loss),
+            watched & (losses < self.mark - min_improvement),
+        )
+        return EarlyStopping(
+            np.where(better, losses, self.best_loss),
+            np.where(better, epoch, self.best_epoch),
+            np.where(clearly, losses, self.mark),
+            np.where(clearly, 0, self.stale_epochs + 1),
+            select(backend, better, state, self.best_state),
+        )
 
-    def restore(self, state: State) -> State:
+    def restore(self, backend: Backend, state: State) -> State:
         """The best weights with their moments. The random streams go on from where they are."""
-        best = self.best_state or state
-        return state._replace(parameters=best.parameters, solver=best.solver)
+        return select(backend, self.best_epoch >= 0, self.best_state, state)

@@ -71,10 +71,12 @@ def test_a_file_sorted_by_class_trains_as_well_as_a_shuffled_one(small_windows, 
 
     def loss(X_held, **options):
         net = anymlp.MLP([4, 16, 8], output="softmax", seed=0)
-        net.fit(X_held, labels, solver=anymlp.Adam(0.01), batch_size=32, epochs=2, **options)
+        net.fit(
+            X_held, labels, solver=anymlp.Adam(anymlp.CosineDecay(0.02)), batch_size=32, epochs=2, **options
+        )
         return net.loss_and_gradient(X, labels)[0]
 
-    assert loss(store(X)) < 1.05 * loss(X) < loss(X, shuffle=False) / 1.3
+    assert loss(store(X)) < 1.02 * loss(X) < loss(X, shuffle=False) / 1.2
 
 
 def test_a_large_file_is_never_whole_in_memory(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
 from anymlp.backends import to_host
+from anymlp.formulas.architecture import describe
 from anymlp.formulas.dropout import dropout_masks, dropout_numbers, scramble
 from tests.support import parameters
 
@@ -21,7 +22,8 @@ def test_the_hash_is_murmurs_finaliser(backend):
 
 def test_masks_drop_their_share_independently():
     rows = np.arange(4000, dtype=np.int32)[:, None]
-    first, second, third = dropout_masks(np, dropout_numbers(7, [0.25, 0, 0.25]), rows, [50] * 3, np.float64)
+    form = describe([1, 50, 50, 50, 1], "relu", "identity", "float64", None)
+    first, second, third = dropout_masks(np, dropout_numbers(7, [0.25, 0, 0.25]), rows, form)
     assert second is None
     assert_array_equal(np.unique(first), [0, 4 / 3])
     assert first.mean() == pytest.approx(1, abs=0.01)

@@ -100,3 +100,23 @@ def test_a_loss_of_the_difference_trains_like_a_built_in_one_even_if_it_works_in
         history = setup.fit(net, linear[0], 100 * linear[1], loss=loss, epochs=2)
         results.append([*history.loss, *parameters(net)])
     assert_allclose(*results)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "output", "members"),
+    [
+        ([3, 1], "identity", None),
+        ([3, 5, 4, 2], "identity", None),
+        ([3, 5, 3], "softmax", 2),
+        ([3, 5, 1], "exp", None),
+    ],
+)
+def test_the_jacobian_is_the_derivative_of_predict_in_the_users_units(setup, linear, sizes, output, members):
+    units = np.array([1, 1e3, 1e-3])
+    X, y = linear[0] * units + 5, np.eye(3)[linear[2]][:, : sizes[-1]] * (1 if output == "softmax" else 40)
+    net = setup.net(sizes, activation="silu", output=output, members=members)
+    setup.fit(net, X, y, epochs=1)
+    steps = np.diag(1e-5 * units)
+    expected = np.stack([net.predict(X + step) - net.predict(X - step) for step in steps], axis=-1) / 2e-5
+    for rows in (slice(None), slice(1)):
+        assert_allclose(net.jacobian(X[rows], engine=setup.engine) * units, expected[rows], atol=1e-7)

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import pickle
 import signal
@@ -205,3 +206,21 @@ def test_the_bar_shows_only_when_wanted(linear, capsys, monkeypatch):
     assert bar(progress=False) == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: False)
     assert bar() == ""
+
+
+def test_divergence_in_the_last_step_is_seen_too(fast_setup, linear):
+    X, y, _ = linear
+    for epochs in range(2, 8):
+        net = fast_setup.net([3, 16, 1], dtype="float32")
+        with contextlib.suppress(anymlp.DivergenceError):
+            fast_setup.fit(net, X, y, solver=anymlp.SGD(5.0), epochs=epochs)
+            assert np.isfinite(fast_setup.predict(net, X)).all()
+
+
+def test_divergence_under_early_stopping_leaves_the_best_weights(fast_setup, linear):
+    net = fast_setup.net([3, 16, 1], dtype="float32")
+    start = fast_setup.net([3, 16, 1], dtype="float32")
+    fast_setup.fit(start, *linear[:2], solver=anymlp.SGD(0), epochs=1)
+    with pytest.raises(anymlp.DivergenceError):
+        fast_setup.fit(net, *linear[:2], solver=anymlp.SGD(5.0), patience=50)
+    assert_array_equal(parameters(net), parameters(start))

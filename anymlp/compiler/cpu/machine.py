@@ -32,7 +32,9 @@ class CpuMachine(Machine):
         super().__init__(np, plan, spans, end + source.threads * source.scratch_bytes, most_steps)
         self._slots = {buffer: slot for slot, buffer in enumerate(source.buffers)}
         self._lookups = [[read.buffer for read in k.reads] for k in plan.kernels if isinstance(k, Gather)]
-        self._scalars = [self._memory[spans[b]].view(b.dtype) for b in plan.inputs[Role.SCALAR]]
+        self._scalars = [
+            self._memory[spans[b]].view(b.dtype).reshape(-1, *b.shape) for b in plan.inputs[Role.SCALAR]
+        ]
         base = self._memory.ctypes.data
         self._table = np.zeros(len(source.buffers), np.uint64)
         for buffer, span in spans.items():
@@ -44,8 +46,9 @@ class CpuMachine(Machine):
         start = -memory.ctypes.data % CACHE_LINE
         return memory[start : start + nbytes]
 
-    def read(self, scalars: Sequence[Any]) -> list[float] | None:
-        return [*map(float, scalars)] if all(np.isfinite(floats).all() for floats in self._floats) else None
+    def read(self, arrays: Sequence[Any]) -> tuple[list[float], bool]:
+        numbers = [number for array in arrays for number in array.ravel().tolist()]
+        return numbers, all(np.isfinite(floats).all() for floats in self._floats)
 
     def _attach(self, bound: dict[Buffer, NDArray[Any]]) -> None:
         for buffer, array in bound.items():

@@ -39,14 +39,14 @@ class CudaMachine(Machine):
             if buffer in self._spans:
                 self._view(self._memory, buffer)[...] = array
 
-    def read(self, scalars: Sequence[Array]) -> list[float] | None:
+    def read(self, arrays: Sequence[Array]) -> tuple[list[float], bool]:
         xp = self._xp
         checks = [xp.isfinite(floats).all() for floats in self._floats]
-        values = [self._view(self._memory, self._program.bad_index), *checks, *scalars]
-        bad_index, *numbers = xp.stack([value.astype(np.float64) for value in values]).tolist()
+        values = [self._view(self._memory, self._program.bad_index), *checks, *arrays]
+        bad_index, *numbers = xp.concatenate([value.astype(np.float64).ravel() for value in values]).tolist()
         if bad_index:
             raise IndexError("an index lay outside its table")
-        return numbers[len(checks) :] if all(numbers[: len(checks)]) else None
+        return numbers[len(checks) :], all(numbers[: len(checks)])
 
     def _execute(self, arrays: dict[Buffer, Array], rows: int, scalars: Sequence[Any]) -> None:
         program, (full, rest) = self._program, divmod(rows, self._step_rows)

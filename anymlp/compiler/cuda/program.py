@@ -38,7 +38,9 @@ class Program:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan = with_plain_operands(plan)
         scalars = plan.inputs[Role.SCALAR]
-        self.record = np.dtype([(f"n{i}", buffer.dtype) for i, buffer in enumerate(scalars)], align=True)
+        self.record = np.dtype(
+            [(f"n{i}", buffer.dtype, buffer.shape) for i, buffer in enumerate(scalars)], align=True
+        )
         tables = [b for b in plan.inputs[Role.FIXED] if b.shape and isinstance(b.shape[0], Free)]
         self.external = [*tables, *plan.flowing]
         self.header_bytes = 8 * (1 + 2 * len(self.external))

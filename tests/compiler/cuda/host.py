@@ -99,7 +99,7 @@ CUPY = SimpleNamespace(
     empty=lambda shape, dtype: np.full(shape, 255 if dtype == np.uint8 else np.nan, dtype),  # NaN either way
     asarray=_asarray,
     isfinite=np.isfinite,
-    stack=np.stack,
+    concatenate=np.concatenate,
     RawKernel=RawKernel,
     cuda=SimpleNamespace(Stream=Stream, get_current_stream=lambda: _current[-1]),
 )

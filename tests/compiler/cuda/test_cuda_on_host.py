@@ -28,6 +28,7 @@ CASES = {  # sizes, the network's options, rows, the fit's options
     "labels": ([7, 33, 5], {"output": "softmax"}, 45, {"batch_size": 19, "dropout": 0.3}),
     "wide": ([70, 130, 67, 2], {"activation": "gelu"}, 23, {"batch_size": 9, "l2": 0.1}),
     "many steps": ([1, 3, 1], {"standardize": False}, 71, {"batch_size": 2, "loss": "huber"}),
+    "members": ([3, 5, 2], {"members": 3}, 21, {"batch_size": 8, "dropout": 0.2, "l2": [0, 0.1, 0.2]}),
     "one row": ([2, 1], {"output": "exp"}, 1, {"solver": anymlp.SGD(0.1, momentum=0.9, nesterov=True)}),
     "float32": (
         [3, *range(1, 10), 4],
@@ -51,6 +52,7 @@ def test_cuda_trains_to_the_array_engines_weights(device, case):
         net = anymlp.MLP(sizes, **{"dtype": "float64", "seed": 0} | form)
         history = net.fit(X, y, engine=engine, **options)
         predicted = [net.predict(piece, engine=engine).ravel() for piece in (X, X[:1], X[-3:])]
+        predicted.append(net.jacobian(X[:5], engine=engine).ravel())
         results.append(np.concatenate([parameters(net), history.loss, history.validation_loss, *predicted]))
     assert_allclose(*results, atol=1e-5 if case == "float32" else 1e-10)
 
@@ -103,7 +105,7 @@ def test_cuda_reports_an_index_outside_its_table(host_device, index):
     machine = host_device.make_machine(recorder.graph([], [take(*inputs)]))
     machine.bind([np.eye(2)])
     assert_array_equal(machine.run([np.int32([1, 0, 1])])[0], np.eye(2)[[1, 0, 1]])
-    assert machine.read([]) == []
+    assert machine.read([]) == ([], True)
     machine.run([np.int32([index])])
     with pytest.raises(IndexError):
         machine.read([])

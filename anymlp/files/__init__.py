@@ -1,0 +1,1 @@
+"""Networks on disk: the saved format, which docs/files.md describes, and the ONNX export."""

@@ -1,0 +1,137 @@
+"""A safetensors file with a version and a checksum, written atomically."""
+
+import contextlib
+import glob
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+FORMAT, VERSION = "anymlp", 1
+PathLike = str | os.PathLike[str]
+# What reading a wrong value in place of a right one can raise.
+_MISREADINGS = (LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
+
+class Contents(NamedTuple):
+    content: dict[str, Any]  # JSON
+    tensors: dict[str, NDArray[Any]]
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: str, *, finite: bool = True) -> NDArray[Any]:
+        found = self.tensors[name]
+        if found.shape != shape or found.dtype != dtype:
+            raise ValueError(
+                f"it claims that {name} is {dtype} {shape}, but holds {found.dtype} {found.shape}"
+            )
+        if finite and not np.isfinite(found).all():
+            raise ValueError(f"{name} is not finite")
+        return found
+
+
+def digest(text: str, arrays: Iterable[tuple[str, NDArray[Any]]]) -> str:
+    total = hashlib.sha256(text.encode())
+    for name, array in arrays:
+        total.update(f"\n{name} {array.dtype.name} {list(array.shape)}\n".encode())
+        total.update(
+            np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
+        )
+    return total.hexdigest()
+
+
+def _checksum(text: str, tensors: dict[str, NDArray[Any]]) -> str:
+    return digest(text, ((name, tensors[name]) for name in sorted(tensors)))
+
+
+def write(path: PathLike, contents: Contents) -> None:
+    import safetensors.numpy
+
+    text = json.dumps(contents.content, allow_nan=False)
+    tensors = {name: np.asarray(array, order="C") for name, array in contents.tensors.items()}
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "content": text,
+        "sha256": _checksum(text, tensors),
+    }
+    replace_file(path, safetensors.numpy.save(tensors, metadata))
+
+
+def _temporary(path: Path, token: str) -> Path:
+    return path.with_name(f".{path.name[:100]}.{token}.tmp")
+
+
+def replace_file(path: PathLike, data: bytes) -> None:
+    """Whatever happens, the path holds either its earlier file or all of the new one."""
+    path = Path(path).resolve()  # a link stays a link
+    require_writable(path)
+    temporary = _temporary(path, secrets.token_hex(8))
+    try:
+        with temporary.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, temporary)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def require_writable(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if path.exists() and not path.is_file():
+        raise OSError(f"cannot write {path}: it is a folder or a device")
+    if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+        raise PermissionError(f"cannot write {path}: it or its folder is read-only")
+
+
+def remove_leftovers(path: Path) -> None:
+    """What killed saves have left. Only for a path that no other process writes to."""
+    path = path.resolve()
+    before, _, after = _temporary(path, "\n").name.rpartition("\n")
+    for leftover in path.parent.glob(glob.escape(before) + "[0-9a-f]" * 16 + after):
+        leftover.unlink(missing_ok=True)
+
+
+def require_known_version(version: Any) -> None:
+    if not str(version).isdecimal() or int(version) < 1:
+        raise ValueError(f"its format version {version!r} is no version")
+    if int(version) > VERSION:
+        raise ValueError(
+            f"it has the newer format {version}, and this release reads up to {VERSION}: upgrade anymlp"
+        )
+
+
+@contextlib.contextmanager
+def reading(path: PathLike) -> Iterator[Contents]:
+    """The verified contents. What goes wrong in making sense of them is a ValueError that names the file."""
+    import safetensors
+
+    try:
+        if Path(path).exists() and not Path(path).is_file():
+            raise ValueError("it is a folder or a device")
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise ValueError("it is a safetensors file that anymlp did not write")
+            require_known_version(metadata["version"])
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        if _checksum(metadata["content"], tensors) != metadata["sha256"]:
+            raise ValueError("its checksum does not match, so it has been altered or damaged")
+        yield Contents(json.loads(metadata["content"]), tensors)
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"cannot load {path}: it is cut short, damaged or no safetensors file ({error})"
+        ) from error
+    except ValueError as error:
+        raise ValueError(f"cannot load {path}: {error}") from error
+    except _MISREADINGS as error:
+        raise ValueError(f"cannot load {path}: its description is malformed ({error!r})") from error

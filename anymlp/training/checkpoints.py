@@ -1,0 +1,177 @@
+"""Saves a fit as it goes, and takes it up again. A checkpoint is a model file with a section for the run."""
+
+import copy
+import dataclasses
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import arguments
+from ..backends import Backend
+from ..files import container
+from ..files.container import Contents
+from ..files.networks import describe_architecture, is_alike, network_contents, read_state, state_parts
+from ..solvers.base import GradientSolver
+from ..state import State
+from . import identity
+from .datasets import Given
+from .history import History
+from .options import Options
+from .steps import Model
+from .stopping import EarlyStopping
+
+_SHORTEST_PAUSE = 1.0  # seconds between saves
+_PAUSE_PER_SAVE = 30  # times the last save's duration, so that saving takes about 3% of the time
+_CURVES = ("loss", "validation_loss", "member_loss", "member_validation_loss")
+_WATCH = {"best_loss": "float64", "best_epoch": "int64", "mark": "float64", "stale_epochs": "int64"}
+
+
+class Standing(NamedTuple):
+    """All that a fit has reached at the end of an epoch."""
+
+    state: State
+    history: History
+    stopping: EarlyStopping | None
+
+
+Finish = Callable[[State, EarlyStopping | None], State]
+
+
+class Checkpoints:
+    def __init__(self, model: Model, backend: Backend, state: State, given: Given, options: Options) -> None:
+        self._path = Path(options.checkpoint or "")
+        self._architecture, self._backend, self._options = model.architecture, backend, options
+        self._last_run = state.run
+        self._identity: dict[str, Any] = {
+            "settings": identity.settings_identity(model, backend, options, given),
+            "data": identity.data_identity(given),
+            "start": identity.start_identity(state),
+        }
+        self.run = container.digest(json.dumps(self._identity), ())
+        self._pending: Callable[[], None] | None = None
+        self._due = 0.0
+
+    def resume(self) -> Standing | None:
+        """Where this fit stood, if it has run before. Its history has a stop reason if nothing remains."""
+        if not self._path.exists():
+            container.require_writable(self._path)
+            return None
+        with container.reading(self._path) as contents:
+            difference = self._difference(contents)
+            standing = None if difference else self._standing(contents)
+        if standing is None:
+            raise ValueError(
+                f"{self._path} {difference}, so this fit can neither go on from it nor overwrite it: "
+                "use another path, or delete the file"
+            )
+        container.remove_leftovers(self._path)
+        return standing
+
+    def _difference(self, contents: Contents) -> str | None:
+        network, run = contents.content["network"], contents.content.get("run")
+        if run is None:
+            return "is a saved model and no checkpoint"
+        for name, value in describe_architecture(self._architecture, self._backend).items():
+            if not is_alike(value, network[name]):
+                return f"is the checkpoint of another architecture, which differs in its {name}"
+        if run["data"] != self._identity["data"]:
+            return "is the checkpoint of a fit to other data"
+        # A network that this run has trained may call again, and its solver then has a callback's changes.
+        goes_on = self._last_run is not None and self._last_run == network["state"]["run"]
+        for name, value in self._identity["settings"].items():
+            if not is_alike(value, run["settings"][name]) and not (goes_on and value == run["solver"]):
+                return f"is the checkpoint of a fit with other settings: {name} was {run['settings'][name]}"
+        done = contents.tensors["run.loss"].size
+        if self._sampled_rates(done) != run["rates"]:
+            return "is the checkpoint of a fit with other settings: its rate was another function"
+        if self._options.epochs < done:
+            return f"is the checkpoint of a fit with other settings: it has run {done} epochs already"
+        if not goes_on and run["start"] != self._identity["start"]:
+            return (
+                "is the checkpoint of a fit from another start: another seed, other weights or other scaling"
+            )
+        return None
+
+    def _sampled_rates(self, epochs: int) -> list[float]:
+        """The values of a user's rate function at a few steps that the fit has surely taken."""
+        rate = getattr(self._options.solver, "rate", None)
+        steps = sorted({0, epochs // 2, epochs - 1})
+        return [
+            float(f(step))
+            for f in (rate if isinstance(rate, tuple) else [rate])
+            if callable(f)
+            for step in steps
+        ]
+
+    def _standing(self, contents: Contents) -> Standing:
+        run, members = contents.content["run"], self._architecture.members
+        final = read_state(contents, contents.content["network"]["state"], "", self._architecture)
+        history = History(**run["history"])
+        history.seconds = arguments.real("seconds", history.seconds)
+        for name in _CURVES:
+            setattr(history, name, contents.tensors[f"run.{name}"].tolist())
+        history.diverged = list(final.diverged)
+        self.run, self._identity = final.run or "", {name: run[name] for name in self._identity}
+        if history.stop_reason in ("epochs", "time_limit", None):
+            history.stop_reason = "epochs" if len(history.loss) == self._options.epochs else None
+        if history.stop_reason:
+            return Standing(final.moved(self._backend.put), history, None)
+        latest = (
+            read_state(contents, run["latest"], "latest.", self._architecture) if run["latest"] else final
+        )
+        latest, stopping = latest.moved(self._backend.put), None
+        if self._options.patience:
+            watch: list[Any] = [
+                contents.tensor(f"run.{name}", (members or 1,), dtype, finite=False)
+                for name, dtype in _WATCH.items()
+            ]
+            stopping = EarlyStopping._make([*watch, final.moved(self._backend.put)])
+        self._restore_solver(run["solver"])
+        return Standing(latest, history, stopping)
+
+    def _restore_solver(self, saved: dict[str, Any]) -> None:
+        """A callback may have changed the solver's numbers, and is not called again for past epochs."""
+        solver = self._options.solver
+        if isinstance(solver, GradientSolver):
+            for name, value in saved.items():
+                if value != identity.plain(getattr(solver, name, value)) and isinstance(
+                    value, int | float | list
+                ):
+                    setattr(solver, name, value)
+            solver.check()
+
+    def offer(self, standing: Standing, finish: Finish) -> None:
+        """Called after each whole epoch. It saves if that is due, and otherwise leaves it to `flush`."""
+        history, epochs = copy.copy(standing.history), len(standing.history.loss)
+        solver = identity.plain(self._options.solver)
+        self._pending = lambda: self._save(standing._replace(history=history), epochs, solver, finish)
+        if time.monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        save, self._pending = self._pending, None
+        if save:
+            started = time.monotonic()
+            save()
+            now = time.monotonic()
+            self._due = now + max(_SHORTEST_PAUSE, _PAUSE_PER_SAVE * (now - started))
+
+    def _save(self, standing: Standing, epochs: int, solver: Any, finish: Finish) -> None:
+        state, history, stopping = standing
+        final = finish(state, stopping)
+        content, tensors = network_contents(self._architecture, self._backend, final)
+        latest, latest_tensors = (None, {}) if final is state else state_parts(state, "latest.")
+        tensors |= latest_tensors | {
+            f"run.{name}": np.array(getattr(history, name)[:epochs], float) for name in _CURVES
+        }
+        if stopping:
+            tensors |= {f"run.{name}": getattr(stopping, name) for name in _WATCH}
+        reported = {
+            f.name: getattr(history, f.name) for f in dataclasses.fields(history) if f.name not in _CURVES
+        }
+        run = {"history": reported, "latest": latest, "solver": solver, "rates": self._sampled_rates(epochs)}
+        container.write(self._path, Contents(content | {"run": self._identity | run}, tensors))
