@@ -269,6 +269,14 @@ def of(array: Any) -> Backend:
     return Backend(_NAMES.get(xp.__name__, xp.__name__), xp, compat.device(array))
 
 
+def triangular_factor(xp: Namespace, matrix: Array) -> Array:
+    """The R of a QR decomposition. The standard has no way to leave out Q, which doubles the time."""
+    name = _NAMES.get(xp.__name__)
+    if name in ("numpy", "cupy"):
+        return importlib.import_module(name).linalg.qr(matrix, mode="r")
+    return xp.linalg.qr(matrix).R
+
+
 def plain(array: Array) -> Array:
     """A foreign array, without what would track its gradient, and in a dtype that the standard has."""
     if compat.is_torch_array(array):

@@ -13,6 +13,7 @@ from . import arguments, backends
 from .backends import Array, Backend, Namespace
 from .data.examples import check_examples, open_inputs
 from .data.randomness import Stream, random_stream
+from .data.source import open_source
 from .data.weights import read_weights
 from .files import container
 from .files.container import Contents, PathLike
@@ -24,8 +25,9 @@ from .formulas.losses import Loss, find_loss
 from .formulas.scaling import Scaling, exact_dtype
 from .solvers.adam import Adam
 from .solvers.base import GradientSolver
+from .solvers.search import SearchSolver
 from .state import State
-from .training import evaluation, fitting
+from .training import chaining, evaluation, fitting
 from .training.history import History
 from .training.options import REDUCTIONS, Options
 from .training.prediction import Predictor
@@ -65,7 +67,7 @@ class MLP:
         place = backends.find(backend, device)
         architecture = describe(sizes, activation, output, place.float_name(dtype), members)
         scaling = None if arguments.flag("standardize", standardize) else Scaling()
-        _require_memory(architecture, place, "hold", copies=3)  # the values are drawn in float64
+        require_memory(architecture, place, "hold", copies=3)  # the values are drawn in float64
         by_chance, seed = ("seed", "parameters") if seed is None else (), _seed(seed)
         parameters = initial_parameters(architecture, functools.partial(random_stream, seed, Stream.START))
         self._set_up(
@@ -92,15 +94,18 @@ class MLP:
         *,
         activation: Activations = "relu",
         output: str | Activation = "identity",
+        standardize: bool = False,
         seed: int | None = None,
     ) -> Self:
         """A network with copies of these weights, each (outputs, inputs), and biases, each (outputs,).
 
         It takes the arrays' namespace, device and dtype, and does no scaling. Arrays with one more axis
-        in front make members.
+        in front make members. With `standardize`, they are a start in scaled units: the first fit learns a
+        scaling around them.
         """
         parameters, sizes, backend, dtype = read_weights(weights, biases)
-        state = State(parameters, _seed(seed), Scaling(), by_chance=("seed",) if seed is None else ())
+        scaling = None if arguments.flag("standardize", standardize) else Scaling()
+        state = State(parameters, _seed(seed), scaling, by_chance=("seed",) if seed is None else ())
         first = parameters["weights"][0]
         architecture = describe(sizes, activation, output, dtype, first.shape[0] if first.ndim == 3 else None)
         return cls._assemble(architecture, backend, state)
@@ -140,6 +145,15 @@ class MLP:
         return self._architecture.sizes
 
     @property
+    def activations(self) -> tuple[str, ...]:
+        """The name of each hidden layer's."""
+        return tuple(activation.name for activation in self._architecture.activations)
+
+    @property
+    def output(self) -> str:
+        return self._architecture.output.name
+
+    @property
     def dtype(self) -> str:
         return self._architecture.dtype
 
@@ -172,6 +186,18 @@ class MLP:
         with self._computing():
             return self._public(evaluation.user_parameters(self._state, self._backend), self._backend)[1]
 
+    def set_weights(self, weights: Sequence[Array], biases: Sequence[Array]) -> None:
+        """Take copies of these, shaped like `weights` and `biases`. The scaling stays; the moments do not."""
+        given, sizes, _, _ = read_weights(weights, biases)
+        members = given["weights"][0].shape[:-2]
+        if (tuple(sizes), tuple(members)) != (self.sizes, self._architecture.leading_shape):
+            found = f"{members[0]} members of " if members else ""
+            raise ValueError(f"these weights make {found}the sizes {sizes}, but the network is {self!r}")
+        with self._computing():
+            state = self._state._replace(scaling=self._state.scaling or Scaling(), solver=None, diverged=())
+            parameters = evaluation.scaled_parameters(given, state, self._backend, self.dtype)
+        self._publish(state._replace(parameters=parameters, run=None, by_chance=()))
+
     def _public(self, parameters: Parameters, place: Backend) -> tuple[list[Array], list[Array]]:
         dtype = exact_dtype(self.dtype, *self._state.scaling or ()) if place.has_float64 else "float32"
         return (
@@ -185,7 +211,7 @@ class MLP:
         y: Any,
         *,
         loss: str | Loss | None = None,
-        solver: GradientSolver | None = None,
+        solver: GradientSolver | SearchSolver | None = None,
         epochs: int = 100,
         batch_size: int | None = 128,
         shuffle: bool = True,
@@ -208,7 +234,8 @@ class MLP:
         A second fit goes on from the weights, the scaling, the random stream and the solver's moments.
 
         loss: a name or a `Loss`; by default the output's own.
-        solver: by default `Adam(1e-3)`.
+        solver: by default `Adam(1e-3)`. For `LBFGS` and `LevenbergMarquardt`, an epoch is one iteration over
+            all rows, whatever the batch size.
         batch_size: None for all rows in each step.
         reduction: whether a step descends the "mean" of its rows' losses or their "sum".
         sample_weight: a number for each row, or for each row and member.
@@ -227,7 +254,7 @@ class MLP:
         """
         model = Model(self._architecture, find_loss(loss, self._architecture.output))
         options = Options(
-            self._architecture,
+            model,
             solver=Adam() if solver is None else solver,
             epochs=epochs,
             batch_size=batch_size,
@@ -245,7 +272,7 @@ class MLP:
             checkpoint=checkpoint,
         )
         # The state, the engine's copy of it, and the next state.
-        _require_memory(
+        require_memory(
             self._architecture, self._backend, "train", copies=3 * (1 + options.solver.moment_count)
         )
         with self._fit_locks.setdefault(os.getpid(), threading.RLock()), self._computing():
@@ -258,6 +285,10 @@ class MLP:
     def predict(self, X: Any, *, engine: str = "auto") -> Array:
         """The output layer's activations, (rows, outputs), in the kind of array that came in."""
         return self._answer("outputs", X, engine)
+
+    def logits(self, X: Any, *, engine: str = "auto") -> Array:
+        """The last layer's z, before the output function, (rows, outputs). Members' are averaged."""
+        return self._answer("logits", X, engine)
 
     def predict_members(self, X: Any, *, engine: str = "auto") -> Array:
         """Each member's outputs, (members, rows, outputs)."""
@@ -305,6 +336,20 @@ class MLP:
             )
             return value, *self._public(gradient, examples.x.origin)
 
+    def backward(self, X: Any, output_gradient: Any, *, solver: GradientSolver | None = None) -> Array:
+        """dE/dX, (rows, inputs), from dE/d`predict(X)`. It lets one network feed another, or any formula.
+
+        With a solver, the network also takes one step down the gradient of E.
+        """
+        state, backend = self._state, self._backend
+        with self._computing():
+            x = open_inputs(X, self._architecture, backend, state.columns)
+            errors = open_source("output_gradient", output_gradient, backend)
+            by_inputs, gradient = chaining.pass_back(self._architecture, backend, state, x, errors)
+            if solver is not None:
+                self._publish(chaining.descend(backend, state, gradient, solver))
+        return by_inputs
+
     def save(self, path: PathLike, *, solver_state: bool = True) -> None:
         """Write one safetensors file, atomically. Without the solver's state it is about a third the size."""
         state = (
@@ -331,11 +376,11 @@ class MLP:
             yield
 
     def __repr__(self) -> str:
-        names = [activation.name for activation in self._architecture.activations]
+        names = list(self.activations)
         activation = f"activation={names[0] if len(set(names)) == 1 else names!r}, " if names else ""
         members = f"members={self.members}, " if self.members else ""
         return (
-            f"MLP({list(self.sizes)}, {activation}output={self._architecture.output.name!r}, {members}"
+            f"MLP({list(self.sizes)}, {activation}output={self.output!r}, {members}"
             f"backend={self.backend!r}, dtype={self.dtype!r})"
         )
 
@@ -390,13 +435,19 @@ def from_contents(contents: Contents, backend: Backend, activations: Iterable[Ac
     return MLP._assemble(architecture, backend, state.moved(backend.put))
 
 
+def with_scaling(network: MLP, scaling: Scaling) -> MLP:
+    """A network that was fitted to scaled data, as one that takes and gives the user's units."""
+    state = network._state._replace(scaling=scaling, solver=None)
+    return MLP._assemble(network._architecture, network._backend, state)
+
+
 def _seed(seed: int | None) -> int:
     if seed is None:
         return int(np.random.default_rng().integers(2**63))
     return arguments.whole("seed", seed, at_least=0)
 
 
-def _require_memory(architecture: Architecture, backend: Backend, purpose: str, copies: int) -> None:
+def require_memory(architecture: Architecture, backend: Backend, purpose: str, copies: int) -> None:
     needed = architecture.parameter_count * np.dtype(architecture.dtype).itemsize * copies
     available = min(backend.memory(), backends.host_memory())
     if needed > available:

@@ -1,6 +1,8 @@
-"""What is not a warm training step: compiling, a whole process, one row, and many rows."""
+"""What is not a warm training step: compiling, a whole process, one row, many rows, checkpoints."""
 
+import cProfile
 import sys
+import tempfile
 import time
 import timeit
 import tracemalloc
@@ -61,6 +63,19 @@ def many_rows(rows: int) -> list[object]:
     return [f"{rows:,}", *times, beside]
 
 
+def with_checkpoint(name: str) -> list[object]:
+    """The time in the same fit that goes to hashing the data and to saving."""
+    from anymlp.training.checkpoints import Checkpoints
+
+    contender = CONTENDERS["anymlp"](WORKLOADS[name], Setting())
+    profile = cProfile.Profile()
+    with tempfile.TemporaryDirectory() as folder:
+        history = profile.runcall(contender.fit, epochs=10**6, time_limit=20, checkpoint=f"{folder}/run")
+    parts = [method.__code__ for method in (Checkpoints.__init__, Checkpoints.flush)]
+    seconds = sum(entry.totaltime for entry in profile.getstats() if entry.code in parts)
+    return [name, 100 * seconds / history.seconds]
+
+
 def main() -> None:
     print(hardware())
     rows = [[name, float(child("latency.py", "first_fit", name))] for name in WORKLOADS]
@@ -71,6 +86,7 @@ def main() -> None:
     print_table("Microseconds to predict one row", header, [[n, *one_row(w)] for n, w in WORKLOADS.items()])
     header = ["Rows", "Seconds for 3 epochs", "Seconds to predict", "MB beside the result"]
     print_table("20-100-1 on more rows", header, map(many_rows, [10**5, 10**6, 10**7]))
+    print_table("A 20 s fit with a checkpoint", ["Workload", "% for it"], map(with_checkpoint, WORKLOADS))
 
 
 if __name__ == "__main__":

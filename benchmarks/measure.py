@@ -26,7 +26,7 @@ def measure(name: str, workload: Workload, setting: Setting) -> dict[str, float 
     layers = contender.layers()
     return {
         "step_us": step * 1e6,
-        "first_step_s": first - statistics.median(later) + step,
+        "first_step_s": max(0.0, first - statistics.median(later)) + step,
         "loss": layers and workload.loss(layers),
         "peak_mb": contender.peak_gpu_bytes() / 1e6 if setting.gpu else None,
     }

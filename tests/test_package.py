@@ -5,6 +5,8 @@ from tests.support import ROOT, run_python
 # Each part may import only those after it.
 LAYERS = [
     "__init__",
+    "sklearn",
+    "approximation",
     "network",
     "training",
     "files",

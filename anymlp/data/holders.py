@@ -66,8 +66,8 @@ def open_holder(name: str, data: Any) -> tuple[Any, tuple[int, ...]]:
     if hasattr(data, "mask") and np.ma.is_masked(data):
         place = tuple(np.argwhere(data.mask)[0].tolist())
         raise ValueError(f"{name} has a masked entry at {place}: fill it or drop its row")
-    if hasattr(data, "columns"):
-        data = _plain_frame(name, data)
+    if hasattr(data, "columns") and "category" in require_no_times(name, data):
+        data = data.astype(object)  # or else a missing category would become a number
     try:
         array = np.asarray(data)
     except ValueError as error:
@@ -75,10 +75,10 @@ def open_holder(name: str, data: Any) -> tuple[Any, tuple[int, ...]]:
     return array, array.shape
 
 
-def _plain_frame(name: str, frame: Any) -> Any:
-    """Frames convert in silence what has no plain number: a date in its own ticks, a missing category."""
+def require_no_times(name: str, frame: Any) -> list[str]:
+    """A frame would turn a date into its own ticks in silence. Returns the columns' types."""
     kinds = [str(kind) for kind in (frame.dtypes if hasattr(frame, "dtypes") else frame.schema.types)]
     for label, kind in zip(column_names(frame) or range(len(kinds)), kinds, strict=True):
         if _TIMES.match(kind):
             raise TypeError(f"column {label!r} of {name} holds {kind}: turn it into numbers first")
-    return frame.astype(object) if "category" in kinds else frame
+    return kinds

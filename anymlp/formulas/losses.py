@@ -123,11 +123,16 @@ LOSSES: dict[str, Callable[[], Loss]] = {
 }
 
 
-def find_loss(loss: str | Loss | None, output: Output) -> Loss:
-    if not isinstance(loss, str | Loss | None):
+def loss_with_output(loss: str | Loss) -> tuple[Loss, str]:
+    """A loss, and the output that goes with it."""
+    if not isinstance(loss, str | Loss):
         raise TypeError(f"loss must be a name or an anymlp.Loss, not {loss!r}")
-    if not isinstance(loss, Loss):
-        loss = LOSSES[arguments.choice("loss", output.default_loss if loss is None else loss, LOSSES)]()
+    found = loss if isinstance(loss, Loss) else LOSSES[arguments.choice("loss", loss, LOSSES)]()
+    return found, found.output if isinstance(found, Likelihood) else "identity"
+
+
+def find_loss(loss: str | Loss | None, output: Output) -> Loss:
+    loss, _ = loss_with_output(output.default_loss if loss is None else loss)
     if isinstance(loss, Likelihood) and loss.output != output.kind:
         raise ValueError(f"the loss {loss.name!r} needs output={loss.output!r}, not {output.name!r}")
     return loss

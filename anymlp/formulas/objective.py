@@ -23,7 +23,8 @@ def is_zero(number: Any) -> bool:
     return isinstance(number, float) and number == 0
 
 
-def _targets(xp: Namespace, y: Array, z: Array) -> Array:
+def targets_like(xp: Namespace, y: Array, z: Array) -> Array:
+    """Labels become one-hot rows."""
     if y.dtype == z.dtype:
         return y
     return xp.astype(y == xp.arange(z.shape[-1], dtype=y.dtype, device=device(y)), z.dtype)
@@ -46,7 +47,9 @@ def batch_loss(
     """E. With `units`, the loss compares outputs and targets in the user's units."""
     z = forward(xp, architecture, parameters, batch.x)[-1].z
     z = to_user(xp, z, units, z.dtype)
-    return _total(xp, row_losses(xp, architecture.output, loss, z, _targets(xp, batch.y, z)), batch.weights)
+    return _total(
+        xp, row_losses(xp, architecture.output, loss, z, targets_like(xp, batch.y, z)), batch.weights
+    )
 
 
 def batch_loss_and_gradient(
@@ -62,7 +65,7 @@ def batch_loss_and_gradient(
     """E, and the gradient of `factor * E`."""
     layers = forward(xp, architecture, parameters, batch.x, masks)
     z = to_user(xp, layers[-1].z, units, batch.x.dtype)
-    y = _targets(xp, batch.y, z)
+    y = targets_like(xp, batch.y, z)
     error = output_error(xp, architecture.output, loss, z, y) * factor
     error = error if units is None else error * units.deviation
     error = error if batch.weights is None else error * batch.weights

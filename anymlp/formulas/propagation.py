@@ -40,6 +40,11 @@ def member_outputs(xp: Namespace, architecture: Architecture, parameters: Parame
     return architecture.output.value(xp, forward(xp, architecture, parameters, x)[-1].z)
 
 
+def logits(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
+    z = forward(xp, architecture, parameters, x)[-1].z
+    return xp.mean(z, axis=0) if architecture.members else z
+
+
 def outputs(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
     """The members' average, if there are members."""
     each = member_outputs(xp, architecture, parameters, x)

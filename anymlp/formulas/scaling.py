@@ -60,3 +60,8 @@ def fold(parameters: Parameters, scaling: Scaling) -> Parameters:
         weights[-1] = weights[-1] * scaling.targets.deviation
         biases[-1] = biases[-1] * scaling.targets.deviation + scaling.targets.mean
     return {"weights": tuple(weights), "biases": tuple(biases)}
+
+
+def inverted(scaling: Scaling) -> Scaling:
+    """The scaling with which `fold` leads from the user's units to the scaled ones."""
+    return Scaling(*(s and Scale(-s.mean / s.deviation, 1 / s.deviation) for s in scaling))

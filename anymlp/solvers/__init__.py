@@ -1,1 +1,1 @@
-"""Ways to go from a gradient to new parameters, one to a file, and schedules for their rates."""
+"""Ways to find better parameters, one to a file, and schedules for their rates."""

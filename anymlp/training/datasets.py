@@ -119,5 +119,11 @@ def _with_scaling(
         *others, last = parameters["weights"]
         varies = backend.put(targets.deviation > 0, model.architecture.dtype)
         parameters = parameters | {"weights": (*others, last * varies)}
+    if model.architecture.output.kind == "exp" and not state.summaries:
+        # An exp output cannot be scaled, but it can start at the targets' mean.
+        *others, last = parameters["biases"]
+        mean = (summarise(examples.y, weights_at) or inputs).mean
+        shift = backend.put(np.log(np.where(mean > 0, mean, 1.0)), model.architecture.dtype)
+        parameters = parameters | {"biases": (*others, last + shift)}
     scaling = Scaling(input_scale(inputs), targets and target_scale(targets))
     return state._replace(parameters=parameters, scaling=scaling, summaries=Summaries(inputs, targets))

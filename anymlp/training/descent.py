@@ -11,13 +11,14 @@ import numpy as np
 from ..data.dataset import Blocks, Cursor, Dataset
 from ..data.randomness import Shuffler, Stream, random_stream
 from ..formulas.dropout import dropout_numbers, scramble
+from ..solvers.base import GradientSolver
 from ..solvers.schedules import Steps, rates_at
 from ..state import SolverState, State
 from .drivers import Settled
 from .engines import MOST_STEPS
 from .members import for_members
 from .options import Options
-from .pacing import rows_at_once, steps_at_once
+from .pacing import room_for, rows_at_once, steps_at_once
 from .runners import Accumulator, gradient_accumulator, make_runner
 from .steps import Learning, Model, Numbers, Sums
 
@@ -25,13 +26,20 @@ from .steps import Learning, Model, Numbers, Sums
 class Descent:
     """Steps run ahead on the engine. `settle` reads them back; until then the network has its old state."""
 
-    converged = False
+    stop_reason = None
 
     def __init__(
-        self, model: Model, options: Options, data: Dataset, state: State, epochs_done: int, compiled: bool
+        self,
+        model: Model,
+        solver: GradientSolver,
+        options: Options,
+        data: Dataset,
+        state: State,
+        epochs_done: int,
+        compiled: bool,
     ) -> None:
         self._options, self._data, self._members = options, data, model.architecture.members
-        solver, backend = options.solver, data.backend
+        self._rule, backend = solver, data.backend
         self._batch_size = min(options.batch_size or data.count, data.count)
         self._steps_per_epoch = math.ceil(data.count / self._batch_size)
         self.loss_precedes_step = self._steps_per_epoch == 1
@@ -54,8 +62,9 @@ class Descent:
         numbers = self._numbers(np.zeros(1, np.int64), float(self._batch_size), 0.0)
         example: tuple[Any, ...]
         self._accumulate: Accumulator | None = None
-        if self._batch_size <= rows_at_once(model.architecture, backend):
-            rows, example = self._batch_size, (carry, None, data.example, numbers)
+        if self._batch_size <= (most_rows := rows_at_once(model.architecture, backend)):
+            rows = min(options.batch_size or most_rows, room_for(data.count), most_rows)
+            example = (carry, None, data.example, numbers)
         else:
             self._accumulate = gradient_accumulator(
                 model, data, state.parameters, numbers.for_gradient(), compiled, self._batch_size
@@ -121,7 +130,7 @@ class Descent:
         sizes = np.array([self._batch_size] * full + [rest], float) if rest else float(self._batch_size)
         steps = np.arange(self._steps, self._steps + full + bool(rest))
         self._steps += len(steps)
-        return self._numbers(steps, sizes, self._options.solver.rate)
+        return self._numbers(steps, sizes, self._rule.rate)
 
     def _numbers(self, steps: Steps, sizes: Any, rate: Any) -> Numbers:
         options, members = self._options, self._members
@@ -129,7 +138,7 @@ class Descent:
         def rates_of(rate: Any) -> Any:
             return rates_at(rate, self._first_step + steps, options.epochs * self._steps_per_epoch)
 
-        counts, l2, decay = self._solver.steps + steps + 1, options.l2, options.solver.weight_decay
+        counts, l2, decay = self._solver.steps + steps + 1, options.l2, self._rule.weight_decay
         mean_weight = self._data.mean_weight
         penalty: Any
         if members:
@@ -146,4 +155,4 @@ class Descent:
             keys = scramble((self.start.steps + steps).astype(np.int32) ^ self._dropout_key)
             dropout = dropout_numbers(keys, options.dropout)
         factor = 1 / sizes if options.reduction == "mean" else mean_weight
-        return Numbers(factor, dropout, penalty, options.solver.numbers(rates, counts) | {"decay": decay})
+        return Numbers(factor, dropout, penalty, self._rule.numbers(rates, counts) | {"decay": decay})

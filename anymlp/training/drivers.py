@@ -18,8 +18,11 @@ class Settled(NamedTuple):
 class Driver(Protocol):
     start: State  # with the solver's own state in it
     loss_precedes_step: bool  # an epoch's loss then belongs to the state before it
-    converged: bool
     last_rate: float | None
+
+    @property
+    def stop_reason(self) -> str | None:
+        """The solver's own reason to end the fit."""
 
     def epoch(self) -> Generator[int, None, None]:
         """Train on each row once. It pauses often, and gives the number of rows since the last pause."""

@@ -10,7 +10,7 @@ from ..data.examples import Examples
 from ..data.preparation import Preparation, scale_at
 from ..formulas.architecture import Architecture, Parameters
 from ..formulas.objective import with_penalty
-from ..formulas.scaling import Scaling, fold
+from ..formulas.scaling import Scaling, fold, inverted
 from ..state import State
 from .runners import gradient_accumulator
 from .steps import Model, Numbers
@@ -20,8 +20,20 @@ def user_parameters(state: State, backend: Backend) -> Parameters:
     """With scaling they come in the widest dtype, because large offsets cancel in them."""
     if state.scaling is None or state.scaling.inputs is None:
         return state.parameters
-    wide = trees.map_leaves(lambda array: backend.put(array, backend.widest_float), state.parameters)
-    return fold(wide, Scaling(*(scale_at(backend, scale) for scale in state.scaling)))
+    return _folded(state.parameters, state.scaling, backend)
+
+
+def scaled_parameters(given: Parameters, state: State, backend: Backend, dtype: str) -> Parameters:
+    """The way back from `user_parameters`."""
+    wide = _folded(given, inverted(state.scaling or Scaling()), backends.host())
+    if not all((abs(array) <= np.finfo(dtype).max).all() for array in trees.leaves(wide)):
+        raise ValueError(f"these weights overflow {dtype}")
+    return trees.map_leaves(lambda array: backend.put(array, dtype), wide)
+
+
+def _folded(parameters: Parameters, scaling: Scaling, backend: Backend) -> Parameters:
+    wide = trees.map_leaves(lambda array: backend.put(array, backend.widest_float), parameters)
+    return fold(wide, Scaling(*(scale_at(backend, scale) for scale in scaling)))
 
 
 def loss_and_gradient(

@@ -12,8 +12,10 @@ class History:
     member_loss, member_validation_loss: with members, a list for each epoch with each member's loss.
         `loss` and `validation_loss` then hold the medians.
     diverged: the members that failed, and that the average leaves out.
-    stop_reason: "epochs", "early_stopping", "converged", "time_limit" or "callback"; None during the fit.
+    stop_reason: "epochs", "early_stopping", "converged", "max_evaluations", "time_limit" or "callback".
+        It is None during the fit.
     best_epoch: with early stopping, the index of the epoch whose weights are kept, or one for each member.
+    l2: the penalty that the evidence rule has chosen, if it was used.
     engine: "compiled" or "array".
     engine_reason: why `engine="auto"` took the array engine, if it did.
     seconds: the time so far, with checking the data and compiling.
@@ -26,6 +28,7 @@ class History:
     diverged: list[int] = field(default_factory=list)
     stop_reason: str | None = None
     best_epoch: int | list[int] | None = None
+    l2: float | None = None
     engine: str = "array"
     engine_reason: str | None = None
     seconds: float = 0.0

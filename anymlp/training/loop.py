@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.dataset import Dataset
+from ..solvers.search import SearchSolver
 from ..state import State
 from . import members
 from .checkpoints import Checkpoints, Standing
@@ -19,6 +20,7 @@ from .history import DivergenceError, History
 from .options import Options
 from .progress import Progress
 from .runners import Accumulator, loss_accumulator
+from .search import Search
 from .steps import Model
 from .stopping import EarlyStopping
 
@@ -46,7 +48,10 @@ class Training:
         def build(compiled: bool) -> tuple[Driver, Accumulator | None]:
             held_out = self._validation
             scorer = loss_accumulator(model, held_out, state.parameters, compiled) if held_out else None
-            return Descent(model, options, self._data, state, len(history.loss), compiled), scorer
+            solver, start = options.solver, (self._data, state, len(history.loss), compiled)
+            if isinstance(solver, SearchSolver):
+                return Search(model, solver, options.l2, *start), scorer
+            return Descent(model, solver, options, *start), scorer
 
         (self._driver, self._scorer), history.engine, history.engine_reason = choose(
             options.engine, self._backend, build
@@ -152,6 +157,7 @@ class Training:
 
     def _adopt(self, state: State) -> None:
         self._state, self._history.diverged = state, list(state.diverged)
+        self._history.l2 = state.solver.numbers.get("l2") if state.solver else None
         self._publish(state)
 
     def _reported(self, total: Losses, rows: int, data: Dataset) -> Losses:
@@ -194,8 +200,8 @@ class Training:
         options = self._options
         if options.callback and _is_true(options.callback(self._history)):
             return "callback"
-        if self._driver.converged:
-            return "converged"
+        if self._driver.stop_reason:
+            return self._driver.stop_reason
         if self._stopping and self._has_stopped().all():
             return "early_stopping"
         if len(self._history.loss) >= options.epochs and not self._cut_short:

@@ -8,19 +8,20 @@ from typing import Any
 
 from .. import arguments
 from ..files.container import PathLike
-from ..formulas.architecture import Architecture
 from ..solvers.base import GradientSolver
+from ..solvers.search import SearchSolver
 from .engines import ENGINES
 from .history import History
 from .members import check_count
+from .steps import Model
 
 REDUCTIONS = ("mean", "sum")
 
 
 @dataclass
 class Options:
-    architecture: InitVar[Architecture]
-    solver: GradientSolver
+    model: InitVar[Model]
+    solver: GradientSolver | SearchSolver
     epochs: int
     batch_size: int | None
     shuffle: bool
@@ -37,8 +38,9 @@ class Options:
     checkpoint: PathLike | None
     started: float = field(default_factory=time.monotonic)
 
-    def __post_init__(self, architecture: Architecture) -> None:
-        if not isinstance(self.solver, GradientSolver):
+    def __post_init__(self, model: Model) -> None:
+        architecture = model.architecture
+        if not isinstance(self.solver, GradientSolver | SearchSolver):
             raise TypeError(f"solver must be a solver such as anymlp.Adam(1e-3), not {self.solver!r}")
         self.check_solver(architecture.members)
         self.epochs = arguments.whole("epochs", self.epochs)
@@ -62,6 +64,10 @@ class Options:
             self.progress = arguments.flag("progress", self.progress)
         if self.checkpoint is not None and not isinstance(self.checkpoint, str | os.PathLike):
             raise TypeError(f"checkpoint must be a path, not {self.checkpoint!r}")
+        if isinstance(self.solver, SearchSolver):
+            self.solver.check_task(architecture, model.loss, self.l2)
+            if any(self.dropout):
+                raise ValueError(f"{type(self.solver).__name__} cannot use dropout: use Adam or SGD")
 
     def check_solver(self, members: int | None) -> None:
         self.solver.check()

@@ -34,6 +34,11 @@ def rows_in_a_pass(architecture: Architecture, backend: Backend) -> int:
     return min(enough, rows_at_once(architecture, backend))
 
 
+def room_for(rows: int) -> int:
+    """A power of two, so that folds of slightly different sizes share a program."""
+    return 1 << (rows - 1).bit_length()
+
+
 def steps_at_once(architecture: Architecture, backend: Backend, batch_size: int, compiled: bool) -> int:
     """The steps to take before Python looks up again."""
     step_work = batch_size * _row_work(architecture) + _UPDATE_WORK * architecture.parameter_count

@@ -14,7 +14,7 @@ from ..compiler.record import Recorder
 from ..data.preparation import require_scalable, scale_at
 from ..data.source import Source
 from ..formulas.architecture import Architecture, Parameters
-from ..formulas.propagation import input_slopes, member_outputs, outputs
+from ..formulas.propagation import input_slopes, logits, member_outputs, outputs
 from ..formulas.scaling import Scale, Scaling, exact_dtype, slopes_to_user, to_scaled, to_user
 from ..state import State
 from . import engines
@@ -33,6 +33,7 @@ def _values_to_user(xp: Namespace, values: Array, scaling: Scaling, dtype: Any) 
 # For each question, its formula in scaled units and the way back to the user's.
 _QUESTIONS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
     "outputs": (outputs, _values_to_user),
+    "logits": (logits, _values_to_user),
     "members": (_rows_first, _values_to_user),
     "jacobian": (input_slopes, slopes_to_user),
 }

@@ -11,7 +11,7 @@ from ..backends import Backend
 from ..data.dataset import Blocks, Dataset
 from ..formulas.architecture import Parameters
 from .engines import ArrayRunner, CompiledRunner, Runner, Step
-from .pacing import rows_at_once, rows_in_a_pass, steps_at_once
+from .pacing import room_for, rows_at_once, rows_in_a_pass, steps_at_once
 from .steps import Model, Numbers, Sums
 
 
@@ -37,8 +37,8 @@ class Accumulator:
     ) -> None:
         """`example` has the sum of no rows, parameters and numbers. `most_rows` guides the compiler."""
         architecture, backend, (self._zeros, parameters, numbers) = model.architecture, data.backend, example
-        if compiled:  # by powers of two, so that folds of slightly different sizes share a program
-            rows = min(rows_in_a_pass(architecture, backend), 1 << (most_rows - 1).bit_length())
+        if compiled:
+            rows = min(rows_in_a_pass(architecture, backend), room_for(most_rows))
         else:
             rows = rows_at_once(architecture, backend)
         self._burst = rows * steps_at_once(architecture, backend, rows, compiled)

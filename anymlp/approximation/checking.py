@@ -1,0 +1,106 @@
+"""Estimates a network's largest error, from points that it was not fitted to."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..network import MLP
+from .box import Floats
+from .function import Function, Samples
+
+_POOL_PER_INPUT, _FRESH_PER_INPUT = 4000, 40000
+_MOST_CORNERS = 1024
+_CLIMBERS_PER_INPUT, _TRIES, _CLIMBS = 16, 6, 14
+_CANDIDATES = 2000
+_ENDS, _HALVINGS = 1000, 52
+
+
+class Verdict(NamedTuple):
+    max_error: float
+    mean_error: float
+    worst_point: tuple[float, ...]
+    peaks: Samples  # local maxima of the error
+    peak_errors: Floats
+
+
+def errors(network: MLP, samples: Samples) -> Floats:
+    """The largest of each point's outputs."""
+    return abs(network.predict(samples.x, engine="array") - samples.y).max(axis=1)  # type: ignore[no-any-return]
+
+
+class Checker:
+    """Keeps a pool of points. A round then costs only the few evaluations of its search."""
+
+    def __init__(self, f: Function) -> None:
+        self._f, box = f, f.box
+        corners = f(box.corners(max(2, f.affordable(_MOST_CORNERS, 0.1))))
+        self.pool = corners.joined(f(box.scattered(f.affordable(_POOL_PER_INPUT * box.inputs, 0.2))))
+
+    def check(self, network: MLP, thorough: bool) -> Verdict:
+        f, box, samples = self._f, self._f.box, self.pool
+        if thorough:
+            samples = samples.joined(f(box.scattered(f.affordable(_FRESH_PER_INPUT * box.inputs, 0.3))))
+        steep = _steepest_points(network, self.pool.x, box.random)
+        samples = samples.joined(f(box.to_unit(steep[: f.affordable(len(steep), 0.03)])))
+        found = errors(network, samples)
+        effort = 4 if thorough else 1
+        climbers = _CLIMBERS_PER_INPUT * box.inputs * effort
+        climbers = f.affordable(climbers * _TRIES * _CLIMBS * effort, 0.1) // (_TRIES * _CLIMBS * effort)
+        spacing = min(0.5, 2 * len(found) ** (-1 / box.inputs))
+        worst = np.argsort(-found)[: _CANDIDATES * effort]
+        starts = worst[_apart(box.to_unit(samples.x[worst]), min(0.5, 3 * spacing), max(1, climbers))]
+        peaks, heights = samples.at(starts), found[starts]
+        if climbers:
+            peaks, heights = self._climb(network, peaks, heights, spacing, _CLIMBS * effort)
+        if thorough:  # what only the fresh points have shown must not be forgotten
+            self.pool = self.pool.joined(peaks)
+        return Verdict(
+            float(heights.max()),
+            float(found.mean()),
+            tuple(peaks.x[heights.argmax()].tolist()),
+            peaks,
+            heights,
+        )
+
+    def _climb(
+        self, network: MLP, peaks: Samples, heights: Floats, reach: float, climbs: int
+    ) -> tuple[Samples, Floats]:
+        """Each point moves to the worst of a few neighbours, or else looks closer by."""
+        box, count = self._f.box, len(heights)
+        reaches = np.full(count, reach)
+        for _ in range(climbs):
+            offsets = reaches[:, None] * box.random.normal(size=(_TRIES, count, box.inputs))
+            tried = self._f(np.clip(box.to_unit(peaks.x) + offsets, -1, 1).reshape(-1, box.inputs))
+            options = np.concatenate([heights, errors(network, tried)]).reshape(-1, count)
+            best = options.argmax(axis=0)
+            peaks, heights = peaks.joined(tried).at(best * count + np.arange(count)), options.max(axis=0)
+            reaches = np.where(best > 0, reaches, reaches / 2.5)
+        return peaks, heights
+
+
+def _steepest_points(network: MLP, x: Floats, random: np.random.Generator) -> Floats:
+    """Points where a hidden unit's z is 0. A steep unit can hide a jump of f between all other points."""
+    x, found = x[random.permutation(len(x))[:_ENDS]], []
+    for layer in range(1, len(network.sizes) - 1):
+        front = MLP.from_weights(
+            network.weights[:layer], network.biases[:layer], activation=network.activations[0]
+        )
+        signs = front.predict(x, engine="array") > 0
+        units = np.flatnonzero(signs.any(axis=0) & ~signs.all(axis=0))
+        below, above = x[signs.argmin(axis=0)[units]], x[signs.argmax(axis=0)[units]]
+        for _ in range(_HALVINGS if len(units) else 0):
+            middle = below / 2 + above / 2
+            is_above = (front.predict(middle, engine="array")[np.arange(len(units)), units] > 0)[:, None]
+            below, above = np.where(is_above, below, middle), np.where(is_above, middle, above)
+        found.append(below)
+    return np.concatenate(found)
+
+
+def _apart(points: Floats, distance: float, most: int) -> list[int]:
+    """The first points that are not near any earlier choice."""
+    chosen: list[int] = []
+    free = np.ones(len(points), bool)
+    while free.any() and len(chosen) < most:
+        chosen.append(int(free.argmax()))
+        free &= abs(points - points[chosen[-1]]).max(axis=1) > distance
+    return chosen

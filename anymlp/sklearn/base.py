@@ -1,0 +1,216 @@
+"""What MLPClassifier and MLPRegressor share: from `fit`'s arguments to one call of the core's `fit`."""
+
+import warnings
+from abc import abstractmethod
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.exceptions import ConvergenceWarning
+
+from .. import backends
+from ..backends import Array
+from ..formulas.architecture import describe
+from ..formulas.losses import Loss
+from ..network import MLP
+from . import settings
+from .coefficients import Coefficients
+from .inputs import (
+    Random,
+    check_inputs,
+    check_weights,
+    draw_seed,
+    random_source,
+    take_rows,
+    unchanged_by_errors,
+)
+from .monitor import Monitor, start_afresh
+from .settings import Settings
+from .splits import held_out
+
+_ROWS_TO_FIX_SCALING = 100  # after a `fit` on fewer, `partial_fit` goes on learning the scaling
+_STEPS_TO_COMPILE = 8  # a `partial_fit` of fewer is over before its formulas would be recorded
+_CERTAINTY = 30  # the logit with which a classifier of one class starts, and has nothing left to learn
+_CARRIED_ON = ("classes_", "t_", "loss_curve_", "validation_loss_curve_", "validation_scores_")
+
+
+class Data(NamedTuple):
+    X: Array
+    y: NDArray[Any]  # as the network takes it
+    weights: NDArray[np.float64] | None
+
+    def at(self, rows: NDArray[np.intp]) -> "Data":
+        return Data(
+            take_rows(self.X, rows), self.y[rows], None if self.weights is None else self.weights[rows]
+        )
+
+
+def has_partial_fit(estimator: Settings) -> bool:
+    if estimator.solver in ("lbfgs", "lm"):
+        raise AttributeError(f"partial_fit needs the solver 'adam' or 'sgd', not {estimator.solver!r}")
+    return True
+
+
+class BaseMLP(Settings, Coefficients):
+    hidden_layer_sizes: Any
+    activation: Any
+    n_outputs_: int
+    _rescales = False
+
+    @abstractmethod
+    def _encode(self, y: Any, weights: Any, rows: int, is_first: bool, name: str) -> tuple[NDArray[Any], Any]:
+        """The network's targets and the rows' weights. The first call sets `n_outputs_`."""
+
+    @abstractmethod
+    def _loss_and_output(self) -> tuple[Loss, str]: ...
+
+    @abstractmethod
+    def _strata(self, y: NDArray[Any]) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def _validation_score(self, data: Data, outputs: NDArray[Any]) -> float: ...
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
+        """Train. `X_val` and `y_val` give a validation curve, and replace early stopping's split."""
+        with unchanged_by_errors(self):
+            settings.check(self)
+            is_first, random = (
+                not (self.warm_start and self.__sklearn_is_fitted__()),
+                random_source(self.random_state),
+            )
+            if is_first:
+                self._forget()
+            data = self._check_data(X, y, sample_weight, is_first)
+            if (X_val is None) != (y_val is None):
+                raise ValueError("X_val and y_val must be given together")
+            validation = (
+                None if X_val is None else self._check_data(X_val, y_val, sample_weight_val, False, "_val")
+            )
+            self._prepare_network(data.X, is_first, random)
+            start_afresh(self)
+            self._rescales = data.X.shape[0] < _ROWS_TO_FIX_SCALING if is_first else self._rescales
+            reason = self._train(data, validation, random, epochs=self.max_iter, engine=self.engine)
+        if reason in ("epochs", "max_evaluations"):
+            limit = (
+                f"Maximum iterations ({self.max_iter})" if reason == "epochs" else f"max_fun ({self.max_fun})"
+            )
+            warnings.warn(f"{limit} reached before convergence.", ConvergenceWarning, stacklevel=2)
+        return self
+
+    def _partial_fit(self, X: Any, y: Any, sample_weight: Any) -> Self:
+        settings.check(self)
+        if self.early_stopping:
+            raise ValueError("partial_fit does not support early_stopping=True")
+        is_first, random = not self.__sklearn_is_fitted__(), random_source(self.random_state)
+        data = self._check_data(X, y, sample_weight, is_first)
+        self._prepare_network(data.X, is_first, random)
+        if not hasattr(self, "_stale_epochs"):
+            start_afresh(self)
+        self._rescales = is_first or self._rescales
+        rows = data.X.shape[0]
+        is_short = rows < _STEPS_TO_COMPILE * settings.batch_and_penalty(self, rows, 1.0)[0]
+        engine = "array" if is_short and self.engine == "auto" else self.engine
+        self._train(data, None, random, epochs=1, engine=engine, rescale=self._rescales)
+        return self
+
+    def _forget(self) -> None:
+        for name in _CARRIED_ON:
+            self.__dict__.pop(name, None)
+
+    def _check_data(self, X: Any, y: Any, weights: Any, is_first: bool, suffix: str = "") -> Data:
+        X = check_inputs(self, X, reset=is_first)
+        weights = check_weights(weights, X.shape[0], f"sample_weight{suffix}")
+        return Data(X, *self._encode(y, weights, X.shape[0], is_first, f"y{suffix}"))
+
+    def _prepare_network(self, X: Array, is_first: bool, random: Random) -> None:
+        sizes = [X.shape[1], *settings.hidden_sizes(self.hidden_layer_sizes), self.n_outputs_]
+        activations = settings.hidden_activations(self.activation, len(sizes) - 2)
+        output, origin = self._loss_and_output()[1], backends.of(X)
+        if is_first:
+            is_float32 = X.dtype == (np.float32 if origin.is_numpy else origin.xp.float32)
+            dtype = "float32" if is_float32 else self._place(origin).widest_float
+            weights, biases = settings.draw_start(describe(sizes, activations, output, dtype, None), random)
+            if len(getattr(self, "classes_", ())) == 1:
+                biases[-1] -= _CERTAINTY
+            network = MLP.from_weights(
+                weights,
+                biases,
+                activation=activations,
+                output=output,
+                standardize=self.standardize,
+                seed=draw_seed(random),
+            )
+        else:
+            network = self.network_
+            form = (tuple(sizes), tuple(each.name for each in activations), output)
+            if form != (network.sizes, network.activations, network.output):
+                raise ValueError(
+                    f"training cannot go on from {network!r} with other hidden_layer_sizes, another "
+                    "activation or a loss that needs another output: fit with warm_start=False"
+                )
+        if self.backend is not None or not origin.is_numpy:
+            place = self._place(origin)
+            if (place.name, place.device) != (network.backend, network.device):
+                network = network.to(place.xp, place.device)
+        self._network, self._lent = network, {}
+        self.n_layers_, self.out_activation_ = len(sizes), "logistic" if output == "sigmoid" else output
+
+    def _place(self, origin: backends.Backend) -> backends.Backend:
+        return origin if self.backend is None else backends.find(self.backend, self.device)
+
+    def _network_of(self, weights: list[Array], biases: list[Array]) -> MLP:
+        self.n_outputs_ = len(biases[-1])
+        activations = settings.hidden_activations(self.activation, len(weights) - 1)
+        return MLP.from_weights(
+            weights, biases, activation=activations, output=self._loss_and_output()[1], seed=0
+        )
+
+    def _train(self, data: Data, given: Data | None, random: Random, **options: Any) -> str | None:
+        network, solver = self._fitted_network(), settings.make_solver(self)
+        stops_early = self.early_stopping and self.solver != "lbfgs"
+        validation: Any = given
+        weights = np.ones(len(data.y)) if data.weights is None else data.weights
+        if stops_early and given is None:
+            validation = held_out(self.validation_fraction, self._strata(data.y), data.weights, random)
+            given, weights = data.at(np.flatnonzero(validation)), weights[~validation]
+
+        def score() -> float:
+            assert given is not None
+            return self._validation_score(given, backends.to_host(network.logits(given.X, engine="array")))
+
+        batch_size, l2 = settings.batch_and_penalty(self, len(weights), weights.mean())
+        history = network.fit(
+            data.X,
+            data.y,
+            sample_weight=data.weights,
+            loss=self._loss_and_output()[0],
+            solver=solver,
+            batch_size=batch_size,
+            shuffle=self.shuffle,
+            l2=l2,
+            dropout=self.dropout,
+            validation=validation,
+            patience=self.max_iter + 1 if stops_early else None,  # keeps the best weights; the monitor stops
+            callback=Monitor(self, solver, len(weights), given is not None, score if stops_early else None),
+            progress=False,
+            **options,
+        )
+        self._lent = {}
+        return history.stop_reason
+
+    def _network_and_inputs(self, X: Any) -> tuple[MLP, Array]:
+        return self.network_, check_inputs(self, X, reset=False)

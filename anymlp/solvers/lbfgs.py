@@ -1,0 +1,86 @@
+"""Limited-memory BFGS (Liu and Nocedal). Vectors stay on the device; only a trial's two numbers are read."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from .. import arguments, backends
+from ..backends import Array
+from .line_search import Trial, strong_wolfe
+from .search import Point, Problem, SearchSolver
+
+
+@dataclass(kw_only=True)
+class LBFGS(SearchSolver):
+    """A quasi-Newton method for smooth losses. Each epoch is one iteration over all rows.
+
+    memory: the number of past steps from which it estimates the curvature.
+    tolerance: it has converged when no entry of the mean loss's gradient is larger, or no step helps.
+    max_evaluations: it stops after the iteration in which a fit has evaluated the loss so often.
+    """
+
+    memory: int = 10
+    tolerance: float = 1e-9
+    max_evaluations: int | None = None
+
+    uses_gradient: ClassVar[bool] = True
+
+    @property
+    def moment_count(self) -> int:
+        return 2 * self.memory
+
+    def check(self) -> None:
+        arguments.whole("memory", self.memory)
+        arguments.real("tolerance", self.tolerance, at_least=0)
+        if self.max_evaluations is not None:
+            arguments.whole("max_evaluations", self.max_evaluations)
+
+    def step(self, problem: Problem, point: Point) -> Point:
+        xp, w, memory = problem.backend.xp, point.w, point.memory[-self.moment_count :]
+        loss, gradient = point.known or problem.loss_and_gradient(w)
+        found = _search(problem, w, loss, gradient, memory)
+        if memory and not found.length:  # what it remembers may mislead: try straight downhill
+            memory = ()
+            found = _search(problem, w, loss, gradient, memory)
+        if not found.length:
+            return Point(w, loss=loss, stop_reason="converged")
+        new_w, new_gradient = found.payload
+        s, y = new_w - w, new_gradient - gradient
+        curvature, change, largest = backends.to_host(
+            xp.stack([s @ y, y @ y, xp.max(xp.abs(new_gradient))])
+        ).tolist()
+        if largest <= self.tolerance:
+            return Point(new_w, loss=found.value, stop_reason="converged")
+        if curvature > float(xp.finfo(w.dtype).eps) * change:
+            scale = 1 / math.sqrt(curvature)  # so that s·y = 1, and the recursion needs no divisions
+            memory = (*memory, s * scale, y * scale)[-self.moment_count :]
+        is_spent = problem.evaluations >= (self.max_evaluations or math.inf)
+        known = (found.value, new_gradient)
+        return Point(new_w, memory, {}, found.value, known, "max_evaluations" if is_spent else None)
+
+
+def _search(problem: Problem, w: Array, loss: float, gradient: Array, memory: tuple[Array, ...]) -> Trial:
+    direction = _direction(gradient, memory)
+    start = Trial(0.0, loss, float(gradient @ direction))
+
+    def evaluate(length: float) -> Trial:
+        there = w + length * direction
+        value, slopes = problem.loss_and_gradient(there)
+        return Trial(length, value, float(slopes @ direction), (there, slopes))
+
+    if not -math.inf < start.slope < 0:
+        return start
+    return strong_wolfe(evaluate, start, 1.0 if memory else 1 / math.sqrt(-start.slope))
+
+
+def _direction(gradient: Array, memory: tuple[Array, ...]) -> Array:
+    """-H g by the two-loop recursion. `memory` alternates steps s and changes y of the gradient."""
+    pairs, q, shares = list(zip(memory[::2], memory[1::2], strict=True)), -gradient, []
+    for s, y in reversed(pairs):
+        shares.append(s @ q)
+        q = q - shares[-1] * y
+    if pairs:
+        q = q / (memory[-1] @ memory[-1])
+    for (s, y), share in zip(pairs, reversed(shares), strict=True):
+        q = q + (share - y @ q) * s
+    return q

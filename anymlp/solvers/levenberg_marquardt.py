@@ -1,0 +1,178 @@
+"""Levenberg-Marquardt, with geodesic acceleration (Transtrum and Sethna) and MacKay's evidence rule."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from .. import arguments, trees
+from ..backends import Array
+from ..formulas.architecture import GROUPS, Architecture
+from ..formulas.losses import BuiltInLoss, Loss
+from ..formulas.objective import Batch
+from ..formulas.residuals import bend_gradient, output_layer_rows, residuals_and_slopes
+from .linear import Inverse, Linear, NormalEquations, Triangle
+from .search import Point, Problem, SearchSolver
+
+_BLOCK_ELEMENTS = 2**21  # of the Jacobian
+_PROBE = 0.1  # the share of a step over which its second derivative is measured
+_MOST_ACCELERATION = 1.5  # times the step's length
+_OUTPUT_DAMPING = 0.1  # of the step's damping. With none, the output weights grow until rounding rules
+_MOST_DAMPING = 1e4
+_NORMAL_EQUATIONS_DAMPING = 10  # times the dtype's epsilon: below it, their rounding outweighs the damping
+_FIRST_PENALTY, _PENALTY_GROWTH = 1e-6, 1.3  # the first is a share of the trace of JᵀJ
+
+
+@dataclass(kw_only=True)
+class LevenbergMarquardt(SearchSolver):
+    """Solves (JᵀJ + μ I) s = -Jᵀ r for each step. The most precise solver for the squared error.
+
+    Each epoch is one iteration over all rows. It has converged when no step lowers the loss.
+
+    damping: the first μ, as a share of the trace of JᵀJ.
+    evidence: whether to set the L2 penalty from the data, as MATLAB's trainbr does.
+    max_parameters: larger networks are refused. Memory grows with the square, and time with the cube.
+    """
+
+    damping: float = 1e-3
+    evidence: bool = False
+    max_parameters: int = 5000
+
+    uses_gradient: ClassVar[bool] = False
+
+    def check(self) -> None:
+        arguments.real("damping", self.damping, above=0, below=_MOST_DAMPING)
+        arguments.flag("evidence", self.evidence)
+        arguments.whole("max_parameters", self.max_parameters)
+
+    def check_task(self, architecture: Architecture, loss: Loss, l2: float) -> None:
+        super().check_task(architecture, loss, l2)
+        if not isinstance(loss, BuiltInLoss) or loss.name != "squared_error":
+            raise ValueError(
+                f"Levenberg-Marquardt needs loss='squared_error', not {loss.name!r}: LBFGS takes any loss"
+            )
+        if architecture.parameter_count > self.max_parameters:
+            raise ValueError(
+                f"{architecture.parameter_count:,} parameters are too many for Levenberg-Marquardt, whose "
+                f"max_parameters is {self.max_parameters:,}: use LBFGS or Adam, or a smaller network"
+            )
+        if self.evidence and l2:
+            raise ValueError("the evidence rule sets the penalty itself, so leave out l2")
+
+    def step(self, problem: Problem, point: Point) -> Point:
+        damping = point.numbers.get("damping", self.damping)
+        here = _Iteration(problem, point, damping)
+        if not math.isfinite(here.error + here.size):
+            return Point(point.w)
+        if self.evidence:
+            here.l2 = here.evident_penalty(point.numbers.get("l2"))
+        chosen, growth = {"l2": here.l2} if self.evidence else {}, 2.0
+        while damping < _MOST_DAMPING:
+            w, error, ratio = here.trial(damping * here.size)
+            if ratio > 0:  # Nielsen's rule: the better the linear model foresaw the fall, the less damping
+                damping = max(damping * max(0.2, 1 - (2 * min(ratio, 1) - 1) ** 3), here.epsilon**2)
+                return Point(w, (), chosen | {"damping": damping}, error + here.reported_penalty(w), error)
+            damping, growth = damping * growth, growth * 2
+        return Point(point.w, (), chosen, here.error + here.reported_penalty(point.w), None, "converged")
+
+
+class _Iteration:
+    """The problem, made linear around one point. It works in the widest dtype, whatever the network's."""
+
+    def __init__(self, problem: Problem, point: Point, damping: float) -> None:
+        self._problem, self._xp, self._layout = problem, problem.backend.xp, problem.layout
+        self._dtype, self._own_dtype = problem.backend.dtype(problem.backend.widest_float), point.w.dtype
+        self._w, self.l2 = self._widened(point.w), problem.l2
+        self.epsilon = float(self._xp.finfo(self._dtype).eps)
+        self.error: float = problem.loss(point.w) if point.known is None else point.known
+        parameters = self._layout.split(self._w)
+        self._penalised = self._layout.join(
+            {
+                name: tuple(self._xp.full_like(array, GROUPS[name].penalty_factor) for array in arrays)
+                for name, arrays in parameters.items()
+            }
+        )
+        self._method = NormalEquations if damping > _NORMAL_EQUATIONS_DAMPING * self.epsilon else Triangle
+
+        def rows(batch: Batch) -> Array:
+            xp = self._xp
+            r, slopes = residuals_and_slopes(xp, problem.architecture, parameters, batch)
+            joined = self._layout.join(slopes | {"residuals": (r,)}, r.shape)
+            return xp.reshape(joined, (-1, joined.shape[-1]))
+
+        self._linear = self._reduce(rows, self._w.shape[0], problem.architecture.sizes[-1])
+        self.size = self._linear.size()
+
+    def _widened(self, array: Array) -> Array:
+        is_float = array.dtype == self._own_dtype  # labels stay as they are
+        return self._xp.astype(array, self._dtype, copy=False) if is_float else array
+
+    def _batches(self, unknowns: int, lines_per_row: int = 1) -> Iterator[Batch]:
+        lines = max(_BLOCK_ELEMENTS // unknowns, 2 * unknowns)  # enough to repay a QR of the triangle above
+        for batch in self._problem.batches(max(1, lines // lines_per_row)):
+            yield trees.map_leaves(self._widened, batch)
+
+    def _reduce(self, rows: Callable[[Batch], Array], unknowns: int, lines_per_row: int = 1) -> Linear:
+        blocks = map(rows, self._batches(unknowns, lines_per_row))
+        return self._method(self._xp, blocks, unknowns, self._problem.rows)
+
+    def _squares(self, w: Array) -> float:
+        return float(self._xp.sum(self._penalised * self._widened(w) ** 2))
+
+    def _penalty(self, w: Array) -> float:
+        return 0.5 * self.l2 * self._squares(w) if self.l2 else 0.0
+
+    def reported_penalty(self, w: Array) -> float:
+        """The evidence rule's is left out: it changes, so losses with it could not be compared."""
+        return self._penalty(w) if self._problem.l2 else 0.0
+
+    def trial(self, mu: float) -> tuple[Array, float, float]:
+        """New parameters, their error, and the fall of the loss over the fall that was foreseen."""
+        xp, w, strength = self._xp, self._w, self.l2 * self._penalised[:, None]
+        column, inverse = self._linear.solve(strength + mu, strength * w[:, None])
+        s, penalty = column[:, 0], self._penalty(w)
+        foreseen = float(self._linear.gain(column)) + penalty - self._penalty(w + s)
+        if not self.epsilon * self.error < foreseen < math.inf:
+            return w, math.nan, 0.0
+        acceleration = self._acceleration(s, inverse)
+        if float(acceleration @ acceleration) < _MOST_ACCELERATION**2 * float(s @ s):
+            s = s + 0.5 * acceleration
+        new = xp.astype(self._with_best_output_layer(w + s, _OUTPUT_DAMPING * mu), self._own_dtype)
+        error = self._problem.loss(new)
+        return new, error, (self.error - error + penalty - self._penalty(new)) / foreseen
+
+    def _acceleration(self, s: Array, inverse: Inverse) -> Array:
+        """How the step must bend to follow a curved valley."""
+        path = [self._layout.split(self._w + share * s) for share in (-_PROBE, 0.0, _PROBE)]
+        architecture = self._problem.architecture
+        total: Array = sum(
+            self._layout.join(bend_gradient(self._xp, architecture, path, batch))
+            for batch in self._batches(architecture.unit_count)
+        )
+        return -inverse(total[:, None] / (_PROBE**2 * self._problem.rows))[:, 0]
+
+    def _with_best_output_layer(self, w: Array, mu: float) -> Array:
+        xp, architecture = self._xp, self._problem.architecture
+        if architecture.output.kind != "identity":
+            return w
+        parameters = self._layout.split(w)
+        (*weights, last_weights), (*biases, last_bias) = parameters["weights"], parameters["biases"]
+        layer = xp.concat([last_weights, last_bias])
+        strength = self.l2 * xp.concat([xp.ones_like(last_weights[:, :1]), xp.zeros_like(last_bias[:, :1])])
+        linear = self._reduce(lambda b: output_layer_rows(xp, architecture, parameters, b), layer.shape[0])
+        layer = layer + linear.solve(strength + mu, strength * layer)[0]
+        return self._layout.join({"weights": (*weights, layer[:-1, :]), "biases": (*biases, layer[-1:, :])})
+
+    def evident_penalty(self, last: float | None) -> float:
+        """The noise's variance over the weights' variance, both per degree of freedom, for the mean loss.
+
+        It starts small and grows slowly. While the fit is still poor, all of the signal would pass for noise.
+        """
+        if not last:
+            return _FIRST_PENALTY * self.size
+        zeros = self._xp.zeros_like(self._w[:, None])
+        _, inverse = self._linear.solve(zeros + last, zeros)
+        determined = float(self._xp.linalg.trace(inverse(self._linear.gram())))  # γ, of the parameters
+        freedom = max(1.0, self._problem.rows * self._problem.architecture.sizes[-1] - determined)
+        wanted = 2 * self.error / freedom * determined / max(self._squares(self._w), self.epsilon)
+        return min(max(wanted, last / 10, self.epsilon**2), last * _PENALTY_GROWTH) if wanted >= 0 else last

@@ -1,0 +1,104 @@
+"""Damped linear least squares, from blocks of rows [J r] that are never held together."""
+
+import contextlib
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+
+from array_api_compat import device
+
+from ..backends import Array, Namespace, triangular_factor
+
+Inverse = Callable[[Array], Array]
+
+
+class Linear(ABC):
+    """A square matrix that stands for all the rows, each divided by √`rows`. r may have several columns."""
+
+    def __init__(self, xp: Namespace, blocks: Iterable[Array], unknowns: int, rows: int) -> None:
+        self._xp, self._n = xp, unknowns
+        self._matrix = self._mean(functools.reduce(self._add_rows, blocks, None), rows)
+
+    @abstractmethod
+    def _add_rows(self, matrix: Array | None, block: Array) -> Array: ...
+
+    @abstractmethod
+    def _mean(self, matrix: Array, rows: int) -> Array: ...
+
+    @abstractmethod
+    def gram(self) -> Array:
+        """JᵀJ."""
+
+    @abstractmethod
+    def size(self) -> float:
+        """The trace of JᵀJ."""
+
+    @abstractmethod
+    def gain(self, s: Array) -> Array:
+        """(‖r‖² - ‖J s + r‖²) / 2."""
+
+    @abstractmethod
+    def solve(self, damping: Array, pull: Array) -> tuple[Array, Inverse]:
+        """The s that minimises ‖J s + r‖² + sᵀ D s + 2 pullᵀ s, and a function that applies (JᵀJ + D)⁻¹.
+
+        `damping` is D's diagonal, as a column. If the solve fails, s may be anything, NaN included.
+        """
+
+    def _diagonal(self, column: Array) -> Array:
+        return self._xp.eye(self._n, dtype=column.dtype, device=device(column)) * column
+
+    def _solved(self, matrix: Array, right: Array) -> Array:
+        # NumPy raises a ValueError and PyTorch a RuntimeError. CuPy and JAX raise nothing.
+        with contextlib.suppress(ValueError, RuntimeError):
+            return self._xp.linalg.solve(matrix, right)
+        return right * math.nan
+
+
+class NormalEquations(Linear):
+    """Keeps [J r]ᵀ [J r]. It is several times as fast as QR, but squares the condition number."""
+
+    def _add_rows(self, matrix: Array | None, block: Array) -> Array:
+        return block.mT @ block if matrix is None else matrix + block.mT @ block
+
+    def _mean(self, matrix: Array, rows: int) -> Array:
+        return matrix / rows
+
+    def gram(self) -> Array:
+        return self._matrix[: self._n, : self._n]
+
+    def size(self) -> float:
+        return float(self._xp.linalg.trace(self.gram()))
+
+    def gain(self, s: Array) -> Array:
+        return -self._xp.sum(s * (self._matrix[: self._n, self._n :] + 0.5 * (self.gram() @ s)))
+
+    def solve(self, damping: Array, pull: Array) -> tuple[Array, Inverse]:
+        inverse = functools.partial(self._solved, self.gram() + self._diagonal(damping))
+        return -inverse(self._matrix[: self._n, self._n :] + pull), inverse
+
+
+class Triangle(Linear):
+    """Keeps the R of [J r] = Q R."""
+
+    def _add_rows(self, matrix: Array | None, block: Array) -> Array:
+        return triangular_factor(self._xp, block if matrix is None else self._xp.concat([matrix, block]))
+
+    def _mean(self, matrix: Array, rows: int) -> Array:
+        return matrix / math.sqrt(rows)
+
+    def gram(self) -> Array:
+        return self._matrix[:, : self._n].mT @ self._matrix[:, : self._n]
+
+    def size(self) -> float:
+        return float(self._xp.sum(self._matrix[:, : self._n] ** 2))
+
+    def gain(self, s: Array) -> Array:
+        change = self._matrix[:, : self._n] @ s
+        return -self._xp.sum(change * (self._matrix[:, self._n :] + 0.5 * change))
+
+    def solve(self, damping: Array, pull: Array) -> tuple[Array, Inverse]:
+        xp, n, root = self._xp, self._n, self._xp.sqrt(damping)
+        damped = self._add_rows(self._matrix, xp.concat([self._diagonal(root), pull / root], axis=1))
+        upper = damped[:n, :n]
+        return -self._solved(upper, damped[:n, n:]), lambda g: self._solved(upper, self._solved(upper.mT, g))

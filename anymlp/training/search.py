@@ -1,0 +1,126 @@
+"""One epoch of a solver that searches: the training set as its problem, and its points as states."""
+
+import contextlib
+import math
+from collections.abc import Generator, Iterator
+
+import numpy as np
+
+from .. import trees
+from ..backends import Array
+from ..data.dataset import Dataset
+from ..formulas.architecture import Parameters
+from ..formulas.objective import Batch, with_penalty
+from ..solvers.search import Layout, Point, SearchSolver
+from ..state import SolverState, State
+from .drivers import Settled
+from .runners import gradient_accumulator, loss_accumulator
+from .steps import Model, Numbers
+
+_EVALUATIONS = "evaluations"
+
+
+class WholeSet:
+    """A `Problem`."""
+
+    def __init__(
+        self, model: Model, data: Dataset, like: Parameters, l2: float, uses_gradient: bool, compiled: bool
+    ) -> None:
+        self._model, self._data, self._numbers = model, data, Numbers(1 / data.count)
+        self.backend, self.architecture, self.rows, self.l2 = data.backend, model.architecture, data.count, l2
+        self.layout, self.evaluations = Layout(data.backend.xp, like), 0
+        if uses_gradient:
+            self._accumulate = gradient_accumulator(model, data, like, self._numbers, compiled, data.count)
+        else:
+            self._accumulate = loss_accumulator(model, data, like, compiled)
+
+    def loss(self, w: Array) -> float:
+        self.evaluations += 1
+        return float(self._accumulate(self.layout.split(w), self._data.blocks())) / self.rows
+
+    def loss_and_gradient(self, w: Array) -> tuple[float, Array]:
+        self.evaluations += 1
+        parameters = self.layout.split(w)
+        value, gradient = self._accumulate(parameters, self._data.blocks(), self._numbers)
+        value, gradient = with_penalty(
+            self.backend.xp,
+            self._model.groups,
+            parameters,
+            value,
+            gradient,
+            self.l2 * self.rows,
+            1 / self.rows,
+        )
+        return float(value) / self.rows, self.layout.join(gradient)
+
+    def batches(self, rows: int) -> Iterator[Batch]:
+        with contextlib.closing(self._data.blocks()) as blocks:
+            for tables, order in blocks:
+                for start in range(0, order.shape[0], rows):
+                    picked = order[start : min(start + rows, order.shape[0])]
+                    yield self._model.gather(self.backend.xp, tables, picked)
+
+
+class Search:
+    """A `Driver`."""
+
+    loss_precedes_step = is_far_ahead = False
+    last_rate: float | None = None
+    _point: Point
+
+    def __init__(
+        self,
+        model: Model,
+        solver: SearchSolver,
+        l2: float,
+        data: Dataset,
+        state: State,
+        epochs_done: int,
+        compiled: bool,
+    ) -> None:
+        self._solver, self._kind = solver, type(solver).__name__
+        self._problem = WholeSet(model, data, state.parameters, l2, solver.uses_gradient, compiled)
+        self._split: dict[int, tuple[Array, list[Array]]] = {}
+        self._iterations = 0
+        known = state.solver_state(self._kind)
+        self.start = state._replace(solver=known) if known else self._state(state, Point(None), 0)
+        self.go_on_from(self.start)
+        if known and epochs_done:  # the first evaluation only finds again what the fit knew
+            self._problem.evaluations = int(known.numbers.get(_EVALUATIONS, 1)) - 1
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self._point.stop_reason
+
+    def epoch(self) -> Generator[int, None, None]:
+        self._solver.check()  # a callback may have changed it
+        self._point = self._solver.step(self._problem, self._point)
+        self._iterations += 1
+        yield self._problem.rows
+
+    def settle(self) -> Settled:
+        point, start = self._point, self.start
+        moved = start._replace(
+            parameters=self._problem.layout.split(point.w), steps=start.steps + self._iterations
+        )
+        state = self._state(moved, point, (start.solver.steps if start.solver else 0) + self._iterations)
+        return Settled(state, np.array([point.loss * self._problem.rows]), math.isfinite(point.loss))
+
+    def _state(self, state: State, point: Point, steps: int) -> State:
+        """The point's memory becomes moments. Most of its vectors were split in the last epoch."""
+        self._split = {
+            id(vector): self._split.get(id(vector))
+            or (vector, trees.leaves(self._problem.layout.split(vector)))
+            for vector in point.memory
+        }
+        vectors = [self._split[id(vector)][1] for vector in point.memory]
+        by_array = (tuple(each[i] for each in vectors) for i in range(len(trees.leaves(state.parameters))))
+        numbers = {**point.numbers, _EVALUATIONS: float(self._problem.evaluations)}
+        moments = trees.with_leaves(state.parameters, by_array)
+        return state._replace(solver=SolverState(self._kind, steps, moments, numbers))
+
+    def go_on_from(self, state: State) -> None:
+        layout, solver = self._problem.layout, state.solver
+        by_array = [moments for group in solver.moments.values() for moments in group] if solver else []
+        memory = tuple(layout.join({"": vector}) for vector in zip(*by_array, strict=True))
+        self._point = Point(layout.join(state.parameters), memory, solver.numbers if solver else {})

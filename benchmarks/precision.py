@@ -1,0 +1,170 @@
+"""`approximate` on fresh points, and Levenberg-Marquardt beside SciPy, PyTorch and fixed penalties."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+from functions import FUNCTIONS
+from report import hardware, print_table
+from scipy.optimize import least_squares
+
+import anymlp
+
+BOX = [(-2, 2), (-3, 3)]
+UNITS, SCIPY_EVALUATIONS = 30, 200
+
+
+def wave(x: np.ndarray, z: np.ndarray) -> np.ndarray:
+    return np.sin(x) / np.exp(z)
+
+
+def uniform(box: list, count: int) -> np.ndarray:
+    return np.random.default_rng(1).uniform(*np.transpose(box), (count, len(box)))
+
+
+def approximated(
+    name: str, f, box: list, tolerance: float, relative: bool
+) -> tuple[anymlp.Approximation, list]:
+    X = uniform(box, 300_000)
+    y = f(*X.T)
+    unit = np.ptp(y) if relative else 1
+    result = anymlp.approximate(f, box, tolerance=tolerance * unit)
+    errors = tolerance, result.max_error / unit, abs(result.network.predict(X)[:, 0] - y).max() / unit
+    sizes = "-".join(map(str, result.network.sizes))
+    return result, [name, *(f"{e:.1e}" for e in errors), result.converged, sizes, result.seconds]
+
+
+def race(seed: int) -> list[object]:
+    """One network and one start, on scaled data. SciPy gets the exact Jacobian."""
+    X = uniform(BOX, 2048)
+    X, y = ((a - a.mean(axis=0)) / a.std(axis=0) for a in (X, wave(*X.T)))
+
+    def start() -> anymlp.MLP:
+        return anymlp.MLP([2, UNITS, 1], activation="tanh", standardize=False, dtype="float64", seed=seed)
+
+    def hidden(w: np.ndarray) -> np.ndarray:
+        return np.tanh(X @ w[: 2 * UNITS].reshape(UNITS, 2).T + w[2 * UNITS : 3 * UNITS])
+
+    def jacobian(w: np.ndarray) -> np.ndarray:
+        a = hidden(w)
+        error = (1 - a * a) * w[3 * UNITS : -1]
+        return np.hstack(
+            [(error[:, :, None] * X[:, None]).reshape(len(X), -1), error, a, np.ones((len(X), 1))]
+        )
+
+    w = np.concatenate(
+        [a.ravel() for pair in zip(start().weights, start().biases, strict=True) for a in pair]
+    )
+    theirs = []
+    for method in ("trf", "lm"):
+        started = time.perf_counter()
+        options = {
+            "method": method,
+            "max_nfev": SCIPY_EVALUATIONS,
+            "ftol": 1e-15,
+            "xtol": 1e-15,
+            "gtol": 1e-15,
+        }
+        cost = least_squares(lambda w: hidden(w) @ w[3 * UNITS : -1] + w[-1] - y, w, jacobian, **options).cost
+        seconds, goal = time.perf_counter() - started, cost / len(X)
+        options = {"epochs": 1000, "callback": lambda history, goal=goal: bool(history.loss[-1] <= goal)}
+        history = start().fit(X, y, solver=anymlp.LevenbergMarquardt(), **options)
+        theirs += [(2 * goal) ** 0.5, seconds, history.seconds if history.loss[-1] <= goal else None]
+    history = start().fit(X, y, solver=anymlp.LevenbergMarquardt(), epochs=10**6, time_limit=3)
+    errors = [
+        (2 * history.loss[-1]) ** 0.5,
+        *(with_torch(start(), X, y, name, 3) for name in ("LBFGS", "Adam")),
+    ]
+    return [seed, *theirs, *errors]
+
+
+def with_torch(net: anymlp.MLP, X: np.ndarray, y: np.ndarray, name: str, seconds: float) -> float:
+    import torch
+
+    first, last, inner, outer = arrays = [
+        torch.tensor(a, requires_grad=True) for a in net.weights + net.biases
+    ]
+    X, y = torch.tensor(X), torch.tensor(y)[:, None]
+    exact = {"line_search_fn": "strong_wolfe", "tolerance_grad": 0, "tolerance_change": 0}
+    optimizer = (
+        torch.optim.LBFGS(arrays, **exact) if name == "LBFGS" else torch.optim.Adam(arrays, fused=True)
+    )
+
+    def loss() -> torch.Tensor:
+        optimizer.zero_grad()
+        value = ((torch.tanh(X @ first.T + inner) @ last.T + outer - y) ** 2).mean()
+        value.backward()
+        return value
+
+    started = time.perf_counter()
+    while (share := (time.perf_counter() - started) / seconds) < 1:
+        optimizer.param_groups[0]["lr"] = 1 if name == "LBFGS" else 0.03 * (1 - share)
+        optimizer.step(loss)
+    return loss().item() ** 0.5
+
+
+def noisy_sine(points: int, noise: float, periods: int) -> list[object]:
+    """The mean error, over 10 draws, of 40 units. The best fixed penalty is picked by the true error."""
+    grid = np.linspace(-1, 1, 1000)
+
+    def error(seed: int, l2: float) -> float:
+        random = np.random.default_rng(100 + seed)
+        x = random.uniform(-1, 1, points)
+        y = np.sin(periods * np.pi * x) + noise * random.normal(size=points)
+        net = anymlp.MLP([1, 40, 1], activation="tanh", dtype="float64", seed=seed)
+        net.fit(x, y, solver=anymlp.LevenbergMarquardt(evidence=not l2), l2=l2)
+        return np.sqrt(np.mean((net.predict(grid)[:, 0] - np.sin(periods * np.pi * grid)) ** 2))
+
+    evidence, *fixed = (
+        np.mean([error(seed, l2) for seed in range(10)]) for l2 in (0, *np.logspace(-6, -2, 9))
+    )
+    return [points, noise, periods, evidence, min(fixed), evidence / min(fixed)]
+
+
+def draw(result: anymlp.Approximation, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3), layout="constrained")
+    fit, error, growth = figure.subplots(1, 3)
+    x, z = np.meshgrid(*(np.linspace(*ends, 200) for ends in BOX))
+    outputs = result.network.predict(np.c_[x.ravel(), z.ravel()]).reshape(x.shape)
+    for axes, values, title in ((fit, outputs, "the network"), (error, outputs - wave(x, z), "its error")):
+        reach = abs(values).max()
+        figure.colorbar(axes.pcolormesh(x, z, values, cmap="RdBu_r", vmin=-reach, vmax=reach))
+        axes.set(title=title, xlabel="x", ylabel="z")
+    for depth in (1, 2):
+        points = [(sum(r.sizes[1:-1]), r.max_error) for r in result.rounds if len(r.sizes) == depth + 2]
+        growth.semilogy(*zip(*points, strict=True), "o-", label=f"{depth} hidden layer{'s' * (depth - 1)}")
+    growth.set(title="largest error", xlabel="hidden units")
+    growth.legend()
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chart", type=Path)
+    chart = parser.parse_args().chart
+    print(hardware())
+    header = ["Function", "Tolerance", "max_error", "On fresh points", "Converged", "Sizes", "Seconds"]
+    results, rows = zip(
+        *(approximated("sin(x) / exp(z)", wave, BOX, t, False) for t in (1e-3, 1e-6)), strict=True
+    )
+    print_table("Absolute errors", header, rows)
+    print_table(
+        "Errors as shares of the range", header, (approximated(n, *f, True)[1] for n, f in FUNCTIONS.items())
+    )
+    header = [
+        f"{method} {what}" for method in ("trf", "lm") for what in ("RMSE", "seconds", "anymlp's seconds")
+    ]
+    header = ["Seed", *header, "RMSE after 3 s", "PyTorch L-BFGS", "PyTorch Adam"]
+    print_table(f"2-{UNITS}-1 beside SciPy's least_squares and PyTorch", header, map(race, range(3)))
+    cases = [(100, 0.1, 1), (100, 0.2, 2), (50, 0.1, 2), (200, 0.3, 3)]
+    header = ["Points", "Noise", "Periods", "Evidence rule", "Best fixed penalty", "Ratio"]
+    print_table("RMSE from a noisy sine's true curve", header, (noisy_sine(*case) for case in cases))
+    if chart:
+        draw(results[-1], chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+import math
+import time
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import anymlp
+from examples import kolmogorov, surrogate
+
+
+def fresh_error(result, f, domain):
+    X = np.random.default_rng(1).uniform(*np.transpose(domain), (100_000, len(domain)))
+    X = np.concatenate([X, np.transpose(domain)])
+    return abs(result.network.predict(X, engine="array") - np.atleast_2d(f(*X.T)).T).max()
+
+
+@pytest.mark.parametrize(
+    ("f", "domain", "tolerance", "activation"),
+    [
+        (lambda x: 1 / (1 + 25 * x**2), [(-1, 1)], 1e-7, "tanh"),
+        (lambda x, z: np.sin(x) / np.exp(z), [(-2, 2), (-3, 3)], 1e-3, "sigmoid"),
+        (lambda t: 1e6 + np.sin((t - 1.7e9) / 10), [(1.7e9, 1.7e9 + 60)], 1e-6, "tanh"),
+        (lambda x: (np.sin(x), 50 * x**2), [(0, 2)], 1e-5, "tanh"),
+        (lambda x: np.exp(-(((x - 0.3) / 0.003) ** 2)), [(-1, 1)], 1e-2, "tanh"),
+    ],
+    ids=["Runge", "two inputs", "offsets", "two outputs", "narrow peak"],
+)
+def test_fresh_points_bear_out_the_result(f, domain, tolerance, activation):
+    result = anymlp.approximate(f, domain, tolerance=tolerance, activation=activation)
+    assert (result.converged, result.stop_reason) == (True, "tolerance")
+    assert 0.3 * result.max_error < fresh_error(result, f, domain) <= min(tolerance, 1.05 * result.max_error)
+    assert (result.network.dtype, set(result.network.activations)) == ("float64", {activation})
+
+
+def test_the_network_is_an_ordinary_one(tmp_path):
+    result = anymlp.approximate(np.sin, (0, 3), tolerance=1e-6)
+    result.network.save(tmp_path / "sine")
+    net, x = anymlp.load(tmp_path / "sine"), np.linspace(0.1, 2.9, 9)[:, None]
+    by_hand = np.tanh(x @ net.weights[0].T + net.biases[0]) @ net.weights[1].T + net.biases[1]
+    assert_allclose(by_hand, np.sin(x), atol=1e-6)
+    assert_allclose(net.jacobian(x)[:, 0], np.cos(x), atol=1e-4)
+    worst = np.array([result.worst_point])
+    assert abs(net.predict(worst) - np.sin(worst)).item() == pytest.approx(result.max_error, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("f", "expected"),
+    [
+        (lambda x: 3, [3]),
+        (lambda x: [x, 2], [0.5, 2]),
+        (lambda x: np.array([x, -x]), [0.5, -0.5]),
+        (lambda x: np.stack([x, -x], axis=1), [0.5, -0.5]),
+        (lambda x: x.__imul__(2), [1]),
+    ],
+)
+def test_the_ways_in_which_f_can_answer(f, expected):
+    result = anymlp.approximate(f, [(0, 1)], tolerance=1e-3)
+    assert_allclose(result.network.predict([0.5], engine="array")[0], expected, atol=1e-3)
+
+
+def test_a_jump_is_not_hidden_inside_a_steep_unit():
+    result = anymlp.approximate(lambda x: np.sign(x - 0.3), [(-1, 1)], tolerance=1e-2, max_units=20)
+    assert not result.converged
+    assert result.max_error > 0.5
+    assert_allclose(result.network.predict([-0.5, 0.8], engine="array")[:, 0], [-1, 1], atol=0.1)
+
+
+def test_each_budget_ends_it_with_the_best_network():
+    points = []
+
+    def f(x):
+        points.append(len(x))
+        return np.sin(9 * x)
+
+    for budget in ({"max_evaluations": 300}, {"max_units": 6}):
+        points.clear()
+        result = anymlp.approximate(f, [(-1, 1)], tolerance=1e-12, **budget)
+        assert (result.converged, result.stop_reason) == (False, *budget)
+        assert result.evaluations == sum(points) <= budget.get("max_evaluations", math.inf)
+        assert sum(result.network.sizes[1:-1]) <= budget.get("max_units", math.inf)
+        assert result.max_error < 0.5
+
+
+def test_a_slow_function_keeps_to_the_time_limit():
+    def slow(x, z):
+        time.sleep(1e-3 * len(x))
+        return np.sin(5 * x * z)
+
+    result = anymlp.approximate(slow, [(-1, 1)] * 2, time_limit=1)
+    assert (result.converged, result.stop_reason) == (False, "time_limit")
+    assert result.evaluations < 1200
+
+
+def test_a_tolerance_below_rounding_ends_early():
+    result = anymlp.approximate(lambda x: x * x, [(0, 1)], tolerance=1e-20)
+    assert (result.converged, result.stop_reason) == (False, "stalled")
+    assert result.max_error < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("f", "domain", "error", "message"),
+    [
+        (lambda x: np.where(x < 1, x, np.nan), [(0, 1)], ValueError, r"NaN at the point \(1.0,\)"),
+        (lambda x: x[:3], [(0, 1)], ValueError, r"shape \(3,\)"),
+        (lambda x: x * 1j, [(0, 1)], TypeError, "real numbers"),
+        (math.sin, [(0, 1)], TypeError, "numpy.vectorize"),
+        (np.sin, [(1, 0)], ValueError, r"high end of domain\[0\]"),
+        (np.sin, [(0, np.inf)], ValueError, "finite"),
+        (np.sin, [], ValueError, "a pair"),
+    ],
+)
+def test_mistakes_are_named(f, domain, error, message):
+    with pytest.raises(error, match=message):
+        anymlp.approximate(f, domain)
+
+
+def test_the_surrogate_example_finds_the_known_minimum():
+    best = surrogate.find_minimum(tolerance=1e-2)
+    assert_allclose([best.fun, *abs(best.x)], [-1.0316, 0.0898, 0.7126], atol=1e-2)
+
+
+def test_kolmogorovs_form_learns_end_to_end():
+    (size, error), (plain_size, _) = kolmogorov.compare(steps=150).values()
+    assert size == 15 * 13
+    assert abs(size - plain_size) <= 2
+    assert error < 0.3  # the best sum of a function of each input has 0.75
