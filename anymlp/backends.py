@@ -5,7 +5,8 @@ import functools
 import importlib
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import platform
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -267,6 +268,30 @@ def of(array: Any) -> Backend:
         return host()
     xp = compat.array_namespace(array)
     return Backend(_NAMES.get(xp.__name__, xp.__name__), xp, compat.device(array))
+
+
+def device_sum(
+    backend: Backend, rank: int, share: Callable[[str, Any], list[Any]]
+) -> Callable[[Array], None] | None:
+    """An all-reduce in place through NCCL, if every rank has it and a GPU of its own."""
+    gpu = None
+    if backend.name == "cupy":
+        cuda, nccl = (importlib.import_module(name) for name in ("cupy.cuda", "cupy.cuda.nccl"))
+        gpu = (platform.node(), backend.device.pci_bus_id) if nccl.available else None
+    gpus = share("GPUs", gpu)
+    if None in gpus or len(set(gpus)) < len(gpus):
+        return None
+    key = share("NCCL's key", None if rank else nccl.get_unique_id())[0]
+    with backend.active():
+        communicator = nccl.NcclCommunicator(len(gpus), key, rank)
+
+    def add_up(array: Array) -> None:
+        kind = nccl.NCCL_FLOAT32 if array.dtype == np.float32 else nccl.NCCL_FLOAT64
+        with backend.active():
+            start, stream = array.data.ptr, cuda.get_current_stream().ptr
+            communicator.allReduce(start, start, array.size, kind, nccl.NCCL_SUM, stream)
+
+    return add_up
 
 
 def triangular_factor(xp: Namespace, matrix: Array) -> Array:

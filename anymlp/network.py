@@ -27,6 +27,7 @@ from .solvers.adam import Adam
 from .solvers.base import GradientSolver
 from .solvers.search import SearchSolver
 from .state import State
+from .team import join
 from .training import chaining, evaluation, fitting
 from .training.history import History
 from .training.options import REDUCTIONS, Options
@@ -228,6 +229,7 @@ class MLP:
         progress: bool | None = None,
         engine: str = "auto",
         checkpoint: PathLike | None = None,
+        comm: Any = None,
     ) -> History:
         """Train on X, (rows, inputs), and y: (rows, outputs), (rows,) for one output, or class labels.
 
@@ -251,33 +253,35 @@ class MLP:
         progress: whether to show a bar; by default only for long fits on a terminal or in a notebook.
         engine: "compiled", "array", or "auto" for the compiled one where it can be used.
         checkpoint: a file that the fit saves itself to. The same call goes on from it after any crash.
+        comm: an mpi4py communicator. Each rank passes its own rows, and `batch_size` counts those of all.
         """
-        model = Model(self._architecture, find_loss(loss, self._architecture.output))
-        options = Options(
-            model,
-            solver=Adam() if solver is None else solver,
-            epochs=epochs,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            reduction=reduction,
-            l2=l2,
-            dropout=dropout,
-            rescale=rescale,
-            patience=patience,
-            min_improvement=min_improvement,
-            time_limit=time_limit,
-            callback=callback,
-            progress=progress,
-            engine=engine,
-            checkpoint=checkpoint,
-        )
-        # The state, the engine's copy of it, and the next state.
-        require_memory(
-            self._architecture, self._backend, "train", copies=3 * (1 + options.solver.moment_count)
-        )
-        with self._fit_locks.setdefault(os.getpid(), threading.RLock()), self._computing():
-            data = (X, y, sample_weight, validation)
-            return fitting.fit(model, self._backend, self._state, data, options, self._publish)
+        with join(comm, self._backend) as team:
+            model = Model(self._architecture, find_loss(loss, self._architecture.output))
+            options = Options(
+                model,
+                solver=Adam() if solver is None else solver,
+                epochs=epochs,
+                batch_size=batch_size,
+                shuffle=shuffle,
+                reduction=reduction,
+                l2=l2,
+                dropout=dropout,
+                rescale=rescale,
+                patience=patience,
+                min_improvement=min_improvement,
+                time_limit=time_limit,
+                callback=callback,
+                progress=progress,
+                engine=engine,
+                checkpoint=checkpoint,
+            )
+            # The state, the engine's copy of it, and the next state.
+            require_memory(
+                self._architecture, self._backend, "train", copies=3 * (1 + options.solver.moment_count)
+            )
+            with self._fit_locks.setdefault(os.getpid(), threading.RLock()), self._computing():
+                data = (X, y, sample_weight, validation)
+                return fitting.fit(model, self._backend, self._state, data, options, team, self._publish)
 
     def _publish(self, state: State) -> None:
         self._state, self._predictors = state, {}
@@ -425,7 +429,8 @@ def load(
     if not all(isinstance(each, Activation) for each in own):
         raise TypeError(f"activations must be a list of anymlp.Activation, not {activations!r}")
     place = backends.find(backend, device)
-    with container.reading(os.fspath(path)) as contents:
+    contents = container.read(os.fspath(path))
+    with container.making_sense(path):
         return from_contents(contents, place, own)
 
 

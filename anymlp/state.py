@@ -1,7 +1,6 @@
 """All that a network has learned. A state is never changed: training replaces it, whole, with a new one."""
 
 from collections.abc import Callable, Mapping
-from types import MappingProxyType
 from typing import NamedTuple
 
 from . import trees
@@ -16,7 +15,7 @@ class SolverState(NamedTuple):
     kind: str
     steps: int
     moments: Moments
-    numbers: Mapping[str, float] = MappingProxyType({})
+    numbers: Mapping[str, float] = {}
 
 
 class Summaries(NamedTuple):

@@ -1,5 +1,7 @@
 """Nested tuples and dicts of arrays, and the flat lists that the compiler takes. None is an empty tree."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -35,3 +37,19 @@ def with_leaves(tree: Tree, new_leaves: Iterable[Any]) -> Tree:
     """A tree of the same form that holds other leaves."""
     remaining = iter(new_leaves)
     return map_leaves(lambda _: next(remaining), tree)
+
+
+class Layout:
+    """Between trees of one form and vectors of all their numbers."""
+
+    def __init__(self, xp: Any, tree: Any) -> None:
+        self._xp, self._shapes = xp, [array.shape for array in leaves(tree)]
+        self._form = map_leaves(lambda _: 0, tree)
+        self._places = list(itertools.pairwise([0, *itertools.accumulate(map(math.prod, self._shapes))]))
+
+    def join(self, tree: Any, leading: tuple[int, ...] = ()) -> Any:
+        return self._xp.concat([self._xp.reshape(array, (*leading, -1)) for array in leaves(tree)], axis=-1)
+
+    def split(self, vector: Any) -> Any:
+        pairs = zip(self._places, self._shapes, strict=True)
+        return with_leaves(self._form, (self._xp.reshape(vector[a:b], shape) for (a, b), shape in pairs))

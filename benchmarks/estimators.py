@@ -1,4 +1,4 @@
-"""MLPClassifier and MLPRegressor beside scikit-learn's: the time of a fit and of a search, and test scores."""
+"""MLPClassifier and MLPRegressor beside scikit-learn's: the times of a fit and a search, and test scores."""
 
 import importlib
 import statistics

@@ -9,5 +9,5 @@ run(
     ["-m", "ruff", "check"],
     ["-m", "ruff", "format", "--check"],
     ["-m", "mypy"],
-    ["-m", "pytest", *sys.argv[1:]],
+    ["-m", "pytest", "-n", "auto", "--maxprocesses", "4", *sys.argv[1:]],
 )

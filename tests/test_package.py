@@ -15,6 +15,7 @@ LAYERS = [
     "solvers",
     "formulas",
     "compiler",
+    "team",
     "backends",
 ]
 LAYERS += ["trees", "arguments"]

@@ -75,6 +75,11 @@ class Machine(ABC):
         """One carried array. The next run changes it."""
         return self._carried[position]
 
+    def carried_floats(self) -> Array:
+        """All carried arrays of floats, which must have one dtype, with the gaps between them."""
+        (floats,) = self._floats
+        return floats
+
     def snapshot(self) -> list[Array]:
         """Copies of all carried arrays."""
         memory = self._allocate(self._carried_bytes)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ..backends import Array, Backend
 from ..formulas.objective import Batch
 from ..formulas.scaling import Scale
+from ..team import Team
 from .randomness import Shuffler
 
 Rows = NDArray[np.int32]
@@ -36,13 +37,30 @@ class Block(NamedTuple):
 Blocks = Generator[Block, None, None]
 
 
+class Whole(NamedTuple):
+    """The set that the ranks of a team hold between them."""
+
+    team: Team
+    counts: tuple[int, ...]  # of each rank's rows
+    mean_weight: Any  # as the user gave them
+
+    @property
+    def rows(self) -> int:
+        return sum(self.counts)
+
+
 @dataclass(eq=False)
 class Dataset(ABC):
+    """This process's rows."""
+
     backend: Backend
     rows: Rows | None  # None for all
-    count: int
-    mean_weight: Any  # as the user gave them
+    whole: Whole
     example: Tables  # has the form of every block's tables
+
+    @property
+    def count(self) -> int:
+        return self.whole.counts[self.whole.team.rank]
 
     @abstractmethod
     def blocks(self, shuffler: Shuffler | None = None, epoch: int = 0, multiple: int = 1) -> Blocks:

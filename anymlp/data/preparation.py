@@ -12,7 +12,8 @@ from ..formulas.architecture import Architecture
 from ..formulas.losses import Likelihood, Loss, takes_any_units
 from ..formulas.objective import Batch
 from ..formulas.scaling import Scale, Scaling, to_scaled
-from .dataset import Dataset, Resident, Rows, Tables
+from ..team import Team
+from .dataset import Dataset, Resident, Rows, Tables, Whole
 from .examples import Examples
 from .holders import Sparse, is_on_disk
 from .source import Source
@@ -54,20 +55,22 @@ class Preparation:
         for source, scale in zip((examples.x, examples.y), scaling, strict=True):
             require_scalable(source, scale, self._dtype)
 
-    def dataset(self, rows: Rows | None = None, weights: Source | None = None) -> Dataset:
+    def dataset(self, team: Team, rows: Rows | None = None, weights: Source | None = None) -> Dataset:
         """These rows, or all, with the examples' own weights unless others are given."""
         weights = weights or self._examples.weights
         count = self._examples.x.rows if rows is None else len(rows)
-        mean_weight = 1.0 if weights is None else _total_weight(weights, rows) / count
+        counts = tuple(team.share("rows", count))
+        mean_weight = 1.0 if weights is None else _total_weight(weights, rows, team) / sum(counts)
+        whole = Whole(team, counts, mean_weight)
 
         def relative(values: Array) -> Array:
             return (values.astype(np.float64) / mean_weight).astype(self._dtype)
 
         if self._must_stream():
-            return self._streamed(rows, count, mean_weight, weights, relative)
+            return self._streamed(rows, whole, weights, relative)
         table = weights and self._backend.put(relative(weights.array[0 : weights.rows, :]))
         tables = Tables(Batch(*self._resident, table), loss_units=self._loss_units)
-        return Resident(self._backend, rows, count, mean_weight, tables)
+        return Resident(self._backend, rows, whole, tables)
 
     def _must_stream(self) -> bool:
         x, y, backend = self._examples.x, self._examples.y, self._backend
@@ -117,8 +120,7 @@ class Preparation:
     def _streamed(
         self,
         rows: Rows | None,
-        count: int,
-        mean_weight: Any,
+        whole: Whole,
         weights: Source | None,
         relative: Callable[[Array], Array],
     ) -> Streamed:
@@ -141,7 +143,7 @@ class Preparation:
             scale_at(backend, self._scaling.inputs) if in_step else None,
             self._loss_units,
         )
-        return Streamed(backend, rows, count, mean_weight, example, sources, conversions)
+        return Streamed(backend, rows, whole, example, sources, conversions)
 
 
 def row_weights(weights: Source | None, rows: Rows | None, place: slice) -> Array:
@@ -156,9 +158,10 @@ def row_weights(weights: Source | None, rows: Rows | None, place: slice) -> Arra
     return found * chosen
 
 
-def _total_weight(weights: Source, rows: Rows | None) -> Any:
+def _total_weight(weights: Source, rows: Rows | None, team: Team) -> Any:
     """A float, or a vector with one for each member."""
     totals = np.sum([row_weights(weights, rows, place).sum(axis=0) for place, _ in weights.blocks()], axis=0)
+    totals = team.total(totals)
     for member in np.flatnonzero(~((totals > 0) & (totals < np.inf))):
         whose = f" of member {member}" if weights.width > 1 else ""
         raise ValueError(

@@ -110,27 +110,32 @@ def require_known_version(version: Any) -> None:
         )
 
 
-@contextlib.contextmanager
-def reading(path: PathLike) -> Iterator[Contents]:
-    """The verified contents. What goes wrong in making sense of them is a ValueError that names the file."""
+def read(path: PathLike) -> Contents:
+    """The verified contents."""
     import safetensors
 
-    try:
+    with making_sense(path):
         if Path(path).exists() and not Path(path).is_file():
             raise ValueError("it is a folder or a device")
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise ValueError("it is a safetensors file that anymlp did not write")
-            require_known_version(metadata["version"])
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                metadata = file.metadata() or {}
+                if metadata.get("format") != FORMAT:
+                    raise ValueError("it is a safetensors file that anymlp did not write")
+                require_known_version(metadata["version"])
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"it is cut short, damaged or no safetensors file ({error})") from error
         if _checksum(metadata["content"], tensors) != metadata["sha256"]:
             raise ValueError("its checksum does not match, so it has been altered or damaged")
-        yield Contents(json.loads(metadata["content"]), tensors)
-    except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"cannot load {path}: it is cut short, damaged or no safetensors file ({error})"
-        ) from error
+        return Contents(json.loads(metadata["content"]), tensors)
+
+
+@contextlib.contextmanager
+def making_sense(path: PathLike) -> Iterator[None]:
+    """What goes wrong in here, with a file's contents, becomes a ValueError that names the file."""
+    try:
+        yield
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from error
     except _MISREADINGS as error:

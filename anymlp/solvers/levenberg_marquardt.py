@@ -114,7 +114,8 @@ class _Iteration:
 
     def _reduce(self, rows: Callable[[Batch], Array], unknowns: int, lines_per_row: int = 1) -> Linear:
         blocks = map(rows, self._batches(unknowns, lines_per_row))
-        return self._method(self._xp, blocks, unknowns, self._problem.rows)
+        problem = self._problem
+        return self._method(problem.backend, problem.team, blocks, unknowns, problem.rows)
 
     def _squares(self, w: Array) -> float:
         return float(self._xp.sum(self._penalised * self._widened(w) ** 2))
@@ -149,7 +150,7 @@ class _Iteration:
             self._layout.join(bend_gradient(self._xp, architecture, path, batch))
             for batch in self._batches(architecture.unit_count)
         )
-        return -inverse(total[:, None] / (_PROBE**2 * self._problem.rows))[:, 0]
+        return -inverse(self._problem.team.total(total)[:, None] / (_PROBE**2 * self._problem.rows))[:, 0]
 
     def _with_best_output_layer(self, w: Array, mu: float) -> Array:
         xp, architecture = self._xp, self._problem.architecture

@@ -1,34 +1,17 @@
 """What the training loop asks of a solver that searches with all rows at once, and what it offers one."""
 
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from .. import trees
-from ..backends import Array, Backend, Namespace
-from ..formulas.architecture import Architecture, Parameters
+from ..backends import Array, Backend
+from ..formulas.architecture import Architecture
 from ..formulas.losses import Loss
 from ..formulas.objective import Batch
-
-
-class Layout:
-    """Between a network's parameters and one vector."""
-
-    def __init__(self, xp: Namespace, parameters: Parameters) -> None:
-        self._xp, self._shapes = xp, [array.shape for array in trees.leaves(parameters)]
-        self._form = trees.map_leaves(lambda _: 0, parameters)
-        self._places = list(itertools.pairwise([0, *itertools.accumulate(map(math.prod, self._shapes))]))
-
-    def join(self, parameters: Parameters, leading: tuple[int, ...] = ()) -> Array:
-        xp = self._xp
-        return xp.concat([xp.reshape(array, (*leading, -1)) for array in trees.leaves(parameters)], axis=-1)
-
-    def split(self, vector: Array) -> Parameters:
-        pairs = zip(self._places, self._shapes, strict=True)
-        return trees.with_leaves(self._form, (self._xp.reshape(vector[a:b], s) for (a, b), s in pairs))
+from ..team import Team
+from ..trees import Layout
 
 
 class Problem(Protocol):
@@ -37,7 +20,8 @@ class Problem(Protocol):
     backend: Backend
     architecture: Architecture
     layout: Layout
-    rows: int
+    team: Team
+    rows: int  # of the whole team
     l2: float
     evaluations: int  # of the loss, so far in this fit
 
@@ -48,7 +32,7 @@ class Problem(Protocol):
         """The mean loss with the penalty, for one that does."""
 
     def batches(self, rows: int) -> Iterator[Batch]:
-        """One pass, with at most so many rows at a time."""
+        """One pass over this process's rows, with at most so many rows at a time."""
 
 
 class Point(NamedTuple):

@@ -17,6 +17,7 @@ from ..files.container import Contents
 from ..files.networks import describe_architecture, is_alike, network_contents, read_state, state_parts
 from ..solvers.base import GradientSolver
 from ..state import State
+from ..team import Team
 from . import identity
 from .datasets import Given
 from .history import History
@@ -42,13 +43,16 @@ Finish = Callable[[State, EarlyStopping | None], State]
 
 
 class Checkpoints:
-    def __init__(self, model: Model, backend: Backend, state: State, given: Given, options: Options) -> None:
-        self._path = Path(options.checkpoint or "")
+    def __init__(
+        self, model: Model, backend: Backend, state: State, given: Given, options: Options, team: Team
+    ) -> None:
+        """Only the team's first rank reads and writes the file."""
+        self._path, self._team = Path(options.checkpoint or ""), team
         self._architecture, self._backend, self._options = model.architecture, backend, options
         self._last_run = state.run
         self._identity: dict[str, Any] = {
             "settings": identity.settings_identity(model, backend, options, given),
-            "data": identity.data_identity(given),
+            "data": " ".join(team.share("digests", identity.data_identity(given))),
             "start": identity.start_identity(state),
         }
         self.run = container.digest(json.dumps(self._identity), ())
@@ -57,10 +61,10 @@ class Checkpoints:
 
     def resume(self) -> Standing | None:
         """Where this fit stood, if it has run before. Its history has a stop reason if nothing remains."""
-        if not self._path.exists():
-            container.require_writable(self._path)
+        contents = self._team.from_first("the checkpoint", self._read)
+        if contents is None:
             return None
-        with container.reading(self._path) as contents:
+        with container.making_sense(self._path):
             difference = self._difference(contents)
             standing = None if difference else self._standing(contents)
         if standing is None:
@@ -68,8 +72,15 @@ class Checkpoints:
                 f"{self._path} {difference}, so this fit can neither go on from it nor overwrite it: "
                 "use another path, or delete the file"
             )
-        container.remove_leftovers(self._path)
+        if not self._team.rank:
+            container.remove_leftovers(self._path)
         return standing
+
+    def _read(self) -> Contents | None:
+        if self._path.exists():
+            return container.read(self._path)
+        container.require_writable(self._path)
+        return None
 
     def _difference(self, contents: Contents) -> str | None:
         network, run = contents.content["network"], contents.content.get("run")
@@ -146,6 +157,8 @@ class Checkpoints:
 
     def offer(self, standing: Standing, finish: Finish) -> None:
         """Called after each whole epoch. It saves if that is due, and otherwise leaves it to `flush`."""
+        if self._team.rank:
+            return
         history, epochs = copy.copy(standing.history), len(standing.history.loss)
         solver = identity.plain(self._options.solver)
         self._pending = lambda: self._save(standing._replace(history=history), epochs, solver, finish)

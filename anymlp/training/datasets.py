@@ -11,10 +11,11 @@ from ..data.dataset import Dataset, Rows
 from ..data.examples import Examples, check_examples, require_reachable_labels, require_same_columns
 from ..data.preparation import Preparation, row_weights
 from ..data.randomness import Stream, random_stream
-from ..data.source import open_source
-from ..data.statistics import input_scale, merge, summarise, target_scale
+from ..data.source import Source, open_source
+from ..data.statistics import Summary, input_scale, merge, summarise, target_scale
 from ..formulas.scaling import Scaling
 from ..state import State, Summaries
+from ..team import Team
 from .steps import Model
 
 _SPLIT_ROWS = 2**20  # a share is drawn from so many rows at a time
@@ -55,7 +56,7 @@ def _check_mask(validation: Any, rows: int, members: int | None) -> NDArray[np.b
 
 
 def make_datasets(
-    model: Model, backend: Backend, state: State, given: Given, rescale: bool
+    model: Model, backend: Backend, state: State, given: Given, rescale: bool, team: Team
 ) -> tuple[Dataset, Dataset | None, State]:
     """The training set, the validation set, and the state with its scaling learned."""
     examples, validation = given
@@ -71,18 +72,18 @@ def make_datasets(
     elif isinstance(validation, np.ndarray):
         training_rows, validation_rows = _rows_where(~validation), _rows_where(validation)
     if state.scaling is None or (rescale and state.summaries):
-        state = _with_scaling(state, model, backend, examples, training_rows)
+        state = _with_scaling(state, model, backend, examples, training_rows, team)
 
     def prepared(examples: Examples) -> Preparation:
         return Preparation(examples, state.scaling or Scaling(), model.architecture, model.loss, backend)
 
     preparation, held_out = prepared(examples), None
     if isinstance(validation, Examples):
-        held_out = prepared(validation).dataset()
+        held_out = prepared(validation).dataset(team)
     elif validation is not None:
-        held_out = preparation.dataset(validation_rows, validation_weights)
+        held_out = preparation.dataset(team, validation_rows, validation_weights)
     columns = state.columns or examples.x.columns
-    return preparation.dataset(training_rows), held_out, state._replace(columns=columns)
+    return preparation.dataset(team, training_rows), held_out, state._replace(columns=columns)
 
 
 def _draw_mask(examples: Examples, share: float, random: np.random.Generator) -> NDArray[np.bool_]:
@@ -103,13 +104,15 @@ def _rows_where(mask: NDArray[np.bool_]) -> Rows:
 
 
 def _with_scaling(
-    state: State, model: Model, backend: Backend, examples: Examples, rows: Rows | None
+    state: State, model: Model, backend: Backend, examples: Examples, rows: Rows | None, team: Team
 ) -> State:
     def weights_at(place: slice) -> Any:
         return row_weights(examples.weights, rows, place).mean(axis=1)
 
-    scales_targets = model.architecture.output.kind == "identity"
-    found = summarise(examples.x, weights_at), summarise(examples.y, weights_at) if scales_targets else None
+    def summary(source: Source) -> Summary | None:
+        return merge(team.share("statistics", summarise(source, weights_at)))
+
+    found = summary(examples.x), summary(examples.y) if model.architecture.output.kind == "identity" else None
     inputs, targets = map(merge, zip(state.summaries or (None, None), found, strict=True))
     if inputs is None:
         raise ValueError("sample_weight is 0 for every row to train on")
@@ -122,7 +125,7 @@ def _with_scaling(
     if model.architecture.output.kind == "exp" and not state.summaries:
         # An exp output cannot be scaled, but it can start at the targets' mean.
         *others, last = parameters["biases"]
-        mean = (summarise(examples.y, weights_at) or inputs).mean
+        mean = (summary(examples.y) or inputs).mean
         shift = backend.put(np.log(np.where(mean > 0, mean, 1.0)), model.architecture.dtype)
         parameters = parameters | {"biases": (*others, last + shift)}
     scaling = Scaling(input_scale(inputs), targets and target_scale(targets))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from ..data.dataset import Blocks, Cursor, Dataset
 from ..data.randomness import Shuffler, Stream, random_stream
+from ..data.shards import rows_taken
 from ..formulas.dropout import dropout_numbers, scramble
 from ..solvers.base import GradientSolver
 from ..solvers.schedules import Steps, rates_at
@@ -40,8 +42,9 @@ class Descent:
     ) -> None:
         self._options, self._data, self._members = options, data, model.architecture.members
         self._rule, backend = solver, data.backend
-        self._batch_size = min(options.batch_size or data.count, data.count)
-        self._steps_per_epoch = math.ceil(data.count / self._batch_size)
+        self._whole = whole = data.whole
+        self._batch_size = min(options.batch_size or whole.rows, whole.rows)
+        self._steps_per_epoch = math.ceil(whole.rows / self._batch_size)
         self.loss_precedes_step = self._steps_per_epoch == 1
         self._burst = self._batch_size * steps_at_once(
             model.architecture, backend, self._batch_size, compiled
@@ -51,6 +54,9 @@ class Descent:
         )
         self.start = state._replace(solver=self._solver)
         self._dropout_key = random_stream(state.seed, Stream.DROPOUT).integers(2**31, dtype=np.int32)
+        self._first_row = np.int32(
+            sum(whole.counts[: whole.team.rank]) % 2**31
+        )  # so that masks differ by rank
         self._shuffler = Shuffler(state.seed) if options.shuffle and self._steps_per_epoch > 1 else None
         self._first_step = epochs_done * self._steps_per_epoch  # of the schedule, if the fit was resumed
         self._steps = self._settled_steps = 0
@@ -62,12 +68,14 @@ class Descent:
         numbers = self._numbers(np.zeros(1, np.int64), float(self._batch_size), 0.0)
         example: tuple[Any, ...]
         self._accumulate: Accumulator | None = None
-        if self._batch_size <= (most_rows := rows_at_once(model.architecture, backend)):
+        most_rows = rows_at_once(model.architecture, backend)
+        if self._batch_size <= most_rows and whole.team.size == 1:
             rows = min(options.batch_size or most_rows, room_for(data.count), most_rows)
             example = (carry, None, data.example, numbers)
         else:
+            share = math.ceil(self._batch_size * data.count / whole.rows)
             self._accumulate = gradient_accumulator(
-                model, data, state.parameters, numbers.for_gradient(), compiled, self._batch_size
+                model, data, state.parameters, numbers.for_gradient(), compiled, share
             )
             rows, example = 1, (carry, Sums(self._no_loss, state.parameters), None, numbers)
         self._runner = make_runner(
@@ -92,15 +100,25 @@ class Descent:
                 yield rows
 
     def _steps_apart(self, accumulate: Accumulator, blocks: Blocks) -> Iterator[int]:
-        """The gradient in pieces, and then the update."""
+        """The gradient in pieces or across the team, and then the update."""
         cursor, once = Cursor(blocks), self._data.backend.put(np.zeros(1, np.int32))
-        for start in range(0, self._data.count, self._batch_size):
-            rows = min(self._batch_size, self._data.count - start)
-            numbers = self._next_numbers(rows)
-            sums = accumulate(self._runner.peek().parameters, cursor.take(rows), numbers.for_gradient())
-            self._runner.bind(sums, None)
-            self._runner.run(once, numbers)
-            yield rows
+        whole, taken = self._whole, 0
+        for first in range(0, whole.rows, self._burst):
+            last = min(first + self._burst, whole.rows)
+            starts = range(first, last, self._batch_size)
+            accumulate.announce(len(starts))
+            for start, stop in itertools.pairwise([*starts, last]):
+                numbers, own = (
+                    self._next_numbers(stop - start),
+                    rows_taken(whole.counts, whole.team.rank, stop) - taken,
+                )
+                sums = accumulate.announced(
+                    self._runner.peek().parameters, cursor.take(own), numbers.for_gradient()
+                )
+                self._runner.bind(sums, None)
+                self._runner.run(once, numbers)
+                taken += own
+            yield last - first
 
     @property
     def is_far_ahead(self) -> bool:
@@ -139,7 +157,7 @@ class Descent:
             return rates_at(rate, self._first_step + steps, options.epochs * self._steps_per_epoch)
 
         counts, l2, decay = self._solver.steps + steps + 1, options.l2, self._rule.weight_decay
-        mean_weight = self._data.mean_weight
+        mean_weight = self._whole.mean_weight
         penalty: Any
         if members:
             rates, counts = for_members(rate, members, rates_of), counts[:, None, None, None]
@@ -153,6 +171,6 @@ class Descent:
         dropout = None
         if any(options.dropout):
             keys = scramble((self.start.steps + steps).astype(np.int32) ^ self._dropout_key)
-            dropout = dropout_numbers(keys, options.dropout)
+            dropout = dropout_numbers(keys + self._first_row, options.dropout)
         factor = 1 / sizes if options.reduction == "mean" else mean_weight
         return Numbers(factor, dropout, penalty, self._rule.numbers(rates, counts) | {"decay": decay})

@@ -14,6 +14,7 @@ from ..compiler.namespace import make_graph
 from ..compiler.record import Recorder
 from ..data.dataset import Tables
 from ..formulas.architecture import Architecture
+from ..trees import Layout
 
 ENGINES = ("auto", "array", "compiled")
 MOST_STEPS = 4096  # in one run
@@ -40,6 +41,11 @@ class Runner(Protocol):
 
     def peek(self) -> Any:
         """The carry now, without a copy. It is valid until the next load or run."""
+
+    def flat(self) -> Array:
+        """A carry of floats as one vector, which may have gaps, and may be the carry's own memory."""
+
+    def load_flat(self, vector: Array) -> None: ...
 
     def read(self, losses: Any, *counts: Any) -> tuple[list[float], bool]:
         """These parts of the carry as numbers, in one read of the device, and whether all of it is finite."""
@@ -122,6 +128,16 @@ class ArrayRunner:
     def peek(self) -> Any:
         return self._carry
 
+    def flat(self) -> Array:
+        put = self._backend.put
+        self._carry = trees.map_leaves(
+            lambda x: put(np.array(x), self._dtype) if isinstance(x, float) else x, self._carry
+        )
+        return Layout(self._backend.xp, self._carry).join(self._carry)
+
+    def load_flat(self, vector: Array) -> None:
+        self._carry = Layout(self._backend.xp, self._carry).split(vector)
+
     def read(self, losses: Any, *counts: Any) -> tuple[list[float], bool]:
         xp = self._backend.xp
         arrays = [x for x in trees.leaves(self._carry) if not isinstance(x, int | float)]
@@ -189,6 +205,13 @@ class CompiledRunner:
 
     def peek(self) -> Any:
         return self._live
+
+    def flat(self) -> Array:
+        return self._machine.carried_floats()
+
+    def load_flat(self, vector: Array) -> None:
+        if vector is not self.flat():
+            self.flat()[...] = vector
 
     def read(self, losses: Any, *counts: Any) -> tuple[list[float], bool]:
         return self._machine.read([losses, *counts])

@@ -12,6 +12,7 @@ from ..formulas.architecture import Architecture, Parameters
 from ..formulas.objective import with_penalty
 from ..formulas.scaling import Scaling, fold, inverted
 from ..state import State
+from ..team import ALONE
 from .runners import gradient_accumulator
 from .steps import Model, Numbers
 
@@ -42,7 +43,7 @@ def loss_and_gradient(
     parameters = user_parameters(state, backend)
     dtype = "float32" if parameters["weights"][0].dtype == backend.xp.float32 else "float64"
     model = model._replace(architecture=model.architecture._replace(dtype=dtype))
-    data = Preparation(examples, Scaling(), model.architecture, model.loss, backend).dataset()
+    data = Preparation(examples, Scaling(), model.architecture, model.loss, backend).dataset(ALONE)
     rows = data.count
     numbers = Numbers(1 / rows)
     gradient_of = gradient_accumulator(model, data, parameters, numbers, False, rows)
@@ -52,7 +53,7 @@ def loss_and_gradient(
     )
     value = backends.to_host(value).astype(float) / rows
     if reduction == "sum":
-        total = np.asarray(rows * data.mean_weight)
+        total = np.asarray(rows * data.whole.mean_weight)
         factor = backend.put(total[..., None, None], dtype)
         value, gradient = value * total, trees.map_leaves(lambda array: array * factor, gradient)
     return value if model.architecture.members else float(value), gradient

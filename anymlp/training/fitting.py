@@ -4,11 +4,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ..backends import Backend
+from ..backends import Backend, to_host
+from ..files.networks import is_alike
 from ..state import State
+from ..team import Team
 from .checkpoints import Checkpoints, Standing
 from .datasets import check_data, make_datasets
 from .history import DivergenceWarning, History
+from .identity import team_identity
 from .loop import Training
 from .options import Options
 from .steps import Model
@@ -20,11 +23,17 @@ def fit(
     state: State,
     data: tuple[Any, ...],
     options: Options,
+    team: Team,
     publish: Callable[[State], None],
 ) -> History:
     """`data` is X, y, the sample weights and the validation."""
     given = check_data(model, backend, state, data[:3], data[3])
-    checkpoints = None if options.checkpoint is None else Checkpoints(model, backend, state, given, options)
+    if team.size > 1:
+        team.require_same(team_identity(model, backend, options, given), is_alike)
+        state = team.from_first("the start", lambda: state.moved(to_host)).moved(backend.put)
+    checkpoints = (
+        None if options.checkpoint is None else Checkpoints(model, backend, state, given, options, team)
+    )
     resumed = checkpoints and checkpoints.resume()
     if resumed and resumed.history.stop_reason:
         publish(resumed.state)
@@ -32,7 +41,7 @@ def fit(
     fresh = state._replace(diverged=(), by_chance=(), run=checkpoints.run if checkpoints else None)
     standing = resumed or Standing(fresh, History(), None)
     training, validation, state = make_datasets(
-        model, backend, standing.state, given, options.rescale and not resumed
+        model, backend, standing.state, given, options.rescale and not resumed, team
     )
     history = Training(
         model, options, (training, validation), standing._replace(state=state), publish, checkpoints

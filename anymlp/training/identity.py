@@ -11,7 +11,7 @@ from .. import backends
 from ..backends import Array, Backend
 from ..data.examples import Examples
 from ..files.container import digest
-from ..files.networks import finite_or_none, state_parts
+from ..files.networks import describe_architecture, finite_or_none, state_parts
 from ..formulas.losses import BuiltInLoss, sampled_gradient
 from ..state import State
 from .datasets import Given
@@ -19,7 +19,7 @@ from .options import Options
 from .steps import Model
 
 # A fit can go on under other values of these.
-_FREE_OPTIONS = {"epochs", "time_limit", "callback", "progress", "engine", "checkpoint", "started", "comm"}
+_FREE_OPTIONS = {"epochs", "time_limit", "callback", "progress", "engine", "checkpoint", "started"}
 
 
 def settings_identity(model: Model, backend: Backend, options: Options, given: Given) -> dict[str, Any]:
@@ -36,6 +36,21 @@ def settings_identity(model: Model, backend: Backend, options: Options, given: G
     return settings | {
         "loss": described,
         "validation": given.validation if isinstance(given.validation, float) else None,
+    }
+
+
+def team_identity(model: Model, backend: Backend, options: Options, given: Given) -> dict[str, Any]:
+    """What the ranks of one fit must agree on."""
+    sets = [each for each in given if isinstance(each, Examples)]
+    return {
+        **describe_architecture(model.architecture, backend),
+        **settings_identity(model, backend, options, given),
+        "epochs": options.epochs,
+        "time_limit": options.time_limit,
+        "use of a checkpoint": options.checkpoint is not None,
+        "kind of validation": [type(given.validation).__name__, getattr(given.validation, "ndim", None)],
+        "columns": [each.x.columns for each in sets],
+        "columns of sample weights": [each.weights and each.weights.width for each in sets],
     }
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.dataset import Dataset
+from ..files.networks import is_alike
 from ..solvers.search import SearchSolver
 from ..state import State
 from . import members
@@ -17,6 +18,7 @@ from .descent import Descent
 from .drivers import Driver, Settled
 from .engines import choose
 from .history import DivergenceError, History
+from .identity import plain
 from .options import Options
 from .progress import Progress
 from .runners import Accumulator, loss_accumulator
@@ -43,6 +45,7 @@ class Training:
         self._model, self._options, (self._data, self._validation) = model, options, datasets
         self._publish, self._checkpoints, self._history = publish, checkpoints, standing.history
         self._backend, self._members = self._data.backend, model.architecture.members
+        self._team = self._data.whole.team
         self._earlier_seconds, state, history = standing.history.seconds, standing.state, standing.history
 
         def build(compiled: bool) -> tuple[Driver, Accumulator | None]:
@@ -59,7 +62,7 @@ class Training:
         self._state, self._stopping = self._driver.start, standing.stopping
         if options.patience and not self._stopping:
             self._stopping = EarlyStopping.start(self._members or 1, self._state)
-        self._progress = Progress(options.progress, options.epochs, history)
+        self._progress = Progress(False if self._team.rank else options.progress, options.epochs, history)
         self._cut_short = False
 
     def run(self) -> History:
@@ -81,7 +84,8 @@ class Training:
             self._progress.close()
             if self._checkpoints:
                 self._checkpoints.flush()
-        self._adopt(self._final(self._state, self._stopping))
+        final = self._final(self._state, self._stopping)
+        self._adopt(final._replace(diverged=self._team.from_first("failed members", lambda: final.diverged)))
         return history
 
     def _final(self, state: State, stopping: EarlyStopping | None) -> State:
@@ -97,9 +101,9 @@ class Training:
         try:
             for new_rows in epoch:
                 rows += new_rows
-                if rows == self._data.count or self._is_out_of_time():
+                if rows == self._data.whole.rows or self._is_out_of_time():
                     break
-                self._progress.show(len(self._history.loss) + rows / self._data.count)
+                self._progress.show(len(self._history.loss) + rows / self._data.whole.rows)
                 if self._driver.is_far_ahead:
                     total = total + self._settle()
         except KeyboardInterrupt:  # keep the steps that have finished
@@ -109,11 +113,13 @@ class Training:
             raise
         finally:
             epoch.close()
-        self._cut_short = rows < self._data.count
+        self._cut_short = rows < self._data.whole.rows
         return self._reported(total + self._settle(), rows, self._data)
 
     def _settle(self) -> Losses:
         settled = self._driver.settle()
+        # Unlike processors round differently, and the ranks must not part over that.
+        settled = settled._replace(losses=self._team.share("losses", settled.losses)[0])
         state = settled.state._replace(diverged=self._state.diverged)
         if state.diverged or not settled.is_finite:
             state = self._without_failures(settled._replace(state=state))
@@ -162,7 +168,7 @@ class Training:
 
     def _reported(self, total: Losses, rows: int, data: Dataset) -> Losses:
         mean = total / rows
-        return mean if self._options.reduction == "mean" else mean * data.count * data.mean_weight
+        return mean if self._options.reduction == "mean" else mean * data.whole.rows * data.whole.mean_weight
 
     def _review_epoch(self, losses: Losses, before: State) -> None:
         history, options = self._history, self._options
@@ -171,7 +177,7 @@ class Training:
         if self._scorer and self._validation:
             total = self._scorer.on_host(self._state.parameters, self._validation.blocks())
             losses = self._reported(
-                np.where(np.isnan(total), math.inf, total), self._validation.count, self._validation
+                np.where(np.isnan(total), math.inf, total), self._validation.whole.rows, self._validation
             )
             self._note(losses, history.validation_loss, history.member_validation_loss)
             state = self._state
@@ -198,7 +204,10 @@ class Training:
 
     def _stop_reason(self) -> str | None:
         options = self._options
-        if options.callback and _is_true(options.callback(self._history)):
+        asks_to_stop = bool(options.callback and _is_true(options.callback(self._history)))
+        if self._team.size > 1:
+            self._team.require_same({"solver": plain(options.solver)}, is_alike)
+        if any(self._team.share("the callback", asks_to_stop)):
             return "callback"
         if self._driver.stop_reason:
             return self._driver.stop_reason
@@ -210,7 +219,9 @@ class Training:
 
     def _is_out_of_time(self) -> bool:
         limit = self._options.time_limit
-        return limit is not None and time.monotonic() - self._options.started >= limit
+        return limit is not None and any(
+            self._team.share("the time", time.monotonic() - self._options.started >= limit)
+        )
 
 
 def _with_diverged(state: State, flags: members.Flags) -> State:

@@ -41,20 +41,33 @@ class Accumulator:
             rows = min(rows_in_a_pass(architecture, backend), room_for(most_rows))
         else:
             rows = rows_at_once(architecture, backend)
+        self._team = data.whole.team
         self._burst = rows * steps_at_once(architecture, backend, rows, compiled)
-        self.runner = make_runner(
+        self._runner = make_runner(
             model, backend, compiled, step, rows, (self._zeros, parameters, data.example, numbers)
         )
 
     def __call__(self, parameters: Parameters, blocks: Blocks, numbers: Any = None) -> Any:
-        """The sum. It is valid until the next call."""
-        self.runner.load(self._zeros)
+        """The sum over the whole team. It is valid until the next call."""
+        self.announce(1)
+        return self.announced(parameters, blocks, numbers)
+
+    def announce(self, count: int) -> None:
+        """Tell the team of so many calls of `announced`."""
+        if self._team.size > 1:
+            self._runner.load(self._zeros)
+            self._team.announce(count, self._runner.flat())
+
+    def announced(self, parameters: Parameters, blocks: Blocks, numbers: Any) -> Any:
+        self._runner.load(self._zeros)
         with contextlib.closing(blocks):
             for tables, order in blocks:
-                self.runner.bind(parameters, tables)
+                self._runner.bind(parameters, tables)
                 for start in range(0, order.shape[0], self._burst):
-                    self.runner.run(order[start : min(start + self._burst, order.shape[0])], numbers)
-        return self.runner.peek()
+                    self._runner.run(order[start : min(start + self._burst, order.shape[0])], numbers)
+        if self._team.size > 1:
+            self._runner.load_flat(self._team.add_up(self._runner.flat()))
+        return self._runner.peek()
 
     def on_host(self, parameters: Parameters, blocks: Blocks) -> NDArray[np.float64]:
         """A sum of losses, with an entry for each member."""

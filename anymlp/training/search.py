@@ -11,8 +11,9 @@ from ..backends import Array
 from ..data.dataset import Dataset
 from ..formulas.architecture import Parameters
 from ..formulas.objective import Batch, with_penalty
-from ..solvers.search import Layout, Point, SearchSolver
+from ..solvers.search import Point, SearchSolver
 from ..state import SolverState, State
+from ..trees import Layout
 from .drivers import Settled
 from .runners import gradient_accumulator, loss_accumulator
 from .steps import Model, Numbers
@@ -26,8 +27,9 @@ class WholeSet:
     def __init__(
         self, model: Model, data: Dataset, like: Parameters, l2: float, uses_gradient: bool, compiled: bool
     ) -> None:
-        self._model, self._data, self._numbers = model, data, Numbers(1 / data.count)
-        self.backend, self.architecture, self.rows, self.l2 = data.backend, model.architecture, data.count, l2
+        self._model, self._data, self._numbers = model, data, Numbers(1 / data.whole.rows)
+        self.backend, self.architecture, self.l2 = data.backend, model.architecture, l2
+        self.team, self.rows = data.whole.team, data.whole.rows
         self.layout, self.evaluations = Layout(data.backend.xp, like), 0
         if uses_gradient:
             self._accumulate = gradient_accumulator(model, data, like, self._numbers, compiled, data.count)

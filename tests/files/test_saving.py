@@ -110,8 +110,8 @@ def test_every_cut_and_every_altered_byte_is_refused(saved):
 
 def rewrite(path, change):
     """Alter a file's description, and give it a checksum that matches."""
-    with container.reading(path) as contents:
-        change(contents.content["network"])
+    contents = container.read(path)
+    change(contents.content["network"])
     container.write(path, contents)
 
 
@@ -158,8 +158,8 @@ JSON = st.recursive(
 @settings(max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data(), value=JSON, removed=st.booleans())
 def test_any_description_loads_whole_or_is_refused(saved, data, value, removed):
-    with container.reading(saved) as contents:
-        *path, last = data.draw(st.sampled_from(places(contents.content)))
+    contents = container.read(saved)
+    *path, last = data.draw(st.sampled_from(places(contents.content)))
     parent = contents.content
     for key in path:
         parent = parent[key]

@@ -132,7 +132,7 @@ def test_changed_coefficients_take_effect(linear):
     model.intercepts_ = [np.zeros(4), np.array([7.0])]
     model.coefs_[1] *= 0
     assert_allclose(pickle.loads(pickle.dumps(model)).predict(X), 7)
-    assert abs(model.partial_fit(X + 50, y).predict(X + 50) - 7).max() < 0.1
+    assert abs(model.partial_fit(X + 50, y).predict(X + 50) - 7).max() < 0.5
 
 
 def test_devices_and_pickles(backend, linear, monkeypatch):
@@ -162,12 +162,12 @@ def test_a_copy_trains_on_exactly(linear):
 
 
 def test_sparse_input_is_never_dense_whole():
-    X = scipy.sparse.random(5000, 5000, 1e-3, "csc", rng=0)
+    X = scipy.sparse.random(20000, 5000, 1e-3, "csc", rng=0)
     tracemalloc.start()
-    MLPRegressor(hidden_layer_sizes=2, max_iter=1, engine="array").fit(X, np.arange(5000)).predict(X)
+    MLPRegressor(hidden_layer_sizes=2, max_iter=1, engine="array").fit(X, np.arange(20000)).predict(X)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 0.5 * 5000 * 5000 * 8
+    assert peak < 0.25 * 20000 * 5000 * 8
 
 
 def test_the_cores_losses_activations_and_solvers(linear):

@@ -9,7 +9,8 @@ from anymlp import LevenbergMarquardt
 from anymlp.formulas.objective import Batch
 from anymlp.formulas.residuals import bend_gradient, residuals_and_slopes
 from anymlp.solvers.linear import NormalEquations, Triangle
-from anymlp.solvers.search import Layout
+from anymlp.team import ALONE
+from anymlp.trees import Layout
 from tests.support import flat, parameters
 
 GRID = np.linspace(-1, 1, 100)[:, None]
@@ -55,7 +56,7 @@ def test_blocks_of_rows_give_the_damped_solution(backend, method, rows):
         random.normal(size=(rows, 1)),
         *random.random((2, 5, 1)),
     )
-    linear = method(place.xp, map(backend.array, np.array_split(np.hstack([J, r]), 3)), 5, rows)
+    linear = method(place, ALONE, map(backend.array, np.array_split(np.hstack([J, r]), 3)), 5, rows)
     s, inverse = linear.solve(backend.array(damping), backend.array(pull))
     matrix = J.T @ J / rows + np.diag(damping[:, 0])
     expected = np.linalg.solve(matrix, -J.T @ r / rows - pull)

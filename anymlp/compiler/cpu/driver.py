@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import NamedTuple
 
 from ..graph import Dim, Free, Role, capacity
 from ..kernels import Buffer, Gather, Kernel, Loop, Plan, work
 from ..machine import aligned
-from ..stages import Chain, Stage, by_rows, make_stages
+from ..stages import Chain, Stage, by_rows
+from .bundles import keeps_to_slice, make_phases
 from .gathers import emit_gather
 from .ir import KINDS, Function, Module, Pointer, Value
 from .loops import emit_loop
@@ -35,7 +37,12 @@ def generate(plan: Plan, target: Target, threads: int) -> Source:
     step_work = sum(map(work, plan.kernels))
     threads = max(1, min(threads, step_work // _WORK_PER_THREAD))
     driver = _Driver(plan, target, threads)
-    stages = [driver.define_stage(stage) for stage in driver.stages]
+    stages = []
+    for phase in driver.phases:
+        if phase.slices:
+            stages.append(driver.define_bundle(phase.stages, phase.slices))
+        else:
+            stages += map(driver.define_stage, phase.stages)
     emit_entry(driver.module, target, stages, plan.step_rows)
     return Source(driver.module.text(), list(driver.slots), driver.scratch_bytes, threads, step_work)
 
@@ -44,22 +51,45 @@ class _Driver:
     def __init__(self, plan: Plan, target: Target, threads: int) -> None:
         self.target, self.threads = target, threads
         self.module = Module()
-        self.stages = make_stages(plan)
+        self.phases = make_phases(plan, threads, _WORK_PER_THREAD)
         self.advancing = {*plan.flowing, *plan.inputs[Role.SCALAR]}
         external = [*(buffer for buffers in plan.inputs.values() for buffer in buffers), *plan.results]
         self.slots = {buffer: slot for slot, buffer in enumerate(external)}
         self.scratch_bytes = 0
         self._small_chains = 0
-        chains_using = Counter(
-            buffer for stage in self.stages for chain in stage for buffer in _buffers(chain)
-        )
-        self._private = {b for b, n in chains_using.items() if n == 1 and b not in self.slots and not b.data}
+        chains = [[chain for stage in phase.stages for chain in stage] for phase in self.phases]
+        self._private = self._used_by_one(chain for group in chains for chain in group)
+        self._in_one_phase = self._used_by_one([k for chain in group for k in chain] for group in chains)
 
-    def define_stage(self, stage: Stage) -> str:
-        """Define `f(table, scratch, step, rows, part, parts)`."""
+    def _used_by_one(self, groups: Iterable[list[Kernel]]) -> set[Buffer]:
+        users = Counter(buffer for kernels in groups for buffer in _buffers(kernels))
+        return {b for b, n in users.items() if n == 1 and b not in self.slots and not b.data}
+
+    def _begin(self) -> tuple[Function, Value, Value]:
+        """Start `f(table, scratch, step, rows, part, parts)`."""
         self.code = code = Function(self.module)
         self.table, self.scratch = code.pointer_parameter("i64"), code.pointer_parameter("i8")
         self.step, self.rows, part, parts = (code.index_parameter() for _ in range(4))
+        self._slice: Value | None = None
+        self._of_slice: dict[Buffer, int] = {}  # the places in scratch that each slice uses in turn
+        self._reserved = 0
+        return code, part, parts
+
+    def define_bundle(self, stages: list[Stage], slices: int) -> str:
+        code, part, parts = self._begin()
+        chains = [chain for stage in stages for chain in stage]
+        for write in (write for chain in chains for kernel in chain for write in kernel.writes):
+            if write.buffer in self._in_one_phase - self._private and keeps_to_slice(write, slices):
+                self._of_slice[write.buffer] = self._reserved
+                self._reserved += aligned(write.buffer.nbytes // slices, CACHE_LINE)
+        with code.loop(part * slices // parts, (part + 1) * slices // parts) as self._slice:
+            for chain in chains:
+                rows = chain[0].shape[-2]
+                self._emit_chain(chain, 0, self._length(rows), capacity(rows))
+        return self.module.define(code, "stage")
+
+    def define_stage(self, stage: Stage) -> str:
+        code, part, parts = self._begin()
         for chain in stage:
             rows = chain[0].shape[-2]
             if capacity(rows) == 1 or self.threads == 1 or sum(map(work, chain)) < _WORK_TO_SHARE:
@@ -80,7 +110,7 @@ class _Driver:
         code = self.code
         block = math.ceil(share / math.ceil(share / _BLOCK_ROWS))
         local: dict[Buffer, int] = {}
-        used = 0
+        used = self._reserved
         for kernel in chain:
             for access in kernel.writes:
                 if access.buffer in self._private:
@@ -89,7 +119,8 @@ class _Driver:
                     used += aligned(access.buffer.itemsize * block * width, CACHE_LINE)
         self.scratch_bytes = max(self.scratch_bytes, used)
         with ExitStack() as loops:
-            outer = [loops.enter_context(code.loop(0, self._length(dim))) for dim in chain[0].shape[:-2]]
+            passes = (loops.enter_context(code.loop(0, self._length(dim))) for dim in chain[0].shape[:-2])
+            outer = list(passes) if self._slice is None else [self._slice]
             first = loops.enter_context(code.loop(start, stop, block))
             rows = (stop - first).at_most(block)
             for kernel in chain:
@@ -99,10 +130,15 @@ class _Driver:
                     if access.buffer in local:
                         pointers.append((self.scratch + local[access.buffer]).to(kind) + access.offset)
                         continue
-                    pointer = self._address(access.buffer).to(kind) + access.offset
-                    for index, stride in zip(
-                        [*outer, first][: len(outer) + follows_rows], access.strides, strict=False
-                    ):
+                    moves = list(
+                        zip([*outer, first][: len(outer) + follows_rows], access.strides, strict=False)
+                    )
+                    if access.buffer in self._of_slice:
+                        pointer, moves = self.scratch + self._of_slice[access.buffer], moves[1:]
+                    else:
+                        pointer = self._address(access.buffer)
+                    pointer = pointer.to(kind) + access.offset
+                    for index, stride in moves:
                         pointer += index * stride if stride else 0
                     pointers.append(pointer)
                 self._call(kernel, pointers, rows, block, used)

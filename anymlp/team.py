@@ -1,0 +1,139 @@
+"""The processes of one fit. Whatever fails in one of them ends all of them, and leaves none waiting.
+
+There are two kinds of exchange. `share` is one in which any rank can report a failure. `add_up` is a bare
+all-reduce, announced beforehand: a rank that fails still takes part in those, and then reports.
+"""
+
+import contextlib
+import itertools
+import math
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import backends
+from .backends import Array, Backend
+
+
+class Team:
+    """A process that works alone."""
+
+    rank, size = 0, 1
+
+    def share(self, topic: Any, value: Any = None) -> list[Any]:
+        """Every rank's value. All ranks must come to the same topic."""
+        return [value]
+
+    def announce(self, count: int, like: Array) -> None:
+        """So many calls of `add_up` follow, on arrays like this one, with no `share` between them."""
+
+    def add_up(self, array: Array) -> Array:
+        """The sum over the ranks. It may overwrite the array."""
+        return array
+
+    def total(self, array: Array) -> Array:
+        self.announce(1, array)
+        return self.add_up(array)
+
+    def from_first(self, topic: str, make: Callable[[], Any]) -> Any:
+        return self.share(topic, None if self.rank else make())[0]
+
+    def require_same(self, settings: dict[str, Any], is_alike: Callable[[Any, Any], bool]) -> None:
+        first, *others = self.share("settings", settings)
+        for (rank, other), name in itertools.product(enumerate(others, 1), first):
+            if not is_alike(first[name], other.get(name)):
+                values = f"rank 0 has {first[name]} and rank {rank} has {other.get(name)}"
+                raise ValueError(f"all ranks need the same {name}, but {values}")
+
+
+ALONE = Team()
+
+
+class _Failure(NamedTuple):
+    kind: type[BaseException]
+    message: str
+
+
+class _Ranks(Team):
+    def __init__(self, comm: Any, backend: Backend) -> None:
+        from mpi4py import MPI
+
+        self._comm, self._in_place, self._backend = comm, MPI.IN_PLACE, backend
+        self.rank, self.size = comm.Get_rank(), comm.Get_size()
+        self._owed, self._has_ended, self.is_interrupted = 0, False, False
+        self._like: Array = None
+        self.on_device: Callable[[Array], None] | None = None
+
+    def share(self, topic: Any, value: Any = None) -> list[Any]:
+        if self.is_interrupted:
+            raise KeyboardInterrupt
+        messages = self._comm.allgather((topic, value))
+        for rank, (_, sent) in enumerate(messages):
+            if isinstance(sent, _Failure):
+                self._has_ended = True
+                raise sent.kind(f"on rank {rank}: {sent.message}")
+        if any(theirs != topic for theirs, _ in messages):
+            self._has_ended = True
+            raise RuntimeError(
+                f"the ranks are out of step: they have come to {[each for each, _ in messages]}"
+            )
+        return [value for _, value in messages]
+
+    def announce(self, count: int, like: Array) -> None:
+        self.share(f"{count} sums of {tuple(like.shape)} {like.dtype}")
+        self._owed, self._like = count, like
+
+    def add_up(self, array: Array) -> Array:
+        if self.on_device and self._backend.holds(array):
+            self._owed -= 1
+            self.on_device(array)
+            return array
+        on_host = np.require(backends.to_host(array), requirements=["C", "W"])
+        self._owed -= 1
+        self._comm.Allreduce(self._in_place, on_host)
+        return self._backend.put(on_host) if backends.is_foreign(array) else on_host
+
+    def report(self, error: BaseException) -> None:
+        if self._has_ended:
+            return
+        while self._owed:
+            self.add_up(self._like * math.nan)
+        kinds = (KeyboardInterrupt, ValueError, TypeError, MemoryError, OSError)
+        kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
+        self._comm.allgather((None, _Failure(kind, f"{type(error).__name__}: {error}")))
+
+
+@contextlib.contextmanager
+def join(comm: Any, backend: Backend) -> Iterator[Team]:
+    """The team of an mpi4py communicator, or of this process alone."""
+    if comm is not None and not hasattr(comm, "Allreduce"):
+        raise TypeError(f"comm must be an mpi4py communicator such as MPI.COMM_WORLD, not {comm!r}")
+    if comm is None or comm.Get_size() == 1:
+        yield ALONE
+        return
+    team = _Ranks(comm, backend)
+    with _interrupts_deferred(team):
+        try:
+            team.on_device = backends.device_sum(backend, team.rank, team.share)
+            yield team
+            team.share("the end")
+        except BaseException as error:
+            team.report(error)
+            raise
+
+
+@contextlib.contextmanager
+def _interrupts_deferred(team: _Ranks) -> Iterator[None]:
+    """Ctrl-C waits for the next `share`. In the middle of an exchange, it would put the ranks out of step."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: setattr(team, "is_interrupted", True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

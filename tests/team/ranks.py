@@ -1,0 +1,149 @@
+"""What each rank runs in test_ranks.py. Usage: ranks.py SCENARIO FOLDER."""
+
+import copy
+import os
+import signal
+import sys
+from pathlib import Path
+
+import array_api_strict
+import numpy as np
+import pytest
+from mpi4py import MPI
+from numpy.testing import assert_allclose
+
+import anymlp
+from tests.support import parameters
+
+COMM, FOLDER = MPI.COMM_WORLD, Path(sys.argv[2])
+RANK = COMM.rank
+random = np.random.default_rng(0)
+X = random.normal(size=(70, 3)) * [1, 10, 100] + np.linspace(0, 50, 70)[:, None]
+Y, WEIGHTS = np.sin(X[:, :2]) + 5, random.random(70)
+MINE = slice(*[0, 53, 70][RANK : RANK + 2]) if COMM.size == 2 else slice(*[0, 1, 30, 70][RANK : RANK + 2])
+
+
+def network(**options):
+    return anymlp.MLP([3, 5, 2], **{"activation": "tanh", "dtype": "float64", "seed": 0} | options)
+
+
+def require_agreement(*values):
+    assert all(each == values for each in COMM.allgather(values))
+
+
+def equal_to_one_process():
+    descent = {"dropout": 0.2, "reduction": "sum"}
+    cases = [
+        (network(), anymlp.SGD(0.001, momentum=0.9), descent | {"engine": "compiled"}),
+        (network(members=2), anymlp.Adam(0.01), descent | {"engine": "compiled"}),
+        (network(), anymlp.Adam(0.01), {"engine": "array"}),
+        (network(backend=array_api_strict, device=array_api_strict.Device("device1")), anymlp.Adam(0.01), {}),
+        (network(), anymlp.LBFGS(), {"engine": "compiled"}),
+        (network(), anymlp.LevenbergMarquardt(), {"engine": "array"}),
+        (network(), anymlp.LevenbergMarquardt(damping=1e-17), {"engine": "array"}),
+    ]
+    for net, solver, options in cases:
+        alone = copy.deepcopy(net)
+        options |= {"solver": solver, "epochs": 5, "batch_size": None, "l2": 0.01}
+        expected = alone.fit(X, Y, sample_weight=WEIGHTS, validation=(X + 1, Y), **options)
+        options |= {"sample_weight": WEIGHTS[MINE], "validation": (X[MINE] + 1, Y[MINE])}
+        history = net.fit(X[MINE], Y[MINE], comm=COMM, **options)
+        assert_allclose(parameters(net), parameters(alone), atol=1e-9, rtol=0)
+        assert_allclose(history.loss + history.validation_loss, expected.loss + expected.validation_loss)
+        require_agreement(parameters(net).tolist(), history.loss)
+
+
+class Counting:
+    def __init__(self):
+        self.sums = 0
+
+    def Allreduce(self, *arguments):
+        self.sums += 1
+        COMM.Allreduce(*arguments)
+
+    def __getattr__(self, name):
+        return getattr(COMM, name)
+
+
+def batches():
+    for engine in ("array", "compiled"):
+        # Each row has an input of its own, so its weight tells how often it was counted.
+        net, comm = anymlp.MLP.from_weights([np.zeros((1, 70))], [np.zeros(1)]), Counting()
+        options = {"loss": "absolute_error", "solver": anymlp.SGD(1), "reduction": "sum", "engine": engine}
+        net.fit(np.eye(70)[MINE], np.full(70, 1e3)[MINE], epochs=2, batch_size=8, comm=comm, **options)
+        assert_allclose(net.weights[0], 2)
+        assert comm.sums == 2 * 9
+
+
+def agreement():
+    reasons = {
+        "callback": {"callback": lambda history: RANK == 1 and len(history.loss) == 3},
+        "time_limit": {"time_limit": 0.1},
+        "early_stopping": {"validation": 0.3, "patience": 2, "solver": anymlp.Adam(0.1)},
+    }
+    for reason, options in reasons.items():
+        net = network(seed=None)
+        history = net.fit(X[MINE], Y[MINE], epochs=10**6, batch_size=16, engine="array", comm=COMM, **options)
+        assert history.stop_reason == reason
+        require_agreement(parameters(net).tolist(), history.loss, history.validation_loss)
+
+
+def failures():
+    def on_last(value, otherwise):
+        return value if COMM.size - 1 == RANK else otherwise
+
+    def fail(*_):
+        raise ZeroDivisionError("my own mistake")
+
+    def interrupt(history):
+        os.kill(os.getpid(), signal.SIGINT)
+
+    def change(history):
+        solver.rate = on_last(0.5, 0.1)
+
+    solver, errors = anymlp.SGD(), (ValueError, RuntimeError, ZeroDivisionError, OSError, KeyboardInterrupt)
+    cases = [
+        ({"X": X[MINE] * on_last(np.nan, 1)}, "X has NaN in row 0"),
+        ({"epochs": on_last(-1, 5)}, "epochs must be at least 1"),
+        ({"batch_size": on_last(4, 8)}, "the same batch_size"),
+        ({"validation": on_last(0.2, None)}, "the same validation"),
+        ({"callback": on_last(fail, None)}, "my own mistake"),
+        ({"callback": on_last(interrupt, None)}, None),
+        ({"solver": solver, "callback": change}, "the same solver"),
+        (
+            {"solver": anymlp.SGD(lambda step: on_last(fail, float)(0) if step == 12 else 0.1)},
+            "my own mistake",
+        ),
+        ({"solver": anymlp.SGD(1e200)}, "diverged"),
+        ({"checkpoint": FOLDER / "no" / "such"}, "does not exist"),
+    ]
+    for options, message in cases:
+        net = network()
+        with pytest.raises(errors, match=message):
+            net.fit(
+                **{"X": X[MINE], "y": Y[MINE], "epochs": 5, "batch_size": 8, "engine": "array"} | options,
+                comm=COMM,
+            )
+        assert np.isfinite(parameters(net)).all()
+    assert COMM.allreduce(1) == COMM.size
+
+
+def resumable():
+    epochs = []
+
+    def die_once(history):
+        epochs.append(len(history.loss))
+        if RANK == 1 and len(history.loss) == 4 and (FOLDER / "die").exists():
+            (FOLDER / "die").unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    net, unbroken = network(), network()
+    options = {"epochs": 6, "batch_size": 16, "dropout": 0.1, "engine": "array", "comm": COMM}
+    history = net.fit(X[MINE], Y[MINE], callback=die_once, checkpoint=FOLDER / "run", **options)
+    assert epochs[0] > 1
+    assert history.loss == unbroken.fit(X[MINE], Y[MINE], **options).loss
+    assert parameters(net).tolist() == parameters(unbroken).tolist()
+
+
+globals()[sys.argv[1]]()
+(FOLDER / f"done {RANK}").touch()
