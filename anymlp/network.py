@@ -220,6 +220,7 @@ class MLP:
         sample_weight: Any = None,
         l2: float | Sequence[float] = 0.0,
         dropout: float | Sequence[float] = 0.0,
+        input_rates: Any = None,
         validation: Any = None,
         rescale: bool = False,
         patience: int | None = None,
@@ -243,6 +244,7 @@ class MLP:
         sample_weight: a number for each row, or for each row and member.
         l2: adds l2 / 2 · ΣW² to the mean loss. Members can have one each.
         dropout: the share of hidden units to drop, or a list with a share for each hidden layer.
+        input_rates: a factor on the rate of each input's weights, (inputs,) or (members, inputs).
         validation: (X, y), (X, y, sample_weight), or the rows to hold out, as a share or as booleans.
             Booleans of shape (rows, members) give each member its own fold.
         rescale: whether a later fit adds its rows to the scaling's statistics, as a stream of data needs.
@@ -266,6 +268,7 @@ class MLP:
                 reduction=reduction,
                 l2=l2,
                 dropout=dropout,
+                input_rates=input_rates,
                 rescale=rescale,
                 patience=patience,
                 min_improvement=min_improvement,
@@ -356,10 +359,7 @@ class MLP:
 
     def save(self, path: PathLike, *, solver_state: bool = True) -> None:
         """Write one safetensors file, atomically. Without the solver's state it is about a third the size."""
-        state = (
-            self._state if arguments.flag("solver_state", solver_state) else self._state._replace(solver=None)
-        )
-        container.write(path, network_contents(self._architecture, self._backend, state))
+        container.write(path, to_contents(self, arguments.flag("solver_state", solver_state)))
 
     def to_onnx(self, path: PathLike, *, input_dtype: Any = None) -> None:
         """Write `predict` as an ONNX model from "X" to "y", for any number of rows.
@@ -432,6 +432,11 @@ def load(
     contents = container.read(os.fspath(path))
     with container.making_sense(path):
         return from_contents(contents, place, own)
+
+
+def to_contents(network: MLP, solver_state: bool) -> Contents:
+    state = network._state if solver_state else network._state._replace(solver=None)
+    return network_contents(network._architecture, network._backend, state)
 
 
 def from_contents(contents: Contents, backend: Backend, activations: Iterable[Activation] = ()) -> MLP:

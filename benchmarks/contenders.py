@@ -208,17 +208,21 @@ class Jax(Contender):
                 x = activation(z)
             return criterion(z, y).mean()
 
+        gradient_of = jax.value_and_grad(loss)
+        if workload.members:
+            gradient_of = jax.vmap(gradient_of, in_axes=(0, None, None))
+
         @functools.partial(jax.jit, donate_argnums=0)
         def epoch(state: Any, X: Any, y: Any, order: Any) -> Any:
             def step(state: Any, rows: Any) -> Any:
                 parameters, moments = state
-                value, gradient = jax.value_and_grad(loss)(parameters, X[rows], y[rows])
+                value, gradient = gradient_of(parameters, X[rows], y[rows])
                 updates, moments = optimizer.update(gradient, moments)
                 return (optax.apply_updates(parameters, updates), moments), value
 
             return jax.lax.scan(step, state, order.reshape(-1, workload.batch_size))
 
-        parameters = [(jax.numpy.array(w.T), jax.numpy.array(c)) for w, c in workload.start()]
+        parameters = [(jax.numpy.array(w.mT), jax.numpy.array(c)) for w, c in workload.start()]
         self.jax, self.epoch, self.state = jax, epoch, (parameters, optimizer.init(parameters))
         self.X, self.y = map(jax.numpy.asarray, workload.data())
         rows, random = len(self.X), np.random.default_rng(0)
@@ -234,7 +238,7 @@ class Jax(Contender):
         self.jax.block_until_ready(self.state)
 
     def layers(self) -> Layers:
-        return [(np.asarray(weights).T, np.asarray(biases)) for weights, biases in self.state[0]]
+        return [(np.asarray(weights).mT, np.asarray(biases)) for weights, biases in self.state[0]]
 
     def peak_gpu_bytes(self) -> int:
         """It cannot be reset, so it covers the earlier workloads too."""

@@ -16,12 +16,13 @@ class Workload(NamedTuple):
     batch_size: int
     steps: int  # in an epoch
     epochs: int  # in one timed run
+    members: int = 0  # networks trained at once, on the same batches
 
     @property
     def step_operations(self) -> int:
         """Floating-point operations of the products. The first layer passes no error back."""
         weights = [inputs * outputs for inputs, outputs in itertools.pairwise(self.sizes)]
-        return 2 * self.batch_size * (3 * sum(weights) - weights[0])
+        return 2 * (self.members or 1) * self.batch_size * (3 * sum(weights) - weights[0])
 
     @property
     def classifies(self) -> bool:
@@ -39,18 +40,19 @@ class Workload(NamedTuple):
         return X, np.argmax(scores + random.gumbel(size=scores.shape), axis=1).astype(np.int32)
 
     def start(self) -> Layers:
-        """Each layer's (outputs, inputs) weights and its biases."""
+        """Each layer's (outputs, inputs) weights and its biases, with a first axis for any members."""
+        lead = (self.members,) if self.members else ()
         random = np.random.default_rng(1)
         layers = []
         for inputs, outputs in itertools.pairwise(self.sizes):
-            weights = random.uniform(-1, 1, (outputs, inputs)) * (6 / (inputs + outputs)) ** 0.5
-            layers.append((weights.astype(np.float32), np.zeros(outputs, np.float32)))
+            weights = random.uniform(-1, 1, (*lead, outputs, inputs)) * (6 / (inputs + outputs)) ** 0.5
+            layers.append((weights.astype(np.float32), np.zeros((*lead, outputs), np.float32)))
         return layers
 
     def loss(self, layers: Layers) -> float:
         """The loss of trained layers on the first rows, by code that no contender shares."""
         X, y = (array[:4096] for array in self.data())
-        for weights, biases in layers:
+        for weights, biases in ((w[0], c[0]) for w, c in layers) if self.members else layers:
             z = X @ weights.T + biases
             X = np.tanh(z) if self.activation == "tanh" else np.maximum(z, 0)
         if not self.classifies:
@@ -72,7 +74,10 @@ GPU_WORKLOADS = WORKLOADS | {
 
 
 def parse(text: str) -> Workload:
-    """A name, or a shape of your own such as 30-200-50-4:tanh:64."""
+    """A name, or a shape of your own such as 30-200-50-4:tanh:64. A suffix such as *16 adds members."""
+    if "*" in text:
+        single, members = text.split("*")
+        return parse(single)._replace(members=int(members))
     if text in GPU_WORKLOADS:
         return GPU_WORKLOADS[text]
     sizes, activation, batch_size = text.split(":")

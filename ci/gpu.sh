@@ -18,7 +18,8 @@ nvidia-smi | tee "$out/machine.txt"
 stage 15 machine.txt -c 'import cupy; cupy.show_config()'
 workers=()
 "$python" -c 'import xdist' 2>/dev/null && workers=(-n auto --maxprocesses 8)
-OMP_NUM_THREADS=2 stage 190 tests.txt -m pytest -q --tb=short --require cupy "${workers[@]}" "$@"
-stage 190 speed.md benchmarks/speed.py --gpu --rounds 1
-stage 60 speed-tf32.md benchmarks/speed.py --gpu --tf32 --rounds 1 wide large
+OMP_NUM_THREADS=2 stage 185 tests.txt -m pytest -q --tb=short --require cupy "${workers[@]}" "$@"
+stage 165 speed.md benchmarks/speed.py --gpu --rounds 1
+stage 30 members.md benchmarks/members.py --gpu
+stage 55 speed-tf32.md benchmarks/speed.py --gpu --tf32 --rounds 1 wide large
 exit $status

@@ -14,8 +14,8 @@ from .box import Floats
 from .function import Samples
 from .growth import Layers, grow
 
-_MOST_ITERATIONS = 120
-_WINDOW, _FALL = 15, 0.6
+_MOST_ITERATIONS = 300
+_WINDOW, _FALL = 15, 0.8  # a fit ends when so many iterations leave more than this share of the loss
 
 
 class Candidate:

@@ -20,8 +20,9 @@ from .function import Function
 
 _MARGIN = 0.9  # it goes on to this share of the tolerance, because the error is an estimate
 _GROWTH = 1.4  # of the parameters, in a round
-_POINTS_PER_PARAMETER = 6
-_RACE_PARAMETERS = 200
+_POINTS_PER_PARAMETER = 4
+_RACE_PARAMETERS = 200  # only the better depth grows past it
+_DEPTH_BONUS = 10  # on its loss: the deeper one gains more from later units
 _STALLED_ROUNDS, _STALLED_PARAMETERS = 6, 400
 _ROUNDING, _NEAR_ROUNDING = 1e-14, 1e-10  # of the values: no fit gets below the first
 _FEWEST_EVALUATIONS = 32
@@ -154,7 +155,7 @@ class _Search:
                 break
         self._bests.append(min(results, key=lambda result: self._rank(result[0])))
         if parameters >= _RACE_PARAMETERS:
-            self._candidates = [min(self._candidates, key=lambda each: each.loss)]
+            self._candidates = [min(self._candidates, key=lambda each: each.loss / _DEPTH_BONUS**each.depth)]
         if self._bests[-1][0].max_error <= goal:
             return "tolerance"
         return self._reason_to_give_up(parameters)

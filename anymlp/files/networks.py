@@ -101,6 +101,8 @@ def read_network(
     contents: Contents, given: Iterable[Activation], backend: Backend
 ) -> tuple[Architecture, State]:
     """The architecture and the state, on the host. `given` are the user's own activations."""
+    if "table" in contents.content:
+        raise ValueError(f"it holds a table's model: use {contents.content['table']['kind']}.load")
     saved, own = contents.content["network"], list(given)
 
     def activation(described: Any) -> Any:

@@ -2,5 +2,7 @@
 
 from .classifier import MLPClassifier
 from .regressor import MLPRegressor
+from .tabular.classifier import TabularClassifier
+from .tabular.regressor import TabularRegressor
 
-__all__ = ["MLPClassifier", "MLPRegressor"]
+__all__ = ["MLPClassifier", "MLPRegressor", "TabularClassifier", "TabularRegressor"]

@@ -58,9 +58,14 @@ class GradientSolver(ABC):
         gradient: Parameters,
         moments: Moments,
         numbers: dict[str, Any],
+        input_rates: Array | None = None,
     ) -> tuple[Parameters, Moments]:
+        """`input_rates` is a column of factors on the change of each input's weights."""
+
         def update_one(group: Group, array: Array, slope: Array, averages: Any) -> tuple[Array, Any]:
             change, averages = self.change(xp, slope, averages, numbers)
+            if input_rates is not None and array is parameters["weights"][0]:
+                change = change * input_rates
             if group.penalty_factor and not is_zero(numbers["decay"]):
                 change = change - numbers["decay"] * group.penalty_factor * array
             return array + (change if group.rate_factor == 1 else group.rate_factor * change), averages

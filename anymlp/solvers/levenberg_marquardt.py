@@ -19,7 +19,7 @@ _PROBE = 0.1  # the share of a step over which its second derivative is measured
 _MOST_ACCELERATION = 1.5  # times the step's length
 _OUTPUT_DAMPING = 0.1  # of the step's damping. With none, the output weights grow until rounding rules
 _MOST_DAMPING = 1e4
-_NORMAL_EQUATIONS_DAMPING = 10  # times the dtype's epsilon: below it, their rounding outweighs the damping
+_NORMAL_EQUATIONS_DAMPING = 2  # times the dtype's epsilon: below it, their rounding outweighs the damping
 _FIRST_PENALTY, _PENALTY_GROWTH = 1e-6, 1.3  # the first is a share of the trace of JᵀJ
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import trees
 from ..data.dataset import Blocks, Cursor, Dataset
 from ..data.randomness import Shuffler, Stream, random_stream
 from ..data.shards import rows_taken
@@ -63,6 +64,9 @@ class Descent:
         self._epochs = state.epochs
         self.last_rate: float | None = None
         self._no_loss = model.no_loss(backend)
+        self._input_rates = trees.map_leaves(
+            lambda rates: backend.put(rates[..., None], model.architecture.dtype), options.input_rates
+        )
 
         carry = Learning(state.parameters, self._solver.moments, self._no_loss, 0)
         numbers = self._numbers(np.zeros(1, np.int64), float(self._batch_size), 0.0)
@@ -71,13 +75,16 @@ class Descent:
         most_rows = rows_at_once(model.architecture, backend)
         if self._batch_size <= most_rows and whole.team.size == 1:
             rows = min(options.batch_size or most_rows, room_for(data.count), most_rows)
-            example = (carry, None, data.example, numbers)
+            example = (carry, (None, self._input_rates), data.example, numbers)
         else:
             share = math.ceil(self._batch_size * data.count / whole.rows)
             self._accumulate = gradient_accumulator(
                 model, data, state.parameters, numbers.for_gradient(), compiled, share
             )
-            rows, example = 1, (carry, Sums(self._no_loss, state.parameters), None, numbers)
+            rows, example = (
+                1,
+                (carry, (Sums(self._no_loss, state.parameters), self._input_rates), None, numbers),
+            )
         self._runner = make_runner(
             model, backend, compiled, functools.partial(model.train, solver), rows, example
         )
@@ -93,7 +100,7 @@ class Descent:
 
     def _whole_steps(self, blocks: Blocks) -> Iterator[int]:
         for tables, order in blocks:
-            self._runner.bind(None, tables)
+            self._runner.bind((None, self._input_rates), tables)
             for start in range(0, order.shape[0], self._burst):
                 rows = min(self._burst, order.shape[0] - start)
                 self._runner.run(order[start : start + rows], self._next_numbers(rows))
@@ -115,7 +122,7 @@ class Descent:
                 sums = accumulate.announced(
                     self._runner.peek().parameters, cursor.take(own), numbers.for_gradient()
                 )
-                self._runner.bind(sums, None)
+                self._runner.bind((sums, self._input_rates), None)
                 self._runner.run(once, numbers)
                 taken += own
             yield last - first

@@ -6,8 +6,11 @@ from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
 from typing import Any
 
-from .. import arguments
+import numpy as np
+
+from .. import arguments, backends
 from ..files.container import PathLike
+from ..formulas.architecture import Architecture
 from ..solvers.base import GradientSolver
 from ..solvers.search import SearchSolver
 from .engines import ENGINES
@@ -28,6 +31,7 @@ class Options:
     reduction: str
     l2: Any  # a float, or a tuple with one for each member
     dropout: Any  # becomes a tuple with a share for each hidden layer
+    input_rates: Any  # becomes an array of float64
     rescale: bool
     patience: int | None
     min_improvement: float
@@ -49,6 +53,8 @@ class Options:
         self.l2 = arguments.each(self.l2, lambda value: arguments.real("l2", value, at_least=0))
         check_count("l2", self.l2, architecture.members)
         self.dropout = _dropout_rates(self.dropout, len(architecture.activations))
+        if self.input_rates is not None:
+            self.input_rates = _input_rates(self.input_rates, architecture)
         self.min_improvement = arguments.real("min_improvement", self.min_improvement, at_least=0)
         arguments.choice("reduction", self.reduction, REDUCTIONS)
         arguments.choice("engine", self.engine, ENGINES)
@@ -66,13 +72,27 @@ class Options:
             raise TypeError(f"checkpoint must be a path, not {self.checkpoint!r}")
         if isinstance(self.solver, SearchSolver):
             self.solver.check_task(architecture, model.loss, self.l2)
-            if any(self.dropout):
-                raise ValueError(f"{type(self.solver).__name__} cannot use dropout: use Adam or SGD")
+            if any(self.dropout) or self.input_rates is not None:
+                raise ValueError(
+                    f"{type(self.solver).__name__} cannot use dropout or input_rates: use Adam or SGD"
+                )
 
     def check_solver(self, members: int | None) -> None:
         self.solver.check()
         for name, value in vars(self.solver).items():
             check_count(name, value, members)
+
+
+def _input_rates(given: Any, architecture: Architecture) -> Any:
+    rates, inputs = np.array(backends.to_host(given), np.float64), architecture.sizes[0]
+    shapes = dict.fromkeys([(inputs,), (*architecture.leading_shape, inputs)])
+    if rates.shape not in shapes:
+        raise ValueError(
+            f"input_rates must have the shape {' or '.join(map(str, shapes))}, not {rates.shape}"
+        )
+    for extreme in (rates.min(), rates.max()):
+        arguments.real("input_rates", extreme, at_least=0)
+    return rates
 
 
 def _dropout_rates(dropout: Any, hidden_layers: int) -> tuple[float, ...]:

@@ -93,17 +93,18 @@ class Model(NamedTuple):
         solver: GradientSolver,
         xp: Namespace,
         carry: Learning,
-        sums: Sums | None,
+        given: tuple[Sums | None, Array | None],
         tables: Tables,
         rows: Array,
         numbers: Numbers,
     ) -> Learning:
-        """One update, from the gradient of these rows unless `sums` brings one."""
+        """One update, from the gradient of these rows unless one is given. So may the input rates be."""
+        sums, input_rates = given
         loss, gradient = sums or self.gradient(xp, carry.parameters, tables, rows, numbers)
         loss, gradient = with_penalty(
             xp, self.groups, carry.parameters, loss, gradient, numbers.penalty, numbers.factor
         )
         parameters, moments = solver.update(
-            xp, self.groups, carry.parameters, gradient, carry.moments, numbers.solver or {}
+            xp, self.groups, carry.parameters, gradient, carry.moments, numbers.solver or {}, input_rates
         )
         return Learning(parameters, moments, carry.loss + loss, carry.steps + 1)

@@ -112,3 +112,16 @@ def test_if_all_members_diverge_the_fit_has(fast_setup, linear):
 def test_settings_must_match_the_members(linear, members, options, message):
     with pytest.raises(ValueError, match=message):
         anymlp.MLP([3, 1], members=members).fit(*linear[:2], **options)
+
+
+def test_input_rates_scale_the_steps_of_each_inputs_weights(setup, linear):
+    rates, changes = np.array([[1, 0, 2], [0.5, 1, 0]]), []
+    for given in (None, rates):
+        net = setup.net([3, 4, 1], members=2, standardize=False)
+        before = net.to("numpy").weights
+        setup.fit(net, *linear[:2], solver=anymlp.SGD(0.1), epochs=1, input_rates=given)
+        changes.append([after - start for after, start in zip(net.to("numpy").weights, before, strict=True)])
+    assert_allclose(changes[1][0], changes[0][0] * rates[:, None, :], atol=1e-12)
+    assert_allclose(changes[1][1], changes[0][1], atol=1e-12)
+    with pytest.raises(ValueError, match=r"shape \(3,\) or \(2, 3\)"):
+        net.fit(*linear[:2], input_rates=[1, 1])

@@ -1,7 +1,7 @@
 """Runs a compiled program on the CPU, on as many threads as pay."""
 
+import _thread
 import contextlib
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,14 +87,21 @@ class CpuMachine(Machine):
             scratch = self._scratch_address + thread * self._program.source.scratch_bytes
             self._program.run(self._table_address, scratch, rows, counters.ctypes.data, thread, threads)
 
-        helpers = []
+        def assist(thread: int, is_busy: _thread.LockType) -> None:
+            try:
+                work(thread)
+            finally:
+                is_busy.release()
+
+        locks = []
         try:
             with contextlib.suppress(RuntimeError):  # the system is out of threads: fewer can do the work
                 for thread in range(1, threads):
-                    helper = threading.Thread(target=work, args=(thread,), name="anymlp")
-                    helper.start()
-                    helpers.append(helper)
+                    lock = _thread.allocate_lock()
+                    lock.acquire()
+                    _thread.start_new_thread(assist, (thread, lock))  # Thread.start would wait for it
+                    locks.append(lock)
         finally:
             work(0)  # also after Ctrl-C, so that nothing still writes to memory when the caller goes on
-        for helper in helpers:
-            helper.join()
+        for lock in locks:
+            lock.acquire()

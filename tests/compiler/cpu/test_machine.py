@@ -1,7 +1,7 @@
 """Compiled code among other things: threads, forks, other processors, and wrong arrays."""
 
+import _thread
 import os
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -51,11 +51,10 @@ def test_any_number_of_threads_gives_the_same_bits(cores):
 def test_the_environment_limits_the_threads(cores, monkeypatch, limit, helpers):
     cores(3)
     monkeypatch.setenv("OMP_NUM_THREADS", limit)
-    numbers, thread = set(), threading.Thread
-    monkeypatch.setattr(threading, "Thread", lambda **k: numbers.add(k["args"]) or thread(**k))
+    numbers, thread = set(), _thread.start_new_thread
+    monkeypatch.setattr(_thread, "start_new_thread", lambda f, a: numbers.add(a[0]) or thread(f, a))
     trained()
     assert len(numbers) == helpers
-    assert not any(thread.name == "anymlp" for thread in threading.enumerate())
 
 
 def test_threadpoolctl_limits_the_threads():

@@ -1,0 +1,4 @@
+"""Estimators for tables as they come.
+
+columns (reading) -> encoding (features) -> stages (training) -> classifier, regressor
+"""

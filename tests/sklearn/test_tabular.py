@@ -1,0 +1,162 @@
+import json
+import pickle
+import time
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.utils.estimator_checks import check_estimator
+
+import anymlp
+from anymlp.files import container
+from anymlp.sklearn import TabularClassifier, TabularRegressor
+from anymlp.sklearn.tabular import stages
+
+
+def table(rows, seed):
+    """Raw columns, the mean of a target, and the deviation of its noise."""
+    random = np.random.default_rng(seed)
+    size, shop = random.lognormal(size=rows), random.integers(0, 40, rows)
+    when = pd.to_datetime(1.7e9 + random.uniform(0, 3e7, rows).round(), unit="s")
+    gap, is_new = random.random(rows) < 0.2, random.random(rows) < 0.5
+    columns = {"size": np.where(gap, np.nan, size), "shop": [f"shop {n}" for n in shop], "when": when}
+    X = pd.DataFrame(columns | {"is new": is_new, "id": [f"{seed}-{n}" for n in range(rows)], "same": 1})
+    mean = np.where(gap, 2, np.log(size)) + 2 * (when.day_of_week > 4) + np.sin(shop * 7.0)
+    return X, mean, np.where(is_new, 1.5, 0.5)
+
+
+@pytest.fixture(scope="module")
+def regressor():
+    X, mean, noise = table(1500, 0)
+    y = 1e6 + mean + noise * np.random.default_rng(2).normal(size=1500)
+    return TabularRegressor(members=4, random_state=0).fit(X, y)
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    X, mean, _ = table(1500, 0)
+    y = np.where(np.random.default_rng(2).logistic(size=1500) < mean - 1, "yes", "no")
+    return TabularClassifier(members=4, class_weight={"no": 1}, random_state=0).fit(X, y)
+
+
+def test_the_mean_and_the_noise_are_found(regressor):
+    X, mean, noise = table(3000, 1)
+    predicted, deviation = regressor.predict(X, return_std=True)
+    assert np.sqrt(np.mean((predicted - 1e6 - mean) ** 2)) < 0.45 < mean.std() / 3
+    assert_allclose([deviation[noise == level].mean() for level in (0.5, 1.5)], [0.65, 1.5], atol=0.15)
+    y = 1e6 + mean + noise * np.random.default_rng(3).normal(size=3000)
+    for coverage in (0.5, 0.9):
+        low, high = regressor.predict_interval(X, coverage)
+        assert np.mean((low <= y) & (y <= high)) == pytest.approx(coverage, abs=0.04)
+
+
+def test_probabilities_are_calibrated(classifier):
+    X, mean, _ = table(3000, 1)
+    found, true = classifier.predict_proba(X)[:, 1], 1 / (1 + np.exp(1 - mean))
+    for rows in np.array_split(np.argsort(found), 5):
+        assert found[rows].mean() == pytest.approx(true[rows].mean(), abs=0.06)
+    assert abs(found - true).mean() < 0.1
+
+
+def test_columns_are_matched_by_name_in_any_frame(regressor):
+    X = table(20, 1)[0]
+    expected = regressor.predict(X)
+    assert_array_equal(regressor.predict(X.iloc[:, ::-1].assign(extra=[[]] * 20)), expected)
+    assert_array_equal(regressor.predict(pl.DataFrame(X.astype({"shop": object}).to_dict("list"))), expected)
+    assert_array_equal(regressor.predict(X.astype({"shop": "category"}).to_numpy()), expected)
+    assert_allclose(regressor.predict(X[3:4]), expected[3:4], rtol=1e-10)
+
+
+def test_what_was_never_seen_gives_a_sane_answer(regressor):
+    X = table(20, 1)[0]
+    for odd in (X.assign(shop="new"), X.assign(size=1e300), X.assign(shop=np.nan, size=None, when=None)):
+        assert abs(regressor.predict(odd) - 1e6).max() < 10
+
+
+def test_mistakes_name_the_column_and_change_nothing(regressor):
+    X = table(20, 1)[0]
+    expected = regressor.predict(X)
+    with pytest.raises(ValueError, match=r"lacks the columns \['when'\]"):
+        regressor.predict(X.drop(columns="when"))
+    with pytest.raises(ValueError, match="'size' held numbers in fit, but now holds categories"):
+        regressor.predict(X.assign(size="1.5"))
+    with pytest.raises(TypeError, match="'shop' holds"):
+        regressor.fit(X.assign(shop=[[1]] * 20), expected)
+    with pytest.raises(ValueError, match="NaN"):
+        regressor.fit(X, expected * np.nan)
+    assert_array_equal(regressor.predict(X), expected)
+
+
+def test_files_and_pickles_hold_everything(regressor, classifier, tmp_path):
+    X, path = table(50, 1)[0], tmp_path / "model"
+    for model, methods in ((regressor, ["predict_interval"]), (classifier, ["predict", "predict_proba"])):
+        model.save(path)
+        for loaded in (type(model).load(path), pickle.loads(pickle.dumps(model))):
+            assert loaded.get_params() == model.get_params()
+            for method in methods:
+                assert_array_equal(getattr(loaded, method)(X), getattr(model, method)(X))
+    with pytest.raises(ValueError, match="holds a TabularClassifier"):
+        TabularRegressor.load(path)
+    with pytest.raises(ValueError, match=r"use TabularClassifier\.load"):
+        anymlp.load(path)
+    content, tensors = container.read(path)
+    forged = json.loads(json.dumps(content).replace('"record": "Known"', '"record": "eval"'))
+    container.write(path, container.Contents(forged, tensors))
+    with pytest.raises(ValueError, match="malformed"):
+        TabularClassifier.load(path)
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """One short stage, without compiling."""
+    fit = anymlp.MLP.fit
+    monkeypatch.setattr(stages, "_stages", lambda rows, losses: [stages.Stage((32,), "silu", 12, 0.0)])
+    monkeypatch.setattr(stages, "_MOST_EPOCHS", 2)
+    monkeypatch.setattr(stages, "_RATE", 0.05)
+    monkeypatch.setattr(anymlp.MLP, "fit", lambda *given, **options: fit(*given, engine="array", **options))
+
+
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("kind", [TabularClassifier, TabularRegressor])
+def test_check_estimator(quick, kind):
+    assert len(check_estimator(kind(members=2), on_skip=None)) > 45
+
+
+def test_losses_class_weights_and_degenerate_targets(quick):
+    random = np.random.default_rng(0)
+    X = random.uniform(0, 2, (600, 1))
+    counts, rare = random.poisson(100 * np.exp(X[:, 0])), random.random(600) < 0.1
+    model = TabularRegressor(loss="poisson", members=3, random_state=0).fit(X, counts)
+    assert_allclose(model.predict([[0.5], [1.5]]), 100 * np.exp([0.5, 1.5]), rtol=0.08)
+    model = TabularRegressor(loss=anymlp.quantile(0.9), members=3, random_state=0).fit(X, counts)
+    assert np.mean(counts < model.predict(X)) == pytest.approx(0.9, abs=0.05)
+    model = TabularClassifier(class_weight="balanced", members=3, random_state=0).fit(X, rare)
+    assert model.predict_proba(X)[:, 1].mean() == pytest.approx(0.5, abs=0.08)
+    assert_array_equal(TabularRegressor().fit(X[:30], [4] * 30).predict_interval(X[:2]), np.full((2, 2), 4))
+    assert_array_equal(TabularClassifier().fit(X[:30], ["a"] * 30).predict_proba(X[:2]), [[1], [1]])
+
+
+def test_other_backends(quick, backend, linear):
+    X, _, k = linear
+    if not isinstance(backend.backend, str) or backend.backend == "jax":
+        pytest.skip("a backend is named by text here, and JAX is slow at this")
+    model = TabularClassifier(members=2, backend=backend.backend, random_state=0).fit(X, k)
+    assert model.networks_[0].backend == backend.backend
+    assert model.score(X, k) > 0.8
+
+
+def test_thirty_rows(linear):
+    X, y, _ = linear
+    model = TabularRegressor(random_state=0).fit(X[:30], y[:30])
+    low, high = model.predict_interval(X[30:])
+    assert model.score(X[30:], y[30:]) > 0.75
+    assert np.mean((low < y[30:]) & (y[30:] < high)) > 0.7
+
+
+def test_a_spent_time_limit_ends_the_stages(linear, monkeypatch):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr(time, "monotonic", lambda: next(ticks))
+    assert len(TabularClassifier(time_limit=20, random_state=0).fit(linear[0], linear[2]).networks_) == 1
+    assert next(ticks) < 40
