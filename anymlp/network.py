@@ -19,11 +19,11 @@ from .files import container
 from .files.container import Contents, PathLike
 from .files.networks import network_contents, read_network
 from .files.onnx import to_onnx
-from .formulas.activations import Activation, BuiltInActivation
+from .files.pickles import pickled, unpickled
+from .formulas.activations import Activation
 from .formulas.architecture import Architecture, Parameters, describe, initial_parameters
 from .formulas.losses import Loss, find_loss
 from .formulas.scaling import Scaling, exact_dtype
-from .solvers.adam import Adam
 from .solvers.base import GradientSolver
 from .solvers.search import SearchSolver
 from .state import State
@@ -31,6 +31,7 @@ from .team import join
 from .training import chaining, evaluation, fitting
 from .training.history import History
 from .training.options import REDUCTIONS, Options
+from .training.pacing import require_memory
 from .training.prediction import Predictor
 from .training.steps import Model
 
@@ -257,31 +258,13 @@ class MLP:
         checkpoint: a file that the fit saves itself to. The same call goes on from it after any crash.
         comm: an mpi4py communicator. Each rank passes its own rows, and `batch_size` counts those of all.
         """
+        # The arguments that are not data pass on under their own names.
+        settings = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
         with join(comm, self._backend) as team:
             model = Model(self._architecture, find_loss(loss, self._architecture.output))
-            options = Options(
-                model,
-                solver=Adam() if solver is None else solver,
-                epochs=epochs,
-                batch_size=batch_size,
-                shuffle=shuffle,
-                reduction=reduction,
-                l2=l2,
-                dropout=dropout,
-                input_rates=input_rates,
-                rescale=rescale,
-                patience=patience,
-                min_improvement=min_improvement,
-                time_limit=time_limit,
-                callback=callback,
-                progress=progress,
-                engine=engine,
-                checkpoint=checkpoint,
-            )
+            options = Options(model, **settings)
             # The state, the engine's copy of it, and the next state.
-            require_memory(
-                self._architecture, self._backend, "train", copies=3 * (1 + options.solver.moment_count)
-            )
+            require_memory(self._architecture, self._backend, "train", 3 * (1 + options.solver.moment_count))
             with self._fit_locks.setdefault(os.getpid(), threading.RLock()), self._computing():
                 data = (X, y, sample_weight, validation)
                 return fitting.fit(model, self._backend, self._state, data, options, team, self._publish)
@@ -392,29 +375,10 @@ class MLP:
         return self._assemble(self._architecture, self._backend, self._state.moved(self._backend.copy))
 
     def __getstate__(self) -> dict[str, Any]:
-        """What a saved file holds, so that a pickle too opens in later releases."""
-        content, tensors = network_contents(self._architecture, self._backend, self._state)
-        functions = {*self._architecture.activations, self._architecture.output.source}
-        own = [
-            each
-            for each in functions
-            if isinstance(each, Activation) and not isinstance(each, BuiltInActivation)
-        ]
-        place = self._backend.address()
-        return {
-            "version": container.VERSION,
-            "content": content,
-            "tensors": tensors,
-            "activations": own,
-            "backend": place,
-        }
+        return pickled(self._architecture, self._backend, self._state)
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        container.require_known_version(saved["version"])
-        backend = backends.find_again(saved["backend"], saved["content"]["network"]["dtype"])
-        tensors = {name: np.array(array) for name, array in saved["tensors"].items()}  # joblib may map them
-        architecture, state = read_network(Contents(saved["content"], tensors), saved["activations"], backend)
-        self._set_up(architecture, backend, state.moved(backend.put))
+        self._set_up(*unpickled(saved))
 
 
 def load(
@@ -455,13 +419,3 @@ def _seed(seed: int | None) -> int:
     if seed is None:
         return int(np.random.default_rng().integers(2**63))
     return arguments.whole("seed", seed, at_least=0)
-
-
-def require_memory(architecture: Architecture, backend: Backend, purpose: str, copies: int) -> None:
-    needed = architecture.parameter_count * np.dtype(architecture.dtype).itemsize * copies
-    available = min(backend.memory(), backends.host_memory())
-    if needed > available:
-        raise ValueError(
-            f"sizes {list(architecture.sizes)} make {architecture.parameter_count:,} parameters, which take "
-            f"{needed // 10**9:,} GB to {purpose}, but there are only {available / 1e9:.0f} GB of memory"
-        )

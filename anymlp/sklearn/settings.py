@@ -10,11 +10,11 @@ import numpy as np
 from .. import arguments, backends
 from ..formulas.activations import Activation, find_activation
 from ..formulas.architecture import Architecture
-from ..network import require_memory
 from ..solvers.adam import Adam
 from ..solvers.lbfgs import LBFGS
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
 from ..solvers.sgd import SGD
+from ..training.pacing import require_memory
 from .inputs import Random
 
 _AUTO_BATCH = 200

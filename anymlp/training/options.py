@@ -11,6 +11,7 @@ import numpy as np
 from .. import arguments, backends
 from ..files.container import PathLike
 from ..formulas.architecture import Architecture
+from ..solvers.adam import Adam
 from ..solvers.base import GradientSolver
 from ..solvers.search import SearchSolver
 from .engines import ENGINES
@@ -44,6 +45,7 @@ class Options:
 
     def __post_init__(self, model: Model) -> None:
         architecture = model.architecture
+        self.solver = Adam() if self.solver is None else self.solver
         if not isinstance(self.solver, GradientSolver | SearchSolver):
             raise TypeError(f"solver must be a solver such as anymlp.Adam(1e-3), not {self.solver!r}")
         self.check_solver(architecture.members)

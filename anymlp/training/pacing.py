@@ -3,6 +3,9 @@
 These sizes follow from shapes alone, never from timing, so a run repeats bit for bit.
 """
 
+import numpy as np
+
+from .. import backends
 from ..backends import Backend
 from ..formulas.architecture import Architecture
 from .engines import MOST_STEPS
@@ -43,3 +46,13 @@ def steps_at_once(architecture: Architecture, backend: Backend, batch_size: int,
     """The steps to take before Python looks up again."""
     step_work = batch_size * _row_work(architecture) + _UPDATE_WORK * architecture.parameter_count
     return max(1, min(MOST_STEPS if compiled else _ARRAY_STEPS, _budget(backend)[0] // step_work))
+
+
+def require_memory(architecture: Architecture, backend: Backend, purpose: str, copies: int) -> None:
+    needed = architecture.parameter_count * np.dtype(architecture.dtype).itemsize * copies
+    available = min(backend.memory(), backends.host_memory())
+    if needed > available:
+        raise ValueError(
+            f"sizes {list(architecture.sizes)} make {architecture.parameter_count:,} parameters, which take "
+            f"{needed // 10**9:,} GB to {purpose}, but there are only {available / 1e9:.0f} GB of memory"
+        )
