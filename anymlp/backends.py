@@ -103,13 +103,13 @@ class Backend:
     def put(self, array: Array, dtype: str | None = None) -> Array:
         """An array from anywhere, as one of this backend. It may share memory with the original."""
         if self.is_numpy:
-            return _laid_out(array, dtype, "CA")
+            return _laid_out(array, dtype, ["C", "A"])
         with self.active():
             if self.holds(array):
                 array = array if dtype is None else self.xp.astype(array, self.dtype(dtype), copy=False)
                 return self.xp.asarray(array, order="C") if self.name == "cupy" else array
             # PyTorch refuses negative strides and warns about read-only memory.
-            return self.xp.asarray(_laid_out(array, dtype, "CAW"), device=self.device)
+            return self.xp.asarray(_laid_out(array, dtype, ["C", "A", "W"]), device=self.device)
 
     def copy(self, array: Array, dtype: str | None = None) -> Array:
         """Like `put`, in memory of its own."""

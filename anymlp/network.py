@@ -196,9 +196,18 @@ class MLP:
             found = f"{members[0]} members of " if members else ""
             raise ValueError(f"these weights make {found}the sizes {sizes}, but the network is {self!r}")
         with self._computing():
-            state = self._state._replace(scaling=self._state.scaling or Scaling(), solver=None, diverged=())
+            state = self._require_scaling("set_weights")._replace(solver=None, diverged=())
             parameters = evaluation.scaled_parameters(given, state, self._backend, self.dtype)
         self._publish(state._replace(parameters=parameters, run=None, by_chance=()))
+
+    def _require_scaling(self, purpose: str) -> State:
+        """The first fit changes what the weights mean, if it learns a scaling around them."""
+        if self._state.scaling is None:
+            raise ValueError(
+                f"{purpose} needs a network whose scaling is settled: fit it first, or make it with "
+                "standardize=False or from_weights"
+            )
+        return self._state
 
     def _public(self, parameters: Parameters, place: Backend) -> tuple[list[Array], list[Array]]:
         dtype = exact_dtype(self.dtype, *self._state.scaling or ()) if place.has_float64 else "float32"
@@ -337,7 +346,7 @@ class MLP:
             errors = open_source("output_gradient", output_gradient, backend)
             by_inputs, gradient = chaining.pass_back(self._architecture, backend, state, x, errors)
             if solver is not None:
-                self._publish(chaining.descend(backend, state, gradient, solver))
+                self._publish(chaining.descend(backend, self._require_scaling("a step"), gradient, solver))
         return by_inputs
 
     def save(self, path: PathLike, *, solver_state: bool = True) -> None:

@@ -1,14 +1,16 @@
 """Estimates a network's largest error, from points that it was not fitted to."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ..network import MLP
 from .box import Floats
-from .function import Function, Samples
+from .function import FULL_CHECK_PER_INPUT, Function, Samples
 
-_POOL_PER_INPUT, _FRESH_PER_INPUT = 4000, 40000
+_POOL_PER_INPUT = 4000
+_FEWEST_FRESH = 100  # times the square of the inputs
 _MOST_CORNERS = 1024
 _CLIMBERS_PER_INPUT, _TRIES, _CLIMBS = 16, 6, 14
 _CANDIDATES = 2000
@@ -21,6 +23,7 @@ class Verdict(NamedTuple):
     worst_point: tuple[float, ...]
     peaks: Samples  # local maxima of the error
     peak_errors: Floats
+    bound: float  # what the check vouches for: more than it found if it was small, and infinity if too small
 
 
 def errors(network: MLP, samples: Samples) -> Floats:
@@ -34,18 +37,29 @@ class Checker:
     def __init__(self, f: Function) -> None:
         self._f, box = f, f.box
         corners = f(box.corners(max(2, f.affordable(_MOST_CORNERS, 0.1))))
-        self.pool = corners.joined(f(box.scattered(f.affordable(_POOL_PER_INPUT * box.inputs, 0.2))))
+        self.pool = corners.joined(f(box.scattered(f.affordable(_POOL_PER_INPUT * box.inputs, 0.3))))
 
-    def check(self, network: MLP, thorough: bool) -> Verdict:
-        f, box, samples = self._f, self._f.box, self.pool
+    def doubt(self, fitted: int) -> float:
+        """The factor on a thorough check's error, for the points that the budget leaves it."""
+        inputs, budget = self._f.box.inputs, self._f.for_checking
+        if budget == FULL_CHECK_PER_INPUT * inputs:
+            return 1.0
+        return 2.0 if budget / 2 >= max(_FEWEST_FRESH * inputs**2, fitted) else math.inf
+
+    def check(self, network: MLP, fitted: int | None = None) -> Verdict:
+        """Given the number of points that the network was fitted to, the check is thorough."""
+        f, box, samples, thorough = self._f, self._f.box, self.pool, fitted is not None
+        doubt = math.inf if fitted is None else self.doubt(fitted)
+        budget = f.for_checking // 2 if thorough else f.affordable(FULL_CHECK_PER_INPUT, 0.02)
         if thorough:
-            samples = samples.joined(f(box.scattered(f.affordable(_FRESH_PER_INPUT * box.inputs, 0.3))))
-        steep = _steepest_points(network, self.pool.x, box.random)
-        samples = samples.joined(f(box.to_unit(steep[: f.affordable(len(steep), 0.03)])))
+            samples = samples.joined(f(box.scattered(budget)))
+        steep = _steepest_points(network, self.pool.x, box.random)[: budget // 4]
+        samples = samples.joined(f(box.to_unit(steep)))
         found = errors(network, samples)
-        effort = 4 if thorough else 1
-        climbers = _CLIMBERS_PER_INPUT * box.inputs * effort
-        climbers = f.affordable(climbers * _TRIES * _CLIMBS * effort, 0.1) // (_TRIES * _CLIMBS * effort)
+        effort = 4 if doubt == 1 else 1
+        climbers = min(
+            _CLIMBERS_PER_INPUT * box.inputs * effort, (budget - len(steep)) // (_TRIES * _CLIMBS * effort)
+        )
         spacing = min(0.5, 2 * len(found) ** (-1 / box.inputs))
         worst = np.argsort(-found)[: _CANDIDATES * effort]
         starts = worst[_apart(box.to_unit(samples.x[worst]), min(0.5, 3 * spacing), max(1, climbers))]
@@ -53,13 +67,14 @@ class Checker:
         if climbers:
             peaks, heights = self._climb(network, peaks, heights, spacing, _CLIMBS * effort)
         if thorough:  # what only the fresh points have shown must not be forgotten
-            self.pool = self.pool.joined(peaks)
+            self.pool = (self.pool if doubt == 1 else samples).joined(peaks)
         return Verdict(
             float(heights.max()),
             float(found.mean()),
             tuple(peaks.x[heights.argmax()].tolist()),
             peaks,
             heights,
+            float(heights.max()) * doubt if doubt < math.inf else math.inf,
         )
 
     def _climb(

@@ -1,6 +1,5 @@
 """The user's function: its answers checked, and its calls kept within the budget."""
 
-import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +8,10 @@ import numpy as np
 
 from .. import backends
 from .box import Box, Floats
+
+FULL_CHECK_PER_INPUT = 80_000
+_SHARE_TO_CHECK, _TIME_TO_CHECK = 0.35, 0.05
+_ADVICE = "If f takes single numbers, pass numpy.vectorize(f)."
 
 
 class Samples(NamedTuple):
@@ -27,22 +30,43 @@ class Samples(NamedTuple):
 class Function:
     def __init__(self, f: Callable[..., Any], box: Box, most_evaluations: float, deadline: float) -> None:
         self._f, self.box, self._most_evaluations, self._deadline = f, box, most_evaluations, deadline
+        self._seconds_to_check = _TIME_TO_CHECK * self._seconds_left
         self.evaluations, self._seconds = 0, 0.0
         self._outputs: int | None = None
         self._outputs_first = False
+        self._constants: dict[int, float] = {}  # the outputs that came as one number for all points
 
     @property
-    def seconds_left(self) -> float:
+    def _seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
     @property
-    def evaluations_left(self) -> float:
-        return self._most_evaluations - self.evaluations
+    def _pace(self) -> float:
+        return self._seconds / self.evaluations if self._seconds else 1e-12
+
+    @property
+    def _left(self) -> float:
+        """The evaluations that both budgets still allow."""
+        return max(0.0, min(self._most_evaluations - self.evaluations, self._seconds_left / self._pace))
+
+    @property
+    def tighter_budget(self) -> str:
+        is_slow = self._seconds_left / self._pace < self._most_evaluations - self.evaluations
+        return "time_limit" if is_slow else "max_evaluations"
+
+    @property
+    def for_checking(self) -> int:
+        """The evaluations that are kept back for a thorough check."""
+        share = _SHARE_TO_CHECK * (self.evaluations + self._left)
+        return int(min(FULL_CHECK_PER_INPUT * self.box.inputs, share, self._left))
+
+    @property
+    def seconds_to_fit(self) -> float:
+        return self._seconds_left - self._seconds_to_check - self.for_checking * self._pace
 
     def affordable(self, wanted: int, share: float) -> int:
         """As many of the wanted points as this share of the remaining budget pays for."""
-        in_time = self.seconds_left * self.evaluations / self._seconds if self._seconds else math.inf
-        return int(max(0, min(wanted, share * self.evaluations_left, share * in_time)))
+        return int(max(0, min(wanted, share * (self._left - self.for_checking))))
 
     def __call__(self, points: Floats) -> Samples:
         x = self.box.to_user(points)
@@ -54,11 +78,13 @@ class Function:
         except (TypeError, ValueError) as error:
             error.add_note(
                 f"approximate called f with {self.box.inputs} arrays of {len(x)} numbers, one for each "
-                "input. If f takes single numbers, pass numpy.vectorize(f)."
+                f"input. {_ADVICE}"
             )
             raise
         self.evaluations += len(x)
         self._seconds += time.monotonic() - started
+        if self._outputs is None and getattr(answer, "shape", None) == (len(x), len(x)):
+            return self(points[1:])  # which axis is that of the outputs will show with fewer points
         y = self._as_rows(answer, len(x))
         for row, output in np.argwhere(~np.isfinite(y)):
             value = "NaN" if np.isnan(y[row, output]) else "infinite"
@@ -71,7 +97,7 @@ class Function:
         if isinstance(answer, tuple | list):  # an output among them may be a constant
             parts = [backends.to_host(part) for part in answer]
             if any(part.shape == (count,) for part in parts):
-                parts = [np.full(count, part) if part.ndim == 0 else part for part in parts]
+                parts = [self._spread(part, index, count) for index, part in enumerate(parts)]
             answer = parts
         y = np.ma.filled(answer, np.nan) if np.ma.is_masked(answer) else backends.to_host(answer)
         if y.dtype.kind not in "biuf":
@@ -79,7 +105,7 @@ class Function:
         shape = y.shape
         if y.ndim == 2 and self._outputs is None:
             self._outputs_first = len(y) != count or (isinstance(answer, list) and y.shape[1] == count)
-        y = np.full(count, y) if y.ndim == 0 else y
+        y = self._spread(y, 0, count)
         y = y[:, None] if y.ndim == 1 else y.T if self._outputs_first else y
         self._outputs = self._outputs or y.shape[-1]
         if y.shape != (count, self._outputs) or not y.size:
@@ -88,3 +114,11 @@ class Function:
                 "or as many such arrays as it has outputs"
             )
         return np.array(y, float)
+
+    def _spread(self, values: Floats, output: int, count: int) -> Floats:
+        """One number for all points is a constant, unless it changes: then f has merged the points."""
+        if values.ndim:
+            return values
+        if not np.array_equal(self._constants.setdefault(output, values.item()), values, equal_nan=True):
+            raise ValueError(f"f returned one number for {count} points, and it is no constant. {_ADVICE}")
+        return np.full(count, values)

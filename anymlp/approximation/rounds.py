@@ -41,7 +41,7 @@ class Approximation:
 
     network: the best one, in float64 and in the units of f.
     max_error: an estimate of its largest absolute error on the box, which it has at `worst_point`.
-    converged: whether that is within the tolerance.
+    converged: whether that is within the tolerance, by a check of enough fresh points.
     stop_reason: "tolerance", "stalled", "time_limit", "max_units" or "max_evaluations".
     evaluations: the number of points at which f was evaluated.
     rounds: each network that was tried.
@@ -106,7 +106,6 @@ class _Search:
         started: float,
     ) -> None:
         self._f, self._tolerance, self._most_units, self._started = f, tolerance, most_units, started
-        self._seconds_to_check = 0.05 * f.seconds_left
         self._training = f(f.box.even(5))  # a few, to learn how long f takes
         self._checker = Checker(f)
         seen = self._training.joined(self._checker.pool).y
@@ -120,18 +119,15 @@ class _Search:
         self._rounds: list[Round] = []
         self._bests: list[tuple[Verdict, MLP]] = []  # after each round
 
-    @property
-    def _seconds_to_fit(self) -> float:
-        return self._f.seconds_left - self._seconds_to_check
-
     def run(self) -> Approximation:
         parameters = 6.0 * (self._f.box.inputs + 1 + self._outputs)
         while not (reason := self._round(parameters)):
             parameters = min(parameters * _GROWTH, LevenbergMarquardt.max_parameters)
         verdict, network = self._bests[-1]
         if reason != "tolerance":
-            verdict = max(verdict, self._checker.check(network, True), key=lambda each: each.max_error)
-        converged = verdict.max_error <= self._tolerance
+            last = self._checker.check(network, len(self._training.x))
+            verdict = last if last.max_error >= verdict.max_error else verdict
+        converged = verdict.bound <= self._tolerance
         return Approximation(
             network,
             verdict.max_error,
@@ -151,31 +147,31 @@ class _Search:
         for candidate in self._candidates:
             verdict, network = self._improve(candidate, parameters)
             results.append((verdict, network))
-            if verdict.max_error <= goal:
+            if verdict.bound <= goal:
                 break
         self._bests.append(min(results, key=lambda result: self._rank(result[0])))
         if parameters >= _RACE_PARAMETERS:
             self._candidates = [min(self._candidates, key=lambda each: each.loss / _DEPTH_BONUS**each.depth)]
-        if self._bests[-1][0].max_error <= goal:
+        if self._bests[-1][0].bound <= goal:
             return "tolerance"
         return self._reason_to_give_up(parameters)
 
     def _rank(self, verdict: Verdict) -> tuple[bool, float]:
         """At a jump all networks have about the same largest error, and the mean one tells them apart."""
-        return verdict.max_error > _MARGIN * self._tolerance, verdict.max_error + 5 * verdict.mean_error
+        return verdict.bound > _MARGIN * self._tolerance, verdict.max_error + 5 * verdict.mean_error
 
     def _improve(self, candidate: Candidate, parameters: float) -> tuple[Verdict, MLP]:
         f, known, goal = self._f, self._training, _MARGIN * self._tolerance
         found = errors(candidate.network, known) if candidate.network else np.ones(len(known.x))
         candidate.grow(candidate.width_for(parameters, self._most_units), known.x, found, f.box.random)
         for _ in range(3):
-            network = candidate.fit(self._training, goal / self._reach / 10, self._seconds_to_fit)
-            verdict = self._checker.check(network, False)
-            if verdict.max_error <= goal:
-                verdict = self._checker.check(network, True)
+            network = candidate.fit(self._training, goal / self._reach / 10, f.seconds_to_fit)
+            verdict, fitted = self._checker.check(network), len(self._training.x)
+            if (doubt := self._checker.doubt(fitted)) < math.inf and verdict.max_error * doubt <= goal:
+                verdict = self._checker.check(network, fitted)
             typical = self._reach * math.sqrt(2 * candidate.loss)
             self._add_points(verdict, typical)
-            if verdict.max_error <= goal or verdict.max_error < 30 * typical or self._seconds_to_fit <= 0:
+            if verdict.bound <= goal or verdict.max_error < 30 * typical or f.seconds_to_fit <= 0:
                 break
         seconds = time.monotonic() - self._started
         self._rounds.append(Round(network.sizes, len(self._training.x), verdict.max_error, seconds))
@@ -198,10 +194,10 @@ class _Search:
 
     def _reason_to_give_up(self, parameters: float) -> str | None:
         f, found = self._f, [verdict.max_error for verdict, _ in self._bests]
-        if self._seconds_to_fit <= 0:
+        if f.seconds_to_fit <= 0:
             return "time_limit"
         if parameters > len(self._training.x) * self._outputs:
-            return "max_evaluations" if f.evaluations_left < 10 * parameters else "time_limit"
+            return f.tighter_budget
         is_full = all(
             each.width == each.width_for(LevenbergMarquardt.max_parameters, self._most_units)
             for each in self._candidates

@@ -1,6 +1,7 @@
 """The arguments of an estimator's methods, checked by scikit-learn's conventions."""
 
 import contextlib
+import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,16 +20,15 @@ Random = np.random.Generator | np.random.RandomState
 
 
 @contextlib.contextmanager
-def unchanged_by_errors(estimator: Any) -> Iterator[None]:
-    """Bad input leaves the estimator as it was. After a divergence it has its last finite weights."""
+def unchanged_by_errors(estimator: Any, by_any: bool = False) -> Iterator[None]:
+    """Bad input leaves the estimator as it was. So does a divergence or Ctrl-C, if `by_any`."""
     before = dict(vars(estimator))
     try:
         yield
-    except DivergenceError:
-        raise
-    except (ValueError, TypeError):
-        vars(estimator).clear()
-        vars(estimator).update(before)
+    except BaseException as error:
+        if by_any or not isinstance(error, DivergenceError | KeyboardInterrupt):
+            vars(estimator).clear()
+            vars(estimator).update(before)
         raise
 
 
@@ -50,10 +50,29 @@ def check_targets(estimator: Any, y: Any, rows: int, dtype: str | None, name: st
     if y is None:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None")
     y = y.toarray() if hasattr(y, "toarray") else on_host(y)
+    y = _plain_labels(y, name) if dtype is None else y
     y = check_array(y, ensure_2d=False, dtype=dtype, input_name=name, estimator=estimator)
     if len(y) != rows:
         raise ValueError(f"{name} has {len(y)} rows and X has {rows}: inconsistent numbers of samples")
     return column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y  # type: ignore[no-any-return]
+
+
+def _plain_labels(y: Any, name: str) -> Any:
+    """scikit-learn would turn nullable integers into floats, and refuse booleans that are held as objects."""
+    y = y.to_numpy() if hasattr(y, "to_numpy") else np.asarray(y)
+    if y.dtype != object:
+        return y
+    for index, label in enumerate(y.flat):
+        if is_missing(label):
+            raise ValueError(
+                f"{name} has {label!r} in row {index * len(y) // y.size}, and each row needs a label"
+            )
+    return np.array(y.tolist()) if all(isinstance(label, numbers.Real | np.bool_) for label in y.flat) else y
+
+
+def is_missing(value: Any) -> bool:
+    is_self = value == value  # NaN and NaT are not, and pandas' NA will not say
+    return value is None or not isinstance(is_self, bool | np.bool_) or not is_self
 
 
 def check_weights(weights: Any, rows: int, name: str = "sample_weight") -> NDArray[np.float64] | None:

@@ -60,7 +60,6 @@ def descend(backend: Backend, state: State, gradient: Parameters, solver: Any) -
         raise DivergenceError(f"a step at the rate {rate:g} would make the weights NaN or infinite")
     return state._replace(
         parameters=learned[0],
-        scaling=state.scaling or Scaling(),
         steps=state.steps + 1,
         solver=SolverState(kind, known.steps + 1, learned[1]),
         run=None,

@@ -112,19 +112,21 @@ class Descent:
         whole, taken = self._whole, 0
         for first in range(0, whole.rows, self._burst):
             last = min(first + self._burst, whole.rows)
-            starts = range(first, last, self._batch_size)
-            accumulate.announce(len(starts))
-            for start, stop in itertools.pairwise([*starts, last]):
-                numbers, own = (
-                    self._next_numbers(stop - start),
-                    rows_taken(whole.counts, whole.team.rank, stop) - taken,
+            batches = list(itertools.pairwise([*range(first, last, self._batch_size), last]))
+            planned = [(self._next_numbers(stop - start), self.last_rate) for start, stop in batches]
+            # A function of the step may depend on the shard, and nothing else would show it.
+            rates = np.array([rate for _, rate in planned])
+            if not all(np.allclose(rates, theirs, 1e-12, 0) for theirs in whole.team.share("rates", rates)):
+                raise ValueError(
+                    f"all ranks need the same rates, but theirs differ before step {self._steps}"
                 )
-                sums = accumulate.announced(
-                    self._runner.peek().parameters, cursor.take(own), numbers.for_gradient()
-                )
+            accumulate.announce(len(batches))
+            for (numbers, _), (_, stop) in zip(planned, batches, strict=True):
+                before, taken = taken, rows_taken(whole.counts, whole.team.rank, stop)
+                own = cursor.take(taken - before)
+                sums = accumulate.announced(self._runner.peek().parameters, own, numbers.for_gradient())
                 self._runner.bind((sums, self._input_rates), None)
                 self._runner.run(once, numbers)
-                taken += own
             yield last - first
 
     @property

@@ -49,7 +49,7 @@ def team_identity(model: Model, backend: Backend, options: Options, given: Given
         "time_limit": options.time_limit,
         "use of a checkpoint": options.checkpoint is not None,
         "kind of validation": [type(given.validation).__name__, getattr(given.validation, "ndim", None)],
-        "columns": [each.x.columns for each in sets],
+        "columns": [(each.x.columns, each.y.columns if each.y.width > 1 else None) for each in sets],
         "columns of sample weights": [each.weights and each.weights.width for each in sets],
     }
 

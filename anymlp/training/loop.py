@@ -59,6 +59,7 @@ class Training:
         (self._driver, self._scorer), history.engine, history.engine_reason = choose(
             options.engine, self._backend, build
         )
+        self._team.require_same({"engine": history.engine}, is_alike)
         self._state, self._stopping = self._driver.start, standing.stopping
         if options.patience and not self._stopping:
             self._stopping = EarlyStopping.start(self._members or 1, self._state)

@@ -51,6 +51,7 @@ def test_the_network_is_an_ordinary_one(tmp_path):
         (lambda x: [x, 2], [0.5, 2]),
         (lambda x: np.array([x, -x]), [0.5, -0.5]),
         (lambda x: np.stack([x, -x], axis=1), [0.5, -0.5]),
+        (lambda x: np.array([x] * 5), [0.5] * 5),
         (lambda x: x.__imul__(2), [1]),
     ],
 )
@@ -104,6 +105,7 @@ def test_a_tolerance_below_rounding_ends_early():
         (lambda x: np.where(x < 1, x, np.nan), [(0, 1)], ValueError, r"NaN at the point \(1.0,\)"),
         (lambda x: x[:3], [(0, 1)], ValueError, r"shape \(3,\)"),
         (lambda x: x * 1j, [(0, 1)], TypeError, "real numbers"),
+        (lambda x, z: np.max([x, z]), [(0, 1)] * 2, ValueError, "numpy.vectorize"),
         (math.sin, [(0, 1)], TypeError, "numpy.vectorize"),
         (np.sin, [(1, 0)], ValueError, r"high end of domain\[0\]"),
         (np.sin, [(0, np.inf)], ValueError, "finite"),
@@ -125,3 +127,18 @@ def test_kolmogorovs_form_learns_end_to_end():
     assert size == 15 * 13
     assert abs(size - plain_size) <= 2
     assert error < 0.3  # the best sum of a function of each input has 0.75
+
+
+@pytest.mark.parametrize(
+    "budget", [{"max_evaluations": n} for n in (200, 1000, 3000)] + [{"time_limit": 1e-4}]
+)
+def test_a_starved_check_does_not_claim_convergence(budget):
+    def bump(x, z):
+        return np.exp(-40 * ((x - 0.2) ** 2 + z**2))
+
+    result = anymlp.approximate(bump, [(-1, 1)] * 2, tolerance=1e-2, **budget)
+    assert not result.converged or fresh_error(result, bump, [(-1, 1)] * 2) < 1e-2
+
+
+def test_a_modest_budget_is_enough_for_an_easy_function():
+    assert anymlp.approximate(np.sin, [(0, 3)], tolerance=1e-4, max_evaluations=1000).converged

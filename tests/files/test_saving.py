@@ -122,7 +122,9 @@ def rewrite(path, change):
         (lambda path: path.write_bytes((2**62).to_bytes(8, "little") + b"{}"), "no safetensors file"),
         (lambda path: safetensors.numpy.save_file({"w": np.ones(1)}, path), "that anymlp did not write"),
         (
-            lambda path: safetensors.numpy.save_file({}, path, {"format": "anymlp", "version": "2"}),
+            lambda path: safetensors.numpy.save_file(
+                {"w": np.ones(1)}, path, {"format": "anymlp", "version": "2"}
+            ),
             "newer format 2",
         ),
         (lambda path: rewrite(path, lambda n: n.update(sizes=[10**9, 10**9, 2, 1])), "claims that weights.0"),

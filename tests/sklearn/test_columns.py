@@ -72,7 +72,7 @@ def test_an_id_leaks_no_target_and_takes_little_room():
         random.normal(size=(200_000, 1)),
     )
     tracemalloc.start()
-    features = Encoding.fit(Table(X), y, np.arange(200_000) % 8)[1]
+    features = Encoding.fit(Table(X), [Table(X).column(0)], y, np.arange(200_000) % 8)[1]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert features.shape[1] < 70

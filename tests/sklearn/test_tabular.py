@@ -160,3 +160,39 @@ def test_a_spent_time_limit_ends_the_stages(linear, monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: next(ticks))
     assert len(TabularClassifier(time_limit=20, random_state=0).fit(linear[0], linear[2]).networks_) == 1
     assert next(ticks) < 40
+
+
+def test_copies_of_rows_do_not_narrow_the_intervals():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(1200, 3))
+    y = X[:, 0] + random.normal(size=1200)
+    model = TabularRegressor(members=4, random_state=0).fit(np.tile(X[:200], (3, 1)), np.tile(y[:200], 3))
+    low, high = model.predict_interval(X[200:])
+    assert np.mean((low < y[200:]) & (y[200:] < high)) == pytest.approx(0.9, abs=0.06)
+
+
+def test_levels_codes_and_numbered_columns(quick):
+    X = pd.DataFrame({0: pd.Series([12] * 8 + ["A1", "B2"], dtype=object).tolist() * 30, 1: 0.0})
+    model = TabularRegressor(members=3, random_state=0).fit(X, ([0] * 8 + [100, 50]) * 30)
+    assert_allclose(model.predict(X[[1, 0]][:1]), 0, atol=2)
+    assert_allclose(model.predict(X[:1].replace(12, "new")), 15, atol=10)
+
+
+def test_a_wild_target_does_not_spoil_a_robust_loss(quick):
+    X = np.random.default_rng(0).normal(size=(300, 1))
+    model = TabularRegressor(loss="huber", members=3, random_state=0).fit(X, np.r_[1e5, X[1:, 0]])
+    predicted, deviation = model.predict(X[1:], return_std=True)
+    assert np.median(abs(predicted - X[1:, 0])) < 0.1
+    assert np.median(deviation) < 1
+
+
+def test_ctrl_c_leaves_the_earlier_model(regressor, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    X = table(20, 1)[0]
+    expected = regressor.predict(X)
+    monkeypatch.setattr(anymlp.MLP, "fit", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        regressor.fit(X, np.arange(20))
+    assert_array_equal(regressor.predict(X), expected)

@@ -189,3 +189,16 @@ def test_the_cores_losses_activations_and_solvers(linear):
 def test_running_out_of_iterations_warns(linear):
     with pytest.warns(ConvergenceWarning, match=r"Maximum iterations \(2\)"):
         MLPRegressor(max_iter=2).fit(*linear[:2])
+
+
+def test_labels_keep_their_type_and_a_gap_is_named(linear):
+    X, is_high = linear[0], linear[2] > 0
+    for y in (
+        pd.Series(is_high + 2**60, dtype="Int64"),
+        pd.Series(is_high, dtype="boolean"),
+        is_high.astype(object),
+    ):
+        model = MLPClassifier(max_iter=1, engine="array").fit(X, y)
+        assert [*map(repr, model.classes_.tolist())] == sorted(set(map(repr, y.tolist())))
+    with pytest.raises(ValueError, match="y has None in row 59"):
+        MLPClassifier().fit(X, ["a"] * 59 + [None])

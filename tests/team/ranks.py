@@ -98,6 +98,10 @@ def failures():
     def interrupt(history):
         os.kill(os.getpid(), signal.SIGINT)
 
+    def frail(xp, a, y, calls=iter(range(100))):  # noqa: B008
+        """It fails between two all-reduces."""
+        return on_last(fail, float)(0) + a - y if next(calls) == 8 else a - y
+
     def change(history):
         solver.rate = on_last(0.5, 0.1)
 
@@ -114,6 +118,9 @@ def failures():
             {"solver": anymlp.SGD(lambda step: on_last(fail, float)(0) if step == 12 else 0.1)},
             "my own mistake",
         ),
+        ({"solver": anymlp.SGD(lambda step: 0.1 / (1 + step / len(X[MINE])))}, "the same rates"),
+        ({"engine": on_last("compiled", "array")}, "the same engine"),
+        ({"loss": anymlp.Loss("frail", lambda xp, a, y: (a - y) ** 2 / 2, frail)}, "my own mistake"),
         ({"solver": anymlp.SGD(1e200)}, "diverged"),
         ({"checkpoint": FOLDER / "no" / "such"}, "does not exist"),
     ]

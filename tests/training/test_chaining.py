@@ -33,7 +33,7 @@ def test_steps_down_the_squared_errors_gradient_equal_a_fit(backend, linear):
 
 
 def test_a_bad_gradient_changes_nothing(linear):
-    net = anymlp.MLP([3, 4, 1], seed=0)
+    net = anymlp.MLP([3, 4, 1], standardize=False, seed=0)
     before = parameters(net)
     for gradient, message in [
         (np.ones(59), "shape"),
@@ -48,6 +48,8 @@ def test_a_bad_gradient_changes_nothing(linear):
 def test_set_weights_takes_the_users_units_and_keeps_the_scaling(backend, linear):
     X, y = linear[0] * 100 + 1e4, linear[1] * 50 - 7
     source, net = backend.net([3, 4, 1]), backend.net([3, 4, 1], seed=1)
+    with pytest.raises(ValueError, match="scaling is settled"):
+        net.set_weights(net.weights, net.biases)
     source.fit(X[:30], y[:30], epochs=1)
     net.fit(X, y, epochs=1)
     net.set_weights(source.weights, source.biases)

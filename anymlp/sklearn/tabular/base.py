@@ -21,6 +21,7 @@ from . import saving
 from .columns import Table
 from .encoding import Encoding
 from .features import Floats
+from .folds import deal
 from .stages import Task, Trainer, logits_of
 
 _PICKS = 6  # a stage's share of the blend is a multiple of one in so many
@@ -43,7 +44,7 @@ class BaseTabular(BaseEstimator, ABC):  # type: ignore[misc]
     def _fit(self, table: Table, y: Any, trainer: Trainer, random: Random) -> None: ...
 
     def fit(self, X: Any, y: Any) -> Self:
-        with unchanged_by_errors(self):
+        with unchanged_by_errors(self, by_any=True):
             limit = (
                 math.inf
                 if self.time_limit is None
@@ -58,13 +59,12 @@ class BaseTabular(BaseEstimator, ABC):  # type: ignore[misc]
             self._fit(table, y, Trainer(self.backend, draw_seed(random), deadline), random)
         return self
 
-    def _encode(self, table: Table, y: NDArray[Any], targets: Floats, random: Random) -> tuple[Any, Any]:
-        """The features and the folds. Each fold gets its share of each class, or of each range of `y`."""
-        order = random.permutation(len(y))
-        folds, count = np.empty(len(y), int), min(self.members, len(y))
-        folds[order[np.argsort(y[order], kind="stable")]] = np.arange(len(y)) % count
-        self._encoding, features = Encoding.fit(table, targets, folds)
-        return features, folds[:, None] == np.arange(count)
+    def _encode(self, table: Table, y: NDArray[Any], targets: Floats, random: Random) -> tuple[Any, Any, int]:
+        """The features, the folds as `MLP.fit` takes them, and the number of rows that are no copies."""
+        columns = [table.column(index) for index in range(table.width)]
+        folds, originals = deal(columns, y, self.members, random)
+        self._encoding, features = Encoding.fit(table, columns, targets, folds)
+        return features, folds[:, None] == np.arange(folds.max() + 1), originals
 
     def _blend(self, task: Task, trainer: Trainer, loss_of: Callable[[Floats], float]) -> Floats:
         """Train, and pick the stages whose mean does best on held-out rows. Returns its logits for those."""
@@ -83,7 +83,7 @@ class BaseTabular(BaseEstimator, ABC):  # type: ignore[misc]
 
     @property
     def feature_names_in_(self) -> NDArray[Any]:
-        if self._encoding.names is None:
+        if self._encoding.names in (None, [*map(str, range(self.n_features_in_))]):
             raise AttributeError("feature_names_in_: the columns had no names")
         return np.array(self._encoding.names, object)
 

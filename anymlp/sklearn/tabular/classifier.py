@@ -45,7 +45,7 @@ class TabularClassifier(ClassifierMixin, BaseTabular):  # type: ignore[misc]
         labels = class_numbers(y, self.classes_)
         totals = np.bincount(labels, weights, minlength=2)
         commonest = np.argsort(-totals)[: min(len(totals) - 1, MOST_EFFECTS)]
-        features, folds = self._encode(table, labels, labels[:, None] == commonest, random)
+        features, folds, originals = self._encode(table, labels, labels[:, None] == commonest, random)
 
         def loss_of(logits: Floats) -> float:
             return -float(np.average(log_softmax(logits, axis=1)[np.arange(len(y)), labels], weights=weights))
@@ -59,7 +59,7 @@ class TabularClassifier(ClassifierMixin, BaseTabular):  # type: ignore[misc]
         )
         # Separable classes would drive the sharpness up without end, so one row's worth of doubt holds it.
         self._sharpness = float(
-            minimize_scalar(lambda s: loss_of(s * logits) + np.log(s) ** 2 / len(y), bounds=(0.2, 5)).x
+            minimize_scalar(lambda s: loss_of(s * logits) + np.log(s) ** 2 / originals, bounds=(0.2, 5)).x
         )
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:

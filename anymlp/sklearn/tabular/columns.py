@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils import check_array
 
-from ..inputs import on_host
+from ..inputs import is_missing, on_host
 
 NUMBERS, DURATIONS, CATEGORIES, EMPTY = "numbers", "durations", "categories", "nothing"
 TIMES, ZONED_TIMES = "times", "times with a zone"
@@ -30,10 +30,11 @@ class Table:
         self._frame: Any = nw.from_native(X, eager_only=True, pass_through=True)
         self.names: list[str] | None = None
         if isinstance(self._frame, nw.DataFrame):
-            labels: list[Any] = self._frame.columns
-            self.names = None if labels == list(range(len(labels))) else [*map(str, labels)]
-            if self.names and len(set(self.names)) < len(labels):
+            self.names = [*map(str, self._frame.columns)]
+            if len(set(self.names)) < len(self.names):
                 raise ValueError(f"the columns of X need different names, not {self.names}")
+        elif hasattr(X, "collect"):
+            raise TypeError("X is a lazy frame: call its collect() first")
         else:
             is_list = isinstance(X, list | tuple)
             X = np.array(X, object) if is_list else on_host(X)
@@ -47,11 +48,16 @@ class Table:
     def label(self, index: int) -> str:
         return f"column {self.names[index] if self.names else index!r}"
 
-    def column(self, index: int) -> Column:
-        if isinstance(self._frame, np.ndarray):
-            found = _from_array(self._frame[:, index], self.label(index))
-        else:
-            found = _from_series(self._frame[:, index], self.label(index))
+    def column(self, index: int, may_be_codes: bool = False) -> Column:
+        """With `may_be_codes`, numbers are categories where the column's type does not say otherwise."""
+        values = self._frame[:, index]
+        is_array = isinstance(values, np.ndarray)
+        found = (_from_array if is_array else _from_series)(values, self.label(index))
+        is_untyped = values.dtype.kind in "OUS" if is_array else values.dtype == nw.Object
+        if may_be_codes and is_untyped and found.kind == NUMBERS:
+            found = _categories(
+                [None if is_missing(v) else v for v in (values.tolist() if is_array else values.to_list())]
+            )
         is_empty = set(found.levels) == {None} if found.kind == CATEGORIES else np.isnan(found.values).all()
         return Column(EMPTY, np.full(self.rows, np.nan)) if is_empty else found
 
@@ -59,7 +65,7 @@ class Table:
 def _from_series(series: Any, label: str) -> Column:
     dtype = series.dtype
     if dtype.is_numeric() or dtype in (nw.Date, nw.Datetime, nw.Duration):
-        found = _from_array(series.to_numpy(), label)
+        found = _from_array((series.cast(nw.Float64) if dtype == nw.Int128 else series).to_numpy(), label)
         return found._replace(kind=ZONED_TIMES) if getattr(dtype, "time_zone", None) else found
     values = [None if gap else v for v, gap in zip(series.to_list(), series.is_null().to_list(), strict=True)]
     return (
@@ -82,16 +88,11 @@ def _from_array(array: NDArray[Any], label: str) -> Column:
     return _from_objects(array.tolist(), label)
 
 
-def _is_missing(value: Any) -> bool:
-    is_self = value == value  # NaN and NaT are not, and pandas' NA will not say
-    return value is None or not isinstance(is_self, bool | np.bool_) or not is_self
-
-
 def _from_objects(values: list[Any], label: str) -> Column:
     for value in {type(value): value for value in values}.values():
         if (hasattr(value, "__len__") and not isinstance(value, str | bytes)) or isinstance(value, complex):
             raise TypeError(f"{label} holds {value!r}: each argument must be a string, a number or a date")
-    values = [None if _is_missing(value) else value for value in values]
+    values = [None if is_missing(value) else value for value in values]
     types = set(map(type, values)) - {type(None)}
     if all(issubclass(kind, datetime.timedelta | np.timedelta64) for kind in types):
         return _from_array(np.array(values, "m8[us]"), label)

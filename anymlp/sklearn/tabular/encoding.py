@@ -1,5 +1,6 @@
 """From a table to the network's inputs."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from .features import Floats, Numeric, calendar, level_effects
 MOST_EFFECTS = 8  # targets, for each category
 _MOST_BINS, _MOST_RAMPS = 24, 2048  # in a column, and in all together
 _MOST_FLAGS = 64
+_NUMBER = re.compile(r"-?[\d.]+|True|False")
 _SAMPLE_ROWS = 2**14
 
 
@@ -45,14 +47,19 @@ class Features:
         with np.errstate(over="ignore"):
             blocks = [block for block in self._blocks(rows) if block.shape[1]]
         blocks = blocks or [np.zeros((len(range(self.shape[0])[rows]), 1))]
-        return np.concatenate(blocks, axis=1, dtype=np.float32) - self._means
+        centred = np.concatenate(blocks, axis=1, dtype=np.float32) - self._means
+        return np.where(np.isnan(centred), 0, centred)
 
     def _blocks(self, rows: slice) -> Iterator[Floats]:
         for known, parts in self._pairs:
             for numeric, values in zip(known.numerics, parts.numbers, strict=True):
                 yield numeric.encode(values[rows])
             if parts.codes is not None:
-                yield parts.codes[rows, None] == np.arange(known.flagged)
+                codes = parts.codes[rows, None]
+                flags = codes == np.arange(known.flagged)
+                # Where no row of the fit was without a flag, a new level takes each flag's mean.
+                is_new = (codes == known.flagged) & (known.flagged == len(known.levels))
+                yield np.where(is_new, np.nan, flags) if is_new.any() else flags
 
 
 class Encoding(NamedTuple):
@@ -61,11 +68,13 @@ class Encoding(NamedTuple):
     means: Floats
 
     @classmethod
-    def fit(cls, table: Table, targets: Floats, folds: NDArray[Any]) -> tuple["Encoding", Features]:
-        """`targets` has a column for each number to predict."""
+    def fit(
+        cls, table: Table, read: list[Column], targets: Floats, folds: NDArray[Any]
+    ) -> tuple["Encoding", Features]:
+        """`read` are the table's columns. `targets` has a column for each number to predict."""
         targets = targets - targets.mean(axis=0)
         bins = int(np.clip(min(_MOST_RAMPS // table.width, table.rows // 8), 2, _MOST_BINS))
-        fitted = [_fit_column(table.column(index), targets, folds, bins) for index in range(table.width)]
+        fitted = [_fit_column(column, targets, folds, bins) for column in read]
         columns, parts = [known for known, _ in fitted], [parts for _, parts in fitted]
         sample = Features(columns, parts, table.rows, 0.0)[:: -(-table.rows // _SAMPLE_ROWS)]
         means = sample.mean(axis=0, dtype=np.float64).astype(np.float32)
@@ -111,7 +120,7 @@ def _fit_column(column: Column, targets: Floats, folds: NDArray[Any], bins: int)
 def _read(known: Known, table: Table, place: int) -> Parts:
     if known.kind == EMPTY:
         return Parts([])
-    column = table.column(place)
+    column = table.column(place, any(_NUMBER.fullmatch(level or "") for level in known.levels))
     if column.kind not in (known.kind, EMPTY):
         raise ValueError(f"{table.label(place)} held {known.kind} in fit, but now holds {column.kind}")
     if known.kind != CATEGORIES:

@@ -37,17 +37,20 @@ class TabularRegressor(RegressorMixin, BaseTabular):  # type: ignore[misc]
         y = column_or_1d(check_targets(self, y, table.rows, "float64"))
         if output == "exp" and y.min() < 0:
             raise ValueError(f"y has {y.min():g} in row {y.argmin()}, but the Poisson loss needs 0 or more")
-        self._offset, self._unit = (
-            (0.0, float(y.mean())) if output == "exp" else (float(y.mean()), float(y.std()))
-        )
+        # A wild target must not set the units of a loss that was chosen to withstand it.
+        usual = y if loss.name in ("squared_error", "poisson") else _tamed(y)
+        self._offset = 0.0 if output == "exp" else float(usual.mean())
+        self._unit = float(y.mean() if output == "exp" else usual.std())
         scaled = (y - self._offset) / (self._unit or 1.0)
-        features, folds = self._encode(table, y, scaled[:, None], random)
+        features, folds, originals = self._encode(
+            table, y, (usual[:, None] - self._offset) / (self._unit or 1.0), random
+        )
 
         def loss_of(logits: Floats) -> float:
             return float(row_losses(np, find_output(output), loss, logits, scaled[:, None]).mean())
 
         task = Task(features, scaled, None, folds, loss, output, np.zeros(1))
-        self._noise = Noise.fit(task, self._scaled(self._blend(task, trainer, loss_of)), trainer)
+        self._noise = Noise.fit(task, self._scaled(self._blend(task, trainer, loss_of)), trainer, originals)
 
     def _scaled(self, logits: Floats) -> Floats:
         return find_output(self.networks_[0].output).value(np, logits)[:, 0]  # type: ignore[no-any-return]
@@ -71,3 +74,8 @@ class TabularRegressor(RegressorMixin, BaseTabular):  # type: ignore[misc]
         predicted, scales = self._with_scales(X)
         low, high = (predicted + scales * error for error in self._noise.quantiles(coverage))
         return np.maximum(low, 0) if self.networks_[0].output == "exp" else low, high
+
+
+def _tamed(y: Floats) -> Floats:
+    low, high = np.quantile(y, [0.05, 0.95], method="nearest")
+    return np.clip(y, 2 * low - high, 2 * high - low) if high > low else y
