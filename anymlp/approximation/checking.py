@@ -37,6 +37,7 @@ class Checker:
     def __init__(self, f: Function) -> None:
         self._f, box = f, f.box
         corners = f(box.corners(max(2, f.affordable(_MOST_CORNERS, 0.1))))
+        self._corners = len(corners.x)
         self.pool = corners.joined(f(box.scattered(f.affordable(_POOL_PER_INPUT * box.inputs, 0.3))))
 
     def doubt(self, fitted: int) -> float:
@@ -76,6 +77,13 @@ class Checker:
             heights,
             float(heights.max()) * doubt if doubt < math.inf else math.inf,
         )
+
+    def give_up(self, network: MLP, error: float) -> Samples:
+        """Take the worst twentieth of the points above this error out of the pool. The corners stay."""
+        found = errors(network, self.pool)
+        leaves = (found > max(error, np.quantile(found, 0.95))) & (np.arange(len(found)) >= self._corners)
+        given, self.pool = self.pool.at(leaves), self.pool.at(~leaves)
+        return given
 
     def _climb(
         self, network: MLP, peaks: Samples, heights: Floats, reach: float, climbs: int

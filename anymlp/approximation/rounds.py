@@ -21,6 +21,7 @@ from .function import Function
 _MARGIN = 0.9  # it goes on to this share of the tolerance, because the error is an estimate
 _GROWTH = 1.4  # of the parameters, in a round
 _POINTS_PER_PARAMETER = 4
+_PEAKINESS = 10.0  # a fit may end when its root mean square error is this far below the tolerance
 _RACE_PARAMETERS = 200  # only the better depth grows past it
 _DEPTH_BONUS = 10  # on its loss: the deeper one gains more from later units
 _STALLED_ROUNDS, _STALLED_PARAMETERS = 6, 400
@@ -116,6 +117,7 @@ class _Search:
         self._outputs = seen.shape[1]
         sizes = (f.box.inputs, self._outputs)
         self._candidates = [Candidate(n, activation, scaling, sizes) for n in depths if n <= most_units]
+        self._peakiness = _PEAKINESS
         self._rounds: list[Round] = []
         self._bests: list[tuple[Verdict, MLP]] = []  # after each round
 
@@ -165,12 +167,15 @@ class _Search:
         found = errors(candidate.network, known) if candidate.network else np.ones(len(known.x))
         candidate.grow(candidate.width_for(parameters, self._most_units), known.x, found, f.box.random)
         for _ in range(3):
-            network = candidate.fit(self._training, goal / self._reach / 10, f.seconds_to_fit)
+            network = candidate.fit(self._training, goal / self._reach / self._peakiness, f.seconds_to_fit)
             verdict, fitted = self._checker.check(network), len(self._training.x)
             if (doubt := self._checker.doubt(fitted)) < math.inf and verdict.max_error * doubt <= goal:
                 verdict = self._checker.check(network, fitted)
             typical = self._reach * math.sqrt(2 * candidate.loss)
+            self._peakiness = max(_PEAKINESS, 4 * verdict.max_error / typical if typical else 0)
             self._add_points(verdict, typical)
+            if doubt > 1:  # points are scarce, so those that have shown an error are put to use
+                self._training = self._training.joined(self._checker.give_up(network, 3 * typical))
             if verdict.bound <= goal or verdict.max_error < 30 * typical or f.seconds_to_fit <= 0:
                 break
         seconds = time.monotonic() - self._started

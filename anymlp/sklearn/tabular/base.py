@@ -110,3 +110,19 @@ class BaseTabular(BaseEstimator, ABC):  # type: ignore[misc]
         contents, place = container.read(path), backends.find(backend)
         with container.making_sense(path):
             return saving.restored(cls, contents, place).set_params(backend=backend)  # type: ignore[no-any-return]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was fitted goes in as a saved file holds it, so that a pickle too opens in later releases."""
+        state = {name: value for name, value in vars(self).items() if name not in saving.FITTED}
+        if hasattr(self, "networks_"):
+            state["_saved"] = (container.VERSION, *saving.contents_of(self), self.networks_[0].backend)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if saved := vars(self).pop("_saved", None):
+            version, content, tensors, backend = saved
+            container.require_known_version(version)
+            place = backends.find_again((backend, ""), "float32")
+            fitted = vars(saving.restored(type(self), container.Contents(content, tensors), place))
+            vars(self).update({name: fitted[name] for name in saving.FITTED & fitted.keys()})

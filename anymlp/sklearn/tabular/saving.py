@@ -13,7 +13,7 @@ from .features import Numeric
 from .noise import Noise
 
 _RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Encoding, Known, Numeric, Noise)}
-_FITTED = {"networks_", "classes_", "_encoding", "_shares", "_sharpness", "_offset", "_unit", "_noise"}
+FITTED = {"networks_", "classes_", "_encoding", "_shares", "_sharpness", "_offset", "_unit", "_noise"}
 
 
 def contents_of(estimator: Any) -> Contents:
@@ -47,7 +47,7 @@ def contents_of(estimator: Any) -> Contents:
     settings = estimator.get_params() | {"backend": "numpy"}
     if not isinstance(settings["random_state"], int | np.integer):
         settings["random_state"] = None  # a generator has moved on since the fit
-    fitted = {name: value for name, value in vars(estimator).items() if name in _FITTED}
+    fitted = {name: value for name, value in vars(estimator).items() if name in FITTED}
     parts = {"settings": settings, "fitted": fitted}
     table = {
         part: {key: described(v, key.strip("_")) for key, v in values.items()}
@@ -85,6 +85,6 @@ def restored(kind: Any, contents: Contents, backend: Backend) -> Any:
         raise ValueError(f"it holds a {table['kind']}, and no {kind.__name__}")
     estimator = kind(**{key: value(saved, key) for key, saved in table["settings"].items()})
     vars(estimator).update(
-        {key: value(table["fitted"][key], key.strip("_")) for key in _FITTED & table["fitted"].keys()}
+        {key: value(table["fitted"][key], key.strip("_")) for key in FITTED & table["fitted"].keys()}
     )
     return estimator

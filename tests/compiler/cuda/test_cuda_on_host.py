@@ -29,6 +29,8 @@ CASES = {  # sizes, the network's options, rows, the fit's options
     "wide": ([70, 130, 67, 2], {"activation": "gelu"}, 23, {"batch_size": 9, "l2": 0.1}),
     "many steps": ([1, 3, 1], {"standardize": False}, 71, {"batch_size": 2, "loss": "huber"}),
     "members": ([3, 5, 2], {"members": 3}, 21, {"batch_size": 8, "dropout": 0.2, "l2": [0, 0.1, 0.2]}),
+    "input rates": ([3, 5, 2], {"members": 2}, 9, {"batch_size": 4, "input_rates": [[1, 0, 2], [3, 1, 1]]}),
+    "L-BFGS": ([3, 5, 2], {"activation": "tanh"}, 21, {"solver": anymlp.LBFGS(), "l2": 0.1}),
     "one row": ([2, 1], {"output": "exp"}, 1, {"solver": anymlp.SGD(0.1, momentum=0.9, nesterov=True)}),
     "float32": (
         [3, *range(1, 10), 4],
