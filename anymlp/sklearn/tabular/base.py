@@ -119,10 +119,10 @@ class BaseTabular(BaseEstimator, ABC):  # type: ignore[misc]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if saved := vars(self).pop("_saved", None):
+        self.__dict__.update(state)
+        if saved := self.__dict__.pop("_saved", None):
             version, content, tensors, backend = saved
             container.require_known_version(version)
             place = backends.find_again((backend, ""), "float32")
             fitted = vars(saving.restored(type(self), container.Contents(content, tensors), place))
-            vars(self).update({name: fitted[name] for name in saving.FITTED & fitted.keys()})
+            self.__dict__.update({name: fitted[name] for name in saving.FITTED & fitted.keys()})
