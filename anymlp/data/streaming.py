@@ -43,7 +43,7 @@ class Streamed(Dataset):
             order = shuffler.order(self.count, epoch, backends.host())
             windows = self._in_order(size, lambda start, stop: order[start:stop])
         else:
-            windows = self._mixed(size, shuffler.stream(epoch))
+            windows = self._mixed(size, multiple, shuffler.stream(epoch))
         buffers = itertools.cycle(self._buffers[size])
 
         def read_next() -> Block | None:
@@ -67,25 +67,27 @@ class Streamed(Dataset):
             picked = places(start, min(start + size, self.count))
             yield [picked], np.arange(len(picked), dtype=np.int32)
 
-    def _mixed(self, size: int, random: np.random.Generator) -> Iterator[Window]:
+    def _mixed(self, size: int, multiple: int, random: np.random.Generator) -> Iterator[Window]:
         """A window takes a stretch from each part of the file, so a sorted file is spread evenly."""
         chunk_rows = getattr(self.sources.x.array, "chunk_rows", 1)
         length = chunk_rows * math.ceil(size / _MOST_STRETCHES / chunk_rows)
         length = min(length, math.ceil(size / _FEWEST_STRETCHES))
         rounds = math.ceil(self.count / size)
         starts = np.arange(math.ceil(self.count / length / rounds) * rounds) * length
+        # Windows are equally long, to a batch. A short last one would end each epoch on one part of the file.
+        ends = np.arange(rounds + 1) * math.ceil(self.count / multiple) // rounds * multiple
+        sizes = iter(np.diff(np.minimum(ends, self.count)).tolist())
         stretches: list[Rows] = []
-        room = size
+        room = size = next(sizes)
         for start in random.permuted(starts.reshape(-1, rounds), axis=1).T.flat:
             stretch = np.arange(start, min(start + length, self.count), dtype=np.int32)
-            if len(stretch) >= room:
+            while room and len(stretch) >= room:
                 yield [*stretches, stretch[:room]], random.permutation(size).astype(np.int32)
-                stretches, stretch, room = [], stretch[room:], size
+                stretches, stretch = [], stretch[room:]
+                room = size = next(sizes, 0)
             if len(stretch):
                 stretches.append(stretch)
                 room -= len(stretch)
-        if stretches:
-            yield stretches, random.permutation(size - room).astype(np.int32)
 
     def _read(self, window: Window, buffers: Batch) -> Block:
         stretches, order = window

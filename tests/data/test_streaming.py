@@ -64,6 +64,20 @@ def test_mixing_visits_each_row_once(setup, small_windows, tmp_path, batch_size)
     assert_array_equal(parameters(net), [1] * 101 + [101])
 
 
+@pytest.mark.parametrize("rows", [4100, 4200, 4300, 4400])  # which leave different parts of a window over
+def test_an_epoch_of_a_sorted_file_ends_on_all_its_parts(small_windows, tmp_path, rows):
+    np.save(tmp_path / "X.npy", np.zeros((rows, 3)))
+    for seed in range(3):
+        net = anymlp.MLP.from_weights([np.zeros((1, 3))], [[0]], seed=seed)
+        options = {
+            "solver": anymlp.SGD(0.5),
+            "batch_size": 50,
+            "epochs": 1,
+        }  # so the bias follows the last batches
+        net.fit(np.load(tmp_path / "X.npy", "r"), np.linspace(0, 1, rows), **options)
+        assert net.biases[0][0] == pytest.approx(0.5, abs=0.1)
+
+
 def test_a_file_sorted_by_class_trains_as_well_as_a_shuffled_one(small_windows, store):
     random = np.random.default_rng(0)
     labels = np.repeat(np.arange(8), 600)
