@@ -1,13 +1,14 @@
 """Puts a model's steps on an engine."""
 
 import contextlib
+import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import backends, trees
-from ..backends import Backend
+from ..backends import Array, Backend
 from ..data.dataset import Blocks, Dataset
 from ..formulas.architecture import Parameters
 from .engines import ArrayRunner, CompiledRunner, Runner, Step
@@ -46,6 +47,8 @@ class Accumulator:
         self._runner = make_runner(
             model, backend, compiled, step, rows, (self._zeros, parameters, data.example, numbers)
         )
+        if compiled:  # its memory is filled faster than copied into
+            self._zeros = trees.map_leaves(lambda _: 0.0, self._zeros)
 
     def __call__(self, parameters: Parameters, blocks: Blocks, numbers: Any = None) -> Any:
         """The sum over the whole team. It is valid until the next call."""
@@ -55,8 +58,12 @@ class Accumulator:
     def announce(self, count: int) -> None:
         """Tell the team of so many calls of `announced`."""
         if self._team.size > 1:
-            self._runner.load(self._zeros)
-            self._team.announce(count, self._runner.flat())
+            self._team.announce(count, self._flat_example)
+
+    @functools.cached_property
+    def _flat_example(self) -> Array:
+        self._runner.load(self._zeros)
+        return self._runner.flat()
 
     def announced(self, parameters: Parameters, blocks: Blocks, numbers: Any) -> Any:
         self._runner.load(self._zeros)
