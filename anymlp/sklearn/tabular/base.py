@@ -22,7 +22,7 @@ from .columns import Table
 from .encoding import Encoding
 from .features import Floats
 from .folds import deal
-from .stages import Task, Trainer, logits_of
+from .stages import Task, Trainer, predicted_logits
 
 _PICKS = 6  # a stage's share of the blend is a multiple of one in so many
 _FEWEST_ROWS = 4
@@ -98,7 +98,9 @@ class BaseTabular(BaseEstimator, ABC):  # type: ignore[misc]
         return self._encoding.features(table)
 
     def _logits(self, features: Any) -> Floats:
-        return np.tensordot(self._shares, [logits_of(network, features) for network in self.networks_], 1)
+        return np.tensordot(
+            self._shares, [predicted_logits(network, features) for network in self.networks_], 1
+        )
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, preprocessing included. It holds no pickle."""

@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 from ...formulas.losses import Loss
 from ...network import MLP
 from .features import Floats, Numeric
-from .stages import Stage, Task, Trainer, held_out_logits, logits_of, with_steps
+from .stages import Stage, Task, Trainer, held_out_logits, predicted_logits, with_steps
 
 _MOST_ELEMENTS = 2**23  # of the features that it learns from
 _MOST_ERRORS = 2**14  # that it keeps, for their quantiles
@@ -61,7 +61,9 @@ class Noise(NamedTuple):
         step = max(1, _MOST_ELEMENTS // features.shape[1])
         places = (slice(start, start + step) for start in range(0, len(predicted), step))
         blocks = (np.hstack([features[place], self.prediction.encode(predicted[place])]) for place in places)
-        return np.concatenate([_scale(self.trust * logits_of(self.network, block)) for block in blocks])
+        return np.concatenate(
+            [_scale(self.trust * predicted_logits(self.network, block)) for block in blocks]
+        )
 
     def quantiles(self, coverage: float) -> Floats:
         """The errors between which this share of new ones falls: the kth of n has k / (n + 1) below it."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ... import backends
 from ...formulas.losses import Loss
-from ...network import MLP
+from ...network import MLP, widened
 from ...solvers.adam import Adam
 from ...solvers.schedules import CosineDecay
 from .features import Floats
@@ -149,9 +149,14 @@ def _slopes(member: MLP, sample: Floats) -> Any:
     return np.sqrt(np.mean(member.jacobian(sample[:rows], engine="array") ** 2, axis=(0, 1)))
 
 
-def logits_of(network: MLP, features: Any) -> Floats:
+def _logits(network: MLP, features: Any) -> Floats:
     engine = "array" if features.shape[0] < _ROWS_TO_COMPILE else "auto"
     return backends.to_host(network.logits(features, engine=engine)).astype(float)  # type: ignore[no-any-return]
+
+
+def predicted_logits(network: MLP, features: Any) -> Floats:
+    """In float64 where that is cheap, because BLAS rounds a row by its place among the others."""
+    return _logits(widened(network) if features.shape[0] < _ROWS_TO_COMPILE else network, features)
 
 
 def held_out_logits(network: MLP, task: Task) -> Floats:
@@ -162,5 +167,5 @@ def held_out_logits(network: MLP, task: Task) -> Floats:
     for place in (slice(start, start + step) for start in range(0, rows, step)):
         block = task.features[place]
         for k in np.unique(owners[place]):
-            found[place][owners[place] == k] = logits_of(members[k], block[owners[place] == k])
+            found[place][owners[place] == k] = _logits(members[k], block[owners[place] == k])
     return found
