@@ -36,7 +36,7 @@ def first_fit(name: str) -> None:
 
 
 def whole_process(name: str) -> float:
-    return min(timeit.repeat(lambda: child("latency.py", "fit_digits", name), number=1, repeat=3))
+    return timeit.timeit(lambda: child("latency.py", "fit_digits", name), number=1)
 
 
 def one_row(workload: Workload) -> list[float]:
@@ -81,7 +81,8 @@ def main() -> None:
     rows = [[name, float(child("latency.py", "first_fit", name))] for name in WORKLOADS]
     print_table("A first fit of one step", ["Workload", "Seconds"], rows)
     names = ["anymlp", "scikit-learn", "PyTorch", "JAX"]
-    print_table("Seconds for a process that fits the digits", names, [map(whole_process, names)])
+    rounds = [[*map(whole_process, names)] for _ in range(7)]
+    print_table("Seconds for a process that fits the digits", names, [np.median(rounds, axis=0).tolist()])
     header = ["Workload", "anymlp", "scikit-learn predict", "predict_proba", "Ratio to predict"]
     print_table("Microseconds to predict one row", header, [[n, *one_row(w)] for n, w in WORKLOADS.items()])
     header = ["Rows", "Seconds for 3 epochs", "Seconds to predict", "MB beside the result"]

@@ -37,6 +37,10 @@ def on_rank(name: str, workload_name: str, folder: str) -> None:
     _, *times = timeit.repeat(lambda: contender.train(workload.epochs), comm.Barrier, number=1, repeat=4)
     if comm.rank == 0:
         print(statistics.median(times) / (workload.epochs * workload.steps) * 1e6)
+    if name == "PyTorch":  # or gloo's threads may abort the process as it ends
+        comm.Barrier()
+        del contender.model
+        torch.distributed.destroy_process_group()
 
 
 def step(name: str, workload: str, ranks: int) -> float:
