@@ -68,7 +68,7 @@ def scores(name: str) -> list[object]:
 
 def main() -> None:
     print(hardware())
-    rows = [timed("fit", "default", 5), timed("fit", "image", 5), timed("search", "digits", 1)]
+    rows = [timed("fit", "default", 5), timed("fit", "image", 5), timed("search", "digits", 3)]
     print_table("Seconds, with equal epochs", ["Task", "anymlp", "scikit-learn", "Ratio"], rows)
     names = ["iris", "wine", "breast_cancer", "digits", "diabetes", "Fashion-MNIST"]
     print_table("Test scores", ["Data", "anymlp", "scikit-learn", "with StandardScaler"], map(scores, names))

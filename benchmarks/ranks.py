@@ -61,7 +61,7 @@ def step(name: str, workload: str, ranks: int) -> float:
 def row(workload: str) -> list[object]:
     rounds = [
         [step("anymlp", workload, 1), step("anymlp", workload, 2), step("PyTorch", workload, 2)]
-        for _ in range(3)
+        for _ in range(5)
     ]
     one, two, theirs = map(statistics.median, zip(*rounds, strict=True))
     return [workload, one, two, theirs, one / two, theirs / two]
