@@ -97,7 +97,7 @@ class Backend:
     def active(self) -> contextlib.AbstractContextManager[Any]:
         """The context for computing here. CuPy works on the current device, whatever its arrays' device."""
         if self.name == "jax":  # it would round float32 products on a GPU
-            return importlib.import_module("jax").default_matmul_precision("highest")  # type: ignore[no-any-return]
+            return importlib.import_module("jax").default_matmul_precision("highest")
         return _on_gpu(self.device.id) if self.name == "cupy" else contextlib.nullcontext()
 
     def put(self, array: Array, dtype: str | None = None) -> Array:

@@ -30,7 +30,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
         mapped = getattr(tree, "_make", tuple)([map_leaves(function, child) for child in tree])
     else:
         mapped = None if tree is None else function(tree)
-    return mapped  # type: ignore[no-any-return]
+    return mapped
 
 
 def with_leaves(tree: Tree, new_leaves: Iterable[Any]) -> Tree:

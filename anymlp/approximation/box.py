@@ -36,7 +36,7 @@ class Box:
         return np.where(abs(points) < 1, inside, np.where(points < 0, self._low, self._high))
 
     def to_unit(self, x: Floats) -> Floats:
-        return to_scaled(np, x, self.scale, float)  # type: ignore[no-any-return]
+        return to_scaled(np, x, self.scale, float)
 
     def even(self, count: int) -> Floats:
         """The next points of one even sequence, crowded toward the edges, where errors tend to be largest."""

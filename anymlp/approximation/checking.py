@@ -28,7 +28,7 @@ class Verdict(NamedTuple):
 
 def errors(network: MLP, samples: Samples) -> Floats:
     """The largest of each point's outputs."""
-    return abs(network.predict(samples.x, engine="array") - samples.y).max(axis=1)  # type: ignore[no-any-return]
+    return abs(network.predict(samples.x, engine="array") - samples.y).max(axis=1)
 
 
 class Checker:

@@ -55,4 +55,4 @@ def _steepness(x: Floats, centres: Floats, width: int, random: np.random.Generat
     gaps = np.array([np.sort(abs(x - centre).max(axis=1))[:_NEIGHBOURS][-1] for centre in centres])
     most = np.maximum(_STEEPER, 1 / (even * np.maximum(gaps, 1e-9)))
     is_steep = random.random(len(centres)) < (_STEEP_SHARE if width > _GENTLE_UNITS else 0)
-    return even * np.where(is_steep, most ** random.random(len(centres)), 1.0)  # type: ignore[no-any-return]
+    return even * np.where(is_steep, most ** random.random(len(centres)), 1.0)

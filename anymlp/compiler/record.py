@@ -169,7 +169,7 @@ def elementwise(op: str, *operands: Any) -> Tensor:
         raise NotCompilable(f"{op} takes only arrays and numbers")
     recorder = next((x.recorder for x in operands if isinstance(x, Tensor)), None)
     if recorder is None:  # xp.sqrt(2 / xp.pi), say
-        return getattr(np, op)(*operands)  # type: ignore[no-any-return]
+        return getattr(np, op)(*operands)
     operands = tuple(recorder.constant(x) if isinstance(x, np.ndarray) else x for x in operands)
     condition = [astype(operands[0], bool)] if op == "where" else []
     values = operands[len(condition) :]
@@ -261,7 +261,7 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
     if [dim for dim in shape if dim != 1] != [dim for dim in x.shape if dim != 1]:
         if any(isinstance(dim, Free) for dim in (*shape, *x.shape)):
             raise NotCompilable("it reshapes the rows of a batch")
-        shape = np.broadcast_to(0, x.shape).reshape(shape).shape  # type: ignore[arg-type]
+        shape = np.broadcast_to(0, [*map(capacity, x.shape)]).reshape([*map(capacity, shape)]).shape
         x = copy(x) if x.op in VIEWS | SOURCES else x
     return x.recorder.add("reshape", [x], shape, x.dtype)
 

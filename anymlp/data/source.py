@@ -72,7 +72,7 @@ class Source:
             with np.errstate(all="ignore"):
                 found = np.argwhere(is_wrong(values))
             if len(found):
-                row, column = found[0]
+                row, column = found[0].tolist()
                 where = self.place(place.start + row, column)
                 raise ValueError(f"{self.name} has {_show(values[row, column])} {where}: {reason}")
 

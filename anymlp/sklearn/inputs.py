@@ -54,7 +54,7 @@ def check_targets(estimator: Any, y: Any, rows: int, dtype: str | None, name: st
     y = check_array(y, ensure_2d=False, dtype=dtype, input_name=name, estimator=estimator)
     if len(y) != rows:
         raise ValueError(f"{name} has {len(y)} rows and X has {rows}: inconsistent numbers of samples")
-    return column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y  # type: ignore[no-any-return]
+    return column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
 
 
 def _plain_labels(y: Any, name: str) -> Any:
@@ -103,7 +103,7 @@ def take_rows(X: Array, rows: NDArray[np.intp]) -> Array:
 
 def random_source(random_state: Any) -> Random:
     is_generator = isinstance(random_state, np.random.Generator)
-    return random_state if is_generator else check_random_state(random_state)  # type: ignore[no-any-return]
+    return random_state if is_generator else check_random_state(random_state)
 
 
 def draw_seed(random: Random) -> int:

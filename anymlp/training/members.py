@@ -68,4 +68,4 @@ def run_away(model: Model, data: Dataset, state: State) -> Flags:
     found, baseline = losses(state.parameters), losses(trees.map_leaves(xp.zeros_like, state.parameters))
     blocks.close()
     best = np.delete(np.where(np.isnan(found), np.inf, found), state.diverged).min()
-    return ~(found <= np.maximum(baseline + abs(baseline), best + 9 * abs(best)))  # type: ignore[no-any-return]
+    return ~(found <= np.maximum(baseline + abs(baseline), best + 9 * abs(best)))

@@ -111,7 +111,7 @@ class BaseTabular(BaseEstimator, ABC):  # type: ignore[misc]
     def load(cls, path: PathLike, backend: str = "numpy") -> Self:
         contents, place = container.read(path), backends.find(backend)
         with container.making_sense(path):
-            return saving.restored(cls, contents, place).set_params(backend=backend)  # type: ignore[no-any-return]
+            return saving.restored(cls, contents, place).set_params(backend=backend)
 
     def __getstate__(self) -> dict[str, Any]:
         """What was fitted goes in as a saved file holds it, so that a pickle too opens in later releases."""

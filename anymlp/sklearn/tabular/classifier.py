@@ -64,8 +64,8 @@ class TabularClassifier(ClassifierMixin, BaseTabular):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
         logits = self._logits(self._features(X))[:, : len(self.classes_)]
-        return softmax(self._sharpness * logits, axis=1)  # type: ignore[no-any-return]
+        return softmax(self._sharpness * logits, axis=1)
 
     def predict(self, X: Any) -> NDArray[Any]:
         choices = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[choices]  # type: ignore[no-any-return]
+        return self.classes_[choices]

@@ -102,7 +102,8 @@ def _fit_column(column: Column, targets: Floats, folds: NDArray[Any], bins: int)
         )
     counts = np.bincount(column.values)
     order = np.argsort(-counts, kind="stable")
-    codes, levels = np.argsort(order).astype(np.int32)[column.values], [column.levels[i] for i in order]
+    codes = np.argsort(order).astype(np.int32)[column.values]
+    levels = [column.levels[i] for i in order.tolist()]
     flagged = min(_MOST_FLAGS, int((counts > 2).sum()))
     if len(levels) == flagged:
         return Known(CATEGORIES, [], levels, flagged, np.zeros((len(levels) + 1, 0))), Parts([], codes)

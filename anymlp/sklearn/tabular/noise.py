@@ -69,8 +69,8 @@ class Noise(NamedTuple):
         """The errors between which this share of new ones falls: the kth of n has k / (n + 1) below it."""
         ends = np.quantile(self.errors, [0.5 - coverage / 2, 0.5 + coverage / 2], method="weibull")
         stretch = stdtrit(_TAIL, 0.5 + coverage / 2) / stdtrit(_TAIL, 1 - 1 / (len(self.errors) + 1))
-        return ends.mean() + (ends - ends.mean()) * max(1.0, stretch)  # type: ignore[no-any-return]
+        return ends.mean() + (ends - ends.mean()) * max(1.0, stretch)
 
 
 def _scale(logits: Floats) -> Floats:
-    return np.exp(np.clip(logits[:, 0], -_WIDEST, _WIDEST))  # type: ignore[no-any-return]
+    return np.exp(np.clip(logits[:, 0], -_WIDEST, _WIDEST))

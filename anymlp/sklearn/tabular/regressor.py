@@ -53,7 +53,7 @@ class TabularRegressor(RegressorMixin, BaseTabular):  # type: ignore[misc]
         self._noise = Noise.fit(task, self._scaled(self._blend(task, trainer, loss_of)), trainer, originals)
 
     def _scaled(self, logits: Floats) -> Floats:
-        return find_output(self.networks_[0].output).value(np, logits)[:, 0]  # type: ignore[no-any-return]
+        return find_output(self.networks_[0].output).value(np, logits)[:, 0]
 
     def _with_scales(self, X: Any) -> tuple[Floats, Floats]:
         features = self._features(X)

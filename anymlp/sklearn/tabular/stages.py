@@ -151,7 +151,7 @@ def _slopes(member: MLP, sample: Floats) -> Any:
 
 def _logits(network: MLP, features: Any) -> Floats:
     engine = "array" if features.shape[0] < _ROWS_TO_COMPILE else "auto"
-    return backends.to_host(network.logits(features, engine=engine)).astype(float)  # type: ignore[no-any-return]
+    return backends.to_host(network.logits(features, engine=engine)).astype(float)
 
 
 def predicted_logits(network: MLP, features: Any) -> Floats:
