@@ -424,13 +424,13 @@ def with_scaling(network: MLP, scaling: Scaling) -> MLP:
     return MLP._assemble(network._architecture, network._backend, state)
 
 
-def _seed(seed: int | None) -> int:
-    if seed is None:
-        return int(np.random.default_rng().integers(2**63))
-    return arguments.whole("seed", seed, at_least=0)
-
-
 def widened(network: MLP) -> MLP:
     """The same function on the host, in float64."""
     state = network._state._replace(solver=None).moved(lambda array: backends.to_host(array).astype(float))
     return MLP._assemble(network._architecture._replace(dtype="float64"), backends.host(), state)
+
+
+def _seed(seed: int | None) -> int:
+    if seed is None:
+        return int(np.random.default_rng().integers(2**63))
+    return arguments.whole("seed", seed, at_least=0)

@@ -69,11 +69,8 @@ def test_an_epoch_of_a_sorted_file_ends_on_all_its_parts(small_windows, tmp_path
     np.save(tmp_path / "X.npy", np.zeros((rows, 3)))
     for seed in range(3):
         net = anymlp.MLP.from_weights([np.zeros((1, 3))], [[0]], seed=seed)
-        options = {
-            "solver": anymlp.SGD(0.5),
-            "batch_size": 50,
-            "epochs": 1,
-        }  # so the bias follows the last batches
+        # At this rate the bias follows the last few batches.
+        options = {"solver": anymlp.SGD(0.5), "batch_size": 50, "epochs": 1}
         net.fit(np.load(tmp_path / "X.npy", "r"), np.linspace(0, 1, rows), **options)
         assert net.biases[0][0] == pytest.approx(0.5, abs=0.1)
 
