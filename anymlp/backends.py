@@ -24,6 +24,8 @@ _MODULES = {
     "jax": "jax.numpy",
 }
 _NAMES = {module: name for name, module in _MODULES.items()} | {name: name for name in _MODULES}
+_UPLOAD_PIECE_BYTES = 2**22
+_REDUCTION_GROUP = 256  # rows
 _CUPY_ADVICE = (
     "The 'cupy' backend needs an NVIDIA GPU with its driver, and CuPy: install anymlp's 'cuda13' extra "
     "or run pip install 'cupy-cuda13x[ctk]' (for CUDA 12, 'cuda12' or 'cupy-cuda12x[ctk]')."
@@ -48,6 +50,10 @@ class Backend:
     @property
     def is_numpy(self) -> bool:
         return self.name == "numpy"
+
+    @property
+    def is_cupy(self) -> bool:
+        return self.name == "cupy"
 
     @property
     def on_host(self) -> bool:
@@ -83,7 +89,7 @@ class Backend:
 
     def address(self) -> tuple[str, str]:
         """Text by which `find_again` finds this backend in another process."""
-        return self.name, str(self.device.id if self.name == "cupy" else self.device)
+        return self.name, str(self.device.id if self.is_cupy else self.device)
 
     def holds(self, array: Array) -> bool:
         if self.is_numpy:
@@ -98,7 +104,7 @@ class Backend:
         """The context for computing here. CuPy works on the current device, whatever its arrays' device."""
         if self.name == "jax":  # it would round float32 products on a GPU
             return importlib.import_module("jax").default_matmul_precision("highest")
-        return _on_gpu(self.device.id) if self.name == "cupy" else contextlib.nullcontext()
+        return _on_gpu(self.device.id) if self.is_cupy else contextlib.nullcontext()
 
     def put(self, array: Array, dtype: str | None = None) -> Array:
         """An array from anywhere, as one of this backend. It may share memory with the original."""
@@ -107,9 +113,19 @@ class Backend:
         with self.active():
             if self.holds(array):
                 array = array if dtype is None else self.xp.astype(array, self.dtype(dtype), copy=False)
-                return self.xp.asarray(array, order="C") if self.name == "cupy" else array
+                return self.xp.asarray(array, order="C") if self.is_cupy else array
+            if self.is_cupy and isinstance(array, np.ndarray) and array.nbytes > _UPLOAD_PIECE_BYTES:
+                return self._in_pieces(array, dtype)
             # PyTorch refuses negative strides and warns about read-only memory.
             return self.xp.asarray(_laid_out(array, dtype, ["C", "A", "W"]), device=self.device)
+
+    def _in_pieces(self, array: Array, dtype: str | None) -> Array:
+        """CuPy's `asarray` would pin as much host memory as the array takes, and never give it back."""
+        placed = self.xp.empty(array.shape, dtype or array.dtype)
+        rows = max(1, _UPLOAD_PIECE_BYTES * len(array) // array.nbytes)
+        for start in range(0, len(array), rows):
+            placed[start : start + rows].set(_laid_out(array[start : start + rows], placed.dtype, ["C", "A"]))
+        return placed
 
     def copy(self, array: Array, dtype: str | None = None) -> Array:
         """Like `put`, in memory of its own."""
@@ -122,15 +138,15 @@ class Backend:
             return self.put(self.xp.astype(array, wanted, copy=True))
 
     def join(self, blocks: Iterable[Array], rows: int) -> Array:
-        """Blocks of rows as one array. NumPy keeps only one block beside the result."""
+        """Blocks of rows as one array. NumPy and CuPy keep only one block beside the result."""
         remaining: Iterator[Array] = iter(blocks)
         first = next(remaining)
         done = first.shape[0]
         if done == rows:
             return first
-        if not self.is_numpy:
+        if not (self.is_numpy or self.is_cupy):
             return self.xp.concat([first, *remaining])
-        joined = np.empty((rows, *first.shape[1:]), first.dtype)
+        joined = self.xp.empty((rows, *first.shape[1:]), dtype=first.dtype)
         joined[:done] = first
         for block in remaining:
             joined[done : done + len(block)] = block
@@ -139,12 +155,12 @@ class Backend:
 
     def staging(self, rows: int, like: Array) -> Array:
         """Host memory for `rows` rows of this table, from which `upload` is quickest."""
-        empty = importlib.import_module("cupyx").empty_pinned if self.name == "cupy" else np.empty
+        empty = importlib.import_module("cupyx").empty_pinned if self.is_cupy else np.empty
         return empty((rows, like.shape[1]), to_host(like).dtype)
 
     def upload(self, arrays: list[Array]) -> list[Array]:
         """Host arrays on this backend, beside the work that it is doing. Any thread may call it."""
-        if self.name != "cupy":
+        if not self.is_cupy:
             return arrays if self.is_numpy else [self.copy(array) for array in arrays]
         with self.active(), self._side_stream as stream:
             uploaded = [self.xp.asarray(array) for array in arrays]
@@ -156,15 +172,42 @@ class Backend:
         return importlib.import_module("cupy").cuda.Stream(non_blocking=True)
 
     def finish(self) -> None:
-        """Wait until the work that this thread has queued no longer needs its arrays."""
-        if self.name == "cupy":
-            importlib.import_module("cupy").cuda.get_current_stream(self.device.id).synchronize()
+        """Wait for the work that this thread has queued. Its arrays are then safe on any other stream."""
+        if self.is_cupy:
+            self._current_stream().synchronize()
+
+    def throttle(self) -> Callable[[], None]:
+        """A function to call after queueing each piece of work. It waits for the piece before that one.
+
+        The device then never runs dry, and the clock and Ctrl-C are at most two pieces ahead of it.
+        """
+        events = []
+
+        def wait() -> None:
+            if self.is_cupy:
+                events.append(self._current_stream().record())
+                if len(events) > 1:
+                    events.pop(0).synchronize()
+
+        return wait
+
+    def _current_stream(self) -> Any:
+        return importlib.import_module("cupy").cuda.get_current_stream(self.device.id)
 
     def memory(self) -> float:
         """The bytes of memory behind the device, or infinity if that is unknown."""
-        if self.name == "cupy":
+        if self.is_cupy:
             return float(self.device.mem_info[1])
         return host_memory() if self.on_host else math.inf
+
+    def available_memory(self) -> float:
+        """The bytes that new arrays can take. A GPU has no swap space, so only what is free there counts."""
+        if not self.is_cupy:
+            return self.memory()
+        with self.active():
+            pool = importlib.import_module("cupy").get_default_memory_pool()
+            allowed = (pool.get_limit() or math.inf) - pool.used_bytes()
+            return float(min(allowed, self.device.mem_info[0] + pool.free_bytes()))
 
 
 class OutOfDeviceMemory(MemoryError):
@@ -270,20 +313,28 @@ def of(array: Any) -> Backend:
     return Backend(_NAMES.get(xp.__name__, xp.__name__), xp, compat.device(array))
 
 
+_COMMUNICATORS: dict[tuple[Any, ...], Any] = {}
+
+
 def device_sum(
     backend: Backend, rank: int, share: Callable[[str, Any], list[Any]]
 ) -> Callable[[Array], None] | None:
-    """An all-reduce in place through NCCL, if every rank has it and a GPU of its own."""
+    """An all-reduce in place through NCCL, if every rank has it and a GPU of its own.
+
+    A communicator takes seconds to make, so the same processes on the same GPUs use theirs again.
+    """
     gpu = None
-    if backend.name == "cupy":
+    if backend.is_cupy:
         cuda, nccl = (importlib.import_module(name) for name in ("cupy.cuda", "cupy.cuda.nccl"))
         gpu = (platform.node(), backend.device.pci_bus_id) if nccl.available else None
-    gpus = share("GPUs", gpu)
+    gpus, _ = group = tuple(zip(*share("GPUs", (gpu, os.getpid())), strict=True))
     if None in gpus or len(set(gpus)) < len(gpus):
         return None
-    key = share("NCCL's key", None if rank else nccl.get_unique_id())[0]
-    with backend.active():
-        communicator = nccl.NcclCommunicator(len(gpus), key, rank)
+    if not all(share("known communicators", group in _COMMUNICATORS)):
+        key = share("NCCL's key", None if rank else nccl.get_unique_id())[0]
+        with backend.active():
+            _COMMUNICATORS[group] = nccl.NcclCommunicator(len(gpus), key, rank)
+    communicator = _COMMUNICATORS[group]
 
     def add_up(array: Array) -> None:
         kind = nccl.NCCL_FLOAT32 if array.dtype == np.float32 else nccl.NCCL_FLOAT64
@@ -292,6 +343,23 @@ def device_sum(
             communicator.allReduce(start, start, array.size, kind, nccl.NCCL_SUM, stream)
 
     return add_up
+
+
+def over_rows(reduce: Callable[..., Array], x: Array) -> Array:
+    """`reduce(x, axis=-2, keepdims=True)`, for `xp.sum`, `xp.min` or `xp.max`.
+
+    CuPy gives a block to each few columns, however tall they are. Groups of rows keep the whole GPU busy.
+    """
+    while compat.is_cupy_array(x) and x.shape[-2] > 4 * _REDUCTION_GROUP:
+        *leading, rows, columns = x.shape
+        whole = rows - rows % _REDUCTION_GROUP
+        groups = reduce(x[..., :whole, :].reshape(*leading, -1, _REDUCTION_GROUP, columns), axis=-2)
+        x = (
+            groups
+            if whole == rows
+            else compat.array_namespace(x).concat([groups, x[..., whole:, :]], axis=-2)
+        )
+    return reduce(x, axis=-2, keepdims=True)
 
 
 def triangular_factor(xp: Namespace, matrix: Array) -> Array:

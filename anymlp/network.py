@@ -78,6 +78,7 @@ class MLP:
         self.tf32 = tf32
 
     def _set_up(self, architecture: Architecture, backend: Backend, state: State) -> None:
+        backend.finish()  # the network may be used on another stream next
         self._architecture, self._backend, self._state = architecture, backend, state
         self._predictors: dict[str, Predictor] = {}
         self._fit_locks: dict[int, threading.RLock] = {}  # by process: a fork may copy a lock that is held
@@ -195,7 +196,7 @@ class MLP:
         if (tuple(sizes), tuple(members)) != (self.sizes, self._architecture.leading_shape):
             found = f"{members[0]} members of " if members else ""
             raise ValueError(f"these weights make {found}the sizes {sizes}, but the network is {self!r}")
-        with self._computing():
+        with self._changing():
             state = self._require_scaling("set_weights")._replace(solver=None, diverged=())
             parameters = evaluation.scaled_parameters(given, state, self._backend, self.dtype)
         self._publish(state._replace(parameters=parameters, run=None, by_chance=()))
@@ -274,7 +275,7 @@ class MLP:
             options = Options(model, **settings)
             # The state, the engine's copy of it, and the next state.
             require_memory(self._architecture, self._backend, "train", 3 * (1 + options.solver.moment_count))
-            with self._fit_locks.setdefault(os.getpid(), threading.RLock()), self._computing():
+            with self._fit_locks.setdefault(os.getpid(), threading.RLock()), self._changing():
                 data = (X, y, sample_weight, validation)
                 return fitting.fit(model, self._backend, self._state, data, options, team, self._publish)
 
@@ -341,7 +342,7 @@ class MLP:
         With a solver, the network also takes one step down the gradient of E.
         """
         state, backend = self._state, self._backend
-        with self._computing():
+        with self._computing() if solver is None else self._changing():
             x = open_inputs(X, self._architecture, backend, state.columns)
             errors = open_source("output_gradient", output_gradient, backend)
             by_inputs, gradient = chaining.pass_back(self._architecture, backend, state, x, errors)
@@ -370,6 +371,15 @@ class MLP:
         """Results that are not finite are found and reported by name, so NumPy need not warn of them."""
         with self._backend.active(), np.errstate(all="ignore"):
             yield
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Like `_computing`, and the new state is complete at the end, since any stream may read it next."""
+        with self._computing():
+            try:
+                yield
+            finally:
+                self._backend.finish()
 
     def __repr__(self) -> str:
         names = list(self.activations)

@@ -99,8 +99,9 @@ class _Ranks(Team):
     def report(self, error: BaseException) -> None:
         if self._has_ended:
             return
-        while self._owed:
-            self.add_up(self._like * math.nan)
+        with self._backend.active():  # or the array would land on another GPU, and go through MPI
+            while self._owed:
+                self.add_up(self._like * math.nan)
         kinds = (KeyboardInterrupt, ValueError, TypeError, MemoryError, OSError)
         kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
         self._comm.allgather((None, _Failure(kind, f"{type(error).__name__}: {error}")))

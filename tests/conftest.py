@@ -60,6 +60,12 @@ def backend(request):
 
 
 @pytest.fixture
+def cupy(request):
+    make_setup(request.config, "cupy", "compiled")
+    return importlib.import_module("cupy")
+
+
+@pytest.fixture
 def linear():
     """60 rows of 3 normal inputs, a linear target, and that target cut into three classes."""
     X = np.random.default_rng(0).standard_normal((60, 3))

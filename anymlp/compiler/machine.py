@@ -43,7 +43,7 @@ class Machine(ABC):
         self._memory = self._allocate(nbytes)
         carried = plan.inputs[Role.CARRIED]
         self._carried_bytes = max((spans[buffer].stop for buffer in carried), default=0)
-        self._memory[: self._carried_bytes] = 0
+        self.clear()
         self._carried = [self._view(self._memory, buffer) for buffer in carried]
         self._floats = []
         for dtype in ("float32", "float64"):
@@ -66,6 +66,10 @@ class Machine(ABC):
 
     def _view(self, memory: Array, buffer: Buffer) -> Array:
         return memory[self._spans[buffer]].view(buffer.dtype).reshape(buffer.shape)
+
+    def clear(self) -> None:
+        """Set all carried arrays to 0."""
+        self._memory[: self._carried_bytes].fill(0)
 
     def load(self, position: int, value: Any) -> None:
         """Set one carried array."""

@@ -132,13 +132,13 @@ class _Planner:
         return _whole(self.buffers[position])
 
 
-def _dense_strides(shape: Shape) -> tuple[int, ...]:
+def dense_strides(shape: Shape) -> tuple[int, ...]:
     """C order. An axis of length 1 has stride 0, so it broadcasts as it stands."""
     return tuple(0 if dim == 1 else math.prod(map(capacity, shape[i + 1 :])) for i, dim in enumerate(shape))
 
 
 def _whole(buffer: Buffer) -> Access:
-    return Access(buffer, 0, _dense_strides(buffer.shape))
+    return Access(buffer, 0, dense_strides(buffer.shape))
 
 
 def _view(node: Node, source_shape: Shape, source: Access) -> Access:
@@ -156,7 +156,7 @@ def _view(node: Node, source_shape: Shape, source: Access) -> Access:
         kept = (stride for dim, stride in zip(source_shape, old, strict=True) if dim != 1)
         strides = [0 if dim == 1 else next(kept) for dim in node.shape]
     else:
-        strides = _dense_strides(node.shape)  # the recorder has made the source dense
+        strides = dense_strides(node.shape)  # the recorder has made the source dense
     return Access(buffer, offset, tuple(0 if d == 1 else s for d, s in zip(node.shape, strides, strict=True)))
 
 

@@ -12,7 +12,6 @@ from .graph import (
     COMPARISONS,
     DTYPES,
     ELEMENTWISE,
-    SOURCES,
     VIEWS,
     Dim,
     Free,
@@ -262,7 +261,7 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
         if any(isinstance(dim, Free) for dim in (*shape, *x.shape)):
             raise NotCompilable("it reshapes the rows of a batch")
         shape = np.broadcast_to(0, [*map(capacity, x.shape)]).reshape([*map(capacity, shape)]).shape
-        x = copy(x) if x.op in VIEWS | SOURCES else x
+        x = copy(x) if x.op in VIEWS | {"input"} else x
     return x.recorder.add("reshape", [x], shape, x.dtype)
 
 

@@ -13,7 +13,7 @@ from ..backends import Array, Backend
 from ..formulas.objective import Batch
 from ..formulas.scaling import Scale
 from ..team import Team
-from .randomness import Shuffler
+from .randomness import Shuffler, row_numbers
 
 Rows = NDArray[np.int32]
 
@@ -75,7 +75,7 @@ class Resident(Dataset):
 
     @functools.cached_property
     def _placed_rows(self) -> Array:
-        return self.backend.put(np.arange(self.count, dtype=np.int32) if self.rows is None else self.rows)
+        return row_numbers(self.count, self.backend) if self.rows is None else self.backend.put(self.rows)
 
     def blocks(self, shuffler: Shuffler | None = None, epoch: int = 0, multiple: int = 1) -> Blocks:
         if shuffler is None:

@@ -10,14 +10,16 @@ from ..backends import Backend
 from ..formulas.architecture import Architecture
 from ..formulas.losses import BuiltInLoss, Likelihood, Loss
 from ..formulas.outputs import exp_limit
+from .holders import is_on_disk
 from .source import Source, open_source
 
 _SUM_TOLERANCE = 0.01  # probabilities that were rounded, or held as float16, miss 1 by about this much
+_SHARE_OF_MEMORY = 0.25  # the most that one copy of the data may take
 _MOST_ROWS = 2**31 - 1  # rows are numbered in int32
 
 
 class Examples(NamedTuple):
-    """Checked data, still in the user's units and where the user keeps it."""
+    """Checked data, still in the user's units. It lies where the user keeps it, or on the network's GPU."""
 
     x: Source
     y: Source
@@ -63,6 +65,8 @@ def check_examples(
     if x.rows > _MOST_ROWS:
         raise ValueError(f"{x.name} has {x.rows:,} rows, but the limit is {_MOST_ROWS:,}")
     y = _open_beside(x, f"{prefix}y", data[1], backend)
+    if _suits_upload(x, y, backend, architecture.dtype):
+        x, y = x.uploaded(backend), y.uploaded(backend)
     labelled = _check_targets(y, architecture, loss)
     weights = (
         None
@@ -71,6 +75,22 @@ def check_examples(
     )
     x.require_finite(architecture.dtype)
     return Examples(x, y, labelled, weights)
+
+
+def fits_in_memory(elements: int, itemsize: int, backend: Backend) -> bool:
+    """Whether a copy of the data leaves enough room for all else."""
+    return elements * itemsize <= _SHARE_OF_MEMORY * min(backend.available_memory(), backends.host_memory())
+
+
+def _suits_upload(x: Source, y: Source, backend: Backend, dtype: str) -> bool:
+    """A GPU checks, summarises and scales the data far sooner than the host would."""
+    on_host = [source for source in (x, y) if source.site.is_numpy]
+    if not (backend.is_cupy and on_host):
+        return False
+    if not all(isinstance(source.array, np.ndarray) and not is_on_disk(source.array) for source in on_host):
+        return False
+    itemsize = max(np.dtype(dtype).itemsize, x.array.dtype.itemsize)
+    return fits_in_memory(x.rows * (x.width + y.width), itemsize, backend)
 
 
 def _open_beside(x: Source, name: str, data: Any, backend: Backend) -> Source:

@@ -14,13 +14,12 @@ from ..formulas.objective import Batch
 from ..formulas.scaling import Scale, Scaling, to_scaled
 from ..team import Team
 from .dataset import Dataset, Resident, Rows, Tables, Whole
-from .examples import Examples
+from .examples import Examples, fits_in_memory
 from .holders import Sparse, is_on_disk
 from .source import Source
 from .streaming import Streamed
 
 _MOST_ELEMENTS_TO_LOAD = 2**24  # of a file
-_SHARE_OF_MEMORY = 0.25  # the most that a scaled copy may take
 
 
 def scale_at(site: Backend, scale: Scale | None) -> Scale | None:
@@ -66,12 +65,13 @@ class Preparation:
         def relative(values: Array) -> Array:
             return (values.astype(np.float64) / mean_weight).astype(self._dtype)
 
-        if self._must_stream():
+        if self._must_stream:
             return self._streamed(rows, whole, weights, relative)
         table = weights and self._backend.put(relative(weights.array[0 : weights.rows, :]))
         tables = Tables(Batch(*self._resident, table), loss_units=self._loss_units)
         return Resident(self._backend, rows, whole, tables)
 
+    @functools.cached_property
     def _must_stream(self) -> bool:
         x, y, backend = self._examples.x, self._examples.y, self._backend
         if not x.site.is_numpy:
@@ -83,8 +83,7 @@ class Preparation:
             return elements > _MOST_ELEMENTS_TO_LOAD
         if backend.is_numpy and self._is_ready(x, self._scaling.inputs) and x.array.flags.c_contiguous:
             return False
-        memory = min(backend.memory(), backends.host_memory())
-        return elements * np.dtype(self._dtype).itemsize > _SHARE_OF_MEMORY * memory
+        return not fits_in_memory(elements, np.dtype(self._dtype).itemsize, backend)
 
     def _is_ready(self, source: Source, scale: Scale | None) -> bool:
         return (

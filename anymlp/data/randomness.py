@@ -6,7 +6,8 @@ import numpy as np
 
 from ..backends import Array, Backend
 
-_MOST_ROWS_TO_SHUFFLE_AFRESH = 2**14
+_MOST_ROWS_TO_SHUFFLE_AFRESH = 2**12
+_FEISTEL_ROUNDS = 3
 
 
 class Stream(IntEnum):
@@ -39,8 +40,37 @@ class Shuffler:
         if count <= _MOST_ROWS_TO_SHUFFLE_AFRESH:
             return backend.put(random.permutation(count), "int32")
         # The host shuffles more slowly than a GPU trains. One permutation with its values turned round by
-        # a random amount is just as uniform, and puts a row among new neighbours each time.
+        # a random amount is as good, and puts a row among new neighbours each time.
         if self._pattern is None or self._pattern.shape[0] != count:
-            self._pattern = backend.put(random_stream(self._seed, Stream.PATTERN).permutation(count), "int32")
-        turned = self._pattern - int(random.integers(count))
-        return turned + ((turned >> 31) & count)
+            self._pattern = _keyed_permutation(count, random_stream(self._seed, Stream.PATTERN), backend)
+        return _turned(self._pattern, int(random.integers(count)), count)
+
+
+def row_numbers(count: int, backend: Backend) -> Array:
+    return backend.xp.arange(count, dtype=backend.xp.int32, device=backend.device)
+
+
+def _keyed_permutation(count: int, random: np.random.Generator, backend: Backend) -> Array:
+    """A permutation that the backend works out from a few thousand random numbers: a Feistel network.
+
+    The numbers fill a grid that is about square. Each round moves the entries of each full row by a key of
+    that row's own, and then turns each column round by a key of the column's.
+    """
+    xp, bits, numbers = backend.xp, count.bit_length() // 2, row_numbers(count, backend)
+    width = 1 << bits
+    heights = count // width + (np.arange(width) < count % width)
+    rows, columns = numbers >> bits, numbers & (width - 1)
+
+    def looked_up(table: Array, places: Array) -> Array:
+        return xp.take(backend.put(table, "int32"), places)
+
+    for _ in range(_FEISTEL_ROUNDS):
+        columns = columns ^ looked_up(np.append(random.integers(width, size=count // width), 0), rows)
+        rows = _turned(rows, looked_up(random.integers(heights), columns), looked_up(heights, columns))
+    return (rows << bits) | columns
+
+
+def _turned(numbers: Array, amount: Array | int, count: Array | int) -> Array:
+    """(numbers - amount) modulo count, without a division."""
+    lowered = numbers - amount
+    return lowered + ((lowered >> 31) & count)

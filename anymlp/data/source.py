@@ -15,6 +15,7 @@ from .holders import Stored, column_names, open_holder
 
 _HOST_BLOCK = 2**16  # elements: a block and its temporaries stay in cache
 _DEVICE_BLOCK = 2**25
+_GPU_DTYPES = "?efd" + np.typecodes["AllInteger"]
 _STORED_READS = (2**20, 2**24)  # the fewest and the most elements to ask of a file at a time
 
 
@@ -41,7 +42,7 @@ class Source:
     def float_dtype(self) -> str:
         """The narrower of float32 and float64 that holds the values, as far as the site allows."""
         xp, dtype = self.site.xp, self.array.dtype
-        if self.site.is_numpy:
+        if isinstance(dtype, np.dtype) and self.site.has_float64:
             return "float32" if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else "float64"
         return "float32" if dtype == xp.float32 else self.site.widest_float
 
@@ -49,6 +50,15 @@ class Source:
         if self.site.is_numpy:
             return self
         return replace(self, array=backends.to_host(self.array), site=backends.host())
+
+    def uploaded(self, gpu: Backend) -> "Source":
+        """A host array on the GPU, in the dtype and the order in which it lies, so the host only copies."""
+        array = self.array
+        if not self.site.is_numpy:
+            return self
+        dtype = None if array.dtype.isnative and array.dtype.char in _GPU_DTYPES else self.float_dtype
+        placed = gpu.put(array.T, dtype).T if array.flags.f_contiguous else gpu.put(array, dtype)
+        return replace(self, array=placed, site=gpu)
 
     def blocks(self, rows: int | None = None) -> Iterator[tuple[slice, Array]]:
         """Consecutive blocks of rows, as contiguous floats on the site, each with its place."""

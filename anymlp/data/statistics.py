@@ -46,25 +46,31 @@ def _merge_two(a: Summary, b: Summary) -> Summary:
     return Summary(np.asarray(weight), mean, deviation, np.minimum(a.low, b.low), np.maximum(a.high, b.high))
 
 
-def summarise(source: Source, weights_at: Callable[[slice], Floats]) -> Summary | None:
-    """A row of weight 0 has no effect at all."""
+def summarise(source: Source, weights_at: Callable[[slice], Floats] | None = None) -> Summary | None:
+    """A row of weight 0 has no effect at all. By default each has the weight 1."""
     site = source.site if source.site.has_float64 else backends.host()
-    return merge(_of_block(site, site.put(block), weights_at(place)) for place, block in source.blocks())
+    return merge(
+        _of_block(site, site.put(block), weights_at(place) if weights_at else None)
+        for place, block in source.blocks()
+    )
 
 
-def _of_block(site: Backend, block: Array, weights: Floats) -> Summary | None:
-    xp, weight = site.xp, weights.sum()
+def _of_block(site: Backend, block: Array, weights: Floats | None) -> Summary | None:
+    xp, weight = site.xp, float(block.shape[0]) if weights is None else weights.sum()
     if not weight:
         return None
-    if not weights.all():
+    if weights is not None and not weights.all():
         block, weights = xp.take(block, site.put(np.flatnonzero(weights)), axis=0), weights[weights > 0]
-    low, high = (xp.astype(end(block, axis=0, keepdims=True), xp.float64) for end in (xp.min, xp.max))
+    low, high = (xp.astype(backends.over_rows(end, block), xp.float64) for end in (xp.min, xp.max))
     # Measured from the middle and in units of the range, no square overflows, vanishes or cancels.
     reach = high / 2 - low / 2
     offsets = xp.astype(block, xp.float64)
     offsets -= low + reach
     offsets /= xp.where(reach > 0, reach, 1.0)
-    shares = site.put(weights[None, :] / weight)
+    if weights is None:
+        shares = xp.full((1, block.shape[0]), 1 / weight, dtype=xp.float64, device=site.device)
+    else:
+        shares = site.put(weights[None, :] / weight)
     shift = shares @ offsets
     offsets *= offsets
     deviation = reach * xp.sqrt(xp.maximum(shares @ offsets - shift * shift, 0.0))

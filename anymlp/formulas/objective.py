@@ -85,12 +85,11 @@ def with_penalty(
     """Add `strength / 2 · ΣW²` to E, and its derivative to the gradient of `factor * E`."""
     gradient = dict(gradient)
     for name, arrays in parameters.items():
-        if groups[name].penalty_factor and not is_zero(strength):
-            share = strength * groups[name].penalty_factor
+        if (share := groups[name].penalty_factor) and strength is not None and not is_zero(strength):
             squares = sum(xp.sum(w * w, axis=(-2, -1), keepdims=True) for w in arrays)
-            value = value + (0.5 * share * squares)[..., 0, 0]
+            value = value + (0.5 * share * strength * squares)[..., 0, 0]
             gradient[name] = tuple(
-                g + share * factor * w for g, w in zip(gradient[name], arrays, strict=True)
+                g + strength * factor * share * w for g, w in zip(gradient[name], arrays, strict=True)
             )
     return value, gradient
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from array_api_compat import device
 
-from ..backends import Array, Namespace
+from ..backends import Array, Namespace, over_rows
 from .activations import activate, through_derivative
 from .architecture import Architecture, Parameters
 
@@ -74,7 +74,7 @@ def gradients(xp: Namespace, layers: list[Layer], errors: list[Array]) -> Parame
     """dE/dw_ji = Σ_rows δ_j x_i and dE/dc_j = Σ_rows δ_j."""
     return {
         "weights": tuple(layer.x.mT @ error for layer, error in zip(layers, errors, strict=True)),
-        "biases": tuple(xp.sum(error, axis=-2, keepdims=True) for error in errors),
+        "biases": tuple(over_rows(xp.sum, error) for error in errors),
     }
 
 

@@ -6,8 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.base import ClassifierMixin
-from sklearn.metrics import accuracy_score
 from sklearn.utils.metaestimators import available_if
 
 from .. import backends
@@ -18,10 +16,11 @@ from ..formulas.outputs import find_output, softmax, softmax_parts
 from .base import BaseMLP, Data, has_partial_fit
 from .inputs import check_targets, on_host, unchanged_by_errors
 from .labels import class_numbers, find_classes, labels_at, with_class_weights
+from .scoring import Classifier
 
 
 @dataclass(eq=False, repr=False)
-class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
+class MLPClassifier(Classifier, BaseMLP):
     """A multi-layer perceptron for classes, with the arguments of scikit-learn's, and these:
 
     activation: also any of the core's names, an `anymlp.Activation`, or a list with one for each layer.
@@ -137,9 +136,3 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     def predict_log_proba(self, X: Any) -> Array:
         """Finite even where a probability rounds to 0."""
         return self._from_logits(X, self._log_probabilities)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy."""
-        return float(
-            accuracy_score(on_host(y), on_host(self.predict(X)), sample_weight=on_host(sample_weight))
-        )

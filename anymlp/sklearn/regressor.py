@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 
@@ -13,11 +12,12 @@ from ..backends import Array
 from ..formulas.losses import Loss, loss_with_output
 from ..formulas.outputs import find_output
 from .base import BaseMLP, Data, has_partial_fit
-from .inputs import check_targets, on_host, unchanged_by_errors
+from .inputs import check_targets, unchanged_by_errors
+from .scoring import Regressor
 
 
 @dataclass(eq=False, repr=False)
-class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
+class MLPRegressor(Regressor, BaseMLP):
     """A multi-layer perceptron for numbers, with the arguments of scikit-learn's, and these:
 
     loss: also "absolute_error", "huber", "quantile", or an `anymlp.Loss` such as `anymlp.quantile(0.9)`.
@@ -66,7 +66,3 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         network, X = self._network_and_inputs(X)
         outputs = network.predict(X, engine=self.engine)
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R²."""
-        return float(r2_score(on_host(y), on_host(self.predict(X)), sample_weight=on_host(sample_weight)))

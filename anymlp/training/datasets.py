@@ -106,11 +106,13 @@ def _rows_where(mask: NDArray[np.bool_]) -> Rows:
 def _with_scaling(
     state: State, model: Model, backend: Backend, examples: Examples, rows: Rows | None, team: Team
 ) -> State:
+    is_weighted = examples.weights is not None or rows is not None
+
     def weights_at(place: slice) -> Any:
         return row_weights(examples.weights, rows, place).mean(axis=1)
 
     def summary(source: Source) -> Summary | None:
-        return merge(team.share("statistics", summarise(source, weights_at)))
+        return merge(team.share("statistics", summarise(source, weights_at if is_weighted else None)))
 
     found = summary(examples.x), summary(examples.y) if model.architecture.output.kind == "identity" else None
     inputs, targets = map(merge, zip(state.summaries or (None, None), found, strict=True))

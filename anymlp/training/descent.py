@@ -182,4 +182,5 @@ class Descent:
             keys = scramble((self.start.steps + steps).astype(np.int32) ^ self._dropout_key)
             dropout = dropout_numbers(keys + self._first_row, options.dropout)
         factor = 1 / sizes if options.reduction == "mean" else mean_weight
+        penalty = penalty if np.any(l2) else None  # no step then adds up the squares of the weights
         return Numbers(factor, dropout, penalty, self._rule.numbers(rates, counts) | {"decay": decay})

@@ -14,6 +14,7 @@ from ..compiler.namespace import make_graph
 from ..compiler.record import Recorder
 from ..data.dataset import Tables
 from ..formulas.architecture import Architecture
+from ..formulas.objective import is_zero
 from ..trees import Layout
 
 ENGINES = ("auto", "array", "compiled")
@@ -58,8 +59,6 @@ def choose(engine: str, backend: Backend, build: Callable[[bool], Built]) -> tup
     try:
         if backend.name not in ("numpy", "cupy"):
             raise NotCompilable(f"there is no compiled engine for {backend.name}")
-        if backend.name == "cupy" and engine == "auto":
-            raise NotCompilable("the CUDA engine has not yet run on a GPU, so it needs engine='compiled'")
         return build(True), "compiled", None
     except NotCompilable as error:
         if engine == "compiled":
@@ -187,9 +186,13 @@ class CompiledRunner:
         self._current: list[Array] = []  # the last snapshot, while the machine still holds the same values
 
     def load(self, carry: Any) -> None:
-        for position, value in enumerate(trees.leaves(carry)):
-            if not self._current or value is not self._current[position]:
-                self._machine.load(position, value)
+        values = trees.leaves(carry)
+        if all(map(is_zero, values)):
+            self._machine.clear()
+        else:
+            for position, value in enumerate(values):
+                if not self._current or value is not self._current[position]:
+                    self._machine.load(position, value)
         self._current = []
 
     def bind(self, parameters: Any, tables: Tables | None) -> None:

@@ -43,6 +43,7 @@ def fit(
     training, validation, state = make_datasets(
         model, backend, standing.state, given, options.rescale and not resumed, team
     )
+    del given  # on a GPU it can hold an unscaled copy of the data
     history = Training(
         model, options, (training, validation), standing._replace(state=state), publish, checkpoints
     ).run()

@@ -98,11 +98,14 @@ class Training:
 
     def _train_epoch(self) -> Losses:
         total: Any = 0.0
-        rows, epoch = 0, self._driver.epoch()
+        rows, epoch, wait_for_device = 0, self._driver.epoch(), self._backend.throttle()
         try:
             for new_rows in epoch:
                 rows += new_rows
-                if rows == self._data.whole.rows or self._is_out_of_time():
+                if rows == self._data.whole.rows:
+                    break
+                wait_for_device()
+                if self._is_out_of_time():
                     break
                 self._progress.show(len(self._history.loss) + rows / self._data.whole.rows)
                 if self._driver.is_far_ahead:

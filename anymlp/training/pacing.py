@@ -14,11 +14,12 @@ _UNIT_WORK = 200  # an activation and its derivative take about as long as this 
 _UPDATE_WORK = 100  # likewise for updating one parameter
 _FEWEST_ROWS = 256  # below it, products lose speed
 _ARRAY_STEPS = 32
+_DEVICE_CAPACITIES = (32, 256, 2048, 16384)  # a program's memory grows with its capacity
 
 
 def _budget(backend: Backend) -> tuple[int, int]:
     """The operations and the activations of one go: a fraction of a second, and tens of MB on the host."""
-    return (10**10, 2**22) if backend.on_host else (10**13, 2**28)
+    return (10**10, 2**22) if backend.on_host else (10**12, 2**28)
 
 
 def _row_work(architecture: Architecture) -> int:
@@ -35,6 +36,13 @@ def rows_in_a_pass(architecture: Architecture, backend: Backend) -> int:
     """The rows in a step of a compiled forward pass. One program then serves data of any length."""
     enough = 2048 if backend.on_host else max(_FEWEST_ROWS, min(2**16, 2**25 // architecture.unit_count))
     return min(enough, rows_at_once(architecture, backend))
+
+
+def rows_to_compile_for(rows: int, backend: Backend, most: int) -> int:
+    """The capacity of a program that predicts so many rows. Each capacity costs a compilation."""
+    if backend.on_host:  # a single row has a program of its own, whose products are shaped for it
+        return 1 if rows == 1 else most
+    return next((capacity for capacity in _DEVICE_CAPACITIES if rows <= capacity < most), most)
 
 
 def room_for(rows: int) -> int:

@@ -19,7 +19,7 @@ from ..formulas.scaling import Scale, Scaling, exact_dtype, slopes_to_user, to_s
 from ..state import State
 from . import engines
 from .evaluation import averaged
-from .pacing import rows_at_once, rows_in_a_pass
+from .pacing import rows_at_once, rows_in_a_pass, rows_to_compile_for
 
 
 def _rows_first(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
@@ -76,8 +76,7 @@ class Predictor:
     def _blocks(self, x: Source, compiled: bool) -> Iterator[Array]:
         if not compiled:
             return self._array_blocks(x)
-        # A single row has a program of its own, whose products are shaped for it.
-        key = (1 if x.rows == 1 else self._step_rows, x.float_dtype)
+        key = (rows_to_compile_for(x.rows, self._backend, self._step_rows), x.float_dtype)
         idle = self._idle_machines.setdefault(key, [])
         try:
             machine = idle.pop()

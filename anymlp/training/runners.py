@@ -42,7 +42,7 @@ class Accumulator:
             rows = min(rows_in_a_pass(architecture, backend), room_for(most_rows))
         else:
             rows = rows_at_once(architecture, backend)
-        self._team = data.whole.team
+        self._team, self._backend = data.whole.team, backend
         self._burst = rows * steps_at_once(architecture, backend, rows, compiled)
         self._runner = make_runner(
             model, backend, compiled, step, rows, (self._zeros, parameters, data.example, numbers)
@@ -67,10 +67,13 @@ class Accumulator:
 
     def announced(self, parameters: Parameters, blocks: Blocks, numbers: Any) -> Any:
         self._runner.load(self._zeros)
+        wait_for_device = self._backend.throttle()
         with contextlib.closing(blocks):
             for tables, order in blocks:
                 self._runner.bind(parameters, tables)
                 for start in range(0, order.shape[0], self._burst):
+                    if start:
+                        wait_for_device()
                     self._runner.run(order[start : min(start + self._burst, order.shape[0])], numbers)
         if self._team.size > 1:
             self._runner.load_flat(self._team.add_up(self._runner.flat()))

@@ -16,8 +16,8 @@ def record(function, *arrays):
     return recorder.graph([result])
 
 
-def compiled(function, *arrays, make_machine=CpuMachine):
-    machine = make_machine(record(function, *arrays))
+def compiled(function, *arrays):
+    machine = CpuMachine(record(function, *arrays))
     machine.bind(arrays)
     machine.run([np.zeros(1, np.int32)])
     return machine.snapshot()[0]
@@ -47,12 +47,12 @@ def operation_cases():
     return [(applying(names), (values[:, None].copy(), values)) for names, values in pairs]
 
 
-def every_operation(make_machine=CpuMachine):
+def every_operation():
     """NumPy's results beside the compiled ones."""
     for function, arrays in operation_cases():
         with np.errstate(all="ignore"):
             expected = function(np, *arrays)
-        yield expected, compiled(function, *arrays, make_machine=make_machine)
+        yield expected, compiled(function, *arrays)
 
 
 EXPRESSIONS = {

@@ -9,7 +9,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
-from anymlp.data import preparation, streaming
+from anymlp.data import examples, preparation, streaming
 from tests.support import parameters
 
 
@@ -107,7 +107,7 @@ def test_a_large_file_is_never_whole_in_memory(tmp_path, monkeypatch):
 def test_an_array_too_large_to_copy_is_streamed(fast_setup, linear, monkeypatch):
     results = []
     for share in (1, 0):
-        monkeypatch.setattr(preparation, "_SHARE_OF_MEMORY", share)
+        monkeypatch.setattr(examples, "_SHARE_OF_MEMORY", share)
         net = fast_setup.net([3, 4, 1])
         fast_setup.fit(net, *linear[:2], epochs=2, batch_size=8, shuffle=False)
         results.append(parameters(net))

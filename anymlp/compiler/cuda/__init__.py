@@ -1,4 +1,6 @@
-"""The CUDA target: a plan becomes fused kernels and cuBLAS products, replayed as a CUDA graph.
+"""The CUDA target: a plan becomes fused kernels, with cuBLAS between them where layers are wide.
 
-program (calling source and products) -> machine -> device, cublas. Only `device` touches CuPy.
+Planning:  nests -> grouping -> tasks, as one of the `schedules` asks
+Writing:   source, from loops and products (with operands, tilings, expressions and tiles.cuh)
+Running:   program and memory -> machine -> device and cublas. Only `device` imports CuPy.
 """

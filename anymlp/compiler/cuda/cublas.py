@@ -1,15 +1,18 @@
-"""A cuBLAS handle of our own, because CuPy refuses to use its handle while a graph is being captured."""
+"""Products as calls of cuBLAS. The handle is our own, because CuPy's refuses to work during a capture."""
 
 import ctypes
+import itertools
 from collections.abc import Callable
 from ctypes import c_int, c_longlong, c_size_t, c_void_p
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from ..graph import Free
-from ..kernels import Access
-from .products import Gemm, Operand
+from ..graph import Free, Role, capacity
+from ..kernels import Access, Buffer, Kernel, Plan, Product
+from ..plan import copy_kernel
 
-WORKSPACE_BYTES = 32 * 2**20  # what NVIDIA recommends for the H100
+_MAX_WORKSPACE_BYTES = 32 * 2**20  # what NVIDIA recommends for the H100
+_MIN_WORKSPACE_BYTES = 2**17
 
 _MATRIX = (c_void_p, c_int, c_int, c_longlong)  # address, type, leading dimension, batch stride
 _SIGNATURES = {
@@ -33,6 +36,73 @@ _FORMATS = {"float32": (ctypes.c_float, 0, 68), "float64": (ctypes.c_double, 1, 
 _COMPUTE_TF32, _DEFAULT_ALGORITHM, _ALLOCATION_FAILED = 77, -1, 3
 
 
+class Matrix(NamedTuple):
+    """A row-major matrix, or the transpose of one."""
+
+    access: Access
+    transposed: bool
+    leading: int  # elements from one stored row to the next
+
+
+class Gemm(NamedTuple):
+    product: Product
+    left: Matrix
+    right: Matrix
+    out: Matrix
+
+    @property
+    def accesses(self) -> tuple[Access, Access, Access]:
+        return self.left.access, self.right.access, self.out.access
+
+    @property
+    def workspace_bytes(self) -> int:
+        """Room for partial results, if cuBLAS divides the depth. The deeper it is, the more there may be."""
+        partial_results = min(256, capacity(self.product.depth) // 32) * self.out.access.buffer.nbytes
+        return min(max(1 << partial_results.bit_length(), _MIN_WORKSPACE_BYTES), _MAX_WORKSPACE_BYTES)
+
+
+def as_gemm(kernel: Kernel) -> Gemm | None:
+    """None for what cuBLAS cannot do."""
+    if not isinstance(kernel, Product) or any(isinstance(dim, Free) for dim in kernel.shape[:-3]):
+        return None
+    rows, columns, depth = map(capacity, (*kernel.shape[-2:], kernel.depth))
+    left, right = _matrix(kernel.reads[0], rows, depth), _matrix(kernel.reads[1], depth, columns)
+    out = _matrix(kernel.writes[0], rows, columns)
+    return Gemm(kernel, left, right, out) if left and right and out else None
+
+
+def _matrix(access: Access, rows: int, columns: int) -> Matrix | None:
+    *stack, down, along = access.strides
+    if access.buffer.role is Role.SCALAR or min(stack, default=0) < 0:
+        return None
+    for transposed, lines, length, leading, within in [
+        (False, rows, columns, down, along),
+        (True, columns, rows, along, down),
+    ]:
+        leading = length if lines == 1 else leading
+        if (within == 1 or length == 1) and length <= leading < 2**31:
+            return Matrix(access, transposed, leading)
+    return None
+
+
+def with_own_operands(plan: Plan, is_gemm: Callable[[Kernel], bool]) -> Plan:
+    """Copy the caller's arrays that cuBLAS reads, since a graph fixes the addresses that it is given."""
+    kernels: list[Kernel] = []
+    copies: dict[Buffer, Buffer] = {}
+
+    def own(access: Access) -> Access:
+        buffer = access.buffer
+        if buffer.role in (Role.FIXED, Role.STREAM) and buffer not in copies:
+            copies[buffer] = Buffer(buffer.shape, buffer.dtype)
+            kernels.append(copy_kernel(buffer, copies[buffer]))
+        return access._replace(buffer=copies.get(buffer, buffer))
+
+    for kernel in plan.kernels:
+        kernel = replace(kernel, reads=tuple(map(own, kernel.reads))) if is_gemm(kernel) else kernel
+        kernels.append(kernel)
+    return plan._replace(kernels=tuple(kernels))
+
+
 class Cublas:
     """It belongs to the device that is current when it is made, and serves one caller at a time."""
 
@@ -49,26 +119,29 @@ class Cublas:
                 f"{name} gave status {status}"
             )
 
-    def use(self, stream: int, workspace: int) -> None:
+    def use(self, stream: int, workspace: int, workspace_bytes: int) -> None:
         self._call("cublasSetStream_v2", self._handle, stream)
         # Setting the stream has discarded the workspace.
-        self._call("cublasSetWorkspace_v2", self._handle, workspace, WORKSPACE_BYTES)
+        self._call("cublasSetWorkspace_v2", self._handle, workspace, workspace_bytes)
 
     def multiply(self, gemm: Gemm, address: Callable[[Access], int], step_rows: int, tf32: bool) -> None:
-        """cuBLAS is column-major, so it is asked for outᵀ = rightᵀ leftᵀ."""
+        """cuBLAS is column-major, so it is asked for outᵀ = rightᵀ leftᵀ. One call takes one leading axis."""
         dims = (*gemm.product.shape, gemm.product.depth)
-        *batch, rows, columns, depth = (step_rows if isinstance(dim, Free) else dim for dim in dims)
-        dtype = gemm.out.access.buffer.dtype
+        *stack, rows, columns, depth = (step_rows if isinstance(dim, Free) else dim for dim in dims)
+        dtype, batch = gemm.out.access.buffer.dtype, stack[-1:]
         scalar, data_type, compute_type = _FORMATS[dtype]
         one, zero = scalar(1), scalar(0)
 
-        def matrix(operand: Operand) -> tuple[int, ...]:
-            return (address(operand.access), data_type, operand.leading, *[operand.batch_stride] * len(batch))
+        def matrix(operand: Matrix, index: tuple[int, ...]) -> tuple[int, ...]:
+            _, offset, strides = access = operand.access
+            offset += sum(i * stride for i, stride in zip(index, strides, strict=False))
+            return (address(access._replace(offset=offset)), data_type, operand.leading, *strides[-3:-2])
 
-        self._call(
-            "cublasGemmStridedBatchedEx" if batch else "cublasGemmEx",
-            *(self._handle, gemm.right.transposed, gemm.left.transposed, columns, rows, depth),
-            *(ctypes.addressof(one), *matrix(gemm.right), *matrix(gemm.left)),
-            *(ctypes.addressof(zero), *matrix(gemm.out)),
-            *(*batch, _COMPUTE_TF32 if tf32 and dtype == "float32" else compute_type, _DEFAULT_ALGORITHM),
-        )
+        for index in itertools.product(*map(range, stack[:-1])):
+            self._call(
+                "cublasGemmStridedBatchedEx" if batch else "cublasGemmEx",
+                *(self._handle, gemm.right.transposed, gemm.left.transposed, columns, rows, depth),
+                *(ctypes.addressof(one), *matrix(gemm.right, index), *matrix(gemm.left, index)),
+                *(ctypes.addressof(zero), *matrix(gemm.out, index)),
+                *(*batch, _COMPUTE_TF32 if tf32 and dtype == "float32" else compute_type, _DEFAULT_ALGORITHM),
+            )

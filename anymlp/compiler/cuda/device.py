@@ -7,56 +7,80 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ..graph import NotCompilable
 from .cublas import Cublas
+from .program import ADVANCE, Program
+from .schedules import Limits
 
 COMPILER_OPTIONS = ("-std=c++17",)
+_CACHED_MODULES = 64
 
 
 class Device:
     """The device must be current whenever this is used."""
 
-    def __init__(self, cupy: Any, cublas_library: Any) -> None:
-        self.cupy, self.cublas = cupy, Cublas(cublas_library)
-        self._capturing = cupy.cuda.Stream(non_blocking=True)  # the default stream cannot be captured
-        self._lock = threading.Lock()
+    def __init__(self, cupy: Any) -> None:
+        self.cupy, current = cupy, cupy.cuda.Device()
+        self._number, attributes = current.id, current.attributes
+        self.limits = Limits(
+            attributes["MultiProcessorCount"],
+            attributes["MaxSharedMemoryPerBlockOptin"],
+            int(current.compute_capability) >= 80,
+        )
+        self.schedule: str | None = (
+            None  # tests and benchmarks name one here, in place of the choice by shape
+        )
+        self.lock = threading.RLock()  # around a capture, and around calls of cuBLAS
+        # The default stream cannot be captured.
+        self._capturing, self.second_branch = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+        self.kernels = functools.lru_cache(_CACHED_MODULES)(self._compile)
+
+    def open_cublas(self) -> Cublas:
+        with self.lock:
+            return self._cublas
+
+    @functools.cached_property
+    def _cublas(self) -> Cublas:
+        try:
+            from cuda.pathfinder import load_nvidia_dynamic_lib
+
+            return Cublas(ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path))
+        except (ImportError, OSError, RuntimeError, AttributeError) as error:
+            raise NotCompilable(f"cuBLAS could not be opened: {error}") from error
 
     def address(self, array: Any) -> int:
-        if array.device.id != self._capturing.device_id:
-            raise ValueError(
-                f"compiled for GPU {self._capturing.device_id}, but given an array on {array.device}"
-            )
+        if array.data.device_id != self._number:
+            raise ValueError(f"compiled for GPU {self._number}, but given an array on {array.device}")
         return int(array.data.ptr)
 
-    def kernel(self, source: str, name: str) -> Any:
-        kernel = self.cupy.RawKernel(source, name, COMPILER_OPTIONS)
-        kernel.compile()  # now, and not during a capture
-        return kernel
+    def _compile(self, program: Program) -> dict[str, Any]:
+        """A program's kernels by name. They are loaded now, and not during a capture."""
+        shared_bytes = {ADVANCE: 0} | {launch.name: launch.shared_bytes for launch in program.launches}
+        try:
+            module = self.cupy.RawModule(code=program.source, options=COMPILER_OPTIONS)
+            kernels = {name: module.get_function(name) for name in shared_bytes}
+            for name, kernel in kernels.items():
+                kernel.max_dynamic_shared_size_bytes = shared_bytes[name]
+        except (self.cupy.cuda.compiler.CompileException, ImportError, OSError, RuntimeError) as error:
+            raise NotCompilable(f"the CUDA kernels could not be built: {error}") from error
+        return kernels
 
-    def capture(self, warm_up: Callable[[], None], issue: Callable[[], None], workspace: Any) -> Any:
-        """A graph of what `issue` launches. It keeps no array alive, and runs on the stream of its caller.
-
-        `warm_up` runs for real before, because cuBLAS loads its kernels when it first needs them.
-        """
-        with self._lock:
-            if workspace is not None:
-                self.cublas.use(self.cupy.cuda.get_current_stream().ptr, self.address(workspace))
-                warm_up()
-                self.cublas.use(self._capturing.ptr, self.address(workspace))
-            with self._capturing as stream:
-                try:
-                    stream.begin_capture()
-                    issue()
-                except BaseException:
-                    with contextlib.suppress(RuntimeError):  # a capture that has failed also fails to end
-                        stream.end_capture()
-                    raise
-                return stream.end_capture()
+    def capture(self, issue: Callable[[], None]) -> Any:
+        """A graph of what `issue` launches. It keeps no array alive, and runs on the stream of its caller."""
+        with self.lock, self._capturing as stream:
+            try:
+                stream.begin_capture()
+                issue()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # a capture that has failed also fails to end
+                    stream.end_capture()
+                raise
+            return stream.end_capture()
 
 
 @functools.cache
 def open_device(number: int) -> Device:
     import cupy
-    from cuda.pathfinder import load_nvidia_dynamic_lib
 
     with cupy.cuda.Device(number):
-        return Device(cupy, ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path))
+        return Device(cupy)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..kernels import Instruction
+from ..kernels import Instruction, Loop
 
 TYPES = {"bool": "bool", "int32": "int", "int64": "long long", "float32": "float", "float64": "double"}
 
@@ -40,6 +40,8 @@ _ON_INTEGERS = {
     "bitwise_right_shift": "{0} >> ((unsigned {type}){1} < {bits} ? {1} : {bits} - 1)",
 }
 _C_NAMES = {"abs": "fabs", "round": "rint"}
+_SINGLE = {"load", "constant", *_ON_ANY, *_ON_INTEGERS, "copysign", "floor", "ceil", "round", "trunc"}
+_LENGTHS = {**dict.fromkeys(_SINGLE, 1), "divide": 10, "sqrt": 10, "sin": 80, "cos": 80, "tan": 80, "pow": 80}
 
 
 def literal(data: bytes, dtype: str) -> str:
@@ -56,3 +58,9 @@ def expression(instruction: Instruction, args: Sequence[str]) -> str:
     if template := (dtype.startswith("int") and _ON_INTEGERS.get(op)) or _ON_ANY.get(op):
         return template.format(*args, type=TYPES[dtype], bits=8 * np.dtype(dtype).itemsize)
     return f"{_C_NAMES.get(op, op)}{'f' * (dtype == 'float32')}({', '.join(args)})"
+
+
+def instruction_count(loop: Loop) -> int:
+    """About how many machine instructions one element takes."""
+    lengths = [(_LENGTHS.get(each.op, 20), each.dtype) for each in loop.body]
+    return sum(length * (3 if length > 1 and dtype == "float64" else 1) for length, dtype in lengths)

@@ -1,5 +1,7 @@
-"""Runs a program on a GPU by replaying graphs. Only `read` waits for the device."""
+"""Runs a program on a GPU, by launches or by replaying graphs of them. Only `read` waits for the device."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +10,10 @@ import numpy as np
 from ..graph import Graph
 from ..kernels import Access, Buffer
 from ..machine import Array, Machine
-from .cublas import WORKSPACE_BYTES
+from .cublas import Gemm
 from .device import Device
-from .products import Gemm
-from .program import Launch, make_program
+from .operands import THREADS
+from .program import ADVANCE, Launch, make_program
 
 _STEPS_IN_A_GRAPH = 16  # a replay takes the host about as long as a small step takes the device
 _KEPT_GRAPHS = 16
@@ -19,73 +21,118 @@ _KEPT_GRAPHS = 16
 
 class CudaMachine(Machine):
     def __init__(self, graph: Graph, device: Device, most_steps: int = 1, *, tf32: bool = False) -> None:
-        self._program = program = make_program(graph)
-        self._device, self._tf32 = device, tf32
-        nbytes = program.control + program.header_bytes + most_steps * program.record.itemsize
-        super().__init__(device.cupy, program.plan, program.spans, nbytes, most_steps)
-        self._base = device.address(self._memory)
-        launches = [launch for launch in (program.advance, *program.step) if isinstance(launch, Launch)]
-        self._kernels = {launch: device.kernel(program.source, launch.name) for launch in launches}
-        self._gemms = [gemm for gemm in program.step if isinstance(gemm, Gemm)]
-        self._workspace = self._allocate(WORKSPACE_BYTES) if self._gemms else None
-        self._graphs: dict[tuple[int, int], Any] = {}
+        self._program = program = make_program(graph, device.limits, tf32, device.schedule)
+        self._device, self._kernels, memory = device, device.kernels(program), program.memory
+        if program.gemms:
+            self._cublas = device.open_cublas()
+        super().__init__(device.cupy, program.plan, memory.spans, memory.nbytes, most_steps)
+        self._workspaces: dict[bool, Array] = {}  # for cuBLAS on the first and on the second branch
+        for gemm, is_aside, _ in program.step:
+            if isinstance(gemm, Gemm):
+                branch = is_aside and program.is_replayed
+                if gemm.workspace_bytes > len(self._workspaces.get(branch, ())):
+                    self._workspaces[branch] = self._allocate(gemm.workspace_bytes)
+        self._control = self._allocate(memory.control_bytes(most_steps)) if program.is_replayed else None
+        self._external: dict[Buffer, Array] = {}
+        self._graphs: dict[tuple[int, ...], Any] = {}
 
     def _allocate(self, nbytes: int) -> Array:
         return self._xp.empty(nbytes, np.uint8)
 
     def _attach(self, bound: dict[Buffer, Array]) -> None:
-        """Tables are read where they lie. The rest is copied, since its address is frozen in the graphs."""
-        for buffer, array in bound.items():
-            if buffer in self._spans:
-                self._view(self._memory, buffer)[...] = array
+        self._external = self._aligned(bound)
+
+    def _aligned(self, arrays: dict[Buffer, Array]) -> dict[Buffer, Array]:
+        """A view that starts at an odd place is copied, since kernels read whole vectors."""
+        address, alignment = self._device.address, self._program.memory.alignment
+        return {b: array.copy() if address(array) % alignment(b) else array for b, array in arrays.items()}
 
     def read(self, arrays: Sequence[Array]) -> tuple[list[float], bool]:
         xp = self._xp
         checks = [xp.isfinite(floats).all() for floats in self._floats]
-        values = [self._view(self._memory, self._program.bad_index), *checks, *arrays]
-        bad_index, *numbers = xp.concatenate([value.astype(np.float64).ravel() for value in values]).tolist()
+        values = [self._view(self._memory, self._program.memory.bad_index), *checks, *arrays]
+        joined = xp.concatenate([value.reshape(-1).view(np.uint8) for value in values]).get()
+        pieces = np.split(joined, list(itertools.accumulate(value.nbytes for value in values[:-1])))
+        bad_index, *numbers = (
+            number
+            for piece, value in zip(pieces, values, strict=True)
+            for number in piece.view(value.dtype).tolist()
+        )
         if bad_index:
             raise IndexError("an index lay outside its table")
         return numbers[len(checks) :], all(numbers[: len(checks)])
 
     def _execute(self, arrays: dict[Buffer, Array], rows: int, scalars: Sequence[Any]) -> None:
         program, (full, rest) = self._program, divmod(rows, self._step_rows)
-        arrays = arrays | (self._bound or {})
-        words = [0, *(n for b in program.external for n in (self._device.address(arrays[b]), len(arrays[b])))]
-        records = np.zeros(full + bool(rest), program.record)
-        for name, given in zip(program.record.names or (), scalars, strict=True):
-            records[name] = given
-        control = np.frombuffer(np.array(words, np.uint64).tobytes() + records.tobytes(), np.uint8)
-        self._memory[program.control : program.control + len(control)] = self._xp.asarray(control)
-        # Even a short step is a graph, so that Ctrl-C cannot fall between two kernels of one step.
+        arrays = self._external | self._aligned(arrays)
+        places = [(arrays[b].data.ptr, len(arrays[b]) if b.shape else 1) for b in program.memory.external]
+        control = self._xp.asarray(program.memory.control(places, full + bool(rest), scalars))
+        if self._control is None:
+            at_once = program.steps_in_a_launch * self._step_rows
+            for start in range(0, rows, at_once):
+                for call in program.step:
+                    self._issue(
+                        call.target, control, start // self._step_rows, min(at_once, rows - start), arrays
+                    )
+            return
+        # Even one short step is a graph, so that Ctrl-C cannot fall between two kernels of a step.
+        self._control[: len(control)] = control
         many, few = divmod(full, _STEPS_IN_A_GRAPH)
-        replays = [(_STEPS_IN_A_GRAPH, self._step_rows)] * many + [(1, self._step_rows)] * few
-        for steps, step_rows in replays + [(1, rest)] * bool(rest):
-            self._graph(steps, step_rows).launch()
+        last = (self._step_rows,) * few + (rest,) * bool(rest)
+        for steps in [(self._step_rows,) * _STEPS_IN_A_GRAPH] * many + [last] * bool(last):
+            self._graph(steps).launch()
 
-    def _graph(self, steps: int, rows: int) -> Any:
-        def warm_up() -> None:  # products write only to working space
-            for gemm in self._gemms:
-                self._issue(gemm, 0, rows)
-
-        def issue() -> None:
-            for ahead in range(steps):
-                for launch in self._program.step:
-                    self._issue(launch, ahead, rows)
-            self._issue(self._program.advance, steps, rows)
-
-        if (steps, rows) not in self._graphs:
+    def _graph(self, steps: tuple[int, ...]) -> Any:
+        """A graph of steps with these numbers of rows."""
+        if steps not in self._graphs:
             if len(self._graphs) == _KEPT_GRAPHS:
-                self._graphs.clear()
-            self._graphs[steps, rows] = self._device.capture(warm_up, issue, self._workspace)
-        return self._graphs[steps, rows]
+                del self._graphs[next(iter(self._graphs))]
+            # cuBLAS loads a kernel when it first needs it. Products write only to working space.
+            for rows, (target, is_aside, _) in itertools.product(set(steps), self._program.step):
+                if isinstance(target, Gemm):
+                    self._multiply(target, self._xp.cuda.get_current_stream(), is_aside, 0, rows, {})
+            self._graphs[steps] = self._device.capture(functools.partial(self._issue_steps, steps))
+        return self._graphs[steps]
 
-    def _issue(self, launch: Launch | Gemm, ahead: int, rows: int) -> None:
-        if isinstance(launch, Gemm):
-            self._device.cublas.multiply(launch, self._address, rows, self._tf32)
+    def _issue_steps(self, steps: tuple[int, ...]) -> None:
+        main, aside = self._xp.cuda.get_current_stream(), self._device.second_branch
+        for ahead, rows in enumerate(steps):
+            for target, is_aside, joins in self._program.step:
+                if joins:
+                    main.wait_event(aside.record())
+                if is_aside and isinstance(target, Gemm):
+                    aside.wait_event(main.record())
+                    self._multiply(target, aside, True, ahead, rows, {})
+                else:
+                    self._issue(target, self._control, ahead, rows, {})
+        if len(steps) == _STEPS_IN_A_GRAPH:  # a shorter graph is the last of its run
+            self._kernels[ADVANCE](
+                (1,), (1,), (self._memory, self._control, np.int32(len(steps)), np.int32(0))
+            )
+
+    def _issue(
+        self, target: Launch | Gemm, control: Array, ahead: int, rows: int, arrays: dict[Buffer, Array]
+    ) -> None:
+        if isinstance(target, Gemm):
+            self._multiply(target, self._xp.cuda.get_current_stream(), False, ahead, rows, arrays)
         else:
-            arguments = (self._memory, np.int32(ahead), np.int32(rows))
-            self._kernels[launch]((launch.blocks,), (launch.threads,), arguments)
+            arguments = (self._memory, control, np.int32(ahead), np.int32(rows))
+            kernel = self._kernels[target.name]
+            kernel((target.blocks(rows),), (THREADS,), arguments, shared_mem=target.shared_bytes)
 
-    def _address(self, access: Access) -> int:
-        return int(self._base + self._spans[access.buffer].start + access.offset * access.buffer.itemsize)
+    def _multiply(
+        self, gemm: Gemm, stream: Any, is_aside: bool, step: int, rows: int, arrays: dict[Buffer, Array]
+    ) -> None:
+        def address(access: Access) -> int:
+            buffer, offset, _ = access
+            start = (
+                arrays[buffer].data.ptr
+                if buffer in arrays
+                else self._memory.data.ptr + self._spans[buffer].start
+            )
+            return int(start + (offset + step * self._program.memory.step_stride(buffer)) * buffer.itemsize)
+
+        workspace = self._workspaces[is_aside]
+        with self._device.lock:
+            self._cublas.use(stream.ptr, workspace.data.ptr, len(workspace))
+            self._cublas.multiply(gemm, address, rows, self._program.tf32)

@@ -1,85 +1,123 @@
-"""Which products go to cuBLAS, and how it is to read their operands."""
+"""CUDA C++ for a block's part of a product. `tiles.cuh` has the inner loops."""
 
 import math
-from dataclasses import replace
-from typing import NamedTuple
 
-from ..graph import Dim, Role, capacity
-from ..kernels import Access, Buffer, Kernel, Plan, Product
-from ..plan import copy_kernel
-from .source import serial_steps
+from .expressions import TYPES
+from .loops import Code, vector_code
+from .operands import THREADS, WARP, Operand, Part, block, unravel, when, within
+from .tilings import MMA_COLUMNS, MMA_ROWS, Side, Tiling
 
-# A call of cuBLAS is a launch of its own, and cuts a fused kernel in two. A small product is done in place.
-_MOST_SERIAL_STEPS = 128
-_MOST_STEPS_OF_ALL_ROWS = 2**20
+SUM = "sums[i][j + e]"  # how an epilogue reads the product's result
+_UNROLLED_TERMS, _MAX_UNROLL = 256, 8
 
 
-class Operand(NamedTuple):
-    """A row-major matrix, or the transpose of one."""
-
-    access: Access
-    transposed: bool
-    leading: int  # elements from one stored row to the next
-    batch_stride: int
-
-
-class Gemm(NamedTuple):
-    product: Product
-    left: Operand
-    right: Operand
-    out: Operand
-
-
-def _is_small(product: Product) -> bool:
-    steps, rows = serial_steps(product), math.prod(map(capacity, product.shape[:-1]))
-    return steps <= _MOST_SERIAL_STEPS and steps * rows <= _MOST_STEPS_OF_ALL_ROWS
+def product_code(part: Part, tiling: Tiling, epilogue: Part, lasting: str | None = None) -> Code:
+    """With the name `lasting`, the sums go on in registers from tile to tile, and end after the last."""
+    writer = _Writer(part, tiling)
+    declaration = f"[{tiling.rows.size}][{tiling.columns.size}] = {{}};"
+    kind, multiply, finish = TYPES[part.writes[0].dtype], writer.multiply(), writer.finish(epilogue)
+    if lasting is None:
+        return Code(
+            writer.rounds("#pragma unroll 1", f"{kind} sums{declaration}", multiply, finish), tiling.threads
+        )
+    own = f"auto& sums = {lasting}[round];"
+    return Code(
+        writer.rounds("#pragma unroll", own, multiply),
+        tiling.threads,
+        f"{kind} {lasting}[{tiling.rounds}]{declaration}",
+        writer.rounds("#pragma unroll", own, finish),
+    )
 
 
-def with_plain_operands(plan: Plan) -> Plan:
-    """cuBLAS cannot broadcast one number, and a graph fixes its addresses, so it cannot follow a stream."""
-    kernels: list[Kernel] = []
+class _Writer:
+    def __init__(self, part: Part, tiling: Tiling) -> None:
+        self.part, self.tiling = part, tiling
+        self.stack = [f"i{axis}" for axis in range(len(part.lengths) - 3)]
+        # In global memory neighbouring lanes must read neighbouring columns, so those of a unit lie apart.
+        right = part.reads[1]
+        is_apart = not tiling.on_tensor_cores and not right.is_shared and right.strides[-2] == 1
+        self.lane_gap = WARP // tiling.lanes if is_apart else 1
 
-    def plain(access: Access, depth: Dim, depth_axis: int) -> Access:
-        buffer = access.buffer
-        if buffer.data and not buffer.shape:
-            strides = [0] * len(access.strides)
-            strides[depth_axis] = 1
-            return Access(
-                Buffer((depth,), buffer.dtype, data=buffer.data * capacity(depth)), 0, tuple(strides)
+    def spacing(self, side: Side) -> int:
+        """From one of a thread's runs to its next."""
+        return MMA_COLUMNS if self.tiling.on_tensor_cores else side.tiles * side.run
+
+    def rounds(self, pragma: str, *lines: str) -> str:
+        """Run the lines for each of this thread's units. Whole warps take part, as shuffles need."""
+        tiling, gap = self.tiling, self.lane_gap
+        lanes, (rows, columns) = tiling.lanes, (tiling.rows, tiling.columns)
+        counts = [*(length.most for length in self.part.lengths[:-3]), rows.tiles, columns.tiles]
+        down, across = f"i{len(counts) - 2}", f"i{len(counts) - 1}"
+        number = f"min(unit, {tiling.units - 1}u)" if tiling.units * lanes % WARP else "unit"
+        if tiling.on_tensor_cores:
+            row = f"{down} * {rows.size // 2 * MMA_ROWS} + mma_row(lane)"
+            column = f"{across} * {columns.size // 2 * MMA_COLUMNS} + lane % 4 * 2"
+        else:
+            row, column = f"{down} * {rows.run}", f"{across} * {columns.run}"
+            if lanes == 1 and rows.tiles % 8 == 0:
+                number = f"interleaved<{columns.tiles}>({number})"
+        is_full = tiling.units * lanes % THREADS == 0
+        loop = block(
+            f"for (unsigned round = 0; round < {tiling.rounds}; round++)",
+            f"const unsigned item = round * {THREADS} + thread, lane = thread / {gap} % {lanes};",
+            f"const unsigned unit = item / {gap * lanes} * {gap} + item % {gap}, number = {number};",
+            *unravel("number", counts),
+            f"const int first_row = as_int({row}), first_column = as_int({column});",
+            when([] if is_full else [f"item / {WARP} < {math.ceil(tiling.units * lanes / WARP)}"], *lines),
+        )
+        return f"{pragma}\n{loop}"
+
+    def multiply(self) -> str:
+        tiling, (left, right), axis = self.tiling, self.part.reads, len(self.part.lengths) - 1
+        rows = self.factor(left, axis - 2, tiling.rows, "first_row")
+        if tiling.on_tensor_cores:
+            side = Side(tiling.columns.size // 2, 1, tiling.columns.tiles)
+            columns = self.factor(right, axis - 1, side, "as_int(first_column - lane % 4 * 2 + lane / 4)")
+            function = f"multiply_tf32<{int(right.strides[axis] != 1)}>"
+        else:
+            columns = self.factor(right, axis - 1, tiling.columns, "first_column")
+            unroll = max(1, min(_MAX_UNROLL, _UNROLLED_TERMS // (tiling.sums * tiling.depth_step)))
+            function = f"multiply<{tiling.depth_step}, {tiling.lanes}, {unroll}>"
+        return f"{function}(sums, {rows}, {columns}, lane, {self.part.lengths[axis].code});"
+
+    def factor(self, operand: Operand, axis: int, side: Side, first: str) -> str:
+        """A thread that would read past the end reads the last row or column again, and drops the result."""
+        kind, length = TYPES[operand.dtype], self.part.lengths[axis]
+        if operand.is_value:
+            return f"Uniform<{kind}>{{{operand.code}}}"
+        covered = side.tiles * side.size * (MMA_COLUMNS if self.tiling.on_tensor_cores else 1)
+        overhangs = covered >= length.most + side.run or (length.varies and not operand.is_shared)
+        line, step = (f"{operand.strides[each]}{operand.suffix}" for each in (axis, -1))
+        vector = operand.vector(len(operand.strides) - 1)
+        form = f"{kind}, {line}, {step}, {side.run}, {self.spacing(side)}, {vector}, {int(overhangs)}"
+        return f"Factor<{form}>{{{operand.address(self.stack)}, {first}, {length.code}}}"
+
+    def finish(self, epilogue: Part) -> str:
+        """Add up the lanes of each unit, and pass the results through the epilogue."""
+        tiling, (rows, columns) = self.tiling, (self.tiling.rows, self.tiling.columns)
+        indices, lengths = [*self.stack, "row", "column"], epilogue.lengths
+        width = math.gcd(columns.run, lengths[-1].divisor)
+        spread = (
+            MMA_ROWS // 2 if tiling.on_tensor_cores else 1,
+            MMA_COLUMNS // 2 if tiling.on_tensor_cores else 1,
+        )
+        inside = [
+            f"{index} < {length.code}"
+            for index, length, side, threads in zip(
+                indices[-2:], lengths[-2:], (rows, columns), spread, strict=True
             )
-        if buffer.role is Role.STREAM:
-            access = access._replace(buffer=Buffer(buffer.shape, buffer.dtype))
-            kernels.append(copy_kernel(buffer, access.buffer))
-        return access
-
-    for kernel in plan.kernels:
-        if isinstance(kernel, Product) and not _is_small(kernel):
-            left, right = kernel.reads
-            kernel = replace(kernel, reads=(plain(left, kernel.depth, -1), plain(right, kernel.depth, -2)))
-        kernels.append(kernel)
-    return plan._replace(kernels=tuple(kernels))
-
-
-def as_gemm(kernel: Kernel, plan: Plan) -> Gemm | None:
-    """None for what is better done, or can only be done, by generated code."""
-    if not isinstance(kernel, Product) or _is_small(kernel) or len(kernel.shape) > 3:
-        return None
-    if any(access.buffer in plan.flowing for access in kernel.reads):
-        return None
-    rows, columns, depth = map(capacity, (*kernel.shape[-2:], kernel.depth))
-    left, right = _operand(kernel.reads[0], rows, depth), _operand(kernel.reads[1], depth, columns)
-    out = _operand(kernel.writes[0], rows, columns)
-    return Gemm(kernel, left, right, out) if left and right and out else None
-
-
-def _operand(access: Access, rows: int, columns: int) -> Operand | None:
-    *batch, down, along = access.strides
-    batch_stride = batch[0] if batch else 0
-    for transposed, lines, length, leading, within in [
-        (False, rows, columns, down, along),
-        (True, columns, rows, along, down),
-    ]:
-        leading = length if lines == 1 else leading
-        if (within == 1 or length == 1) and length <= leading < 2**31 and batch_stride >= 0:
-            return Operand(access, transposed, leading, batch_stride)
-    return None
+            if length.varies or side.tiles * side.size * threads > length.most
+        ]
+        each_vector = block(
+            f"for (int j = 0; j < {columns.size}; j += {width})",
+            f"const int row = first_row + spread<{rows.run}, {self.spacing(rows)}>(i);",
+            f"const int column = first_column + spread<{columns.run}, {self.spacing(columns)}>(j);",
+            when(inside, *vector_code(epilogue, indices, width)),
+        )
+        each_row = block(f"for (int i = 0; i < {rows.size}; i++)", "#pragma unroll", each_vector)
+        is_split = tiling.lanes > 1 and not tiling.on_tensor_cores
+        owns = ["lane == 0"] * is_split + [f"unit < {tiling.units}"] * bool(
+            tiling.units * tiling.lanes % WARP
+        )
+        meeting = f"add_across_lanes<{tiling.lanes}, {self.lane_gap}>(sums);\n" * is_split
+        return meeting + when([*owns, *within(self.stack, lengths)], "#pragma unroll", each_row)

@@ -1,119 +1,125 @@
-"""From a plan to the launches of one step, their source text, and the layout of their memory."""
+"""From a plan to the launches of one step, with their source text and their memory."""
 
 import functools
-import itertools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from typing import NamedTuple
 
-import numpy as np
-
-from ..graph import Free, Graph, Role
-from ..kernels import Buffer, Kernel, Plan
-from ..machine import lay_out
+from ..graph import Graph
+from ..kernels import Buffer, Kernel, Plan, work
 from ..plan import make_plan
-from ..stages import Chain, make_stages
-from .products import Gemm, as_gemm, with_plain_operands
-from .source import Segment, block
+from .cublas import Gemm, as_gemm
+from .memory import Memory
+from .operands import block
+from .schedules import Limits, choose_schedule, is_replayed
+from .source import PARAMETERS, launch_source
+from .tasks import Task
 
-BLOCK_THREADS = 128
-_ALIGNMENT = 256
+ADVANCE = "advance"  # the kernel that ends a graph, and counts its steps in the control block
 _CACHED_PROGRAMS = 64
-_PARAMETERS = "char* memory, int ahead, int rows"  # `ahead` is the step's place within its graph
+_LAUNCH_WORK = 2**32  # for one multiprocessor: well within a display's watchdog, even in float64
 
 
 class Launch(NamedTuple):
     name: str
-    blocks: int
-    threads: int = BLOCK_THREADS
+    tasks: Sequence[Task]
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(task.shared_bytes for task in self.tasks)
+
+    def blocks(self, rows: int) -> int:
+        return sum(task.blocks(rows) for task in self.tasks)
+
+
+class Call(NamedTuple):
+    """A launch or a product, and its place in a graph with two branches."""
+
+    target: Launch | Gemm
+    is_aside: bool = False  # it runs on the second branch
+    joins: bool = False  # it waits for the second branch
+
+
+class _Footprint(NamedTuple):
+    reads: set[Buffer]
+    writes: set[Buffer]
+
+    def conflicts(self, others: Iterable["_Footprint"]) -> bool:
+        return any(
+            self.writes & (other.reads | other.writes) or self.reads & other.writes for other in others
+        )
 
 
 class Program:
-    """All of a program's own memory is one allocation. It ends with the control block.
+    """All that can be worked out without a device."""
 
-    The host writes that block before each run, so nothing that varies is frozen in a graph. It has 64-bit
-    words: the number of steps done, then the address and the length of each of the caller's arrays. A record
-    of the scalar inputs for each step follows.
-    """
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan = with_plain_operands(plan)
-        scalars = plan.inputs[Role.SCALAR]
-        self.record = np.dtype(
-            [(f"n{i}", buffer.dtype, buffer.shape) for i, buffer in enumerate(scalars)], align=True
-        )
-        tables = [b for b in plan.inputs[Role.FIXED] if b.shape and isinstance(b.shape[0], Free)]
-        self.external = [*tables, *plan.flowing]
-        self.header_bytes = 8 * (1 + 2 * len(self.external))
-        self.bad_index = Buffer((), "int32", data=bytes(4))
-        used = [access.buffer for kernel in plan.kernels for access in (*kernel.reads, *kernel.writes)]
-        own = [
-            (buffer, buffer.nbytes)
-            for buffer in dict.fromkeys([self.bad_index, *used])
-            if buffer.role in (None, Role.FIXED) and buffer not in self.external
-        ]
-        self.spans, self.control = lay_out(plan, own, _ALIGNMENT)
-        self.advance = Launch("advance", 1, 1)
-        self._functions = [
-            block(
-                f'extern "C" __global__ void advance({_PARAMETERS})',
-                f"*(long long*)(memory + {self.control}LL) += ahead;",
-            )
-        ]
-        self.step: list[Launch | Gemm] = []
-        for stage in make_stages(plan):
-            # Chains are lined up by their ends, so that all the updates share one launch.
-            rounds = itertools.zip_longest(*(self._pieces(chain)[::-1] for chain in stage))
-            for pieces in reversed(list(rounds)):
-                self.step += [piece for piece in pieces if isinstance(piece, Gemm)]
-                if segments := [piece for piece in pieces if piece and isinstance(piece, list)]:
-                    self.step.append(self._define(segments))
-        self.source = "\n\n".join(self._functions) + "\n"
-
-    def _pieces(self, chain: Chain) -> list[Any]:
-        """Segments, which may be empty, with a product for cuBLAS between each two."""
-        pieces: list[Any] = [[]]
-        for kernel in chain:
-            if gemm := as_gemm(kernel, self.plan):
-                pieces += [gemm, []]
-            else:
-                pieces[-1].append(kernel)
-        return pieces
-
-    def _define(self, segments: list[list[Kernel]]) -> Launch:
-        """One function, in which each segment has a range of the grid's blocks."""
-        name, blocks = f"fused{len(self._functions)}", 0
-        branches: list[str] = []
-        for kernels in segments:
-            segment = Segment(kernels, self._address, lambda table: self._control_word(table, 1))
-            index = f"const long long index = (blockIdx.x - {blocks}LL) * {BLOCK_THREADS} + threadIdx.x;"
-            blocks += math.ceil(segment.threads / BLOCK_THREADS)
-            branches.append(
-                block(f"{'else ' * bool(branches)}if (blockIdx.x < {blocks})", index, *segment.code)
-            )
-        self._functions.append(
-            block(
-                f'extern "C" __global__ void __launch_bounds__({BLOCK_THREADS}, 1) {name}({_PARAMETERS})',
-                f"const long long* control = (const long long*)(memory + {self.control}LL);",
-                f"int* bad_index = (int*)({self._address(self.bad_index)});",
-                "const long long step = control[0] + ahead;",
-                *branches,
-            )
-        )
-        return Launch(name, blocks)
-
-    def _control_word(self, buffer: Buffer, which: int) -> str:
-        return f"control[{1 + 2 * self.external.index(buffer) + which}]"
-
-    def _address(self, buffer: Buffer) -> str:
-        if buffer in self.spans:
-            return f"memory + {self.spans[buffer].start}LL"
-        if buffer.role is Role.SCALAR:
-            field = self.record.fields[f"n{self.plan.inputs[Role.SCALAR].index(buffer)}"]  # type: ignore[index]
-            return f"memory + {self.control + self.header_bytes + field[1]}LL + step * {self.record.itemsize}"
-        start = f"(char*){self._control_word(buffer, 0)}"
-        return f"{start} + step * {buffer.nbytes}LL" if buffer in self.plan.flowing else start
+    def __init__(self, plan: Plan, limits: Limits, tf32: bool = False, schedule: str | None = None) -> None:
+        self.plan, self.tf32 = plan, tf32 and limits.has_tf32
+        self.schedule, stages = choose_schedule(plan, limits, schedule)
+        self.launches = [Launch(f"stage{number}", tasks) for number, (tasks, _) in enumerate(stages)]
+        self.step = _calls(self.launches, [products for _, products in stages])
+        self.launches = [launch for launch in self.launches if launch.tasks]
+        self.gemms = [call.target for call in self.step if isinstance(call.target, Gemm)]
+        used = [access.buffer for gemm in self.gemms for access in gemm.accesses]
+        used += [buffer for launch in self.launches for buffer, _ in _global_uses(launch)]
+        self.memory = Memory(plan, used)
+        self.is_replayed = is_replayed(plan) and self.schedule != "resident"
+        self.steps_in_a_launch = 1
+        if self.schedule == "resident":
+            busy = min(max(task.members for task in self.launches[0].tasks), limits.processors)
+            self.steps_in_a_launch = math.ceil(_LAUNCH_WORK * busy / sum(map(work, plan.kernels)))
+        settings = {"schedule": self.schedule, "step_rows": plan.step_rows, "tf32": self.tf32}
+        functions = [launch_source(*launch, self.memory, **settings) for launch in self.launches]  # type: ignore[arg-type]
+        advance = block(f'extern "C" __global__ void {ADVANCE}({PARAMETERS})', "control[0] += ahead;")
+        header = resources.files(__package__).joinpath("tiles.cuh").read_text(encoding="utf-8")
+        self.source = "\n\n".join([header, *functions, advance]) + "\n"
 
 
 @functools.lru_cache(_CACHED_PROGRAMS)
-def make_program(graph: Graph) -> Program:
-    return Program(make_plan(graph))
+def make_program(graph: Graph, limits: Limits, tf32: bool = False, schedule: str | None = None) -> Program:
+    return Program(make_plan(graph), limits, tf32, schedule)
+
+
+def _global_uses(launch: Launch) -> list[tuple[Buffer, bool]]:
+    return [
+        (access.buffer, writes)
+        for task in launch.tasks
+        for nest in task.nests
+        for _, access, writes in nest.uses()
+        if access.buffer not in task.slots
+    ]
+
+
+def _footprint(target: Launch | Gemm) -> _Footprint:
+    if isinstance(target, Gemm):
+        left, right, out = (access.buffer for access in target.accesses)
+        return _Footprint({left, right}, {out})
+    uses = _global_uses(target)
+    return _Footprint({buffer for buffer, _ in uses}, {buffer for buffer, writes in uses if writes})
+
+
+def _calls(launches: Sequence[Launch], products: Sequence[Sequence[Kernel]]) -> list[Call]:
+    """A product that the next launch does not need, such as a gradient, runs beside the rest."""
+    calls: list[Call] = []
+    running: list[_Footprint] = []  # on the second branch
+
+    def add(target: Launch | Gemm) -> None:
+        calls.append(Call(target, joins=_footprint(target).conflicts(running)))
+        if calls[-1].joins:
+            running.clear()
+
+    for number, launch in enumerate(launches):
+        if launch.tasks:
+            add(launch)
+        gemms = [gemm for gemm in map(as_gemm, products[number]) if gemm]
+        neighbours: list[Launch | Gemm] = [*gemms, *launches[number + 1 : number + 2]]
+        aside = [
+            g for g in gemms if not _footprint(g).conflicts(_footprint(n) for n in neighbours if n is not g)
+        ]
+        calls += [Call(gemm, is_aside=True) for gemm in aside]
+        running += map(_footprint, aside)
+        for gemm in gemms:
+            if gemm not in aside:
+                add(gemm)
+    return calls

@@ -1,149 +1,225 @@
-"""CUDA C++ for a segment: consecutive kernels of a chain, which one launch runs together.
-
-A team of up to 32 threads takes each row through all of them. A team lies within one warp, so it needs no
-shared memory, and its sums have a fixed order. A lone elementwise kernel gets a thread for each element.
-"""
+"""CUDA C++ for one launch, in which each task has a range of the grid's blocks."""
 
 import math
-import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
+from ..graph import Dim, Role
+from ..kernels import Access, Buffer, Gather, Instruction, Loop, Product, Store
+from ..machine import aligned
+from ..plan import dense_strides
+from .expressions import TYPES, instruction_count, literal
+from .loops import Code, gather_code, loop_code
+from .memory import Memory
+from .nests import Nest, Shares, is_number, is_rows
+from .operands import THREADS, VECTOR_BYTES, WARP, Length, Operand, Part, block
+from .products import SUM, product_code
+from .tasks import Task
+from .tilings import MAX_SUM_REGISTERS, Tiling, choose_tiling, registers
 
-from ..graph import Dim, Free, capacity
-from ..kernels import Access, Buffer, Gather, Instruction, Kernel, Loop, Product
-from .expressions import TYPES, expression, literal
+# A launch takes `run_rows` rows, from the step that lies `ahead` of the count in the control block.
+PARAMETERS = "char* memory, long long* control, int ahead, int run_rows"
 
-WARP = 32
-_REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
-
-
-def block(head: str, *lines: str) -> str:
-    return "\n".join([f"{head} {{".lstrip(), *(textwrap.indent(line, "  ") for line in lines), "}"])
-
-
-def _team_for(count: int) -> int:
-    return min(WARP, 1 << (count - 1).bit_length())
-
-
-def serial_steps(product: Product) -> int:
-    """The multiply-adds that each thread of a team would do, one after another, for one row."""
-    columns = capacity(product.shape[-1])
-    across = _team_for(columns)
-    return math.ceil(columns / across) * math.ceil(capacity(product.depth) * across / WARP)
+_LASTING_REGISTERS = 160  # for the sums that go on from tile to tile
+_SMALL_LASTING_REGISTERS = 32  # where several blocks are to share a multiprocessor
+_MAX_LASTING_TILE = 64
 
 
-def _length(dim: Dim) -> str:
-    return "rows" if isinstance(dim, Free) else str(dim)
+def launch_source(
+    name: str, tasks: Sequence[Task], memory: Memory, *, schedule: str, step_rows: int, tf32: bool
+) -> str:
+    """A kernel with `PARAMETERS`. In the resident schedule it runs all the steps that it has rows for."""
+    writers = [_TaskWriter(task, memory, schedule, step_rows, tf32) for task in tasks]
+    return block(
+        f'extern "C" __global__ void __launch_bounds__({THREADS}, 1) {name}({PARAMETERS})',
+        f"extern __shared__ __align__({VECTOR_BYTES}) char shared[];",
+        f"int* const bad_index = {memory.pointer(memory.bad_index)};",
+        "const long long first_step = control[0] + ahead;",
+        "int block = blockIdx.x;",
+        *(writer.code() for writer in writers),
+    )
 
 
-class Segment:
-    """`code` runs in `threads` threads, each of which has its number in `index`.
+class _TaskWriter:
+    def __init__(self, task: Task, memory: Memory, schedule: str, step_rows: int, tf32: bool) -> None:
+        self.task, self.memory, self.step_rows, self.tf32 = task, memory, step_rows, tf32
+        self.is_resident = schedule == "resident"
+        self.constants: dict[str, str] = {}  # read once, by their C++
+        self.scalars: dict[str, str] = {}  # read at the start of each step, long before they are needed
+        self.before: list[str] = []
+        self.after: list[str] = []
+        self.lasting: dict[Nest, Tiling] = {}
+        self.sum_registers = MAX_SUM_REGISTERS
+        if task.takes_several_tiles:
+            self.keep_sums(_SMALL_LASTING_REGISTERS if schedule == "wide" else _LASTING_REGISTERS)
 
-    `address` and `table_rows` give C++ for a buffer's first byte and for the length of a table.
-    """
-
-    def __init__(
-        self, kernels: Sequence[Kernel], address: Callable[[Buffer], str], table_rows: Callable[[Buffer], str]
-    ) -> None:
-        self._address, self._table_rows = address, table_rows
-        first, *others = kernels
-        *outer, columns = first.shape
-        self._rows = [f"i{axis}" for axis in range(len(outer))]
-        reduces = isinstance(first, Loop) and any(store.reduction for store in first.stores)
-        if others or reduces or isinstance(first, Product):
-            self._team = width = _team_for(
-                max(capacity(k.shape[-1]) * capacity(getattr(k, "depth", 1)) for k in kernels)
-            )
-            start = [
-                f"const int lane = index % {width};",
-                f"const unsigned team = {hex(2**width - 1)}u << (threadIdx.x % {WARP} - lane);",
-            ]
-            body = ["\n__syncwarp(team);\n".join(block("", *self._by_team(kernel)) for kernel in kernels)]
-        else:
-            width = capacity(columns)
-            start, body = [f"const long long column = index % {width};"], self._element(first)
-        self.threads = width
-        for axis in reversed(range(len(outer))):
-            wrapped = f" % {capacity(outer[axis])}" if axis else ""
-            start.append(f"const long long i{axis} = index / {self.threads}{wrapped};")
-            self.threads *= capacity(outer[axis])
-        inside = " && ".join(f"i{axis} < {_length(dim)}" for axis, dim in enumerate(outer))
-        self.code = [*start, block(f"if ({inside})", *body)]
-
-    def _at(self, access: Access, *indices: str) -> str:
-        terms = [f"{i} * {stride}LL" for i, stride in zip(indices, access.strides, strict=True) if stride]
-        offset = " + ".join([str(access.offset), *terms])
-        return f"(({TYPES[access.buffer.dtype]}*)({self._address(access.buffer)}))[{offset}]"
-
-    def _here(self, access: Access) -> str:
-        return self._at(access, *self._rows, "column")
-
-    def _element(self, kernel: Kernel) -> list[str]:
-        if isinstance(kernel, Gather):
-            indices, table = kernel.reads
-            # Checking the indices on the host would make it wait, so a bad one is reported afterwards.
-            return [
-                f"const unsigned long long picked = {self._here(indices)};",
-                f"if (picked >= (unsigned long long){self._table_rows(table.buffer)}) *bad_index = 1;",
-                f"else {self._here(kernel.writes[0])} = {self._at(table, 'picked', 'column')};",
-            ]
-        assert isinstance(kernel, Loop)
-        lines = []
-        for position, instruction in enumerate(kernel.body):
-            if instruction.op == "load":
-                value = self._here(kernel.reads[instruction.detail])
-            else:
-                value = expression(instruction, [f"v{arg}" for arg in instruction.args])
-            lines.append(f"const {TYPES[instruction.dtype]} v{position} = {value};")
-        for number, (access, store) in enumerate(zip(kernel.writes, kernel.stores, strict=True)):
-            if store.reduction:
-                lines.append(
-                    _combine(store.reduction, access.buffer.dtype, f"total{number}", f"v{store.value}")
+    def keep_sums(self, budget: int) -> None:
+        """Choose the sums over rows that stay in registers. The others are added to in global memory."""
+        options = []
+        for nest in self.task.nests:
+            if nest.sums_rows:
+                tiling = choose_tiling(self.part(nest), self.tf32, _MAX_LASTING_TILE, finish=0)
+                options.append(
+                    (registers(tiling.rounds * tiling.sums, nest.writes[0].buffer.dtype), nest, tiling)
                 )
-            else:
-                lines.append(f"{self._here(access)} = v{store.value};")
-        return lines
+        used = 0
+        for needed, nest, tiling in sorted(options, key=lambda option: option[0]):
+            if used + needed <= budget:
+                self.lasting[nest], used = tiling, used + needed
+        if used > _LASTING_REGISTERS - 2 * MAX_SUM_REGISTERS:
+            self.sum_registers //= 2
 
-    def _by_team(self, kernel: Kernel) -> list[str]:
-        if isinstance(kernel, Product):
-            return [self._product(kernel)]
-        before, after = [], []
-        for number, (access, store) in enumerate(
-            zip(kernel.writes, getattr(kernel, "stores", ()), strict=False)
-        ):
-            if store.reduction:
-                dtype, total = access.buffer.dtype, f"total{number}"
-                identity = np.array(_REDUCTIONS[store.reduction][1], dtype).tobytes()
-                before.append(f"{TYPES[dtype]} {total} = {literal(identity, dtype)};")
-                after.append(self._across_team(store.reduction, dtype, total, 1))
-                after.append(f"if (lane == 0) {self._at(access, *self._rows, '0')} = {total};")
-        head = f"for (int column = lane; column < {kernel.shape[-1]}; column += {self._team})"
-        return [*before, block(head, *self._element(kernel)), *after]
-
-    def _product(self, product: Product) -> str:
-        """Threads that no column needs take a share of the depth."""
-        (left, right), out, columns = product.reads, product.writes[0], capacity(product.shape[-1])
-        across, dtype = min(self._team, _team_for(columns)), out.buffer.dtype
-        term = f"{self._at(left, *self._rows, 'k')} * {self._at(right, *self._rows[:-1], 'k', 'column')}"
-        terms = f"for (int k = lane / {across}; k < {_length(product.depth)}; k += {self._team // across})"
+    def code(self) -> str:
+        task, tile = self.task, self.task.tile
+        copies_in, copies_out = self.phase(task.before), self.phase(task.after, is_last=True)
+        repeats = self.is_resident or task.takes_several_tiles
+        phases = [
+            self.phase(phase, not (repeats or task.after) and phase is task.phases[-1])
+            for phase in task.phases
+        ]
+        extent = "run_rows" if is_rows(task.extent) else str(task.extent)
+        scalars = [f"const auto {name} = {value};" for value, name in self.scalars.items()]
+        if self.is_resident:
+            head = f"for (int done = 0; done < run_rows; done += {self.step_rows}, step++)"
+            work = block(head, f"const int rows = min({self.step_rows}, run_rows - done);", *scalars, *phases)
+        else:
+            head = f"for (int first = share * {tile}; first < {extent}; first += blocks * {tile})"
+            start = [] if task.takes_several_tiles else [f"const int first = share * {tile};"]
+            count = (
+                f"const int count = min({tile}, {extent} - first), is_first_tile = first == share * {tile};"
+            )
+            tiles = block(head if task.takes_several_tiles else "", *start, count, *phases)
+            work = "\n".join(["const int rows = run_rows;", *scalars, tiles])
         return block(
-            f"for (int first = 0; first < {columns}; first += {across})",
-            f"const int column = first + lane % {across};",
-            f"{TYPES[dtype]} total = 0;",
-            block(f"if (column < {columns})", "#pragma unroll 8", f"{terms} total += {term};"),
-            self._across_team("sum", dtype, "total", across),
-            f"if (column < {columns} && lane < {across}) {self._here(out)} = total;",
+            "",
+            f"const int blocks = min({task.max_blocks}, ({extent} + {tile - 1}) / {tile});",
+            block(
+                f"if (block < {task.members} * blocks)",
+                "const int member = block / blocks, share = block % blocks;",
+                "long long step = first_step;",
+                *(f"const auto {name} = {value};" for value, name in self.constants.items()),
+                copies_in,
+                *self.before,
+                work,
+                *self.after,
+                copies_out,
+                "return;",
+            ),
+            f"block -= {task.members} * blocks;",
         )
 
-    def _across_team(self, reduction: str, dtype: str, total: str, spacing: int) -> str:
-        """Combine `total` over the threads that lie a multiple of `spacing` apart."""
-        return block(
-            f"for (int gap = {spacing}; gap < {self._team}; gap *= 2)",
-            f"const {TYPES[dtype]} other = __shfl_xor_sync(team, {total}, gap);",
-            _combine(reduction, dtype, total, "other"),
-        )
+    def phase(self, nests: Sequence[Nest], is_last: bool = False) -> str:
+        """Each nest starts at the warp after the last one's, so that small nests run side by side."""
+        lines, first = [], 0
+        for nest in nests:
+            code = self.nest_code(nest)
+            number = f"const unsigned thread = thread_from<{first}, {THREADS}>();"
+            updates_all = nest.member_axis is None and any(
+                writes and access.buffer.role is Role.CARRIED for _, access, writes in nest.uses()
+            )
+            lines.append(
+                block("if (member == 0)" * (updates_all and self.task.members > 1), number, code.body)
+            )
+            if code.before:
+                self.before.append(code.before)
+                self.after.append(block("", number, code.after))
+            first = (first + aligned(code.threads, WARP)) % THREADS
+        if any("start_copy" in line for line in lines):
+            lines.append("finish_copies();")
+        return "\n".join(lines + ["__syncthreads();"] * (bool(nests) and not is_last))
+
+    def nest_code(self, nest: Nest) -> Code:
+        part = self.part(nest)
+        if isinstance(nest.kernel, Gather):
+            return gather_code(part, self.read_once(self.memory.length(nest.reads[1].buffer), self.constants))
+        if not isinstance(nest.kernel, Product):
+            return loop_code(part)
+        if nest.epilogue:
+            epilogue = self.part(nest.epilogue, nest.writes[0].buffer)
+        else:
+            adds = nest.sums_rows and self.task.takes_several_tiles and nest not in self.lasting
+            epilogue = _stored(part, adds)
+        if nest in self.lasting:
+            return product_code(part, self.lasting[nest], epilogue, f"sums{len(self.before)}")
+        assert isinstance(epilogue.kernel, Loop)
+        tiling = choose_tiling(part, self.tf32, self.sum_registers, instruction_count(epilogue.kernel))
+        return product_code(part, tiling, epilogue)
+
+    def part(self, nest: Nest, in_registers: Buffer | None = None) -> Part:
+        lengths = tuple(self.length(nest, axis, dim) for axis, dim in enumerate(nest.dims))
+        in_registers = nest.writes[0].buffer if nest.epilogue else in_registers
+
+        def operand(access: Access) -> Operand:
+            if access.buffer is in_registers:
+                return _value(SUM, access.buffer.dtype, len(lengths))
+            return self.operand(nest, access, lengths)
+
+        return Part(nest.kernel, lengths, tuple(map(operand, nest.reads)), tuple(map(operand, nest.writes)))
+
+    def length(self, nest: Nest, axis: int, dim: Dim) -> Length:
+        most = self.task.part(nest)[axis]
+        if most == 1 or (isinstance(dim, int) and dim % most == 0):
+            return Length.fixed(most)
+        if axis == nest.tile_axis:
+            return Length(most, "count", math.gcd(dim, most) if isinstance(dim, int) else 1)
+        if isinstance(dim, Shares):
+            return Length(most, f"min({most}, (rows + {dim.tile - 1}) / {dim.tile})", 1)
+        return Length(most, "rows", 1)
+
+    def operand(self, nest: Nest, access: Access, lengths: Sequence[Length]) -> Operand:
+        """Where this block's member, tile and step lie in a buffer."""
+        buffer, offset, strides = access
+        if is_number(buffer):
+            return _value(literal(buffer.data or b"", buffer.dtype), buffer.dtype, len(lengths))
+        slot = self.task.slots.get(buffer)
+        if slot and slot.strides and (axes := nest.axis_map(access)):
+            offset = sum(index * stride for index, stride in zip(axes.start, slot.strides, strict=True))
+            moves = {axis: slot.strides[target] * step for axis, (target, step) in axes.steps.items()}
+            strides = tuple(moves.get(axis, 0) for axis in range(len(strides)))
+        shifts = {"": (offset, 1)}  # for each variable, its stride and a divisor of its values
+        if nest.member_axis is not None and not (slot and slot.member_axis is not None):
+            shifts["member * "] = (strides[nest.member_axis], 1)
+        if nest.tile_axis is not None and not (slot and slot.tile_axis is not None):
+            shifts["first * "] = (strides[nest.tile_axis], self.task.tile)
+        if access in nest.writes and buffer.shape and isinstance(buffer.shape[0], Shares):
+            shifts["share * "] = (dense_strides(buffer.shape)[0], 1)
+        shifts["step * "] = (self.memory.step_stride(buffer), 1)
+        is_long = not slot and self.memory.is_long(buffer)
+        terms = [f"{name}{stride}{'LL' * is_long}" for name, (stride, _) in shifts.items() if stride]
+        code = " + ".join([self.pointer(buffer), *terms])
+        strides = tuple(stride * (length.most > 1) for stride, length in zip(strides, lengths, strict=True))
+        if buffer.role is Role.SCALAR and not any(strides) and not shifts.get("first * ", (0,))[0]:
+            return _value(self.read_once(f"*({code})", self.scalars), buffer.dtype, len(lengths))
+        start = (VECTOR_BYTES if slot else self.memory.alignment(buffer)) // buffer.itemsize
+        alignment = math.gcd(start, *(stride * divisor for stride, divisor in shifts.values()))
+        return Operand(code, buffer.dtype, strides, alignment, bool(slot), suffix="LL" * is_long)
+
+    def pointer(self, buffer: Buffer) -> str:
+        if buffer in self.task.offsets:
+            return self.read_once(
+                f"({TYPES[buffer.dtype]}*)(shared + {self.task.offsets[buffer]})", self.constants
+            )
+        return self.read_once(self.memory.pointer(buffer), self.constants)
+
+    def read_once(self, value: str, among: dict[str, str]) -> str:
+        return among.setdefault(value, f"c{len(self.constants) + len(self.scalars)}")
 
 
-def _combine(reduction: str, dtype: str, total: str, term: str) -> str:
-    return f"{total} = {expression(Instruction(_REDUCTIONS[reduction][0], (), dtype), [total, term])};"
+def _value(code: str, dtype: str, rank: int) -> Operand:
+    return Operand(code, dtype, (0,) * rank, is_value=True)
+
+
+def _stored(product: Part, adds: bool) -> Part:
+    """An epilogue that stores the results. If it `adds`, they join those of the block's earlier tiles."""
+    lengths, dtype = product.lengths[:-1], product.writes[0].dtype
+    out = product.writes[0]._replace(strides=product.writes[0].strides[:-1])
+    reads, body = [_value(SUM, dtype, len(lengths))], [Instruction("load", (), dtype, 0)]
+    if adds:
+        reads += [out, _value("is_first_tile", "bool", len(lengths))]
+        body += [
+            Instruction("load", (), dtype, 1),
+            Instruction("load", (), "bool", 2),
+            Instruction("add", (1, 0), dtype),
+            Instruction("where", (2, 0, 3), dtype),
+        ]
+    loop = Loop(product.kernel.shape, (), (), tuple(body), (Store(len(body) - 1, None),))
+    return Part(loop, lengths, tuple(reads), (out,))

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
-from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
 
 from ...formulas.losses import cross_entropy
 from ..inputs import Random, check_targets, check_weights
 from ..labels import class_numbers, find_classes, with_class_weights
+from ..scoring import Classifier
 from .base import BaseTabular
 from .columns import Table
 from .encoding import MOST_EFFECTS
@@ -23,7 +23,7 @@ _MOST_CLASSES = 1000
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class TabularClassifier(ClassifierMixin, BaseTabular):  # type: ignore[misc]
+class TabularClassifier(Classifier, BaseTabular):
     """An ensemble of networks for a table as it comes, with nothing to tune.
 
     time_limit: in seconds. By default the size of the table decides, and a fit repeats exactly.

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.base import RegressorMixin
 from sklearn.utils import column_or_1d
 
 from ... import arguments
 from ...formulas.losses import BuiltInLoss, loss_with_output, row_losses
 from ...formulas.outputs import find_output
 from ..inputs import Random, check_targets
+from ..scoring import Regressor
 from .base import BaseTabular
 from .columns import Table
 from .features import Floats
@@ -19,7 +19,7 @@ from .stages import Task, Trainer
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class TabularRegressor(RegressorMixin, BaseTabular):  # type: ignore[misc]
+class TabularRegressor(Regressor, BaseTabular):
     """An ensemble of networks for a table as it comes, with nothing to tune.
 
     time_limit: in seconds. By default the size of the table decides, and a fit repeats exactly.

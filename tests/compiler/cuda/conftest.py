@@ -1,12 +1,16 @@
 import pytest
 
-from anymlp.training import engines
-from tests.compiler.cuda.host import HostDevice
+from anymlp.compiler.cuda.device import open_device
+from anymlp.compiler.cuda.schedules import SCHEDULES
 
 
 @pytest.fixture
-def host_device(monkeypatch):
-    """While it lasts, the compiled engine of a NumPy network is the CUDA target, run on the host."""
-    device = HostDevice()
-    monkeypatch.setattr(engines, "make_machine", device.make_machine)
-    return device
+def device(cupy):
+    return open_device(cupy.cuda.Device().id)
+
+
+@pytest.fixture(params=SCHEDULES)
+def schedule(request, device, monkeypatch):
+    """While it lasts, every program takes this schedule or is refused."""
+    monkeypatch.setattr(device, "schedule", request.param)
+    return request.param

@@ -8,20 +8,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
 from anymlp.compiler.cuda.device import Device
-from tests.conftest import make_setup
 from tests.support import parameters
 
 X = np.random.default_rng(0).standard_normal((1000, 150), np.float32)
 Y = X[:, :3] * X[:, 3:6]
 OPTIONS = {"batch_size": 49, "dropout": 0.1, "engine": "compiled"}
-
-
-@pytest.fixture
-def cupy(request):
-    make_setup(request.config, "cupy", "compiled")
-    import cupy
-
-    return cupy
 
 
 def new(seed=0, **options):

@@ -1,0 +1,191 @@
+"""The three ways to put a step on the device, and the choice between them by shape and by its limits.
+
+resident: a block for each member runs step after step, with the batch and the carried arrays on the chip.
+tiled: each block takes tiles of rows through the step, and keeps its share of every sum over the rows.
+wide: cuBLAS does the large products, and blocks take tiles of rows through what lies between them.
+
+The thresholds are estimates. `benchmarks/schedules.py` times each schedule that a shape allows.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from ..graph import NotCompilable, capacity
+from ..kernels import Kernel, Plan, Product, work
+from .cublas import as_gemm, with_own_operands
+from .grouping import Stage, make_stages
+from .nests import (
+    Nest,
+    Shares,
+    as_nest,
+    in_shares,
+    is_number,
+    is_rows,
+    stacked_inputs,
+    with_member_axes,
+    with_tile_axis,
+)
+from .tasks import Keep, Task, make_task
+
+_MAX_RESIDENT_WORK = 6_000_000  # in a step, beyond which two launches on many multiprocessors are quicker
+_TILES = (512, 256, 128, 96, 64, 48, 32, 16)
+_MIN_FULL_TILE = 32  # in a smaller one, a product reloads its matrix for too few rows
+_MAX_BLOCKS_ON_A_PROCESSOR = 4
+_WIDE_TILE_ELEMENTS, _MIN_WIDE_TILE, _MAX_WIDE_TILE = 2**14, 4, 128
+_SMALL_SHARED_BYTES = 48 * 1024  # leaves room for several blocks on a multiprocessor
+_BLOCK_WORK = 2**14  # for a block of a task that has no rows of the batch
+_SECTOR_ELEMENTS = 16  # such a task's tiles of columns are multiples of it
+
+
+class Limits(NamedTuple):
+    """What a device has."""
+
+    processors: int
+    shared_bytes: int  # that one block can ask for
+    has_tf32: bool
+
+
+class Schedule(NamedTuple):
+    name: str
+    stages: list[tuple[list[Task], list[Kernel]]]  # one launch, and then the products for cuBLAS
+
+
+def choose_schedule(plan: Plan, limits: Limits, name: str | None = None) -> Schedule:
+    """The first schedule that fits and should pay. One that is named is taken wherever it fits."""
+    for candidate in [name] if name else SCHEDULES:
+        if stages := SCHEDULES[candidate](plan, limits, bool(name)):
+            return Schedule(candidate, stages)
+    raise NotCompilable(f"the step does not fit the {name} schedule")
+
+
+def is_replayed(plan: Plan) -> bool:
+    """Whether launches are captured in graphs. Plans with results get another number of rows each time."""
+    return not plan.results
+
+
+_Stages = list[tuple[list[Task], list[Kernel]]]
+
+
+def _resident(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
+    nests, members = with_member_axes([*map(as_nest, plan.kernels)], plan), _members(plan)
+    has_rows = any(nest.row_axis is not None for nest in nests)
+    # The more members there are, the fewer multiprocessors any other schedule could give to each.
+    pays = has_rows and sum(map(work, plan.kernels)) / members <= _MAX_RESIDENT_WORK * max(1, members // 4)
+    if not (pays or is_forced) or len(stages := make_stages(nests)) > 1:
+        return None
+    return _tasks(plan, stages, lambda group: (1, 1, Keep.ALL, limits.shared_bytes))
+
+
+def _tiled(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
+    even_share = plan.step_rows * _members(plan) / limits.processors
+    tiles = [tile for tile in _TILES if tile < 2 * even_share or tile == _TILES[-1]]
+    full = [tile for tile in tiles if tile >= _MIN_FULL_TILE]
+    attempts = [(tile, Keep.ALL) for tile in full] + [(tile, Keep.ROWS) for tile in full]
+    attempts += [(_TILES[-1], Keep.ALL)] + [(_TILES[-1], Keep.ROWS)] * is_forced
+    factors = (access.buffer for k in plan.kernels if isinstance(k, Product) for access in k.reads)
+    matrices = [buffer for buffer in factors if not any(map(is_rows, buffer.shape))]
+    if any(buffer.nbytes > limits.shared_bytes * _members(plan) for buffer in matrices):
+        return None
+    for tile, keep in attempts:
+        if stages := _over_tiles(plan, (), tile, limits.processors, keep, limits.shared_bytes):
+            used = max(task.shared_bytes for tasks, _ in stages for task in tasks)
+            together = min(_MAX_BLOCKS_ON_A_PROCESSOR, limits.shared_bytes // (used + 1024))
+            if together < 2:
+                return stages
+            return _over_tiles(plan, (), tile, together * limits.processors, keep, limits.shared_bytes)
+    return None
+
+
+def _wide(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
+    if is_replayed(plan):
+        plan = with_own_operands(plan, _suits_library)
+    nests = [nest for nest in map(as_nest, plan.kernels) if nest.row_axis is not None]
+    widest = max((capacity(nest.kernel.shape[-1]) for nest in nests), default=1)
+    even_share = max(_MIN_WIDE_TILE, plan.step_rows * _members(plan) // (2 * limits.processors))
+    tile = 1 << max(1, min(_WIDE_TILE_ELEMENTS // widest, even_share, _MAX_WIDE_TILE)).bit_length() - 1
+    by_library, blocks = (
+        {*filter(_suits_library, plan.kernels)},
+        _MAX_BLOCKS_ON_A_PROCESSOR * limits.processors,
+    )
+    return _over_tiles(plan, by_library, tile, blocks, Keep.WHAT_FITS, _SMALL_SHARED_BYTES)
+
+
+SCHEDULES = {"resident": _resident, "tiled": _tiled, "wide": _wide}
+
+
+def _members(plan: Plan) -> int:
+    return next((capacity(buffer.shape[0]) for buffer in stacked_inputs(plan)), 1)
+
+
+def _suits_library(kernel: Kernel) -> bool:
+    """A call of cuBLAS cuts a launch in two, so small products stay. So do sums, which tf32 would round."""
+    if not isinstance(kernel, Product) or any(is_number(access.buffer) for access in kernel.reads):
+        return False
+    rows, columns, depth = map(capacity, (*kernel.shape[-2:], kernel.depth))
+    if is_rows(kernel.depth):  # cuBLAS can do it beside the rest of the step
+        is_small = rows * columns <= 2**10
+    else:
+        is_small = depth * columns <= (2**14 if min(depth, columns) <= 16 else 2**11)
+    return not is_small and as_gemm(kernel) is not None
+
+
+def _over_tiles(
+    plan: Plan, by_library: Collection[Kernel], tile: int, blocks: int, keep: Keep, shared_bytes: int
+) -> _Stages | None:
+    """Up to `blocks` blocks take the rows, in tiles of this length."""
+    tile = min(tile, plan.step_rows)
+    tiles = math.ceil(plan.step_rows / tile)
+    tiles_for_each = math.ceil(tiles / max(1, blocks // _members(plan)))
+    shares = Shares(math.ceil(tiles / tiles_for_each), tile)
+    kernels: list[Kernel] = []
+    for kernel in plan.kernels:
+        if isinstance(kernel, Product) and kernel not in by_library and as_nest(kernel).sums_rows:
+            kernels += in_shares(kernel, shares)
+        else:
+            kernels.append(kernel)
+    nests = [*map(with_tile_axis, with_member_axes([*map(as_nest, kernels)], plan))]
+
+    def settings(group: Sequence[Nest]) -> tuple[int, int, Keep, int]:
+        if group[0].row_axis is not None:
+            return tile, capacity(shares), keep, shared_bytes
+        return (*_tiles_without_rows(group), Keep.WHAT_FITS, _SMALL_SHARED_BYTES)
+
+    return _tasks(plan, make_stages(nests, by_library), settings)
+
+
+def _tiles_without_rows(group: Sequence[Nest]) -> tuple[int, int]:
+    """The length and the number of the tiles, each of which has a block of its own."""
+    first = group[0]
+    if first.tile_axis is None:
+        return 1, 1
+    extent = capacity(first.dims[first.tile_axis])
+    members = [1 if nest.member_axis is None else capacity(nest.dims[nest.member_axis]) for nest in group]
+    # An element of a loop weighs as much as eight terms of a sum, so each thread gets about one vector.
+    costs = [math.prod(map(capacity, n.dims)) * (2 if isinstance(n.kernel, Product) else 16) for n in group]
+    tile = math.ceil(
+        _BLOCK_WORK * extent / max(cost / count for cost, count in zip(costs, members, strict=True))
+    )
+    if first.tile_axis == len(first.kernel.shape) - 1:
+        tile = math.ceil(tile / _SECTOR_ELEMENTS) * _SECTOR_ELEMENTS
+    return tile, math.ceil(extent / tile)
+
+
+def _tasks(
+    plan: Plan, stages: Sequence[Stage], settings: Callable[[Sequence[Nest]], tuple[int, int, Keep, int]]
+) -> _Stages | None:
+    """A task for each group, or None if one of them does not fit."""
+    parts = [group for stage in stages for group in stage.groups]
+    parts += [[as_nest(kernel)] for stage in stages for kernel in stage.library_calls]
+    users = Counter(buffer for part in parts for buffer in {a.buffer for nest in part for a in nest.accesses})
+    private = {b for b, count in users.items() if count == 1 and not b.role and not b.data} - {*plan.results}
+    found: _Stages = []
+    for groups, library_calls in stages:
+        tasks = []
+        for group in sorted(groups, key=len, reverse=True):  # the longest starts first
+            if not (task := make_task(group, private, *settings(group))):
+                return None
+            tasks.append(task)
+        found.append((tasks, library_calls))
+    return found

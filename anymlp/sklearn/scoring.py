@@ -1,0 +1,25 @@
+"""scikit-learn's two mixins, with a `score` that takes the device arrays that `fit` takes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
+
+from .inputs import on_host
+
+
+def _score(metric: Callable[..., Any], y: Any, predicted: Any, sample_weight: Any) -> float:
+    return float(metric(on_host(y), on_host(predicted), sample_weight=on_host(sample_weight)))
+
+
+class Classifier(ClassifierMixin):  # type: ignore[misc]
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy."""
+        return _score(accuracy_score, y, self.predict(X), sample_weight)
+
+
+class Regressor(RegressorMixin):  # type: ignore[misc]
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R²."""
+        return _score(r2_score, y, self.predict(X), sample_weight)
