@@ -6,6 +6,7 @@ A contender imports its library only when it is made, so that each can have a pr
 import functools
 import itertools
 import os
+import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -24,6 +25,14 @@ class Contender(ABC):
     @abstractmethod
     def train(self, epochs: int) -> None:
         """Return only when the work is done."""
+
+    def run_ends(self, runs: int, epochs: int) -> list[float]:
+        """The clock at the end of each run. Only the first run may set anything up."""
+        ends = []
+        for _ in range(runs):
+            self.train(epochs)
+            ends.append(time.perf_counter())
+        return ends
 
     def layers(self) -> Layers | None:
         return None
@@ -54,7 +63,13 @@ class AnyMLP(Contender):
         )
 
     def train(self, epochs: int) -> None:
-        self.fit(epochs=epochs)  # it ends by reading the loss
+        self.fit(epochs=epochs)
+
+    def run_ends(self, runs: int, epochs: int) -> list[float]:
+        """One fit, since each would check the data again. An epoch ends by reading its loss."""
+        ends = []
+        self.fit(epochs=runs * epochs, callback=lambda _: ends.append(time.perf_counter()))
+        return ends[epochs - 1 :: epochs]
 
     def layers(self) -> Layers:
         net = self.net.to("numpy")
@@ -143,7 +158,12 @@ class PyTorch(OnTorch):
         self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-3, fused=True, capturable=graphed)
         if graphed:
             self.rows = torch.arange(workload.batch_size, device=self.device)
+            start = [parameter.detach().clone() for parameter in self.model.parameters()]
             self.replay = self.captured(lambda: self.step(self.rows))
+            for parameter, value in zip(self.model.parameters(), start, strict=True):  # undo the warm-up
+                parameter.data.copy_(value)
+                for moment in self.optimizer.state[parameter].values():
+                    moment.zero_()
 
     def step(self, rows: Any) -> None:
         functional = self.torch.nn.functional

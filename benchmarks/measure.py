@@ -18,9 +18,7 @@ def measure(name: str, workload: Workload, setting: Setting) -> dict[str, float 
     gc.collect()
     times = [time.perf_counter()]
     contender = CONTENDERS[name](workload, setting)
-    for _ in range(1 + RUNS):  # the first run compiles and warms up
-        contender.train(workload.epochs)
-        times.append(time.perf_counter())
+    times += contender.run_ends(1 + RUNS, workload.epochs)  # the first run compiles and warms up
     first, *later = (end - start for start, end in itertools.pairwise(times))
     step = statistics.median(later) / (workload.epochs * workload.steps)
     layers = contender.layers()

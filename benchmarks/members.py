@@ -26,6 +26,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", action="store_true")
     gpu = parser.parse_args().gpu
-    cases = [("tiny", 64)] if gpu else [("tiny", 16), ("default", 16)]
+    cases = [("tiny", 128)] if gpu else [("tiny", 16), ("default", 16)]
     header = ["Workload", "Hardware", "Members", "One", "All", "JAX vmap", "All / one", "JAX / all"]
     print_table("Microseconds per step", header, (row(*case, gpu) for case in cases))

@@ -1,16 +1,22 @@
 """What the benchmarks share: child processes, the hardware's name, and Markdown tables."""
 
+import itertools
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
+def child_lines(script: str, *arguments: str, **variables: str) -> Iterator[str]:
+    """Each line as soon as a script prints it, in a process of its own. If it fails, its error shows."""
+    command = [sys.executable, Path(__file__).parent / script, *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | variables) as process:
+        yield from process.stdout
+
+
 def child(script: str, *arguments: str, **variables: str) -> str:
-    """What a script of this folder prints in a process of its own. If it fails, its error shows."""
-    command = [sys.executable, Path(__file__).with_name(script), *arguments]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, env=os.environ | variables).stdout
+    return "".join(child_lines(script, *arguments, **variables))
 
 
 def hardware(gpu: bool = False) -> str:
@@ -30,5 +36,5 @@ def show(value: object) -> str:
 
 def print_table(title: str, header: list[str], rows: Iterable[Iterable[object]]) -> None:
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):  # each as soon as it is measured
         print("|", " | ".join(map(show, row)), "|", flush=True)

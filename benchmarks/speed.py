@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from contenders import CONTENDERS, PEERS, Setting
-from report import child, hardware, print_table
+from report import child_lines, hardware, print_table
 from workloads import GPU_WORKLOADS, WORKLOADS, parse
 
 Figures = dict[tuple[str, str], list[dict[str, float]]]  # by workload and contender, one for each round
@@ -19,14 +19,14 @@ def median(figures: Figures, workload: str, contender: str, key: str = "step_us"
     return statistics.median(values) if values else None
 
 
-def collect(contenders: list[str], workloads: list[str], setting: Setting, rounds: int) -> Figures:
-    figures: Figures = defaultdict(list)
+def collect(
+    figures: Figures, contenders: list[str], workloads: list[str], setting: Setting, rounds: int
+) -> None:
     for contender in contenders * rounds:  # in turn, so that a noisy minute does not fall on one of them
-        for line in child("measure.py", contender, json.dumps(setting._asdict()), *workloads).splitlines():
-            print(line, file=sys.stderr, flush=True)
+        for line in child_lines("measure.py", contender, json.dumps(setting._asdict()), *workloads):
+            print(line, end="", file=sys.stderr, flush=True)
             measured = json.loads(line)
             figures[measured["workload"], contender].append(measured)
-    return figures
 
 
 def print_tables(figures: Figures, contenders: list[str], workloads: list[str], setting: Setting) -> None:
@@ -38,11 +38,16 @@ def print_tables(figures: Figures, contenders: list[str], workloads: list[str], 
     def ratios(workload: str) -> list[float]:
         ours = median(figures, workload, "anymlp")
         peers = [time for name in PEERS if (time := median(figures, workload, name))]
-        return [min(peers) / ours, parse(workload).step_operations / ours / 1e3] if ours and peers else []
+        if not (ours and peers):
+            return []
+        floor = median(figures, workload, "bare products")
+        return [min(peers) / ours, floor and ours / floor, parse(workload).step_operations / ours / 1e3]
 
     header = ["Workload", "Hardware", *contenders]
     rows = [row(workload, "step_us") + ratios(workload) for workload in workloads]
-    print_table("Microseconds per step", [*header, "Best peer / anymlp", "GFLOP/s"], rows)
+    print_table(
+        "Microseconds per step", [*header, "Best peer / anymlp", "anymlp / bare products", "GFLOP/s"], rows
+    )
     titles = {
         "loss": "Loss after the same steps",
         "first_step_s": "Seconds to the first step (the first row has imports)",
@@ -82,8 +87,14 @@ def main() -> None:
     workloads = arguments.workloads or list(GPU_WORKLOADS if setting.gpu else WORKLOADS)
     absent = "scikit-learn" if setting.gpu else "PyTorch, CUDA graph"
     contenders = [name for name in CONTENDERS if name != absent]
-    figures = collect(contenders, workloads, setting, arguments.rounds)
-    print_tables(figures, contenders, workloads, setting)
+    if setting.gpu:  # the slowest goes last, where a time limit costs the least, and it has no TF32
+        contenders.remove("anymlp, array engine")
+        contenders += ["anymlp, array engine"] * (not setting.tf32)
+    figures: Figures = defaultdict(list)
+    try:
+        collect(figures, contenders, workloads, setting, arguments.rounds)
+    finally:  # an interrupted run still shows what it has
+        print_tables(figures, contenders, workloads, setting)
     if missing := [
         f"{name} on {each}" for each in workloads for name in contenders if not figures[each, name]
     ]:

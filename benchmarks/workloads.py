@@ -17,6 +17,7 @@ class Workload(NamedTuple):
     steps: int  # in an epoch
     epochs: int  # in one timed run
     members: int = 0  # networks trained at once, on the same batches
+    regresses: bool = False  # though it has several outputs
 
     @property
     def step_operations(self) -> int:
@@ -26,11 +27,11 @@ class Workload(NamedTuple):
 
     @property
     def classifies(self) -> bool:
-        return self.sizes[-1] > 1
+        return self.sizes[-1] > 1 and not self.regresses
 
     @functools.cache  # noqa: B019 (a process measures a few workloads and ends)
     def data(self) -> tuple[NDArray[np.float32], NDArray[Any]]:
-        """Normal inputs, with noisy labels from a random linear rule or, for one output, a wave."""
+        """Normal inputs, with noisy labels from a random linear rule or, for a regression, waves."""
         random = np.random.default_rng(0)
         rows, inputs, outputs = self.steps * self.batch_size, self.sizes[0], self.sizes[-1]
         X = random.standard_normal((rows, inputs), dtype=np.float32)
@@ -69,6 +70,7 @@ WORKLOADS = {
 }
 GPU_WORKLOADS = WORKLOADS | {
     "narrow": Workload((2, 64, 64, 64, 1), "tanh", 65536, 16, 10),
+    "tiny-cuda-nn": Workload((64,) * 13, "relu", 131072, 4, 5, regresses=True),  # arXiv 2403.17607, Table I
     "large": Workload((1024, 4096, 4096, 1024), "relu", 8192, 6, 4),
 }
 

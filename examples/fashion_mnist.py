@@ -28,17 +28,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=DEBIAN_FOLDER)
     parser.add_argument("--backend", default="numpy")
+    parser.add_argument("--rows", type=int, help="use only so many images of each set")
+    parser.add_argument("--epochs", type=int, default=30)
     arguments = parser.parse_args()
     try:
         (X, y), (X_test, y_test) = read(arguments.folder, "train"), read(arguments.folder, "t10k")
     except FileNotFoundError as error:
         parser.error(f"{error.filename} is missing: install dataset-fashion-mnist, or name the data's folder")
+    X, y, X_test, y_test = (array[: arguments.rows] for array in (X, y, X_test, y_test))
 
     net = anymlp.MLP([784, 256, 128, 100, 10], output="softmax", backend=arguments.backend, seed=0)
     solver = anymlp.Adam(anymlp.CosineDecay(2e-3, warmup=0.05), weight_decay=0.05)
-    history = net.fit(X, y, solver=solver, epochs=30, dropout=0.15)
+    history = net.fit(X, y, solver=solver, epochs=arguments.epochs, dropout=0.15)
     accuracy = (net.predict(X_test).argmax(axis=1) == y_test).mean()
     print(f"test accuracy {accuracy:.4f} in {history.seconds:.1f} s on the {history.engine} engine")
+    print(f"training loss {history.loss[-1]:.5f}")
 
 
 if __name__ == "__main__":

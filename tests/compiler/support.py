@@ -3,9 +3,14 @@
 import numpy as np
 
 from anymlp.compiler.cpu.machine import CpuMachine
+from anymlp.compiler.cuda.schedules import Limits
 from anymlp.compiler.graph import ELEMENTWISE, Role
 from anymlp.compiler.namespace import _DERIVED, Namespace
 from anymlp.compiler.record import Recorder
+
+H100 = Limits(processors=132, shared_bytes=227 * 1024, has_tf32=True)
+A100 = Limits(processors=108, shared_bytes=163 * 1024, has_tf32=True)
+T4 = Limits(processors=40, shared_bytes=64 * 1024, has_tf32=False)
 
 
 def record(function, *arrays):

@@ -7,7 +7,7 @@ from anymlp.backends import to_host
 from anymlp.data.randomness import Shuffler
 
 
-@pytest.mark.parametrize("count", [5000, 50_000])
+@pytest.mark.parametrize("count", [3000, 8191, 8193, 50_000])
 def test_each_epoch_has_new_batches_and_they_are_the_same_everywhere(backend, count):
     shuffler = Shuffler(3)
     first, second = (to_host(shuffler.order(count, epoch, backend.place)) for epoch in (0, 1))
@@ -16,3 +16,11 @@ def test_each_epoch_has_new_batches_and_they_are_the_same_everywhere(backend, co
     batch_now = np.argsort(second) // 100
     still_together = batch_now[first[::2]] == batch_now[first[1::2]]
     assert still_together.mean() < 2 * 100 / count
+
+
+@pytest.mark.parametrize("count", [4097, 8191, 100_003])
+def test_the_batches_of_sorted_rows_vary_as_random_samples_do(count):
+    orders = np.array([Shuffler(seed).order(count, 0, backends.host()) for seed in range(20)]) / count
+    for size in (16, 512):
+        means = orders[:, : count // size * size].reshape(-1, size).mean(axis=1)
+        assert means.std() == pytest.approx(np.sqrt((1 - size / count) / (12 * size)), rel=0.15)

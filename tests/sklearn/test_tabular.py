@@ -41,6 +41,14 @@ def classifier():
     return TabularClassifier(members=4, class_weight={"no": 1}, random_state=0).fit(X, y)
 
 
+def test_score_takes_the_targets_that_fit_takes(backend, regressor, classifier, monkeypatch):
+    X, mean, _ = table(50, 1)
+    monkeypatch.setattr(classifier, "classes_", np.array([0, 1]))
+    for model, y in ((regressor, 1e6 + mean), (classifier, (mean > 1) * 1.0)):
+        expected = model.score(X, y, sample_weight=abs(mean))
+        assert model.score(X, backend.array(y), sample_weight=backend.array(abs(mean))) == expected > 0.5
+
+
 def test_the_mean_and_the_noise_are_found(regressor):
     X, mean, noise = table(3000, 1)
     predicted, deviation = regressor.predict(X, return_std=True)

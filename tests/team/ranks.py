@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import array_api_strict
 import numpy as np
@@ -133,6 +134,43 @@ def failures():
             )
         assert np.isfinite(parameters(net)).all()
     assert COMM.allreduce(1) == COMM.size
+
+
+class StandInForNccl:
+    """It adds up through a communicator of its own, so it waits for ever for a rank that calls MPI."""
+
+    made = 0
+
+    def __init__(self, size, key, rank):
+        StandInForNccl.made += 1
+        self.comm = COMM.Dup()
+
+    def allReduce(self, source, target, count, kind, operation, stream):
+        import cupy
+
+        memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(target, 8 * count, None), 0)
+        array = cupy.ndarray(count, kind, memory)
+        array.set(self.comm.allreduce(array.get()))
+
+
+def on_two_gpus():
+    sys.modules["cupy.cuda.nccl"] = SimpleNamespace(
+        available=True, get_unique_id=bytes, NcclCommunicator=StandInForNccl, NCCL_FLOAT64="d", NCCL_SUM=0
+    )
+    options = {"epochs": 3, "batch_size": None}
+    net, alone = network(backend="cupy", device=RANK), network()
+    assert net.fit(X[MINE], Y[MINE], comm=COMM, **options).engine == "compiled"
+    alone.fit(X, Y, **options)
+    assert_allclose(parameters(net), parameters(alone), atol=1e-9)
+
+    def frail(xp, a, y, calls=iter(range(100))):  # noqa: B008
+        """The rank whose GPU is not the current one fails between two all-reduces."""
+        return 1 / 0 if next(calls) == 8 and RANK else a - y
+
+    loss = anymlp.Loss("frail", lambda xp, a, y: (a - y) ** 2 / 2, frail)
+    with pytest.raises((ZeroDivisionError, RuntimeError), match="division by zero"):
+        net.fit(X[MINE], Y[MINE], loss=loss, batch_size=8, engine="array", comm=COMM)
+    assert StandInForNccl.made == 1
 
 
 def resumable():

@@ -17,7 +17,7 @@ LOOPBACK = {
     "UCX_TLS": "self,sm",
     "MPIR_CVAR_CH4_NETMOD": "ucx",
     "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]),
 }
 
 
@@ -40,6 +40,13 @@ def run(scenario, folder, ranks=2):
 def test_real_ranks(tmp_path, scenario, ranks):
     finished, output = run(scenario, tmp_path, ranks)
     assert finished == ranks, output
+
+
+def test_ranks_on_gpus_keep_their_communicator_and_fail_together(cupy, tmp_path):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    finished, output = run("on_two_gpus", tmp_path)
+    assert finished == 2, output
 
 
 def test_the_same_command_resumes_after_a_rank_is_killed(tmp_path):

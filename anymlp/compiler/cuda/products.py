@@ -5,7 +5,7 @@ import math
 from .expressions import TYPES
 from .loops import Code, vector_code
 from .operands import THREADS, WARP, Operand, Part, block, unravel, when, within
-from .tilings import MMA_COLUMNS, MMA_ROWS, Side, Tiling
+from .tilings import COLUMNS, MMA_COLUMNS, MMA_ROWS, ROWS, Side, Tiling
 
 SUM = "sums[i][j + e]"  # how an epilogue reads the product's result
 _UNROLLED_TERMS, _MAX_UNROLL = 256, 8
@@ -33,10 +33,6 @@ class _Writer:
     def __init__(self, part: Part, tiling: Tiling) -> None:
         self.part, self.tiling = part, tiling
         self.stack = [f"i{axis}" for axis in range(len(part.lengths) - 3)]
-        # In global memory neighbouring lanes must read neighbouring columns, so those of a unit lie apart.
-        right = part.reads[1]
-        is_apart = not tiling.on_tensor_cores and not right.is_shared and right.strides[-2] == 1
-        self.lane_gap = WARP // tiling.lanes if is_apart else 1
 
     def spacing(self, side: Side) -> int:
         """From one of a thread's runs to its next."""
@@ -44,18 +40,22 @@ class _Writer:
 
     def rounds(self, pragma: str, *lines: str) -> str:
         """Run the lines for each of this thread's units. Whole warps take part, as shuffles need."""
-        tiling, gap = self.tiling, self.lane_gap
-        lanes, (rows, columns) = tiling.lanes, (tiling.rows, tiling.columns)
-        counts = [*(length.most for length in self.part.lengths[:-3]), rows.tiles, columns.tiles]
-        down, across = f"i{len(counts) - 2}", f"i{len(counts) - 1}"
-        number = f"min(unit, {tiling.units - 1}u)" if tiling.units * lanes % WARP else "unit"
+        tiling, gap, lanes = self.tiling, self.tiling.lane_gap, self.tiling.lanes
+        rows, columns = tiling.rows, tiling.columns
+        digits = tiling.order[::-1]
+        counts = [*(length.most for length in self.part.lengths[:-3]), *(digit.base for digit in digits)]
+        down, across = (
+            " + ".join(
+                f"i{axis} * {d.weight}" for axis, d in enumerate(digits, len(self.stack)) if d.side == side
+            )
+            for side in (ROWS, COLUMNS)
+        )
         if tiling.on_tensor_cores:
-            row = f"{down} * {rows.size // 2 * MMA_ROWS} + mma_row(lane)"
-            column = f"{across} * {columns.size // 2 * MMA_COLUMNS} + lane % 4 * 2"
+            row = f"({down}) * {rows.size // 2 * MMA_ROWS} + mma_row(lane)"
+            column = f"({across}) * {columns.size // 2 * MMA_COLUMNS} + lane % 4 * 2"
         else:
-            row, column = f"{down} * {rows.run}", f"{across} * {columns.run}"
-            if lanes == 1 and rows.tiles % 8 == 0:
-                number = f"interleaved<{columns.tiles}>({number})"
+            row, column = f"({down}) * {rows.run}", f"({across}) * {columns.run}"
+        number = f"min(unit, {tiling.units - 1}u)" if tiling.units * lanes % WARP else "unit"
         is_full = tiling.units * lanes % THREADS == 0
         loop = block(
             f"for (unsigned round = 0; round < {tiling.rounds}; round++)",
@@ -119,5 +119,5 @@ class _Writer:
         owns = ["lane == 0"] * is_split + [f"unit < {tiling.units}"] * bool(
             tiling.units * tiling.lanes % WARP
         )
-        meeting = f"add_across_lanes<{tiling.lanes}, {self.lane_gap}>(sums);\n" * is_split
+        meeting = f"add_across_lanes<{tiling.lanes}, {tiling.lane_gap}>(sums);\n" * is_split
         return meeting + when([*owns, *within(self.stack, lengths)], "#pragma unroll", each_row)

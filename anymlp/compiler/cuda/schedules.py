@@ -31,7 +31,8 @@ from .tasks import Keep, Task, make_task
 
 _MAX_RESIDENT_WORK = 6_000_000  # in a step, beyond which two launches on many multiprocessors are quicker
 _TILES = (512, 256, 128, 96, 64, 48, 32, 16)
-_MIN_FULL_TILE = 32  # in a smaller one, a product reloads its matrix for too few rows
+_TILE_OVERHEAD = {Keep.ALL: 24, Keep.ROWS: 64}  # in rows that would take as long
+_MIN_RELOAD_TILE = 32  # for fewer rows, loading a matrix again costs more than cuBLAS would
 _MAX_BLOCKS_ON_A_PROCESSOR = 4
 _WIDE_TILE_ELEMENTS, _MIN_WIDE_TILE, _MAX_WIDE_TILE = 2**14, 4, 128
 _SMALL_SHARED_BYTES = 48 * 1024  # leaves room for several blocks on a multiprocessor
@@ -79,16 +80,18 @@ def _resident(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
 
 
 def _tiled(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
-    even_share = plan.step_rows * _members(plan) / limits.processors
-    tiles = [tile for tile in _TILES if tile < 2 * even_share or tile == _TILES[-1]]
-    full = [tile for tile in tiles if tile >= _MIN_FULL_TILE]
-    attempts = [(tile, Keep.ALL) for tile in full] + [(tile, Keep.ROWS) for tile in full]
-    attempts += [(_TILES[-1], Keep.ALL)] + [(_TILES[-1], Keep.ROWS)] * is_forced
+    def duration(attempt: tuple[int, Keep]) -> int:
+        tile, keep = attempt
+        return _tiles_for_each_block(plan, tile, limits.processors) * (tile + _TILE_OVERHEAD[keep])
+
+    is_large = plan.step_rows * _members(plan) >= _TILES[-1] * limits.processors
+    attempts = [(tile, Keep.ALL) for tile in _TILES]
+    attempts += [(tile, Keep.ROWS) for tile in _TILES if is_forced or (is_large and tile >= _MIN_RELOAD_TILE)]
     factors = (access.buffer for k in plan.kernels if isinstance(k, Product) for access in k.reads)
     matrices = [buffer for buffer in factors if not any(map(is_rows, buffer.shape))]
     if any(buffer.nbytes > limits.shared_bytes * _members(plan) for buffer in matrices):
         return None
-    for tile, keep in attempts:
+    for tile, keep in sorted(attempts, key=duration):
         if stages := _over_tiles(plan, (), tile, limits.processors, keep, limits.shared_bytes):
             used = max(task.shared_bytes for tasks, _ in stages for task in tasks)
             together = min(_MAX_BLOCKS_ON_A_PROCESSOR, limits.shared_bytes // (used + 1024))
@@ -119,6 +122,10 @@ def _members(plan: Plan) -> int:
     return next((capacity(buffer.shape[0]) for buffer in stacked_inputs(plan)), 1)
 
 
+def _tiles_for_each_block(plan: Plan, tile: int, blocks: int) -> int:
+    return math.ceil(plan.step_rows / (tile * max(1, blocks // _members(plan))))
+
+
 def _suits_library(kernel: Kernel) -> bool:
     """A call of cuBLAS cuts a launch in two, so small products stay. So do sums, which tf32 would round."""
     if not isinstance(kernel, Product) or any(is_number(access.buffer) for access in kernel.reads):
@@ -136,9 +143,7 @@ def _over_tiles(
 ) -> _Stages | None:
     """Up to `blocks` blocks take the rows, in tiles of this length."""
     tile = min(tile, plan.step_rows)
-    tiles = math.ceil(plan.step_rows / tile)
-    tiles_for_each = math.ceil(tiles / max(1, blocks // _members(plan)))
-    shares = Shares(math.ceil(tiles / tiles_for_each), tile)
+    shares = Shares(math.ceil(plan.step_rows / (tile * _tiles_for_each_block(plan, tile, blocks))), tile)
     kernels: list[Kernel] = []
     for kernel in plan.kernels:
         if isinstance(kernel, Product) and kernel not in by_library and as_nest(kernel).sums_rows:

@@ -14,14 +14,13 @@ from .nests import Nest, Shares, is_number, is_rows
 from .operands import THREADS, VECTOR_BYTES, WARP, Length, Operand, Part, block
 from .products import SUM, product_code
 from .tasks import Task
-from .tilings import MAX_SUM_REGISTERS, Tiling, choose_tiling, registers
+from .tilings import MAX_SUM_REGISTERS, Finish, Tiling, choose_tiling, lasting_tiling, registers
 
 # A launch takes `run_rows` rows, from the step that lies `ahead` of the count in the control block.
 PARAMETERS = "char* memory, long long* control, int ahead, int run_rows"
 
 _LASTING_REGISTERS = 160  # for the sums that go on from tile to tile
 _SMALL_LASTING_REGISTERS = 32  # where several blocks are to share a multiprocessor
-_MAX_LASTING_TILE = 64
 
 
 def launch_source(
@@ -57,10 +56,9 @@ class _TaskWriter:
         options = []
         for nest in self.task.nests:
             if nest.sums_rows:
-                tiling = choose_tiling(self.part(nest), self.tf32, _MAX_LASTING_TILE, finish=0)
-                options.append(
-                    (registers(tiling.rounds * tiling.sums, nest.writes[0].buffer.dtype), nest, tiling)
-                )
+                part = self.part(nest)
+                tiling = lasting_tiling(part, self.tf32)
+                options.append((registers(tiling.rounds * tiling.sums, part), nest, tiling))
         used = 0
         for needed, nest, tiling in sorted(options, key=lambda option: option[0]):
             if used + needed <= budget:
@@ -141,8 +139,8 @@ class _TaskWriter:
         if nest in self.lasting:
             return product_code(part, self.lasting[nest], epilogue, f"sums{len(self.before)}")
         assert isinstance(epilogue.kernel, Loop)
-        tiling = choose_tiling(part, self.tf32, self.sum_registers, instruction_count(epilogue.kernel))
-        return product_code(part, tiling, epilogue)
+        finish = Finish(instruction_count(epilogue.kernel), (*epilogue.reads, *epilogue.writes))
+        return product_code(part, choose_tiling(part, self.tf32, self.sum_registers, finish), epilogue)
 
     def part(self, nest: Nest, in_registers: Buffer | None = None) -> Part:
         lengths = tuple(self.length(nest, axis, dim) for axis, dim in enumerate(nest.dims))

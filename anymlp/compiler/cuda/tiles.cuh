@@ -67,14 +67,6 @@ INLINE int as_int(unsigned index) {
 template <int RUN, int SPACING>
 INLINE int spread(int i) { return i / RUN * SPACING + i % RUN; }
 
-// Orders register tiles so that two neighbouring lanes have the same columns, and rows four apart. Shared
-// memory serves a vector that two such lanes ask for at once, and their stores fall on different banks.
-template <int ACROSS>
-INLINE unsigned interleaved(unsigned unit) {
-  const unsigned pair = unit / 2 / ACROSS;
-  return (pair / 4 * 8 + unit % 2 * 4 + pair % 4) * ACROSS + unit / 2 % ACROSS;
-}
-
 // One thread's view of a factor. Its lines are rows of the left factor, or columns of the right one.
 template <class T, auto LINE_STRIDE, auto DEPTH_STRIDE, int RUN, int SPACING, int DEPTH_WIDTH, bool CLAMP>
 struct Factor {

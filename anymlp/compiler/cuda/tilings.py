@@ -1,8 +1,14 @@
-"""How a block's threads divide a product: the register tile that takes the fewest instructions."""
+"""How a block's threads divide a product: the register tile and the order of lanes that cost the least.
 
+The cost counts instructions, and the passes that the first warp's loads and stores take through memory.
+So a layout with bank conflicts, or with scattered reads of global memory, loses to one without.
+"""
+
+import heapq
 import itertools
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +16,15 @@ import numpy as np
 from .operands import THREADS, WARP, Operand, Part
 
 MAX_SUM_REGISTERS = 32  # for a product that ends within a tile of rows
+_MAX_LASTING_REGISTERS = 64
 MMA_ROWS, MMA_COLUMNS, MMA_DEPTH = 16, 8, 8
+ROWS, COLUMNS = 0, 1
 
-# In multiply-adds that take as long. A multiprocessor does four of them for each value that it loads.
-_SHARED_LOAD, _GLOBAL_LOAD, _SHUFFLE, _MMA = 5, 8, 6, 8
+# In multiply-adds that take as long.
+_PASS, _GLOBAL_LOAD, _SHUFFLE, _MMA = 2, 4, 6, 8
+_USUAL_PASSES = 2
+_FINALISTS = 6  # the register tiles whose layouts are compared
+_LINE_BYTES, _BANKS = 128, 32
 
 
 class Side(NamedTuple):
@@ -24,12 +35,22 @@ class Side(NamedTuple):
     tiles: int  # the register tiles that cover this side of the product
 
 
+class Digit(NamedTuple):
+    """A digit of a unit's number, and how far it moves the unit along the rows or the columns."""
+
+    side: int
+    base: int
+    weight: int = 1
+
+
 class Tiling(NamedTuple):
     rows: Side
     columns: Side
     units: int  # register tiles in all, or on tensor cores the tiles of whole warps
     lanes: int  # the threads that work on one unit; without tensor cores, they divide its depth
     depth_step: int
+    order: tuple[Digit, ...]  # the lowest digit first
+    lane_gap: int = 1  # between the threads of one unit
     on_tensor_cores: bool = False
 
     @property
@@ -45,63 +66,144 @@ class Tiling(NamedTuple):
         """The results that a thread works on at a time."""
         return self.rows.size * self.columns.size
 
+    def first_warp(self) -> list[tuple[int, int, int]]:
+        """The row, the column and the depth at which each thread starts."""
+        starts = []
+        for thread in range(WARP):
+            unit, place = (
+                thread // (self.lane_gap * self.lanes) * self.lane_gap + thread % self.lane_gap,
+                [0, 0],
+            )
+            for side, base, weight in self.order:
+                unit, digit = divmod(unit, base)
+                place[side] += digit * weight
+            depth = thread // self.lane_gap % self.lanes * self.depth_step
+            starts.append((place[ROWS] * self.rows.run, place[COLUMNS] * self.columns.run, depth))
+        return starts
 
-def registers(count: int, dtype: str) -> int:
-    return count * np.dtype(dtype).itemsize // 4
+
+class Finish(NamedTuple):
+    """What happens to each result."""
+
+    instructions: int
+    operands: Sequence[Operand]
 
 
-def choose_tiling(part: Part, tf32: bool, max_registers: int, finish: int) -> Tiling:
-    """`finish` counts the instructions for each result, and is 0 if results stay in their registers."""
-    dtype, (rows, columns, depth) = part.writes[0].dtype, (length.most for length in part.lengths[-3:])
+def registers(count: int, part: Part) -> int:
+    """The registers that so many of a product's results take."""
+    return count * np.dtype(part.writes[0].dtype).itemsize // 4
+
+
+def lasting_tiling(part: Part, tf32: bool) -> Tiling:
+    """For sums that hold their registers from tile to tile: little more than an even share for a thread."""
+    share = math.prod(length.most for length in part.lengths[:-1]) / THREADS
+    return choose_tiling(part, tf32, min(_MAX_LASTING_REGISTERS, registers(max(4, int(1.5 * share)), part)))
+
+
+def choose_tiling(part: Part, tf32: bool, max_registers: int, finish: Finish | None = None) -> Tiling:
+    """Without a `finish`, the results stay in their registers."""
+    rows, columns, depth = (length.most for length in part.lengths[-3:])
     is_sum = any(operand.is_value for operand in part.reads)  # it stays in full precision
     is_filled = min(2 * rows // MMA_ROWS, columns // MMA_COLUMNS, depth // MMA_DEPTH) > 0
-    use_mma = tf32 and dtype == "float32" and is_filled and not is_sum
-    options = _on_tensor_cores(part) if use_mma else _on_plain_cores(part, finish)
+    uses_mma = tf32 and part.writes[0].dtype == "float32" and is_filled and not is_sum
+    options = _on_tensor_cores(part) if uses_mma else _on_plain_cores(part)
+    fitting = (tiling for tiling in options if registers(tiling.sums, part) <= max_registers)
+    finalists = heapq.nsmallest(_FINALISTS, fitting, key=lambda tiling: _cost(part, tiling, finish, None))
+    if uses_mma:  # their layout is fixed, and free of conflicts
+        return finalists[0]
+    layouts = (layout for tiling in finalists for layout in _layouts(tiling))
+    return min(layouts, key=lambda tiling: _cost(part, tiling, finish, tiling.first_warp()))
 
-    def cost(option: tuple[Tiling, float]) -> float:
-        tiling, instructions = option
-        # Warps that it leaves idle can work on the other nests of its phase.
-        return tiling.rounds * (instructions + tiling.sums * max(finish, 2)) * (2 + tiling.threads / THREADS)
 
-    return min((each for each in options if registers(each[0].sums, dtype) <= max_registers), key=cost)[0]
+def passes(addresses: Sequence[int], nbytes: int, is_shared: bool) -> int:
+    """How often memory must answer a warp in which each thread takes so many bytes at its address."""
+    if not is_shared:
+        return len({address // _LINE_BYTES for address in addresses})
+    words = max(1, nbytes // 4)
+    together = WARP // words
+    # Twice as many threads are served at once if they come in pairs that ask for the same vector.
+    if words > 1 and any(all(addresses[i] == addresses[i ^ bit] for i in range(WARP)) for bit in (1, 2)):
+        together *= 2
+    groups = ({address // 4 for address in addresses[i : i + together]} for i in range(0, WARP, together))
+    return sum(max(Counter(word % _BANKS for word in group).values()) for group in groups)
 
 
-def _load_cost(operand: Operand) -> int:
-    return 0 if operand.is_value else _SHARED_LOAD if operand.is_shared else _GLOBAL_LOAD
+def _cost(
+    part: Part, tiling: Tiling, finish: Finish | None, starts: list[tuple[int, int, int]] | None
+) -> float:
+    """About a thread's time. Without the first warp's `starts`, all layouts cost the same."""
+    (left, right), axis = part.reads, len(part.lengths) - 1
+
+    def for_each_element(operand: Operand, width: int, strides: Sequence[int]) -> float:
+        if operand.is_value:
+            return 0
+        itemsize, count = np.dtype(operand.dtype).itemsize, _USUAL_PASSES
+        if starts:
+            down, along, deep = (stride * itemsize for stride in strides)
+            addresses = [row * down + column * along + k * deep for row, column, k in starts]
+            count = passes(addresses, width * itemsize, operand.is_shared)
+        return ((1 if operand.is_shared else _GLOBAL_LOAD) + _PASS * count) / width
+
+    if tiling.on_tensor_cores:
+        fragments = 2 * tiling.rows.size + tiling.columns.size
+        step = tiling.sums / 4 * _MMA + fragments * (1 + _PASS * _USUAL_PASSES)
+        total = math.ceil(part.lengths[axis].most / MMA_DEPTH) * step
+    else:
+        step = tiling.sums
+        for operand, side in ((left, tiling.rows), (right, tiling.columns)):
+            width = max(side.run, min(tiling.depth_step, operand.vector(axis)))
+            step += side.size * for_each_element(operand, width, operand.strides[-3:])
+        total = math.ceil(part.lengths[axis].most / tiling.lanes) * step
+        total += math.log2(tiling.lanes) * _SHUFFLE * (tiling.sums + 2) * bool(finish)
+    if finish:
+        accesses = (for_each_element(o, tiling.columns.run, (*o.strides[-2:], 0)) for o in finish.operands)
+        total += tiling.sums * (finish.instructions + sum(accesses))
+    # Warps that it leaves idle can work on the other nests of its phase.
+    return tiling.rounds * total * (2 + tiling.threads / THREADS)
 
 
 def _sides(part: Part, operand: Operand, axis: int) -> Iterator[Side]:
     """Shared memory is padded, so a vector may reach past the end of a row."""
     length, vector = part.lengths[axis], operand.vector(axis)
     vector = vector if operand.is_shared else math.gcd(vector, length.divisor)
-    for count in range(1, 9) if vector == 1 else (1, 2, 4, 8):
-        if count < 2 * length.most:
-            yield Side(count, min(count, vector), math.ceil(length.most / count))
+    for size in range(1, 9) if vector == 1 else (1, 2, 4, 8):
+        if size < 2 * length.most:
+            yield Side(size, min(size, vector), math.ceil(length.most / size))
 
 
-def _on_plain_cores(part: Part, finish: int) -> Iterator[tuple[Tiling, float]]:
+def _tiling(part: Part, rows: Side, columns: Side, lanes: int, depth_step: int) -> Tiling:
+    units = math.prod(length.most for length in part.lengths[:-3]) * rows.tiles * columns.tiles
+    return Tiling(
+        rows, columns, units, lanes, depth_step, (Digit(COLUMNS, columns.tiles), Digit(ROWS, rows.tiles))
+    )
+
+
+def _on_plain_cores(part: Part) -> Iterator[Tiling]:
     (left, right), axis = part.reads, len(part.lengths) - 1
-    stack, depth = math.prod(length.most for length in part.lengths[:-3]), part.lengths[axis].most
-    vector = max(left.vector(axis), right.vector(axis))
+    depth, vector = part.lengths[axis].most, max(left.vector(axis), right.vector(axis))
     choices = (_sides(part, left, axis - 2), _sides(part, right, axis - 1), (1, 2, 4, 8, 16, 32))
     for rows, columns, lanes in itertools.product(*choices):
         if lanes <= depth:
-            step = vector if lanes * vector <= depth else 1
-            tiling = Tiling(rows, columns, stack * rows.tiles * columns.tiles, lanes, step)
-            loads = sum(
-                _load_cost(operand) * side.size / max(side.run, min(step, operand.vector(axis)))
-                for operand, side in ((left, rows), (right, columns))
-            )
-            shuffles = math.log2(lanes) * _SHUFFLE * (tiling.sums + 2) * bool(finish)
-            yield tiling, math.ceil(depth / lanes) * (tiling.sums + loads) + shuffles
+            yield _tiling(part, rows, columns, lanes, vector if lanes * vector <= depth else 1)
 
 
-def _on_tensor_cores(part: Part) -> Iterator[tuple[Tiling, float]]:
+def _layouts(tiling: Tiling) -> Iterator[Tiling]:
+    """The same register tiles, dealt to the threads in other ways."""
+    orders = [tiling.order, tiling.order[::-1]]
+    if tiling.rows.tiles % 8 == 0 and tiling.columns.tiles % 2 == 0:
+        # Half a warp takes 8 x 2 units, in pairs that share a row and pairs that share a column.
+        half_warp = (Digit(ROWS, 2, 2), Digit(COLUMNS, 2), Digit(ROWS, 2, 4), Digit(ROWS, 2))
+        rest = Digit(COLUMNS, tiling.columns.tiles // 2, 2), Digit(ROWS, tiling.rows.tiles // 8, 8)
+        orders.append((*half_warp, *rest))
+    gaps = sorted({1, WARP // tiling.lanes}) if tiling.lanes > 1 else [1]
+    for order, gap, step in itertools.product(orders, gaps, sorted({tiling.depth_step, 1})):
+        yield tiling._replace(order=order, lane_gap=gap, depth_step=step)
+
+
+def _on_tensor_cores(part: Part) -> Iterator[Tiling]:
     """A thread holds two rows and two columns of each of its warp's `mma` tiles."""
-    *stack, rows, columns, depth = (length.most for length in part.lengths)
+    rows, columns, _ = (length.most for length in part.lengths[-3:])
     for down, across in itertools.product((1, 2, 3, 4), (1, 2, 3, 4, 6, 8)):
         tall = Side(2 * down, 1, math.ceil(rows / (MMA_ROWS * down)))
         wide = Side(2 * across, 2, math.ceil(columns / (MMA_COLUMNS * across)))
-        tiling = Tiling(tall, wide, math.prod(stack) * tall.tiles * wide.tiles, WARP, MMA_DEPTH, True)
-        loads = 4 * down * _load_cost(part.reads[0]) + 2 * across * _load_cost(part.reads[1])
-        yield tiling, math.ceil(depth / MMA_DEPTH) * (down * across * _MMA + loads)
+        yield _tiling(part, tall, wide, WARP, MMA_DEPTH)._replace(on_tensor_cores=True)

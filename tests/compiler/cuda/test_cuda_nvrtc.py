@@ -9,14 +9,14 @@ import pytest
 import anymlp
 from anymlp.compiler.cuda.device import COMPILER_OPTIONS
 from anymlp.compiler.cuda.program import make_program
-from anymlp.compiler.graph import NotCompilable
+from anymlp.compiler.cuda.schedules import SCHEDULES
 from anymlp.formulas.activations import ACTIVATIONS
 from anymlp.formulas.losses import LOSSES
-from anymlp.training import engines
-from tests.compiler.support import operation_cases, record
+from tests.compiler.support import A100, H100, T4, operation_cases, record
 from tests.support import OWN_OUTPUT
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+DEVICES = {"sm_80": A100, "sm_90": H100}
 
 
 def spills(source, architecture):
@@ -34,41 +34,70 @@ def spills(source, architecture):
     return [int(count) for count in found]
 
 
-def assert_no_spills(sources):
-    jobs = [(source, architecture) for source in set(sources) for architecture in ("sm_80", "sm_90")]
+def assert_no_spills(graphs, tf32=False, schedule=None, devices=DEVICES):
+    jobs = {
+        (make_program(graph, devices[name], tf32, schedule).source, name)
+        for graph in graphs
+        for name in devices
+    }
     with ThreadPoolExecutor(2) as pool:
         assert max(map(max, pool.map(lambda job: spills(*job), jobs))) == 0
 
 
-@pytest.fixture
-def sources(monkeypatch):
-    """Collects the kernel text of each program, and leaves the work to the array engine."""
-    found = []
-
-    def make_machine(graph, *args):
-        found.append(make_program(graph).source)
-        raise NotCompilable("only the text is wanted")
-
-    monkeypatch.setattr(engines, "make_machine", make_machine)
-    return found
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_every_activation_compiles_without_spills(graphs, schedule, dtype):
+    X, labels, width = np.ones((70, 5)), np.arange(70) % 3, 300 if schedule == "wide" else 7
+    net = anymlp.MLP([5, *[width] * 9, 3], activation=list(ACTIVATIONS), output="softmax", dtype=dtype)
+    net.fit(X, labels, epochs=1, batch_size=24, dropout=0.1, l2=0.1, sample_weight=labels)
+    net.predict(X[:20])
+    assert len(graphs) == 2
+    assert_no_spills(graphs, schedule=schedule)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_cuda_kernels_of_every_built_in_compile_without_spills(sources, dtype):
-    X, labels, y = np.ones((70, 5)), np.arange(70) % 3, np.full((70, 3), 1 / 3)
-    for width in (7, 300):  # with products inside the kernels, and with cuBLAS between them
-        net = anymlp.MLP([5, *[width] * 9, 3], activation=list(ACTIVATIONS), output="softmax", dtype=dtype)
-        net.fit(X, labels, epochs=1, batch_size=64, dropout=0.1, sample_weight=labels)
-    net.predict(X)
-    net.fit(X, labels, epochs=1, validation=0.5)
+def test_every_loss_compiles_without_spills(graphs, dtype):
+    X, y = np.ones((70, 5)), np.full((70, 3), 1 / 3)
     pairs = [(loss, OWN_OUTPUT.get(loss, "identity")) for loss in LOSSES]
     pairs += [("squared_error", output) for output in OWN_OUTPUT.values()]
     for number, (loss, output) in enumerate(pairs):
         solver = anymlp.SGD(momentum=0.9, nesterov=number % 2 == 0)
         anymlp.MLP([5, 3], output=output, dtype=dtype).fit(X, y, loss=loss, solver=solver, epochs=1)
-    assert len(set(sources)) == 4 + len(pairs)
-    assert_no_spills(sources)
+    assert len(set(graphs)) == len(pairs)
+    assert_no_spills(graphs)
 
 
-def test_cuda_has_every_operation_that_a_user_can_write():
-    assert_no_spills(make_program(record(function, *arrays)).source for function, arrays in operation_cases())
+@pytest.mark.parametrize(
+    ("sizes", "batch_size", "form", "tf32"),
+    [
+        ([8, 32, 32, 3], 32, {"activation": "tanh", "members": 128}, False),
+        ([20, 100, 3], 200, {}, False),
+        ([2, 64, 64, 64, 1], 65536, {"activation": "tanh"}, False),
+        ([2, 64, 64, 64, 1], 65536, {"activation": "tanh"}, True),
+        ([3, 50, 50, 50, 7], 20000, {"activation": "gelu", "dtype": "float64"}, False),
+        ([2, 128, 128, 128, 1], 20000, {}, False),
+        ([64] * 13, 20000, {}, True),
+        ([784, 256, 128, 10], 128, {}, False),
+    ],
+)
+def test_steps_that_fill_the_registers_do_not_spill(step_graph, sizes, batch_size, form, tf32):
+    assert_no_spills([step_graph(sizes, batch_size, form)], tf32)
+
+
+def test_every_other_kind_of_call_compiles_without_spills(graphs):
+    X, y = np.ones((3000, 5)), np.ones((3000, 2))
+    ensemble = anymlp.MLP([5, 24, 2], members=3)
+    ensemble.fit(X, y, epochs=1, validation=0.5)
+    for answer in (ensemble.logits, ensemble.predict_members, ensemble.jacobian):
+        answer(X)
+    anymlp.MLP([5, 24, 2]).fit(X, y, epochs=1, solver=anymlp.LBFGS())
+    assert len(set(graphs)) == 6
+    assert_no_spills(graphs)
+
+
+def test_a_gpu_without_tf32_or_asynchronous_copies_is_served_too(step_graph):
+    assert_no_spills([step_graph([2, 32, 32, 1], 20000)], tf32=True, devices={"sm_75": T4})
+
+
+def test_every_operation_that_a_user_can_write_compiles():
+    assert_no_spills([record(function, *arrays) for function, arrays in operation_cases()])

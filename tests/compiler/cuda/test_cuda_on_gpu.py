@@ -1,13 +1,19 @@
-"""What only a real GPU can show."""
+"""Streams, graphs, memory and transfers: what only a device can show."""
 
+import copy
 import gc
+import pickle
+import sys
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
+from anymlp.compiler.cuda import device as cuda_device
 from anymlp.compiler.cuda.device import Device
+from anymlp.compiler.cuda.machine import CudaMachine
+from anymlp.training import pacing
 from tests.support import parameters
 
 X = np.random.default_rng(0).standard_normal((1000, 150), np.float32)
@@ -25,17 +31,87 @@ def trained(seed=0, data=X, **options):
     return parameters(net)
 
 
-def test_cuda_follows_the_users_stream(cupy):
-    expected = trained(data=cupy.asarray(X))
+@pytest.fixture
+def occupy(cupy):
+    """A function that keeps the current stream busy for about so many seconds."""
+    code = (
+        'extern "C" __global__ void spin(long long n) { for (long long t = clock64(); clock64() - t < n;); }'
+    )
+    spin = cupy.RawKernel(code, "spin")
+    spin.compile()
+    return lambda seconds=0.2: spin((1,), (1,), (int(seconds * 2e9),))
+
+
+def test_cuda_is_the_default_for_every_call(cupy, monkeypatch):
+    runs, run = [], CudaMachine.run
+    monkeypatch.setattr(CudaMachine, "run", lambda *args: runs.append(1) or run(*args))
+    net = anymlp.MLP([3, 4, 3], members=2, backend="cupy")
+    history = net.fit(Y[:20], Y[:20], epochs=1)
+    assert (history.engine, history.engine_reason) == ("compiled", None)
+    for answer in (net.predict, net.logits, net.predict_members, net.jacobian):
+        answer(Y[:20])
+    assert len(runs) == 5
+
+
+@pytest.mark.parametrize("missing", ["kernels", "cuBLAS"])
+def test_cuda_that_cannot_be_built_leaves_the_work_to_the_array_engine(cupy, monkeypatch, missing):
+    monkeypatch.setattr(cuda_device, "open_device", lambda number: Device(cupy))
+    if missing == "kernels":
+        monkeypatch.setattr(cuda_device, "COMPILER_OPTIONS", ("--no-such-option",))
+    else:
+        monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
+    net = anymlp.MLP([150, 500, 3], backend="cupy")
+    history = net.fit(X[:50], Y[:50], epochs=1)
+    assert history.engine == "array"
+    assert f"{missing} could not be" in history.engine_reason
+    assert_allclose(net.predict(X[:5]), net.to("numpy").predict(X[:5]), atol=1e-5)
+
+
+def test_cuda_follows_the_users_stream(cupy, schedule, occupy):
+    """Before each epoch and each prediction, the data is zeros until the user's stream gets to it."""
+    source, data = cupy.asarray(X[:100, :50]), cupy.asarray(X[:100, :50])
+
+    def restore_late(history=None):
+        data.fill(0)
+        cupy.cuda.get_current_stream().synchronize()
+        occupy()
+        data[...] = source
+
+    def outcome(disturb):
+        net = anymlp.MLP([50, 50, 3], backend="cupy", seed=0, standardize=False)  # it reads `data` in place
+        net.fit(data, Y[:100], epochs=3, callback=disturb, **OPTIONS)
+        disturb()
+        return net.predict(data[:30]).get()
+
+    expected = outcome(lambda history=None: None)
     with cupy.cuda.Stream(non_blocking=True):
-        late, source, busy = (
-            cupy.zeros(X.shape, np.float32),
-            cupy.asarray(X),
-            cupy.ones((8192, 8192), np.float32),
-        )
-        busy @ busy @ busy
-        late[...] = source  # work on any other stream would see zeros
-        assert_array_equal(trained(data=late), expected)
+        assert_array_equal(outcome(restore_late), expected)
+
+
+def through_a_file(net, folder):
+    net.save(folder / "net")
+    return anymlp.load(folder / "net", "cupy")
+
+
+MAKERS = {
+    "MLP": lambda host, net, folder: new(standardize=False),
+    "to": lambda host, net, folder: host.to("cupy"),
+    "load": lambda host, net, folder: through_a_file(host, folder),
+    "pickle": lambda host, net, folder: pickle.loads(net),
+    "deepcopy": lambda host, net, folder: copy.deepcopy(net),
+    "set_weights": lambda host, net, folder: net.set_weights(host.weights, host.biases) or net,
+}
+
+
+@pytest.mark.parametrize("maker", MAKERS)
+def test_cuda_network_is_ready_on_any_stream(cupy, occupy, tmp_path, maker):
+    net = new(int(maker == "set_weights"), standardize=False)
+    host, net = new(standardize=False).to("numpy"), pickle.dumps(net) if maker == "pickle" else net
+    with cupy.cuda.Stream(non_blocking=True):
+        occupy()
+        made = MAKERS[maker](host, net, tmp_path)
+    with cupy.cuda.Stream(non_blocking=True):
+        assert_allclose(made.predict(X[:2]), host.predict(X[:2]), atol=1e-5)
 
 
 def test_cuda_trains_two_networks_in_turn(cupy):
@@ -62,36 +138,77 @@ def test_cuda_takes_a_new_rate_between_replays(cupy):
     assert_array_equal(changed, trained(solver=anymlp.SGD(0.01), epochs=1))
 
 
-def test_cuda_queues_an_epoch_without_waiting_for_the_device(cupy, monkeypatch):
+def test_cuda_queues_an_epoch_without_waiting_for_the_device(cupy, occupy, monkeypatch):
     """A kernel that spins for a second must still be running when the next epoch has been queued."""
-    from anymlp.compiler.cuda.machine import CudaMachine
-
-    spin = cupy.RawKernel(
-        'extern "C" __global__ void spin() { for (long long t = clock64(); clock64() - t < 2000000000LL;); }',
-        "spin",
-    )
-    spin.compile()
     events, still_spinning, read = [], [], CudaMachine.read
 
     def watched_read(machine, scalars):
         still_spinning.append(bool(events) and not events.pop().done)
         return read(machine, scalars)
 
-    def occupy(history):
+    def before_the_last(history):
         if len(history.loss) == 3:  # the memory pools have grown by then
-            spin((1,), (1,), ())
+            occupy(1)
             events.append(cupy.cuda.get_current_stream().record())
 
     monkeypatch.setattr(CudaMachine, "read", watched_read)
-    trained(epochs=4, callback=occupy)
+    trained(epochs=4, callback=before_the_last)
     assert still_spinning == [False, False, False, True]
 
 
-def test_cuda_captures_each_graph_once(cupy, monkeypatch):
+@pytest.mark.parametrize("solver", [anymlp.Adam(), anymlp.LBFGS()], ids=["steps", "sums"])
+def test_cuda_host_stays_within_two_runs_of_the_device(cupy, occupy, monkeypatch, solver):
+    """Or else the time limit, Ctrl-C and the bar would follow the queue."""
+    events, unfinished, run = [], [], CudaMachine.run
+
+    def slow_run(*args):
+        unfinished.append(sum(not event.done for event in events[:-1]))
+        occupy(0.01)
+        run(*args)
+        events.append(cupy.cuda.get_current_stream().record())
+
+    monkeypatch.setattr(CudaMachine, "run", slow_run)
+    monkeypatch.setattr(pacing, "_budget", lambda backend: (1, 1))
+    anymlp.MLP([3, 3], backend="cupy").fit(np.tile(Y, (2, 1)), np.tile(Y, (2, 1)), epochs=1, solver=solver)
+    assert len(unfinished) > 7
+    assert not any(unfinished)
+
+
+def test_cuda_captures_each_graph_once_and_none_to_predict(cupy, monkeypatch):
     captures, capture = [], Device.capture
     monkeypatch.setattr(Device, "capture", lambda *args: captures.append(1) or capture(*args))
-    trained(epochs=5)
-    assert len(captures) == 3  # 16 steps, one step, and the short step
+    net = new()
+    net.fit(X, Y, epochs=3, **OPTIONS)
+    for rows in range(2, 64, 5):
+        net.predict(X[:rows])
+    assert len(captures) == 2  # 16 steps, and the rest of an epoch
+
+
+def test_cuda_memory_of_a_prediction_follows_its_rows(cupy):
+    pool, net = cupy.get_default_memory_pool(), anymlp.MLP([784, 256, 128, 10], backend="cupy")
+    before = pool.used_bytes()
+    net.predict(np.ones((2, 784), np.float32))
+    assert pool.used_bytes() - before < 2e6
+
+
+def test_cuda_takes_a_step_in_two_parts_without_copying_each_array(cupy, monkeypatch):
+    """A batch that is too large for one go is taken as the ranks of a team take theirs."""
+    views, loads = [], []
+    monkeypatch.setattr(pacing, "_budget", lambda backend: (10**12, 1))
+    for name, calls in (("_view", views), ("load", loads)):
+        method = getattr(CudaMachine, name)
+        monkeypatch.setattr(CudaMachine, name, lambda *args, m=method, c=calls: c.append(1) or m(*args))
+
+    def copies(batch_size):
+        views.clear(), loads.clear()
+        net = anymlp.MLP([3, 9, 9, 3], backend="cupy", seed=0)
+        on_host = net.to("numpy")
+        for each in (net, on_host):
+            each.fit(Y, Y, epochs=1, batch_size=batch_size)
+        assert_allclose(parameters(net), parameters(on_host), atol=1e-5)
+        return len(views), len(loads)
+
+    assert copies(300) == copies(600)
 
 
 def test_cuda_memory_goes_with_the_network(cupy):
