@@ -121,7 +121,7 @@ class Backend:
 
     def _in_pieces(self, array: Array, dtype: str | None) -> Array:
         """CuPy's `asarray` would pin as much host memory as the array takes, and never give it back."""
-        placed = self.xp.empty(array.shape, dtype or array.dtype)
+        placed = self.xp.empty(array.shape, dtype=dtype or array.dtype)
         rows = max(1, _UPLOAD_PIECE_BYTES * len(array) // array.nbytes)
         for start in range(0, len(array), rows):
             placed[start : start + rows].set(_laid_out(array[start : start + rows], placed.dtype, ["C", "A"]))

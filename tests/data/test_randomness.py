@@ -14,7 +14,7 @@ def test_each_epoch_has_new_batches_and_they_are_the_same_everywhere(backend, co
     assert_array_equal(np.sort(second), np.arange(count))
     assert_array_equal(second, Shuffler(3).order(count, 1, backends.host()))
     batch_now = np.argsort(second) // 100
-    still_together = batch_now[first[::2]] == batch_now[first[1::2]]
+    still_together = batch_now[first[:-1:2]] == batch_now[first[1::2]]
     assert still_together.mean() < 2 * 100 / count
 
 

@@ -81,7 +81,7 @@ class _Writer:
         return f"{function}(sums, {rows}, {columns}, lane, {self.part.lengths[axis].code});"
 
     def factor(self, operand: Operand, axis: int, side: Side, first: str) -> str:
-        """A thread that would read past the end reads the last row or column again, and drops the result."""
+        """A thread that would read past the end reads the last line or matrix again, and drops the result."""
         kind, length = TYPES[operand.dtype], self.part.lengths[axis]
         if operand.is_value:
             return f"Uniform<{kind}>{{{operand.code}}}"
@@ -90,7 +90,9 @@ class _Writer:
         line, step = (f"{operand.strides[each]}{operand.suffix}" for each in (axis, -1))
         vector = operand.vector(len(operand.strides) - 1)
         form = f"{kind}, {line}, {step}, {side.run}, {self.spacing(side)}, {vector}, {int(overhangs)}"
-        return f"Factor<{form}>{{{operand.address(self.stack)}, {first}, {length.code}}}"
+        pairs = zip(self.stack, self.part.lengths, strict=False)
+        matrix = [f"min({index}, {count.code} - 1)" if count.varies else index for index, count in pairs]
+        return f"Factor<{form}>{{{operand.address(matrix)}, {first}, {length.code}}}"
 
     def finish(self, epilogue: Part) -> str:
         """Add up the lanes of each unit, and pass the results through the epilogue."""
