@@ -92,7 +92,7 @@ class _TaskWriter:
             f"const int blocks = min({task.max_blocks}, ({extent} + {tile - 1}) / {tile});",
             block(
                 f"if (block < {task.members} * blocks)",
-                "const int member = block / blocks, share = block % blocks;",
+                "const int member = as_int(block / blocks), share = as_int(block % blocks);",
                 "long long step = first_step;",
                 *(f"const auto {name} = {value};" for value, name in self.constants.items()),
                 copies_in,

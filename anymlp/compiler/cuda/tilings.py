@@ -95,21 +95,31 @@ def registers(count: int, part: Part) -> int:
 
 
 def lasting_tiling(part: Part, tf32: bool) -> Tiling:
-    """For sums that hold their registers from tile to tile: little more than an even share for a thread."""
-    share = math.prod(length.most for length in part.lengths[:-1]) / THREADS
-    return choose_tiling(part, tf32, min(_MAX_LASTING_REGISTERS, registers(max(4, int(1.5 * share)), part)))
+    """For sums that hold their registers from tile to tile: less than twice an even share for a thread."""
+    options = _options(part, tf32, _MAX_LASTING_REGISTERS)
+    share = math.ceil(math.prod(length.most for length in part.lengths[:-1]) / THREADS)
+    most = max(4, 2 * share - 1, min(tiling.rounds * tiling.sums for tiling in options))
+    return _cheapest(part, [tiling for tiling in options if tiling.rounds * tiling.sums <= most], None)
 
 
-def choose_tiling(part: Part, tf32: bool, max_registers: int, finish: Finish | None = None) -> Tiling:
-    """Without a `finish`, the results stay in their registers."""
+def choose_tiling(part: Part, tf32: bool, max_registers: int, finish: Finish) -> Tiling:
+    """For a product that ends within a tile of rows."""
+    return _cheapest(part, _options(part, tf32, max_registers), finish)
+
+
+def _options(part: Part, tf32: bool, max_registers: int) -> list[Tiling]:
     rows, columns, depth = (length.most for length in part.lengths[-3:])
     is_sum = any(operand.is_value for operand in part.reads)  # it stays in full precision
     is_filled = min(2 * rows // MMA_ROWS, columns // MMA_COLUMNS, depth // MMA_DEPTH) > 0
     uses_mma = tf32 and part.writes[0].dtype == "float32" and is_filled and not is_sum
     options = _on_tensor_cores(part) if uses_mma else _on_plain_cores(part)
-    fitting = (tiling for tiling in options if registers(tiling.sums, part) <= max_registers)
-    finalists = heapq.nsmallest(_FINALISTS, fitting, key=lambda tiling: _cost(part, tiling, finish, None))
-    if uses_mma:  # their layout is fixed, and free of conflicts
+    return [tiling for tiling in options if registers(tiling.sums, part) <= max_registers]
+
+
+def _cheapest(part: Part, options: Sequence[Tiling], finish: Finish | None) -> Tiling:
+    """Without a `finish`, the results stay in their registers."""
+    finalists = heapq.nsmallest(_FINALISTS, options, key=lambda tiling: _cost(part, tiling, finish, None))
+    if finalists[0].on_tensor_cores:  # their layout is fixed, and free of conflicts
         return finalists[0]
     layouts = (layout for tiling in finalists for layout in _layouts(tiling))
     return min(layouts, key=lambda tiling: _cost(part, tiling, finish, tiling.first_warp()))

@@ -98,6 +98,16 @@ def test_blocks_that_take_several_tiles(device, monkeypatch, name, sizes, form, 
     assert_allclose(found, expected, atol=3 * tolerance, rtol=tolerance)
 
 
+@pytest.mark.parametrize("members", [None, 3])
+def test_a_short_batch_reads_nothing_past_its_arrays(cupy, schedule, members):
+    """The pool would hide it, since it cuts arrays from larger blocks."""
+    random = np.random.default_rng(0)
+    X, y = random.standard_normal((70, 50)), random.standard_normal((70, 3))
+    arguments = ([50, 30, 3], {"members": members}, X, y, {"epochs": 1, "batch_size": 50}, ())
+    with cupy.cuda.using_allocator(lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)):
+        assert_allclose(outcome("cupy", *arguments), outcome("numpy", *arguments), atol=1e-10)
+
+
 @settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     shape=st.tuples(st.integers(1, 70), st.integers(1, 70), st.integers(1, 70)),

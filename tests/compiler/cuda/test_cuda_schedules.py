@@ -52,6 +52,12 @@ def test_a_large_batch_of_narrow_layers_takes_two_launches(step_graph, sizes, ba
     assert 0.9 * H100.processors < program.launches[0].tasks[0].blocks(batch_size)
 
 
+@pytest.mark.parametrize("width", [40, 48, 50, 64, 80, 96])
+def test_narrow_gradients_stay_in_registers_from_tile_to_tile(step_graph, width):
+    source = make_program(step_graph([3, width, width, width, 2], 65536), H100).source
+    assert "= is_first_tile" not in source  # only sums in global memory ask for it
+
+
 def test_wide_layers_go_to_cublas_with_their_gradients_on_a_second_branch(step_graph):
     program = make_program(step_graph([784, 256, 128, 10], 128), H100)
     on_first_branch = [type(call.target) for call in program.step if not call.is_aside]
