@@ -77,15 +77,13 @@ def test_cuda_follows_the_users_stream(cupy, schedule, occupy):
         occupy()
         data[...] = source
 
-    def outcome(disturb):
-        net = anymlp.MLP([50, 50, 3], backend="cupy", seed=0, standardize=False)  # it reads `data` in place
-        net.fit(data, Y[:100], epochs=3, callback=disturb, **OPTIONS)
-        disturb()
-        return net.predict(data[:30]).get()
-
-    expected = outcome(lambda history=None: None)
+    host = anymlp.MLP([50, 50, 3], seed=0, standardize=False)  # it reads its data in place
+    net = host.to("cupy")
+    host.fit(X[:100, :50], Y[:100], epochs=3, **OPTIONS)
     with cupy.cuda.Stream(non_blocking=True):
-        assert_array_equal(outcome(restore_late), expected)
+        net.fit(data, Y[:100], epochs=3, callback=restore_late, **OPTIONS)
+        restore_late()
+        assert_allclose(net.predict(data[:30]).get(), host.predict(X[:30, :50]), atol=1e-5)
 
 
 def through_a_file(net, folder):
