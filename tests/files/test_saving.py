@@ -123,9 +123,9 @@ def rewrite(path, change):
         (lambda path: safetensors.numpy.save_file({"w": np.ones(1)}, path), "that anymlp did not write"),
         (
             lambda path: safetensors.numpy.save_file(
-                {"w": np.ones(1)}, path, {"format": "anymlp", "version": "2"}
+                {"w": np.ones(1)}, path, {"format": "anymlp", "version": "99"}
             ),
-            "newer format 2",
+            "newer format 99",
         ),
         (lambda path: rewrite(path, lambda n: n.update(sizes=[10**9, 10**9, 2, 1])), "claims that weights.0"),
         (lambda path: rewrite(path, lambda n: n["state"]["solver"].update(moments=10**15)), "malformed"),
