@@ -55,5 +55,6 @@ def function(name: str, value: Any) -> None:
 
 def each(value: Any, check: Callable[[Any], Any]) -> Any:
     """One checked value or, for a list or a vector, a tuple of them."""
-    is_many = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
-    return tuple(map(check, value)) if is_many else check(value)
+    if getattr(value, "ndim", None) == 1 and hasattr(value, "tolist"):  # on any device
+        value = value.tolist()
+    return tuple(map(check, value)) if isinstance(value, list | tuple) else check(value)

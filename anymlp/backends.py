@@ -260,7 +260,8 @@ def find(backend: str | Namespace, device: Any = None) -> Backend:
             device = importlib.import_module("cupy").cuda.Device(device)
         probe = xp.asarray(np.zeros(1, np.float32), device=device)
     except Exception as error:  # each library has its own way to refuse a device
-        raise ValueError(f"{name} cannot use the device {device!r}: {error}") from error
+        hint = " (give its number, such as device=1)" if name == "cupy" and isinstance(device, str) else ""
+        raise ValueError(f"{name} cannot use the device {device!r}{hint}: {error}") from error
     return Backend(name, xp, compat.device(probe))
 
 

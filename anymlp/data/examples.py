@@ -82,6 +82,13 @@ def fits_in_memory(elements: int, itemsize: int, backend: Backend) -> bool:
     return elements * itemsize <= _SHARE_OF_MEMORY * min(backend.available_memory(), backends.host_memory())
 
 
+def elements_in_a_block(backend: Backend) -> float:
+    """The most that a block of host data may bring to a GPU. A few blocks are there at once, as float64."""
+    if not backend.is_cupy:
+        return math.inf
+    return 2 ** int(math.log2(max(1, _SHARE_OF_MEMORY * backend.available_memory() / 16)))
+
+
 def _suits_upload(x: Source, y: Source, backend: Backend, dtype: str) -> bool:
     """A GPU checks, summarises and scales the data far sooner than the host would."""
     on_host = [source for source in (x, y) if source.site.is_numpy]

@@ -72,6 +72,8 @@ def open_holder(name: str, data: Any) -> tuple[Any, tuple[int, ...]]:
         array = np.asarray(data)
     except ValueError as error:
         raise ValueError(f"{name} must have rows of equal length: {error}") from error
+    except TypeError as error:
+        raise TypeError(f"{name} must be one array, and no list of a device's arrays: {error}") from error
     return array, array.shape
 
 

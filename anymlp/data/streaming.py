@@ -1,5 +1,6 @@
 """Data that is never whole in memory. A thread reads the next window of rows while the last one trains."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from .. import backends, trees
 from ..backends import Array
 from ..formulas.objective import Batch
 from .dataset import Block, Blocks, Dataset, Rows
+from .examples import elements_in_a_block
 from .holders import Sparse, is_on_disk
 from .randomness import Shuffler
 from .source import Source
@@ -30,11 +32,15 @@ class Streamed(Dataset):
     conversions: Batch  # from each source's rows to its table's; None where a cast will do
     _buffers: dict[int, list[Batch]] = field(default_factory=dict)
 
+    @functools.cached_property
+    def _window_rows(self) -> int:
+        kind = "sparse" if isinstance(self.sources.x.array, Sparse) else "dense"
+        elements = min(_WINDOW_ELEMENTS[kind], elements_in_a_block(self.backend))
+        return min(int(elements) // (self.sources.x.width + self.sources.y.width), _MOST_WINDOW_ROWS)
+
     def blocks(self, shuffler: Shuffler | None = None, epoch: int = 0, multiple: int = 1) -> Blocks:
         is_sparse = isinstance(self.sources.x.array, Sparse)
-        width = self.sources.x.width + self.sources.y.width
-        wanted = min(_WINDOW_ELEMENTS["sparse" if is_sparse else "dense"] // width, _MOST_WINDOW_ROWS)
-        size = min(self.count, max(1, wanted // multiple) * multiple)
+        size = min(self.count, max(1, self._window_rows // multiple) * multiple)
         if size not in self._buffers:
             self._buffers[size] = [self._make_buffers(size) for _ in range(2)]
         if shuffler is None:

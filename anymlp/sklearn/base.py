@@ -170,7 +170,10 @@ class BaseMLP(Settings, Coefficients):
         self.n_layers_, self.out_activation_ = len(sizes), "logistic" if output == "sigmoid" else output
 
     def _place(self, origin: backends.Backend) -> backends.Backend:
-        return origin if self.backend is None else backends.find(self.backend, self.device)
+        if self.backend is None:
+            return origin
+        place = backends.find(self.backend, self.device)
+        return origin if self.device is None and place.name == origin.name else place
 
     def _network_of(self, weights: list[Array], biases: list[Array]) -> MLP:
         self.n_outputs_ = len(biases[-1])

@@ -11,6 +11,7 @@ from ..compiler.graph import Free, Graph, Role
 from ..compiler.machine import Machine
 from ..compiler.namespace import make_graph
 from ..compiler.record import Recorder
+from ..data.examples import elements_in_a_block
 from ..data.preparation import require_scalable, scale_at
 from ..data.source import Source
 from ..formulas.architecture import Architecture, Parameters
@@ -20,6 +21,8 @@ from ..state import State
 from . import engines
 from .evaluation import averaged
 from .pacing import rows_at_once, rows_in_a_pass, rows_to_compile_for
+
+_SMALL_BLOCK = 2**18  # elements: for fewer, it does not pay to ask a GPU what is free
 
 
 def _rows_first(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
@@ -58,6 +61,7 @@ class Predictor:
         passes = architecture.sizes[-1] if question == "jacobian" else 1
         self._block_rows = max(1, rows_at_once(architecture, backend) // passes)
         self._step_rows = max(1, rows_in_a_pass(architecture, backend) // passes)
+        self._row_elements = architecture.unit_count * passes
         self._result_dtype = exact_dtype(
             architecture.dtype, None if question == "jacobian" else self._scaling.targets
         )
@@ -74,20 +78,23 @@ class Predictor:
         return self._result_dtype if site.has_float64 else "float32"
 
     def _blocks(self, x: Source, compiled: bool) -> Iterator[Array]:
+        rows = min(x.rows, self._block_rows)
+        if self._backend.is_cupy and rows * self._row_elements > _SMALL_BLOCK:
+            rows = int(np.clip(elements_in_a_block(self._backend) // self._row_elements, 1, rows))
         if not compiled:
-            return self._array_blocks(x)
-        key = (rows_to_compile_for(x.rows, self._backend, self._step_rows), x.float_dtype)
+            return self._array_blocks(x, rows)
+        key = (rows_to_compile_for(rows, self._backend, self._step_rows), x.float_dtype)
         idle = self._idle_machines.setdefault(key, [])
         try:
             machine = idle.pop()
         except IndexError:
             machine = self._make_machine(*key)
-        return self._compiled_blocks(x, machine, idle)
+        return self._compiled_blocks(x, rows, machine, idle)
 
-    def _array_blocks(self, x: Source) -> Iterator[Array]:
+    def _array_blocks(self, x: Source, rows: int) -> Iterator[Array]:
         site, backend, dtype = x.site, self._backend, self._architecture.dtype
         scaling = Scaling(*(scale_at(site, scale) for scale in self._scaling))
-        for _, block in x.blocks(self._block_rows):
+        for _, block in x.blocks(rows):
             with np.errstate(all="ignore"):
                 scaled, probe = _checked_inputs(site.xp, block, scaling.inputs, site.dtype(dtype))
                 if float(probe) != 0:
@@ -96,9 +103,9 @@ class Predictor:
                 result = self._to_user(site.xp, site.copy(result), scaling, site.dtype(self._dtype_at(site)))
             yield result
 
-    def _compiled_blocks(self, x: Source, machine: Machine, idle: list[Machine]) -> Iterator[Array]:
+    def _compiled_blocks(self, x: Source, rows: int, machine: Machine, idle: list[Machine]) -> Iterator[Array]:
         on_cpu = self._backend.is_numpy
-        for place, block in x.blocks(self._block_rows):
+        for place, block in x.blocks(rows):
             (result,) = machine.run([block if on_cpu else self._backend.put(block)])
             if float(machine.peek(0)) != 0:
                 require_scalable(x, self._scaling.inputs, self._architecture.dtype)

@@ -83,3 +83,21 @@ def test_a_tall_array_is_reduced_in_groups_of_rows(cupy, shape):
         found = backends.over_rows(reduce, cupy.asarray(x))
         assert_array_equal(found.get(), getattr(x, name)(axis=-2, keepdims=True))
     assert max(heights) <= 1024
+
+
+@pytest.mark.parametrize("engine", ["compiled", "array"])
+def test_data_larger_than_the_free_memory_trains_and_predicts(cupy, engine):
+    X = np.random.default_rng(0).standard_normal((50_000, 50), np.float32)
+    net, pool = anymlp.MLP([50, 1], backend="cupy", seed=0), cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    pool.set_limit(size=pool.total_bytes() + X.nbytes * 3 // 4)
+    try:
+        net.fit(X, X[:, 0], solver=anymlp.SGD(0.5), epochs=1, batch_size=1000, engine=engine)
+        predicted = net.predict(X, engine=engine)
+    finally:
+        pool.set_limit(size=0)
+    assert abs(predicted[:, 0] - X[:, 0]).max() < 1e-3
+
+
+def test_settings_for_members_may_lie_on_the_gpu(cupy):
+    assert anymlp.SGD(cupy.asarray([0.5, 0.25])).rate == (0.5, 0.25)
