@@ -6,6 +6,7 @@ import importlib
 import math
 import os
 import platform
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -369,6 +370,19 @@ def triangular_factor(xp: Namespace, matrix: Array) -> Array:
     if name in ("numpy", "cupy"):
         return importlib.import_module(name).linalg.qr(matrix, mode="r")
     return xp.linalg.qr(matrix).R
+
+
+def is_jax_tracer(array: Any) -> bool:
+    return "jax" in sys.modules and isinstance(array, sys.modules["jax"].core.Tracer)
+
+
+def tracks_gradient(array: Any) -> bool:
+    """Whether PyTorch expects derivatives of whatever is computed from this array."""
+    if not compat.is_torch_array(array):
+        return False
+    torch = sys.modules["torch"]
+    has_tangent = torch.autograd.forward_ad.unpack_dual(array).tangent is not None
+    return bool(has_tangent or (array.requires_grad and torch.is_grad_enabled()))
 
 
 def plain(array: Array) -> Array:

@@ -11,16 +11,16 @@ import numpy as np
 
 from . import arguments, backends
 from .backends import Array, Backend, Namespace
-from .data.examples import check_examples, open_inputs
+from .data.examples import check_examples, open_beside, open_inputs
 from .data.randomness import Stream, random_stream
-from .data.source import open_source
+from .data.source import USE_JACOBIAN
 from .data.weights import read_weights
 from .files import container
 from .files.container import Contents, PathLike
 from .files.networks import network_contents, read_network
 from .files.onnx import to_onnx
 from .files.pickles import pickled, unpickled
-from .formulas.activations import Activation
+from .formulas.activations import Activation, ActivationName
 from .formulas.architecture import Architecture, Parameters, describe, initial_parameters
 from .formulas.losses import Loss, find_loss
 from .formulas.scaling import Scaling, exact_dtype
@@ -30,6 +30,7 @@ from .state import State
 from .team import join
 from .training import chaining, evaluation, fitting
 from .training.history import History
+from .training.loop import StateHolder
 from .training.options import REDUCTIONS, Options
 from .training.pacing import require_memory
 from .training.prediction import Predictor
@@ -70,11 +71,10 @@ class MLP:
         architecture = describe(sizes, activation, output, place.float_name(dtype), members)
         scaling = None if arguments.flag("standardize", standardize) else Scaling()
         require_memory(architecture, place, "hold", copies=3)  # the values are drawn in float64
-        by_chance, seed = ("seed", "parameters") if seed is None else (), _seed(seed)
+        is_unseeded, seed = seed is None, _seed(seed)
         parameters = initial_parameters(architecture, functools.partial(random_stream, seed, Stream.START))
-        self._set_up(
-            architecture, place, State(parameters, seed, scaling, by_chance=by_chance).moved(place.put)
-        )
+        state = State(parameters, seed, scaling, is_unseeded=is_unseeded, is_drawn=True)
+        self._set_up(architecture, place, state.moved(place.put))
         self.tf32 = tf32
 
     def _set_up(self, architecture: Architecture, backend: Backend, state: State) -> None:
@@ -108,7 +108,7 @@ class MLP:
         """
         parameters, sizes, backend, dtype = read_weights(weights, biases)
         scaling = None if arguments.flag("standardize", standardize) else Scaling()
-        state = State(parameters, _seed(seed), scaling, by_chance=("seed",) if seed is None else ())
+        state = State(parameters, _seed(seed), scaling, is_unseeded=seed is None)
         first = parameters["weights"][0]
         architecture = describe(sizes, activation, output, dtype, first.shape[0] if first.ndim == 3 else None)
         return cls._assemble(architecture, backend, state)
@@ -149,8 +149,8 @@ class MLP:
 
     @property
     def activations(self) -> tuple[str, ...]:
-        """The name of each hidden layer's."""
-        return tuple(activation.name for activation in self._architecture.activations)
+        """The name of each hidden layer's. As an argument, it brings the activation's settings along."""
+        return tuple(map(ActivationName, self._architecture.activations))
 
     @property
     def output(self) -> str:
@@ -180,14 +180,17 @@ class MLP:
     @property
     def weights(self) -> list[Array]:
         """Copies of each layer's W, (outputs, inputs), in the user's units, input side first."""
-        with self._computing():
-            return self._public(evaluation.user_parameters(self._state, self._backend), self._backend)[0]
+        return self._user_parameters()[0]
 
     @property
     def biases(self) -> list[Array]:
         """Copies of each layer's c, (outputs,), in the user's units, input side first."""
+        return self._user_parameters()[1]
+
+    def _user_parameters(self) -> tuple[list[Array], list[Array]]:
         with self._computing():
-            return self._public(evaluation.user_parameters(self._state, self._backend), self._backend)[1]
+            parameters = evaluation.user_parameters(self._architecture, self._backend, self._state)
+            return self._public(parameters, self._backend)
 
     def set_weights(self, weights: Sequence[Array], biases: Sequence[Array]) -> None:
         """Take copies of these, shaped like `weights` and `biases`. The scaling stays; the moments do not."""
@@ -198,8 +201,8 @@ class MLP:
             raise ValueError(f"these weights make {found}the sizes {sizes}, but the network is {self!r}")
         with self._changing():
             state = self._require_scaling("set_weights")._replace(solver=None, diverged=())
-            parameters = evaluation.scaled_parameters(given, state, self._backend, self.dtype)
-        self._publish(state._replace(parameters=parameters, run=None, by_chance=()))
+            state = evaluation.with_user_parameters(self._architecture, self._backend, state, given)
+        self._publish(state._replace(run=None, is_drawn=False))
 
     def _require_scaling(self, purpose: str) -> State:
         """The first fit changes what the weights mean, if it learns a scaling around them."""
@@ -223,12 +226,13 @@ class MLP:
         y: Any,
         *,
         loss: str | Loss | None = None,
-        solver: GradientSolver | SearchSolver | None = None,
+        solver: str | GradientSolver | SearchSolver | None = None,
         epochs: int = 100,
         batch_size: int | None = 128,
         shuffle: bool = True,
         reduction: str = "mean",
         sample_weight: Any = None,
+        target_weight: Any = None,
         l2: float | Sequence[float] = 0.0,
         dropout: float | Sequence[float] = 0.0,
         input_rates: Any = None,
@@ -248,17 +252,20 @@ class MLP:
         A second fit goes on from the weights, the scaling, the random stream and the solver's moments.
 
         loss: a name or a `Loss`; by default the output's own.
-        solver: by default `Adam(1e-3)`. For `LBFGS` and `LevenbergMarquardt`, an epoch is one iteration over
-            all rows, whatever the batch size.
+        solver: by default `Adam(1e-3)`. "adam", "sgd", "lbfgs" and "lm" stand for one with its defaults. For
+            the last two, an epoch is one iteration over all rows, whatever the batch size.
         batch_size: None for all rows in each step.
         reduction: whether a step descends the "mean" of its rows' losses or their "sum".
         sample_weight: a number for each row, or for each row and member.
+        target_weight: a factor on each output's terms of the loss, (outputs,), or on each target's, (rows,
+            outputs). A target of weight 0 is left out of the loss and the scaling, and may be NaN.
         l2: adds l2 / 2 · ΣW² to the mean loss. Members can have one each.
         dropout: the share of hidden units to drop, or a list with a share for each hidden layer.
         input_rates: a factor on the rate of each input's weights, (inputs,) or (members, inputs).
-        validation: (X, y), (X, y, sample_weight), or the rows to hold out, as a share or as booleans.
-            Booleans of shape (rows, members) give each member its own fold.
+        validation: (X, y), with sample_weight and target_weight after them if wished, or the rows to hold
+            out, as a share or as booleans. Booleans of shape (rows, members) give each member its own fold.
         rescale: whether a later fit adds its rows to the scaling's statistics, as a stream of data needs.
+            The network's function stays the same when its scaling changes.
         patience: stop after this many epochs in which the validation loss (or else the training loss) has
             not fallen by more than `min_improvement`, and keep the best epoch's weights.
         time_limit: in seconds.
@@ -276,8 +283,9 @@ class MLP:
             # The state, the engine's copy of it, and the next state.
             require_memory(self._architecture, self._backend, "train", 3 * (1 + options.solver.moment_count))
             with self._fit_locks.setdefault(os.getpid(), threading.RLock()), self._changing():
-                data = (X, y, sample_weight, validation)
-                return fitting.fit(model, self._backend, self._state, data, options, team, self._publish)
+                data = (X, y, sample_weight, target_weight, validation)
+                holder = StateHolder(lambda: self._state, self._publish)
+                return fitting.fit(model, self._backend, holder, data, options, team)
 
     def _publish(self, state: State) -> None:
         self._state, self._predictors = state, {}
@@ -301,6 +309,11 @@ class MLP:
         return self._answer("jacobian", X, engine)
 
     def _answer(self, question: str, X: Any, engine: str) -> Array:
+        if question != "jacobian" and backends.tracks_gradient(X):
+            raise TypeError(
+                f"X requires a gradient, but PyTorch's autograd cannot see into anymlp: {USE_JACOBIAN}. "
+                "For the values alone, pass X.detach()"
+            )
         predictor, state = self._predictors.get(question), self._state
         with self._backend.active():
             if predictor is None or predictor.state is not state:
@@ -317,6 +330,7 @@ class MLP:
         loss: str | Loss | None = None,
         reduction: str = "mean",
         sample_weight: Any = None,
+        target_weight: Any = None,
         l2: float = 0.0,
     ) -> tuple[Any, list[Array], list[Array]]:
         """The loss, and its derivatives by `weights` and by `biases`, all in the user's units.
@@ -328,15 +342,14 @@ class MLP:
         l2 = arguments.real("l2", l2, at_least=0)
         state = self._state
         with self._computing():
-            examples = check_examples(
-                (X, y, sample_weight), self._architecture, model.loss, self._backend, state.columns
-            )
+            data, columns = (X, y, sample_weight, target_weight), (state.columns, state.target_columns)
+            examples = check_examples(data, self._architecture, model.loss, self._backend, columns)
             value, gradient = evaluation.loss_and_gradient(
                 model, self._backend, state, examples, reduction, l2
             )
             return value, *self._public(gradient, examples.x.origin)
 
-    def backward(self, X: Any, output_gradient: Any, *, solver: GradientSolver | None = None) -> Array:
+    def backward(self, X: Any, output_gradient: Any, *, solver: str | GradientSolver | None = None) -> Array:
         """dE/dX, (rows, inputs), from dE/d`predict(X)`. It lets one network feed another, or any formula.
 
         With a solver, the network also takes one step down the gradient of E.
@@ -344,7 +357,7 @@ class MLP:
         state, backend = self._state, self._backend
         with self._computing() if solver is None else self._changing():
             x = open_inputs(X, self._architecture, backend, state.columns)
-            errors = open_source("output_gradient", output_gradient, backend)
+            errors = open_beside(x, "output_gradient", output_gradient, backend)
             by_inputs, gradient = chaining.pass_back(self._architecture, backend, state, x, errors)
             if solver is not None:
                 self._publish(chaining.descend(backend, self._require_scaling("a step"), gradient, solver))

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from . import trees
-from .backends import Array
+from .backends import Array, Namespace
 from .data.statistics import Summary
 from .formulas.architecture import Parameters
 from .formulas.scaling import Scaling
-from .solvers.base import Moments
+from .schemas import kind_of
+from .solvers.base import GradientSolver, Moments
 
 
 class SolverState(NamedTuple):
@@ -23,6 +24,8 @@ class Summaries(NamedTuple):
 
     inputs: Summary
     targets: Summary | None
+    loss: str | None = None  # the fingerprint of the last fit's loss, if that was the user's own
+    loss_gradients: Summary | None = None  # that loss's, by outputs that lie at the targets' mean
 
 
 class State(NamedTuple):
@@ -31,18 +34,26 @@ class State(NamedTuple):
     scaling: Scaling | None  # on the host; None until the first fit has learned it
     summaries: Summaries | None = None
     columns: tuple[str, ...] | None = None  # the names of the inputs, if a fit was given a frame
+    target_columns: tuple[str, ...] | None = None  # likewise, if there are several outputs
     epochs: int = 0  # with `steps`, the place in the random streams
     steps: int = 0
     solver: SolverState | None = None
     diverged: tuple[int, ...] = ()  # members that the average leaves out
     run: str | None = None  # names the last fit, if that had a checkpoint
-    by_chance: tuple[str, ...] = ()  # the fields that were drawn without a seed, until the first fit
+    # Until the first fit, for a checkpoint's sake:
+    is_unseeded: bool = False  # the same program would draw another seed each time
+    is_drawn: bool = False  # the parameters are those that the seed gave
 
-    def solver_state(self, kind: str, moment_count: int | None = None) -> SolverState | None:
+    def solver_state(self, kind: str) -> SolverState | None:
         """What a solver of this kind can go on from."""
-        solver = self.solver
-        fits = solver and solver.kind == kind and moment_count in (None, len(solver.moments["weights"][0]))
-        return solver if fits else None
+        return self.solver if self.solver and self.solver.kind == kind else None
+
+    def gradient_solver_state(self, xp: Namespace, solver: GradientSolver) -> SolverState:
+        """The last solver's state if it has this one's kind and shapes, or else a new state."""
+        new = SolverState(kind_of(solver), 0, solver.initial_moments(xp, self.parameters))
+        known = self.solver_state(new.kind) or new
+        shapes = [trees.map_leaves(lambda array: array.shape, each.moments) for each in (known, new)]
+        return known if shapes[0] == shapes[1] else new
 
     def moved(self, move: Callable[[Array], Array]) -> "State":
         """The same state with `move` applied to each array that lives on the backend."""

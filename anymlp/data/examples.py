@@ -1,5 +1,6 @@
 """Checks of inputs, targets and sample weights against a network and its loss."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -9,13 +10,14 @@ from .. import backends
 from ..backends import Backend
 from ..formulas.architecture import Architecture
 from ..formulas.losses import BuiltInLoss, Likelihood, Loss
-from ..formulas.outputs import exp_limit
-from .holders import is_on_disk
+from .holders import entry_names, is_on_disk
 from .source import Source, open_source
 
 _SUM_TOLERANCE = 0.01  # probabilities that were rounded, or held as float16, miss 1 by about this much
 _SHARE_OF_MEMORY = 0.25  # the most that one copy of the data may take
 _MOST_ROWS = 2**31 - 1  # rows are numbered in int32
+
+Columns = tuple[str, ...] | None  # the names in a frame
 
 
 class Examples(NamedTuple):
@@ -25,56 +27,66 @@ class Examples(NamedTuple):
     y: Source
     labelled: bool  # y is a column of class numbers
     weights: Source | None  # on the host
+    target_weights: Source | None = None  # on the host, with an entry for each row and output
 
 
 def open_inputs(
-    data: Any, architecture: Architecture, backend: Backend, columns: tuple[str, ...] | None, name: str = "X"
+    data: Any, architecture: Architecture, backend: Backend, columns: Columns, name: str = "X"
 ) -> Source:
     """Check all but the values. `columns` are the names that the network was fitted with."""
     x = open_source(name, data, backend)
     inputs = architecture.sizes[0]
     if x.was_vector and inputs > 1:
-        raise ValueError(
-            f"{name} must have shape (rows, {inputs}), not ({x.rows},): for one row, pass {name}[None, :]"
-        )
+        if x.rows != inputs:
+            raise ValueError(
+                f"{name} must have shape (rows, {inputs}), or ({inputs},) for one row, not ({x.rows},)"
+            )
+        x = dataclasses.replace(x.as_one_row(), columns=entry_names(data))
     if x.width != inputs:
         raise ValueError(f"{name} has {x.width} columns, but the network has {inputs} inputs")
-    require_same_columns(x, columns)
+    require_same_columns(name, x.columns, columns)
     return x
 
 
-def require_same_columns(source: Source, columns: tuple[str, ...] | None) -> None:
-    for index, (given, known) in enumerate(zip(source.columns or (), columns or (), strict=False)):
+def require_same_columns(name: str, columns: Columns, expected: Columns) -> None:
+    for index, (given, known) in enumerate(zip(columns or (), expected or (), strict=False)):
         if given != known:
             raise ValueError(
-                f"column {index} of {source.name} is {given!r}, but the network was fitted with "
+                f"column {index} of {name} is {given!r}, but the network was fitted with "
                 f"{known!r} there: select the same columns in the same order"
             )
 
 
 def check_examples(
-    data: tuple[Any, Any, Any],
+    data: tuple[Any, Any, Any, Any],
     architecture: Architecture,
     loss: Loss,
     backend: Backend,
-    columns: tuple[str, ...] | None,
+    columns: tuple[Columns, Columns],
     prefix: str = "",
 ) -> Examples:
-    """Check X, y and the sample weights. `prefix` goes before their names in errors."""
-    x = open_inputs(data[0], architecture, backend, columns, f"{prefix}X")
+    """Check X, y, the sample weights and the target weights. `prefix` goes before their names in errors.
+
+    `columns` are the names that the network knows for X and for y.
+    """
+    x = open_inputs(data[0], architecture, backend, columns[0], f"{prefix}X")
     if x.rows > _MOST_ROWS:
         raise ValueError(f"{x.name} has {x.rows:,} rows, but the limit is {_MOST_ROWS:,}")
-    y = _open_beside(x, f"{prefix}y", data[1], backend)
+    y, target_weights = open_beside(x, f"{prefix}y", data[1], backend), None
+    require_same_columns(y.name, y.columns, columns[1])
+    if data[3] is not None:
+        target_weights = _target_weights(f"{prefix}target_weight", data[3], y, architecture, backend)
+        y = _with_gaps_filled(y, target_weights)
     if _suits_upload(x, y, backend, architecture.dtype):
         x, y = x.uploaded(backend), y.uploaded(backend)
     labelled = _check_targets(y, architecture, loss)
     weights = (
         None
         if data[2] is None
-        else _weights(_open_beside(x, f"{prefix}sample_weight", data[2], backend), architecture.members)
+        else _weights(open_beside(x, f"{prefix}sample_weight", data[2], backend), architecture.members)
     )
     x.require_finite(architecture.dtype)
-    return Examples(x, y, labelled, weights)
+    return Examples(x, y, labelled, weights, target_weights)
 
 
 def fits_in_memory(elements: int, itemsize: int, backend: Backend) -> bool:
@@ -100,8 +112,11 @@ def _suits_upload(x: Source, y: Source, backend: Backend, dtype: str) -> bool:
     return fits_in_memory(x.rows * (x.width + y.width), itemsize, backend)
 
 
-def _open_beside(x: Source, name: str, data: Any, backend: Backend) -> Source:
-    source = open_source(name, data, backend)
+def open_beside(x: Source, name: str, data: Any, backend: Backend) -> Source:
+    """An argument with a row for each of X. Beside a single row, that may be a vector or a number."""
+    source = open_source(name, [data] if x.rows == 1 and np.isscalar(data) else data, backend)
+    if source.was_vector and x.rows == 1 < source.rows:
+        source = dataclasses.replace(source.as_one_row(), columns=entry_names(data))
     if source.rows != x.rows:
         raise ValueError(f"{name} has {source.rows} rows, but {x.name} has {x.rows}")
     return source
@@ -128,8 +143,6 @@ def _check_targets(y: Source, architecture: Architecture, loss: Loss) -> bool:
         y.refuse(
             lambda v: (v < 0) | (v > largest), f"the targets of the loss {loss.name!r} must be {allowed}"
         )
-    if kind == "exp" and high > (reach := math.exp(exp_limit(np, architecture.dtype))):
-        y.refuse(lambda v: v > reach, f"in {architecture.dtype}, an exp output trains up to {reach:.1g}")
     if isinstance(loss, Likelihood) and kind == "softmax":
         for place, block in y.blocks():
             sums = backends.to_host(xp.sum(block, axis=1))
@@ -159,9 +172,39 @@ def _weights(source: Source, members: int | None) -> Source:
     if source.width not in (1, members):
         allowed = f"one number, or {members} with one for each member," if members else "one number"
         raise ValueError(f"{source.name} must have {allowed} for each row, not {source.width}")
-    low, high = source.require_finite("float64")
+    require_weights(source, "float64")
+    return source.on_host()
+
+
+def require_weights(source: Source, dtype: str) -> None:
+    low, high = source.require_finite(dtype)
     if low < 0:
         source.refuse(lambda values: values < 0, "a weight cannot be negative")
     if high == 0:
-        raise ValueError(f"{source.name} is 0 for every row")
-    return source.on_host()
+        raise ValueError(f"{source.name} is zero for every row")
+
+
+def _target_weights(name: str, data: Any, y: Source, architecture: Architecture, backend: Backend) -> Source:
+    rows, outputs = y.rows, architecture.sizes[-1]
+    if architecture.output.kind == "softmax":
+        raise ValueError(f"a softmax ties its outputs together, so use sample_weight in place of {name}")
+    source = open_source(name, data, backend).on_host()
+    if source.was_vector and source.rows == outputs:
+        source = dataclasses.replace(source.as_one_row(), columns=entry_names(data))
+    elif (source.rows, source.width) != (rows, outputs):
+        raise ValueError(
+            f"{name} must have the shape ({outputs},) or ({rows}, {outputs}), not {np.shape(data)}"
+        )
+    require_same_columns(name, source.columns, y.columns if outputs > 1 else None)
+    require_weights(source, architecture.dtype)
+    return dataclasses.replace(source, array=np.broadcast_to(source.array[0:rows, :], (rows, outputs)))
+
+
+def _with_gaps_filled(y: Source, target_weights: Source) -> Source:
+    """A target of weight 0 may be NaN or a sentinel. It becomes a real one, which every loss can take."""
+    if y.width != target_weights.width or target_weights.array.all():
+        return y
+    y, counts = y.on_host(), target_weights.array > 0
+    values = y.array[0 : y.rows, :]
+    stand_ins = np.where(counts.any(axis=0), values[counts.argmax(axis=0), np.arange(y.width)], 0)
+    return dataclasses.replace(y, array=np.where(counts, values, stand_ins))

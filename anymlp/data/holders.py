@@ -53,6 +53,30 @@ def column_names(data: Any) -> tuple[str, ...] | None:
     return None if labels == list(range(len(labels))) else tuple(map(str, labels))
 
 
+def entry_names(row: Any) -> tuple[str, ...] | None:
+    """The column names of a row that was taken from a pandas frame."""
+    labels = list(row.index) if hasattr(row, "iloc") else []
+    return tuple(map(str, labels)) if any(isinstance(label, str) for label in labels) else None
+
+
+def is_missing(value: Any) -> bool:
+    """Whether this is None, NaN, NaT, pandas' NA or a masked entry."""
+    if hasattr(value, "__len__") and value is not np.ma.masked:
+        return False
+    is_self = value == value  # NaN and NaT are not, and the last two will not say
+    return value is None or not isinstance(is_self, bool | np.bool_) or not is_self
+
+
+def require_no_mask(name: str, data: Any) -> None:
+    """NumPy would drop the mask of an array, or of the rows in a list, and use the values under it."""
+    if isinstance(data, list | tuple) and any(issubclass(k, np.ma.MaskedArray) for k in set(map(type, data))):
+        rows = [row for row, each in enumerate(data) if np.ma.is_masked(each)]
+    else:
+        rows = np.atleast_1d(data.mask).nonzero()[0].tolist() if isinstance(data, np.ma.MaskedArray) else []
+    if rows:
+        raise ValueError(f"{name} has a masked entry in row {rows[0]}: fill it or drop its row")
+
+
 def open_holder(name: str, data: Any) -> tuple[Any, tuple[int, ...]]:
     """Something that takes `[rows, :]` if it is a matrix, and the shape of the data."""
     if type(data) is np.ndarray:
@@ -63,9 +87,7 @@ def open_holder(name: str, data: Any) -> tuple[Any, tuple[int, ...]]:
         return Stored(data), data.shape
     if data is None or isinstance(data, str | bytes | dict | set | Iterator) or not hasattr(data, "__len__"):
         raise TypeError(f"{name} must be an array, a list or a frame, not {type(data).__name__}")
-    if hasattr(data, "mask") and np.ma.is_masked(data):
-        place = tuple(np.argwhere(data.mask)[0].tolist())
-        raise ValueError(f"{name} has a masked entry at {place}: fill it or drop its row")
+    require_no_mask(name, data)
     if hasattr(data, "columns") and "category" in require_no_times(name, data):
         data = data.astype(object)  # or else a missing category would become a number
     try:

@@ -1,6 +1,7 @@
 """From checked examples to datasets: scaled once and kept on the backend, or else streamed."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 from .. import backends, trees
 from ..backends import Array, Backend
 from ..formulas.architecture import Architecture
-from ..formulas.losses import Likelihood, Loss, takes_any_units
+from ..formulas.losses import BuiltInLoss, Likelihood, Loss
 from ..formulas.objective import Batch
-from ..formulas.scaling import Scale, Scaling, to_scaled
+from ..formulas.outputs import exp_limit
+from ..formulas.scaling import Scale, Scaling, exact_dtype, on_logits, to_scaled
 from ..team import Team
 from .dataset import Dataset, Resident, Rows, Tables, Whole
 from .examples import Examples, fits_in_memory
@@ -37,6 +39,12 @@ def require_scalable(source: Source, scale: Scale | None, dtype: str) -> None:
             )
 
 
+def _require_reachable(y: Source, scale: Scale | None, dtype: str) -> None:
+    reach = math.exp(exp_limit(np, dtype)) * (scale.deviation if scale else np.ones(1))
+    if y.extremes[1] > reach.min():
+        y.find(lambda values: values > reach, f"in {dtype}, this exp output trains up to {reach.min():.1g}")
+
+
 class Preparation:
     """Makes datasets of some examples. They share what they can."""
 
@@ -44,15 +52,20 @@ class Preparation:
         self, examples: Examples, scaling: Scaling, architecture: Architecture, loss: Loss, backend: Backend
     ) -> None:
         self._examples, self._backend, self._dtype = examples, backend, architecture.dtype
-        self._loss_units = None
-        if scaling.targets and not takes_any_units(loss, backend, architecture):
-            self._loss_units = trees.map_leaves(lambda row: backend.put(row, self._dtype), scaling.targets)
+        self._loss_units, self._target_dtype = None, "int32" if examples.labelled else self._dtype
+        if scaling.targets and not isinstance(loss, BuiltInLoss):  # a user's loss gets the user's units
+            if backend.has_float64:
+                self._target_dtype = exact_dtype(self._dtype, scaling.targets)
+            units = on_logits(scaling, architecture.output.kind).targets
+            self._loss_units = trees.map_leaves(lambda row: backend.put(row, self._target_dtype), units)
             scaling = scaling._replace(targets=None)
         self._scaling = scaling
         # δ = softmax(z) - y needs rows that sum to exactly 1.
         self._normalises = isinstance(loss, Likelihood) and loss.output == "softmax" and not examples.labelled
         for source, scale in zip((examples.x, examples.y), scaling, strict=True):
             require_scalable(source, scale, self._dtype)
+        if architecture.output.kind == "exp":
+            _require_reachable(examples.y, scaling.targets, self._dtype)
 
     def dataset(self, team: Team, rows: Rows | None = None, weights: Source | None = None) -> Dataset:
         """These rows, or all, with the examples' own weights unless others are given."""
@@ -68,7 +81,9 @@ class Preparation:
         if self._must_stream:
             return self._streamed(rows, whole, weights, relative)
         table = weights and self._backend.put(relative(weights.array[0 : weights.rows, :]))
-        tables = Tables(Batch(*self._resident, table), loss_units=self._loss_units)
+        given = self._examples.target_weights
+        target_weights = given and self._backend.put(given.array, self._dtype)
+        tables = Tables(Batch(*self._resident, table, target_weights), loss_units=self._loss_units)
         return Resident(self._backend, rows, whole, tables)
 
     @functools.cached_property
@@ -100,7 +115,7 @@ class Preparation:
         scale = scale_at(site, self._scaling.targets)
 
         def convert(y: Array) -> Array:
-            y = to_scaled(site.xp, y, scale, site.dtype("int32" if self._examples.labelled else self._dtype))
+            y = to_scaled(site.xp, y, scale, site.dtype(self._target_dtype))
             return y / site.xp.sum(y, axis=1, keepdims=True) if self._normalises else y
 
         return convert
@@ -124,7 +139,7 @@ class Preparation:
         relative: Callable[[Array], Array],
     ) -> Streamed:
         backend, host, x = self._backend, backends.host(), self._examples.x
-        sources = Batch(x, self._examples.y.on_host(), weights)
+        sources = Batch(x, self._examples.y.on_host(), weights, self._examples.target_weights)
         # Scaling costs next to nothing within the step, but it needs float64 there.
         in_step = bool(self._scaling.inputs) and backend.has_float64
         on_host = bool(self._scaling.inputs) and not in_step
@@ -135,6 +150,7 @@ class Preparation:
             np.zeros((1, x.width), x.float_dtype if in_step else self._dtype),
             conversions.y(sources.y.array[0:1, :]),
             weights and relative(weights.array[0:1, :]),
+            sources.target_weights and np.zeros((1, sources.target_weights.width), self._dtype),
         )
         example = Tables(
             trees.map_leaves(backend.put, first_rows),

@@ -11,11 +11,13 @@ import numpy as np
 
 from .. import backends
 from ..backends import Array, Backend
-from .holders import Stored, column_names, open_holder
+from .holders import Stored, column_names, is_missing, open_holder
 
 _HOST_BLOCK = 2**16  # elements: a block and its temporaries stay in cache
 _DEVICE_BLOCK = 2**25
 _GPU_DTYPES = "?efd" + np.typecodes["AllInteger"]
+USE_JACOBIAN = "net.jacobian(X) gives the derivatives, and net.backward(X, gradient) passes a gradient back"
+USE_TWO_COLUMNS = "Complex data not supported: give the real and the imaginary part a column each"
 _STORED_READS = (2**20, 2**24)  # the fewest and the most elements to ask of a file at a time
 
 
@@ -45,6 +47,10 @@ class Source:
         if isinstance(dtype, np.dtype) and self.site.has_float64:
             return "float32" if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else "float64"
         return "float32" if dtype == xp.float32 else self.site.widest_float
+
+    def as_one_row(self) -> "Source":
+        """A vector, read as a single example."""
+        return replace(self, array=self.array[0 : self.rows, :].mT, was_vector=False)
 
     def on_host(self) -> "Source":
         if self.site.is_numpy:
@@ -123,6 +129,10 @@ def _show(value: Any) -> str:
 
 def open_source(name: str, data: Any, backend: Backend) -> Source:
     """Check the kind and the rank of `data`, for a network on `backend`. A vector becomes a column."""
+    if backends.is_jax_tracer(data):
+        raise TypeError(
+            f"{name} is traced by jax.grad or jax.jit, which cannot see into anymlp: {USE_JACOBIAN}"
+        )
     origin = site = backends.of(data)
     if origin.is_numpy:
         array, shape = open_holder(name, data)
@@ -150,17 +160,24 @@ def _require_real(source: Source) -> Source:
     name, array = source.name, source.array
     if not source.site.is_numpy:
         if source.site.xp.isdtype(array.dtype, "complex floating"):
-            raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+            raise TypeError(f"{name} must hold real numbers, not {array.dtype}. {USE_TWO_COLUMNS}")
     elif array.dtype == object and isinstance(array, np.ndarray):  # frames of mixed types, among others
         if not all(map(_is_number, set(map(type, array.flat)))):
-            row, column = next(i for i, value in np.ndenumerate(array) if not _is_number(type(value)))
-            raise TypeError(
-                f"{name} has {array[row, column]!r} {source.place(row, column)}: that is no number"
-            )
+            array = array.copy()
+            for (row, column), value in np.ndenumerate(array):
+                if not _is_number(type(value)):
+                    if not is_missing(value):
+                        reason = (
+                            USE_TWO_COLUMNS if isinstance(value, numbers.Complex) else "that is no number"
+                        )
+                        raise TypeError(f"{name} has {value!r} {source.place(row, column)}: {reason}")
+                    array[row, column] = np.nan
         try:
             return replace(source, array=array.astype(np.float64))
         except OverflowError as error:
             raise ValueError(f"{name} has a value that overflows float64") from error
+    elif array.dtype.kind == "c":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}. {USE_TWO_COLUMNS}")
     elif array.dtype.kind not in "biuf" and "float" not in array.dtype.name:
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}: encode text and dates first")
     return source

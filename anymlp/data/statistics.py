@@ -12,47 +12,75 @@ from ..formulas.scaling import Scale
 from .source import Source
 
 Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
 
 # A column is constant if it varies by less than this share of its mean: the rest is rounding noise.
 _FLOAT64_DEVIATION, _FLOAT32_RANGE = 1e-11, 5e-7
 # In a column that is nearly always the same, the few other values lie very many deviations out. No value
 # may end up further than this from 0.
-_FURTHEST_INPUT = 16.0
+FURTHEST_INPUT = 16.0
+_SPARSE_SHARE = 0.1  # a column with fewer entries that are not 0 is sparse
 
 
 class Summary(NamedTuple):
-    """Weighted statistics in float64. All but the total weight are rows with an entry for each column."""
+    """Weighted statistics in float64. Each is a row with an entry for each column."""
 
     weight: Floats
+    rows: Floats  # those whose weight is not 0
     mean: Floats
     deviation: Floats
     low: Floats
     high: Floats
+    nonzero: Floats  # the share of the weight
+
+
+def where(flags: Flags, chosen: Any, other: Any) -> Any:
+    """The summary or scale `other`, with the flagged columns of `chosen`."""
+    return other._make(np.where(flags, *pair) for pair in zip(chosen, other, strict=True))
 
 
 def merge(summaries: Iterable[Summary | None]) -> Summary | None:
     """The summary of all their rows together."""
     total = None
     for summary in filter(None, summaries):
-        total = _merge_two(total, summary) if total else summary
+        total = merge_two(total, summary) if total else summary
     return total
 
 
-def _merge_two(a: Summary, b: Summary) -> Summary:
+def merge_two(a: Summary, b: Summary) -> Summary:
     weight, gap = a.weight + b.weight, b.mean - a.mean
-    first, second = np.sqrt(a.weight / weight), np.sqrt(b.weight / weight)
+    share = b.weight / np.where(weight > 0, weight, 1)
+    first, second = np.sqrt(a.weight / np.where(weight > 0, weight, 1)), np.sqrt(share)
     deviation = np.hypot(np.hypot(first * a.deviation, second * b.deviation), first * second * gap)
-    mean = a.mean + b.weight / weight * gap
-    return Summary(np.asarray(weight), mean, deviation, np.minimum(a.low, b.low), np.maximum(a.high, b.high))
-
-
-def summarise(source: Source, weights_at: Callable[[slice], Floats] | None = None) -> Summary | None:
-    """A row of weight 0 has no effect at all. By default each has the weight 1."""
-    site = source.site if source.site.has_float64 else backends.host()
-    return merge(
-        _of_block(site, site.put(block), weights_at(place) if weights_at else None)
-        for place, block in source.blocks()
+    low, high = np.minimum(a.low, b.low), np.maximum(a.high, b.high)
+    nonzero = a.nonzero + share * (b.nonzero - a.nonzero)
+    both = Summary(weight, a.rows + b.rows, a.mean + share * gap, deviation, low, high, nonzero)
+    return (
+        both if a.weight.all() and b.weight.all() else where(b.weight == 0, a, where(a.weight == 0, b, both))
     )
+
+
+def summarise(
+    source: Source,
+    weights_at: Callable[[slice], Floats] | None = None,
+    transform: Callable[[Backend, Array], Array] | None = None,
+) -> Summary | None:
+    """The statistics of the columns, or of what `transform` makes of each block of rows.
+
+    `weights_at` gives a weight for each row, or for each entry. A weight of 0 has no effect at all.
+    """
+    site = source.site if source.site.has_float64 else backends.host()
+
+    def of_block(place: slice, block: Array) -> Summary | None:
+        block, weights = site.put(block), weights_at(place) if weights_at else None
+        block = site.put(transform(site, block)) if transform else block
+        if weights is None or weights.ndim == 1:
+            return _of_block(site, block, weights)
+        empty = Summary._make(np.zeros((len(Summary._fields), 1, 1)))
+        columns = [_of_block(site, block[:, j : j + 1], each) or empty for j, each in enumerate(weights.T)]
+        return Summary._make(map(np.hstack, zip(*columns, strict=True)))
+
+    return merge(of_block(place, block) for place, block in source.blocks())
 
 
 def _of_block(site: Backend, block: Array, weights: Floats | None) -> Summary | None:
@@ -74,21 +102,39 @@ def _of_block(site: Backend, block: Array, weights: Floats | None) -> Summary | 
     shift = shares @ offsets
     offsets *= offsets
     deviation = reach * xp.sqrt(xp.maximum(shares @ offsets - shift * shift, 0.0))
-    rows = backends.to_host(xp.stack([low + reach + reach * shift, deviation, low, high]))
-    return Summary(np.asarray(weight), *np.array(rows))
+    nonzero = xp.astype(xp.astype(shares, xp.float32) @ xp.astype(block != 0, xp.float32), xp.float64)
+    found = np.array(backends.to_host(xp.stack([low + reach + reach * shift, deviation, low, high, nonzero])))
+    return Summary(np.full_like(found[0], weight), np.full_like(found[0], block.shape[0]), *found)
 
 
-def _is_float32(values: Floats) -> Any:
-    return values == values.astype(np.float32)
+def is_constant(summary: Summary) -> Flags:
+    """Whether each column of inputs varies by no more than rounding."""
+    low, high, size = summary.low, summary.high, abs(summary.mean)
+    is_float32 = (low == low.astype(np.float32)) & (high == high.astype(np.float32))
+    return (summary.deviation <= _FLOAT64_DEVIATION * size) | (
+        is_float32 & (high - low <= _FLOAT32_RANGE * size)
+    )
 
 
 def input_scale(summary: Summary) -> Scale:
-    _, mean, deviation, low, high = summary
-    constant = deviation <= _FLOAT64_DEVIATION * abs(mean)
-    constant |= (high - low <= _FLOAT32_RANGE * abs(mean)) & _is_float32(low) & _is_float32(high)
-    deviation = np.maximum(deviation, np.maximum(high - mean, mean - low) / _FURTHEST_INPUT)
-    return Scale(mean, np.where(constant, np.maximum(deviation, 1.0), deviation))
+    """A constant column gets an infinite deviation: it is 0 to the network, whatever it holds later."""
+    mean, constant = summary.mean, is_constant(summary)
+    furthest = np.maximum(summary.high - mean, mean - summary.low)
+    deviation = np.maximum(summary.deviation, furthest / FURTHEST_INPUT)
+    # The margin keeps a share of exactly a tenth on one side, however a backend rounds it.
+    if (sparse := (summary.nonzero < _SPARSE_SHARE - 1e-4) & ~constant).any():
+        # Word counts and flags keep their zeros and their proportions. Scaled each by its own deviation, the
+        # rarest would weigh the most. A column far smaller than the others has other units.
+        largest = np.maximum(summary.high, -summary.low)
+        shared = np.clip(
+            np.quantile(largest[sparse], 0.99, method="lower"), largest, FURTHEST_INPUT * largest
+        )
+        mean, deviation = np.where(sparse, 0.0, mean), np.where(sparse, shared, deviation)
+    return Scale(mean, np.where(constant, np.inf, deviation))
 
 
-def target_scale(summary: Summary) -> Scale:
+def target_scale(summary: Summary, kind: str | None) -> Scale:
+    """An `exp` output must stay positive, so its targets are only divided, by their mean."""
+    if kind == "exp":
+        return Scale(np.zeros_like(summary.mean), np.where(summary.mean > 0, summary.mean, 1.0))
     return Scale(summary.mean, np.where(summary.deviation > 0, summary.deviation, 1.0))

@@ -6,8 +6,8 @@ import numpy as np
 
 from .. import backends
 from ..backends import Backend
-from ..formulas.activations import Activation, BuiltInActivation
 from ..formulas.architecture import Architecture
+from ..formulas.fingerprints import own_activations
 from ..state import State
 from .container import VERSION, Contents, require_known_version
 from .networks import network_contents, read_network
@@ -15,8 +15,7 @@ from .networks import network_contents, read_network
 
 def pickled(architecture: Architecture, backend: Backend, state: State) -> dict[str, Any]:
     content, tensors = network_contents(architecture, backend, state)
-    functions = {*architecture.activations, architecture.output.source}
-    own = [f for f in functions if isinstance(f, Activation) and not isinstance(f, BuiltInActivation)]
+    own = [activation for activation, _ in own_activations(architecture)]
     return {
         "version": VERSION,
         "content": content,

@@ -4,18 +4,20 @@ import math
 import numbers
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from .. import arguments
 from ..backends import Array, Namespace
+from ..schemas import Saved, Schema
+from .tracing import call_on_matrices, trace
 
 
 @dataclass(frozen=True)
-class Activation:
+class Activation(Saved):
     """An elementwise function, written against the Array API namespace `xp`.
 
     `value(xp, z)` is f(z). `derivative(xp, z, a)` is f'(z), and may use a = f(z). The initial weights of
-    its layer have the deviation `gain / sqrt(inputs)`. Both functions must be pure: they are recorded once.
+    its layer have the deviation `gain / sqrt(inputs)`.
     """
 
     name: str
@@ -23,6 +25,8 @@ class Activation:
     derivative: Callable[[Namespace, Array, Array], Array] = field(repr=False)
     _: KW_ONLY
     gain: float = field(default=1.0, repr=False)
+
+    _schema: ClassVar[Schema] = Schema("Activation", "name value derivative gain")
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -32,14 +36,56 @@ class Activation:
         arguments.real("gain", self.gain, above=0)
 
 
-@dataclass(frozen=True, eq=False)
-class BuiltInActivation(Activation):
-    """One that its name and settings describe in full."""
+class BuiltIn:
+    """An activation or a loss that its name and settings describe in full."""
 
+    name: str
+    settings: dict[str, float]
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and repr(other) == repr(self)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        return f"{self.name}({', '.join(f'{name}={value!r}' for name, value in self.settings.items())})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BuiltInActivation(BuiltIn, Activation):
     settings: dict[str, float] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return built_in, (self.name, self.settings)
+
+
+class ActivationName(str):
+    """An activation's name, as a network reports it. Passed back in, it stands for the whole activation."""
+
+    activation: Activation
+
+    def __new__(cls, activation: Activation) -> Self:
+        name = super().__new__(cls, activation.name)
+        name.activation = activation
+        return name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActivationName, (self.activation,)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            self.activation == other.activation if isinstance(other, ActivationName) else str(self) == other
+        )
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+    def __repr__(self) -> str:
+        is_plain = isinstance(self.activation, BuiltIn) and self.activation == built_in(str(self), {})
+        return repr(str(self) if is_plain else self.activation)
 
 
 def logistic(xp: Namespace, z: Array) -> Array:
@@ -141,25 +187,33 @@ def built_in(name: str, settings: dict[str, float]) -> Activation:
 def find_activation(activation: str | Activation) -> Activation:
     if not isinstance(activation, str | Activation):
         raise TypeError(f"activation must be a name or an anymlp.Activation, not {activation!r}")
+    if isinstance(activation, ActivationName):
+        return activation.activation
     return activation if isinstance(activation, Activation) else built_in(activation, {})
 
 
-def guarded(xp: Namespace, formula: Any, *arrays: Array) -> tuple[Array, ...]:
-    """Copies for a user's formula, which may change them in place with `a -= y`."""
-    if hasattr(formula, "settings"):
-        return arrays
-    return tuple(xp.astype(array, array.dtype, copy=True) for array in arrays)
+def may_have_kink(activation: Activation, width: int) -> bool:
+    """Whether its derivative can jump. A user's can, if the formula chooses between pieces."""
+    if isinstance(activation, BuiltIn):
+        return activation.name in ("relu", "leaky_relu")
+    found = trace(activation.value, (2, width))
+    return not found or any(
+        call.name in ("maximum", "minimum", "clip", "where", "abs") for call in found.calls
+    )
+
+
+def evaluate(xp: Namespace, owner: object, formula: Callable[..., Array], *arrays: Array) -> Array:
+    """Call a formula of this activation or loss."""
+    return formula(xp, *arrays) if isinstance(owner, BuiltIn) else call_on_matrices(xp, formula, *arrays)
 
 
 def activate(xp: Namespace, activation: Activation, z: Array) -> Array:
-    return conform(
-        xp, activation.value(xp, *guarded(xp, activation, z)), z, f"the value of {activation.name!r}"
-    )
+    return conform(xp, evaluate(xp, activation, activation.value, z), z, f"the value of {activation.name!r}")
 
 
 def through_derivative(xp: Namespace, activation: Activation, z: Array, a: Array, error: Array) -> Array:
     """The chain rule: from dE/da to dE/dz."""
-    slope = activation.derivative(xp, *guarded(xp, activation, z, a))
+    slope = evaluate(xp, activation, activation.derivative, z, a)
     if isinstance(slope, numbers.Real):
         return error if slope == 1 else error * float(slope)
     return error * conform(xp, slope, z, f"the derivative of {activation.name!r}")

@@ -4,28 +4,28 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
-
-from .. import arguments, backends
-from ..backends import Array, Backend, Namespace
-from .activations import conform, guarded, log_one_plus_exp, logistic
-from .architecture import Architecture
+from .. import arguments
+from ..backends import Array, Namespace
+from ..schemas import Saved, Schema
+from .activations import BuiltIn, conform, evaluate, log_one_plus_exp, logistic
 from .outputs import Output, limited_exp, limited_exp_slope, softmax, softmax_parts
 
 
 @dataclass(frozen=True)
-class Loss:
+class Loss(Saved):
     """A loss of the outputs `a` and the targets `y`, both (rows, outputs), written against `xp`.
 
     `value(xp, a, y)` gives a term for each row and output, or one for each row. `gradient(xp, a, y)` is the
-    derivative of the terms' sum by `a`.
+    derivative of the terms' sum by `a`. Both get `a` and `y` in your own units.
     """
 
     name: str
     value: Callable[[Namespace, Array, Array], Array] = field(repr=False)
     gradient: Callable[[Namespace, Array, Array], Array] = field(repr=False)
+
+    _schema: ClassVar[Schema] = Schema("Loss", "name value gradient")
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -34,17 +34,15 @@ class Loss:
         arguments.function("a loss's gradient", self.gradient)
 
 
-@dataclass(frozen=True, eq=False)
-class BuiltInLoss(Loss):
-    """One that its name and settings describe in full."""
-
+@dataclass(frozen=True, eq=False, repr=False)
+class BuiltInLoss(BuiltIn, Loss):
     settings: dict[str, float] = field(default_factory=dict, kw_only=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(LOSSES[self.name], **self.settings), ()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Likelihood(BuiltInLoss):
     """A loss that belongs to one output and takes its raw z, so that no logarithm of 0 is ever needed."""
 
@@ -138,41 +136,32 @@ def find_loss(loss: str | Loss | None, output: Output) -> Loss:
     return loss
 
 
-def sampled_gradient(loss: Loss, backend: Backend, architecture: Architecture, shift: float = 0.0) -> Any:
-    """The gradient at a few fixed outputs and targets, both moved by `shift`, on the host."""
-    points = np.random.RandomState(0).randint(1, 32, (2, 4, architecture.sizes[-1])) / 16 + shift
-    return backends.to_host(
-        loss.gradient(backend.xp, *(backend.put(each, architecture.dtype) for each in points))
-    )
-
-
-def takes_any_units(loss: Loss, backend: Backend, architecture: Architecture) -> bool:
-    """Whether it depends on a - y alone. Scaled targets would change what a relative error, say, means."""
-    if isinstance(loss, BuiltInLoss):
-        return True
-    here, *elsewhere = (sampled_gradient(loss, backend, architecture, shift) for shift in (0.0, -1.0, 4.0))
-    return bool(np.allclose(elsewhere, here, rtol=1e-4, atol=0))
-
-
 def _loss_input(xp: Namespace, output: Output, loss: Loss, z: Array) -> Array:
     if isinstance(loss, Likelihood):
         return z - output.threshold if output.threshold else z
     return output.training_value(xp, z)
 
 
-def row_losses(xp: Namespace, output: Output, loss: Loss, z: Array, y: Array) -> Array:
+def row_losses(
+    xp: Namespace, output: Output, loss: Loss, z: Array, y: Array, target_weights: Array | None = None
+) -> Array:
     """Each row's share of E, as a column, from the last layer's z."""
-    terms = loss.value(xp, *guarded(xp, loss, _loss_input(xp, output, loss, z), y))
+    terms = evaluate(xp, loss, loss.value, _loss_input(xp, output, loss, z), y)
     shape = getattr(terms, "shape", None)
     if shape == z.shape[:-1]:
         terms = terms[..., None]
     elif shape != (*z.shape[:-1], 1):
         terms = conform(xp, terms, z, f"the value of {loss.name!r}")
-    return xp.sum(xp.astype(terms, z.dtype, copy=False), axis=-1, keepdims=True)
+    terms = xp.astype(terms, z.dtype, copy=False)
+    if target_weights is not None:
+        if terms.shape != z.shape:
+            raise ValueError(f"target_weight needs a term for each output, but {loss.name!r} has one a row")
+        terms = terms * target_weights
+    return xp.sum(terms, axis=-1, keepdims=True)
 
 
 def output_error(xp: Namespace, output: Output, loss: Loss, z: Array, y: Array) -> Array:
     """δ = dE/dz for the last layer."""
     a = _loss_input(xp, output, loss, z)
-    error = conform(xp, loss.gradient(xp, *guarded(xp, loss, a, y)), z, f"the gradient of {loss.name!r}")
-    return error if isinstance(loss, Likelihood) else output.pull_back(xp, z, a, error)
+    error = conform(xp, evaluate(xp, loss, loss.gradient, a, y), z, f"the gradient of {loss.name!r}")
+    return error if isinstance(loss, Likelihood) else output.training_pull_back(xp, z, a, error)

@@ -16,6 +16,7 @@ class Batch(NamedTuple):
     x: Array  # (rows, inputs)
     y: Array  # (rows, outputs), or a column of integer labels
     weights: Array | None  # a column, or one for each member on a leading axis
+    target_weights: Array | None = None  # (rows, outputs): a factor on each term of the loss
 
 
 def is_zero(number: Any) -> bool:
@@ -30,7 +31,14 @@ def targets_like(xp: Namespace, y: Array, z: Array) -> Array:
     return xp.astype(y == xp.arange(z.shape[-1], dtype=y.dtype, device=device(y)), z.dtype)
 
 
-def _total(xp: Namespace, losses: Array, weights: Array | None) -> Array:
+def _in_units(xp: Namespace, z: Array, units: Scale | None) -> Array:
+    """In the dtype of `units`, which is float64 where the targets have a large offset."""
+    return z if units is None else to_user(xp, z, units, units.mean.dtype)
+
+
+def _total(xp: Namespace, architecture: Architecture, loss: Loss, batch: Batch, z: Array) -> Array:
+    losses = row_losses(xp, architecture.output, loss, z, targets_like(xp, batch.y, z), batch.target_weights)
+    losses, weights = xp.astype(losses, batch.x.dtype, copy=False), batch.weights
     if weights is not None:
         losses = xp.where(weights > 0, losses, 0.0) * weights  # a row that does not count may overflow
     return xp.sum(losses, axis=(-2, -1))
@@ -45,11 +53,8 @@ def batch_loss(
     units: Scale | None,
 ) -> Array:
     """E. With `units`, the loss compares outputs and targets in the user's units."""
-    z = forward(xp, architecture, parameters, batch.x)[-1].z
-    z = to_user(xp, z, units, z.dtype)
-    return _total(
-        xp, row_losses(xp, architecture.output, loss, z, targets_like(xp, batch.y, z)), batch.weights
-    )
+    z = _in_units(xp, forward(xp, architecture, parameters, batch.x)[-1].z, units)
+    return _total(xp, architecture, loss, batch, z)
 
 
 def batch_loss_and_gradient(
@@ -64,12 +69,12 @@ def batch_loss_and_gradient(
 ) -> tuple[Array, Parameters]:
     """E, and the gradient of `factor * E`."""
     layers = forward(xp, architecture, parameters, batch.x, masks)
-    z = to_user(xp, layers[-1].z, units, batch.x.dtype)
-    y = targets_like(xp, batch.y, z)
-    error = output_error(xp, architecture.output, loss, z, y) * factor
-    error = error if units is None else error * units.deviation
+    z = _in_units(xp, layers[-1].z, units)
+    error = output_error(xp, architecture.output, loss, z, targets_like(xp, batch.y, z)) * factor
+    error = error if units is None else xp.astype(error * units.deviation, batch.x.dtype, copy=False)
     error = error if batch.weights is None else error * batch.weights
-    value = _total(xp, row_losses(xp, architecture.output, loss, z, y), batch.weights)
+    error = error if batch.target_weights is None else error * batch.target_weights
+    value = _total(xp, architecture, loss, batch, z)
     return value, gradients(xp, layers, backward(xp, architecture, parameters, layers, error))
 
 

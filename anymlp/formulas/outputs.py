@@ -7,7 +7,15 @@ from typing import Any
 
 from .. import arguments
 from ..backends import Array, Namespace
-from .activations import ACTIVATIONS, Activation, activate, find_activation, through_derivative
+from .activations import (
+    ACTIVATIONS,
+    Activation,
+    ActivationName,
+    BuiltIn,
+    activate,
+    find_activation,
+    through_derivative,
+)
 
 
 @dataclass(frozen=True)
@@ -18,15 +26,13 @@ class Output:
     training_value: Callable[[Namespace, Array], Array] = field(repr=False)
     # (xp, z, a, dE/da) -> dE/dz
     pull_back: Callable[[Namespace, Array, Array, Array], Array] = field(repr=False)
+    training_pull_back: Callable[[Namespace, Array, Array, Array], Array] = field(repr=False)
     default_loss: str = "squared_error"
     threshold: float = 0.0
 
     @property
     def name(self) -> str:
-        return self.source if isinstance(self.source, str) else self.source.name
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return find_output, (self.source,)
+        return self.source if isinstance(self.source, str) else ActivationName(self.source)
 
 
 def softmax_parts(xp: Namespace, z: Array) -> tuple[Array, Array, Array]:
@@ -59,12 +65,15 @@ def limited_exp(xp: Namespace, z: Array) -> Array:
 
 
 _OUTPUTS_ONLY = {
-    "softmax": Output("softmax", "softmax", softmax, softmax, _through_softmax, "cross_entropy"),
+    "softmax": Output(
+        "softmax", "softmax", softmax, softmax, _through_softmax, _through_softmax, "cross_entropy"
+    ),
     "exp": Output(
         "exp",
         "exp",
         lambda xp, z: xp.exp(z),
         limited_exp,
+        lambda xp, z, a, error: error * a,
         lambda xp, z, a, error: error * limited_exp_slope(xp, z),
         "poisson",
     ),
@@ -72,21 +81,19 @@ _OUTPUTS_ONLY = {
 
 
 def find_output(output: str | Activation) -> Output:
-    if not isinstance(output, Activation):
+    if not isinstance(output, Activation | ActivationName):
         arguments.choice("output", output, [*_OUTPUTS_ONLY, *ACTIVATIONS])
         if output in _OUTPUTS_ONLY:
             return _OUTPUTS_ONLY[output]
     activation = find_activation(output)
-    settings = getattr(activation, "settings", None)
+    kind, settings = (activation.name, activation.settings) if isinstance(activation, BuiltIn) else (None, {})
 
     def value(xp: Namespace, z: Array) -> Array:
         return activate(xp, activation, z)
 
+    def pull_back(xp: Namespace, z: Array, a: Array, error: Array) -> Array:
+        return through_derivative(xp, activation, z, a, error)
+
     return Output(
-        activation,
-        None if settings is None else activation.name,
-        value,
-        value,
-        lambda xp, z, a, error: through_derivative(xp, activation, z, a, error),
-        threshold=(settings or {}).get("threshold", 0.0),
+        activation, kind, value, value, pull_back, pull_back, threshold=settings.get("threshold", 0.0)
     )

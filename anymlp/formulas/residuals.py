@@ -15,8 +15,12 @@ def _weighted(xp: Namespace, batch: Batch, rows: Array) -> Array:
     return xp.where(batch.weights > 0, rows, 0.0) * xp.sqrt(batch.weights)
 
 
+def _target_roots(xp: Namespace, batch: Batch) -> Array:
+    return 1.0 if batch.target_weights is None else xp.sqrt(batch.target_weights)
+
+
 def residuals(xp: Namespace, batch: Batch, a: Array) -> Array:
-    return _weighted(xp, batch, a - targets_like(xp, batch.y, a))
+    return _weighted(xp, batch, a - targets_like(xp, batch.y, a)) * _target_roots(xp, batch)
 
 
 def residuals_and_slopes(
@@ -25,6 +29,8 @@ def residuals_and_slopes(
     """r as (outputs, rows), and each parameter's dr/dw with those two axes in front."""
     layers = forward(xp, architecture, parameters, batch.x)
     a, errors = errors_by_output(xp, architecture, parameters, layers)
+    if batch.target_weights is not None:
+        errors = [error * _target_roots(xp, batch).mT[..., None] for error in errors]
     # The Jacobian is the gradient of each row as a batch of its own.
     alone = [layer._replace(x=layer.x[:, None, :]) for layer in layers]
     slopes = gradients(xp, alone, [_weighted(xp, batch, error)[..., None, :] for error in errors])
@@ -49,5 +55,5 @@ def bend_gradient(
     a = architecture.output.value(xp, layers[-1].z)
     ends = [member_outputs(xp, architecture, each, batch.x) - a for each in (before, after)]
     bend = _weighted(xp, batch, _weighted(xp, batch, ends[0] + ends[1]))  # once for r, and once for J
-    error = architecture.output.pull_back(xp, layers[-1].z, a, bend)
+    error = architecture.output.pull_back(xp, layers[-1].z, a, bend * _target_roots(xp, batch) ** 2)
     return gradients(xp, layers, backward(xp, architecture, parameters, layers, error))

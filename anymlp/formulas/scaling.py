@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..backends import Array, Namespace
 from .architecture import Parameters
 
 
 class Scale(NamedTuple):
-    """Rows with an entry for each column, in the widest float dtype at hand."""
+    """Rows with an entry for each column, in the widest float dtype at hand. A deviation may be infinite."""
 
     mean: Array
     deviation: Array
@@ -62,6 +64,18 @@ def fold(parameters: Parameters, scaling: Scaling) -> Parameters:
     return {"weights": tuple(weights), "biases": tuple(biases)}
 
 
-def inverted(scaling: Scaling) -> Scaling:
-    """The scaling with which `fold` leads from the user's units to the scaled ones."""
-    return Scaling(*(s and Scale(-s.mean / s.deviation, 1 / s.deviation) for s in scaling))
+def on_logits(scaling: Scaling, kind: str | None) -> Scaling:
+    """The host scaling whose target side applies to the last z. A factor on exp(z) is a shift of z."""
+    if kind != "exp" or scaling.targets is None:
+        return scaling
+    factor = scaling.targets.deviation
+    return scaling._replace(targets=Scale(np.log(factor), np.ones_like(factor)))
+
+
+def between(old: Scale | None, new: Scale | None) -> Scale | None:
+    """The host scale with which `fold` leads from the units of `old` (None: the user's) to `new`'s."""
+    if new is None:
+        return old
+    mean, deviation = old or (0.0, 1.0)
+    ratio = np.where(deviation == new.deviation, 1.0, deviation / new.deviation)  # both may be infinite
+    return Scale((mean - new.mean) / new.deviation, ratio)

@@ -10,9 +10,14 @@ from sklearn.exceptions import ConvergenceWarning
 
 from .. import backends
 from ..backends import Array
+from ..data.examples import require_same_columns
+from ..data.holders import column_names
+from ..formulas import fingerprints
+from ..formulas.activations import Activation, find_activation
 from ..formulas.architecture import describe
 from ..formulas.losses import Loss
 from ..network import MLP
+from ..training.history import History
 from . import settings
 from .coefficients import Coefficients
 from .inputs import (
@@ -32,6 +37,13 @@ _ROWS_TO_FIX_SCALING = 100  # after a `fit` on fewer, `partial_fit` goes on lear
 _STEPS_TO_COMPILE = 8  # a `partial_fit` of fewer is over before its formulas would be recorded
 _CERTAINTY = 30  # the logit with which a classifier of one class starts, and has nothing left to learn
 _CARRIED_ON = ("classes_", "t_", "loss_curve_", "validation_loss_curve_", "validation_scores_")
+# What the pickles of both estimators hold, besides scikit-learn's own fitted attributes.
+PICKLED = (
+    "solver alpha batch_size learning_rate learning_rate_init power_t max_iter shuffle random_state tol "
+    "verbose warm_start momentum nesterovs_momentum early_stopping validation_fraction beta_1 beta_2 epsilon "
+    "n_iter_no_change max_fun dropout standardize backend device engine hidden_layer_sizes activation loss "
+    "_network _lent _rescales _best_watched _stale_epochs _rate_factor"
+)
 
 
 class Data(NamedTuple):
@@ -51,11 +63,24 @@ def has_partial_fit(estimator: Settings) -> bool:
     return True
 
 
+def _has(network: MLP, activations: list[Activation]) -> bool:
+    """Whether its hidden layers have these activations, settings and constants included."""
+    if [*map(find_activation, network.activations)] == activations:
+        return True
+    place, widths = backends.find_again((network.backend, ""), network.dtype), network.sizes[1:-1]
+    ours, theirs = (
+        [fingerprints.of_activation(find_activation(f), n, place) for f, n in zip(each, widths, strict=True)]
+        for each in (network.activations, activations)
+    )
+    return fingerprints.is_alike(ours, theirs)
+
+
 class BaseMLP(Settings, Coefficients):
     hidden_layer_sizes: Any
     activation: Any
     n_outputs_: int
     _rescales = False
+    _target_columns: tuple[str, ...] | None = None
 
     @abstractmethod
     def _encode(self, y: Any, weights: Any, rows: int, is_first: bool, name: str) -> tuple[NDArray[Any], Any]:
@@ -103,7 +128,9 @@ class BaseMLP(Settings, Coefficients):
             self._prepare_network(data.X, is_first, random)
             start_afresh(self)
             self._rescales = data.X.shape[0] < _ROWS_TO_FIX_SCALING if is_first else self._rescales
-            reason = self._train(data, validation, random, epochs=self.max_iter, engine=self.engine)
+            history = self._train(data, validation, random, epochs=self.max_iter, engine=self.engine)
+        if (reason := history.stop_reason) == "stalled":
+            warnings.warn(f"The solver has stalled: {history.message}.", ConvergenceWarning, stacklevel=2)
         if reason in ("epochs", "max_evaluations"):
             limit = (
                 f"Maximum iterations ({self.max_iter})" if reason == "epochs" else f"max_fun ({self.max_fun})"
@@ -132,7 +159,10 @@ class BaseMLP(Settings, Coefficients):
             self.__dict__.pop(name, None)
 
     def _check_data(self, X: Any, y: Any, weights: Any, is_first: bool, suffix: str = "") -> Data:
-        X = check_inputs(self, X, reset=is_first)
+        X = check_inputs(self, X, is_first, f"X{suffix}")
+        names = found if len(found := column_names(y) or ()) > 1 else None
+        self._target_columns = names if is_first else self._target_columns or names
+        require_same_columns(f"y{suffix}", names, self._target_columns)
         weights = check_weights(weights, X.shape[0], f"sample_weight{suffix}")
         return Data(X, *self._encode(y, weights, X.shape[0], is_first, f"y{suffix}"))
 
@@ -156,8 +186,7 @@ class BaseMLP(Settings, Coefficients):
             )
         else:
             network = self.network_
-            form = (tuple(sizes), tuple(each.name for each in activations), output)
-            if form != (network.sizes, network.activations, network.output):
+            if (tuple(sizes), output) != (network.sizes, network.output) or not _has(network, activations):
                 raise ValueError(
                     f"training cannot go on from {network!r} with other hidden_layer_sizes, another "
                     "activation or a loss that needs another output: fit with warm_start=False"
@@ -182,7 +211,7 @@ class BaseMLP(Settings, Coefficients):
             weights, biases, activation=activations, output=self._loss_and_output()[1], seed=0
         )
 
-    def _train(self, data: Data, given: Data | None, random: Random, **options: Any) -> str | None:
+    def _train(self, data: Data, given: Data | None, random: Random, **options: Any) -> History:
         network, solver = self._fitted_network(), settings.make_solver(self)
         stops_early = self.early_stopping and self.solver != "lbfgs"
         validation: Any = given
@@ -213,7 +242,7 @@ class BaseMLP(Settings, Coefficients):
             **options,
         )
         self._lent = {}
-        return history.stop_reason
+        return history
 
     def _network_and_inputs(self, X: Any) -> tuple[MLP, Array]:
         return self.network_, check_inputs(self, X, reset=False)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_matrix, issparse
 from sklearn.utils.metaestimators import available_if
 
 from .. import backends
@@ -13,8 +14,9 @@ from ..backends import Array, Namespace
 from ..formulas.activations import log_one_plus_exp, logistic
 from ..formulas.losses import Loss, find_loss
 from ..formulas.outputs import find_output, softmax, softmax_parts
-from .base import BaseMLP, Data, has_partial_fit
-from .inputs import check_targets, on_host, unchanged_by_errors
+from ..schemas import Schema
+from .base import PICKLED, BaseMLP, Data, has_partial_fit
+from .inputs import check_targets, complete, unchanged_by_errors
 from .labels import class_numbers, find_classes, labels_at, with_class_weights
 from .scoring import Classifier
 
@@ -39,6 +41,11 @@ class MLPClassifier(Classifier, BaseMLP):
     loss: Any = None
     class_weight: Any = None
 
+    _schema: ClassVar[Schema] = Schema(
+        "MLPClassifier", f"{PICKLED} class_weight", _target_columns=None, _has_sparse_labels=False
+    )
+    _has_sparse_labels = False
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
@@ -53,13 +60,14 @@ class MLPClassifier(Classifier, BaseMLP):
             if classes is None and not hasattr(self, "classes_"):
                 raise ValueError("classes must be passed on the first call to partial_fit.")
             if classes is not None:
-                classes = np.unique(on_host(classes))
+                classes = np.unique(complete("classes", classes, are_labels=True))
                 if not np.array_equal(classes, known := getattr(self, "classes_", classes)):
                     raise ValueError(f"classes={classes} is not the same as the earlier {known}")
                 self.classes_ = classes
             return self._partial_fit(X, y, sample_weight)
 
     def _encode(self, y: Any, weights: Any, rows: int, is_first: bool, name: str) -> tuple[NDArray[Any], Any]:
+        self._has_sparse_labels = issparse(y) if is_first else self._has_sparse_labels
         y = check_targets(self, y, rows, None, name)
         present = find_classes(y)
         if is_first:
@@ -126,7 +134,9 @@ class MLPClassifier(Classifier, BaseMLP):
     def predict(self, X: Any) -> Array:
         def labels(xp: Namespace, z: Array) -> Array:
             choices = self._choices(xp, z)
-            return choices if self._is_multilabel else labels_at(self.classes_, choices)
+            if not self._is_multilabel:
+                return labels_at(self.classes_, choices)
+            return csr_matrix(backends.to_host(choices)) if self._has_sparse_labels else choices
 
         return self._from_logits(X, labels)
 

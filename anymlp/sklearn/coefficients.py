@@ -10,9 +10,10 @@ from sklearn.exceptions import NotFittedError
 from .. import backends
 from ..backends import Array
 from ..network import MLP
+from ..schemas import Saved
 
 
-class Coefficients(BaseEstimator, ABC):  # type: ignore[misc]
+class Coefficients(Saved, BaseEstimator, ABC):  # type: ignore[misc]
     """The lists are made when first read. From then on, each use of the network looks for changes in them."""
 
     _network: MLP | None = None
@@ -71,9 +72,8 @@ class Coefficients(BaseEstimator, ABC):  # type: ignore[misc]
 
     def __getstate__(self) -> Any:
         """The network moves its arrays to the host. Lent ones might be on a device."""
-        if self._network is None:
-            return super().__getstate__()
-        return super().__getstate__() | {"_network": self.network_, "_lent": {}}
+        settled = {} if self._network is None else {"_network": self.network_, "_lent": {}}
+        return self._schema.saved(vars(self) | settled)
 
 
 def _differ(arrays: list[Array], originals: list[Array] | None) -> bool:

@@ -12,8 +12,9 @@ from sklearn.utils.validation import validate_data
 
 from .. import backends
 from ..backends import Array
-from ..data.holders import require_no_times
-from ..data.source import open_source
+from ..data.examples import require_weights
+from ..data.holders import is_missing, require_no_mask, require_no_times
+from ..data.source import USE_TWO_COLUMNS, open_source
 from ..training.history import DivergenceError
 
 Random = np.random.Generator | np.random.RandomState
@@ -32,60 +33,67 @@ def unchanged_by_errors(estimator: Any, by_any: bool = False) -> Iterator[None]:
         raise
 
 
-def check_inputs(estimator: Any, X: Any, reset: bool) -> Array:
+def check_inputs(estimator: Any, X: Any, reset: bool, name: str = "X") -> Array:
     """Device arrays stay where they are. The network checks the values, and converts a block at a time."""
     if backends.is_foreign(X):
         if X.ndim != 2:
-            raise ValueError(f"X must have the shape (rows, features), not {tuple(X.shape)}")
+            raise ValueError(f"{name} must have the shape (rows, features), not {tuple(X.shape)}")
+        open_source(name, X, backends.host() if backends.is_jax_tracer(X) else backends.of(X))
         return validate_data(estimator, X, reset=reset, skip_check_array=True)
-    if hasattr(X, "columns"):
-        require_no_times("X", X)
-    if isinstance(X, np.ma.MaskedArray):
-        open_source("X", X, backends.host())  # scikit-learn would drop the mask
+    _require_plain(name, X)
     return validate_data(estimator, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
 
 
+def _require_plain(name: str, data: Any) -> None:
+    """Refuse what scikit-learn's conversion would hide, or refuse without a cure."""
+    require_no_mask(name, data)
+    kinds = require_no_times(name, data) if hasattr(data, "columns") else [str(getattr(data, "dtype", ""))]
+    if any(kind.startswith("complex") for kind in kinds):
+        raise ValueError(f"{name} must hold real numbers. {USE_TWO_COLUMNS}")
+    if any(kind.startswith(("datetime", "timedelta")) for kind in kinds):
+        raise TypeError(f"{name} holds {kinds[0]}: turn it into numbers first")
+
+
 def check_targets(estimator: Any, y: Any, rows: int, dtype: str | None, name: str = "y") -> NDArray[Any]:
-    """A vector, or a matrix with several columns, on the host."""
+    """A vector, or a matrix with several columns, on the host. Without a `dtype` it holds labels."""
     if y is None:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None")
-    y = y.toarray() if hasattr(y, "toarray") else on_host(y)
-    y = _plain_labels(y, name) if dtype is None else y
+    y = complete(name, y.toarray() if hasattr(y, "toarray") else y, are_labels=dtype is None)
     y = check_array(y, ensure_2d=False, dtype=dtype, input_name=name, estimator=estimator)
     if len(y) != rows:
         raise ValueError(f"{name} has {len(y)} rows and X has {rows}: inconsistent numbers of samples")
     return column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
 
 
-def _plain_labels(y: Any, name: str) -> Any:
-    """scikit-learn would turn nullable integers into floats, and refuse booleans that are held as objects."""
-    y = y.to_numpy() if hasattr(y, "to_numpy") else np.asarray(y)
-    if y.dtype != object:
-        return y
-    for index, label in enumerate(y.flat):
-        if is_missing(label):
-            raise ValueError(
-                f"{name} has {label!r} in row {index * len(y) // y.size}, and each row needs a label"
-            )
-    return np.array(y.tolist()) if all(isinstance(label, numbers.Real | np.bool_) for label in y.flat) else y
-
-
-def is_missing(value: Any) -> bool:
-    is_self = value == value  # NaN and NaT are not, and pandas' NA will not say
-    return value is None or not isinstance(is_self, bool | np.bool_) or not is_self
+def complete(name: str, data: Any, are_labels: bool = False) -> NDArray[Any]:
+    """Targets or weights as a host array, with the core's checks: an error names the first bad row."""
+    require_no_mask(name, data := on_host(data))
+    # NumPy would turn a NaN among text into "nan", and nullable integers into floats.
+    is_list = isinstance(data, list | tuple)
+    array = np.array(data, object) if is_list else data.to_numpy() if hasattr(data, "to_numpy") else data
+    array = np.asarray(array)
+    if array.ndim and array.dtype.kind in "OMm":
+        gaps = np.vectorize(is_missing, [bool])(array) if array.dtype == object else np.isnat(array)
+        for place in np.argwhere(gaps):
+            gap = array[tuple(place)]
+            shown = "NaN" if isinstance(gap, float) else gap
+            raise ValueError(f"{name} has {shown} in row {place[0]}, and each row needs a value")
+    if array.dtype == object and (is_list or all(isinstance(v, numbers.Real | np.bool_) for v in array.flat)):
+        array = np.array(array.tolist())
+    if not are_labels or array.dtype.kind == "c":
+        _require_plain(name, array)
+    if array.ndim in (1, 2) and array.size and (array.dtype.kind == "f" or not are_labels):
+        open_source(name, array, backends.host()).require_finite("float64")
+    return array
 
 
 def check_weights(weights: Any, rows: int, name: str = "sample_weight") -> NDArray[np.float64] | None:
     if weights is None:
         return None
-    weights = np.full(rows, weights) if np.isscalar(weights) else on_host(weights)
-    found: NDArray[np.float64] = check_array(weights, ensure_2d=False, dtype=np.float64, input_name=name)
+    found = complete(name, np.full(rows, weights) if np.isscalar(weights) else weights).astype(np.float64)
     if found.shape != (rows,):
         raise ValueError(f"{name} must have the shape ({rows},), not {found.shape}")
-    for row in np.flatnonzero(found < 0):
-        raise ValueError(f"{name} has {found[row]:g} in row {row}: a weight cannot be negative")
-    if not found.any():
-        raise ValueError(f"{name} is zero for every row")
+    require_weights(open_source(name, found, backends.host()), "float64")
     return found
 
 

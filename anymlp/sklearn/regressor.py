@@ -1,7 +1,7 @@
 """The replacement for scikit-learn's MLPRegressor."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,8 @@ from sklearn.utils.metaestimators import available_if
 from ..backends import Array
 from ..formulas.losses import Loss, loss_with_output
 from ..formulas.outputs import find_output
-from .base import BaseMLP, Data, has_partial_fit
+from ..schemas import Schema
+from .base import PICKLED, BaseMLP, Data, has_partial_fit
 from .inputs import check_targets, unchanged_by_errors
 from .scoring import Regressor
 
@@ -32,6 +33,8 @@ class MLPRegressor(Regressor, BaseMLP):
     loss: Any = "squared_error"
     hidden_layer_sizes: Any = (100,)
     activation: Any = "relu"
+
+    _schema: ClassVar[Schema] = Schema("MLPRegressor", PICKLED, _target_columns=None)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -6,11 +6,12 @@ from typing import Any
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 
-from .inputs import on_host
+from .inputs import check_weights, complete, on_host
 
 
 def _score(metric: Callable[..., Any], y: Any, predicted: Any, sample_weight: Any) -> float:
-    return float(metric(on_host(y), on_host(predicted), sample_weight=on_host(sample_weight)))
+    y = y if hasattr(y, "toarray") else complete("y", y, are_labels=metric is accuracy_score)
+    return float(metric(y, on_host(predicted), sample_weight=check_weights(sample_weight, y.shape[0])))
 
 
 class Classifier(ClassifierMixin):  # type: ignore[misc]

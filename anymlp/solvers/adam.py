@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import arguments
 from ..backends import Array, Namespace
+from ..schemas import Schema
 from .base import GradientSolver
 from .schedules import Rate, Rates, Steps
 
@@ -28,6 +29,7 @@ class Adam(GradientSolver):
     epsilon: float = 1e-8
     weight_decay: float | Sequence[float] = 0.0
 
+    _schema: ClassVar[Schema] = Schema("Adam", "rate beta1 beta2 epsilon weight_decay")
     moment_count: ClassVar[int] = 2
 
     def check(self) -> None:

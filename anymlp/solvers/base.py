@@ -8,18 +8,19 @@ from .. import arguments
 from ..backends import Array, Namespace
 from ..formulas.architecture import Group, Parameters
 from ..formulas.objective import is_zero
+from ..schemas import Saved
 from .schedules import Rate, Rates, Steps, check_rate
 
-# For each group and each of its arrays, the solver's running averages of the same shape.
+# For each group and each of its arrays, the solver's state, such as running averages.
 Moments = dict[str, tuple[tuple[Array, ...], ...]]
 
 
-class GradientSolver(ABC):
+class GradientSolver(Saved, ABC):
     """An elementwise rule. It holds settings only: the network owns the moments."""
 
     moment_count: ClassVar[int]
     rate: Rate | Sequence[Rate]
-    weight_decay: Any
+    weight_decay: Any = 0.0
 
     def check(self) -> None:
         """Raise if a setting is out of range. Lists, with an entry for each member, become tuples."""
@@ -45,6 +46,7 @@ class GradientSolver(ABC):
         self.check()
 
     def initial_moments(self, xp: Namespace, parameters: Parameters) -> Moments:
+        """The state before the first step. It may have any shapes; with members, their axis comes first."""
         return {
             name: tuple(tuple(xp.zeros_like(array) for _ in range(self.moment_count)) for array in arrays)
             for name, arrays in parameters.items()

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from .. import arguments, backends
 from ..backends import Array
+from ..schemas import Schema
 from .line_search import Trial, strong_wolfe
 from .search import Point, Problem, SearchSolver
 
@@ -23,6 +24,7 @@ class LBFGS(SearchSolver):
     tolerance: float = 1e-9
     max_evaluations: int | None = None
 
+    _schema: ClassVar[Schema] = Schema("LBFGS", "memory tolerance max_evaluations")
     uses_gradient: ClassVar[bool] = True
 
     @property
@@ -43,7 +45,8 @@ class LBFGS(SearchSolver):
             memory = ()
             found = _search(problem, w, loss, gradient, memory)
         if not found.length:
-            return Point(w, loss=loss, stop_reason="converged")
+            is_flat = float(xp.max(xp.abs(gradient))) <= self.tolerance
+            return Point(w, loss=loss, stop_reason="converged" if is_flat else "stalled")
         new_w, new_gradient = found.payload
         s, y = new_w - w, new_gradient - gradient
         curvature, change, largest = backends.to_host(

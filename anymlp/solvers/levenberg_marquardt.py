@@ -11,6 +11,7 @@ from ..formulas.architecture import GROUPS, Architecture
 from ..formulas.losses import BuiltInLoss, Loss
 from ..formulas.objective import Batch
 from ..formulas.residuals import bend_gradient, output_layer_rows, residuals_and_slopes
+from ..schemas import Schema
 from .linear import Inverse, Linear, NormalEquations, Triangle
 from .search import Point, Problem, SearchSolver
 
@@ -38,6 +39,7 @@ class LevenbergMarquardt(SearchSolver):
     evidence: bool = False
     max_parameters: int = 5000
 
+    _schema: ClassVar[Schema] = Schema("LevenbergMarquardt", "damping evidence max_parameters")
     uses_gradient: ClassVar[bool] = False
 
     def check(self) -> None:
@@ -73,7 +75,7 @@ class LevenbergMarquardt(SearchSolver):
                 damping = max(damping * max(0.2, 1 - (2 * min(ratio, 1) - 1) ** 3), here.epsilon**2)
                 return Point(w, (), chosen | {"damping": damping}, error + here.reported_penalty(w), error)
             damping, growth = damping * growth, growth * 2
-        return Point(point.w, (), chosen, here.error + here.reported_penalty(point.w), None, "converged")
+        return Point(point.w, (), chosen, here.error + here.reported_penalty(point.w), None, "stalled")
 
 
 class _Iteration:
@@ -154,7 +156,7 @@ class _Iteration:
 
     def _with_best_output_layer(self, w: Array, mu: float) -> Array:
         xp, architecture = self._xp, self._problem.architecture
-        if architecture.output.kind != "identity":
+        if architecture.output.kind != "identity" or self._problem.has_target_weights:
             return w
         parameters = self._layout.split(w)
         (*weights, last_weights), (*biases, last_bias) = parameters["weights"], parameters["biases"]
@@ -174,6 +176,6 @@ class _Iteration:
         zeros = self._xp.zeros_like(self._w[:, None])
         _, inverse = self._linear.solve(zeros + last, zeros)
         determined = float(self._xp.linalg.trace(inverse(self._linear.gram())))  # γ, of the parameters
-        freedom = max(1.0, self._problem.rows * self._problem.architecture.sizes[-1] - determined)
+        freedom = max(1.0, self._problem.target_count - determined)
         wanted = 2 * self.error / freedom * determined / max(self._squares(self._w), self.epsilon)
         return min(max(wanted, last / 10, self.epsilon**2), last * _PENALTY_GROWTH) if wanted >= 0 else last

@@ -4,19 +4,20 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import arguments
+from ..schemas import Saved, Schema
 
 Steps = NDArray[np.int64]
 Rates = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Schedule(ABC):
+class Schedule(Saved, ABC):
     rate: float
 
     def __post_init__(self) -> None:
@@ -33,6 +34,8 @@ class CosineDecay(Schedule):
 
     final: float = 0.0
     warmup: float = 0.0
+
+    _schema: ClassVar[Schema] = Schema("CosineDecay", "rate final warmup")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,6 +55,8 @@ class ExponentialDecay(Schedule):
 
     final: float
 
+    _schema: ClassVar[Schema] = Schema("ExponentialDecay", "rate final")
+
     def __post_init__(self) -> None:
         arguments.real("rate", self.rate, above=0)
         arguments.real("final", self.final, above=0)
@@ -66,6 +71,8 @@ class StepDecay(Schedule):
 
     every: int
     factor: float = 0.1
+
+    _schema: ClassVar[Schema] = Schema("StepDecay", "rate every factor")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,6 +90,8 @@ class InverseDecay(Schedule):
 
     scale: float = 1.0
     power: float = 1.0
+
+    _schema: ClassVar[Schema] = Schema("InverseDecay", "rate scale power")
 
     def __post_init__(self) -> None:
         super().__post_init__()

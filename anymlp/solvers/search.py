@@ -10,6 +10,7 @@ from ..backends import Array, Backend
 from ..formulas.architecture import Architecture
 from ..formulas.losses import Loss
 from ..formulas.objective import Batch
+from ..schemas import Saved
 from ..team import Team
 from ..trees import Layout
 
@@ -23,7 +24,12 @@ class Problem(Protocol):
     team: Team
     rows: int  # of the whole team
     l2: float
+    has_target_weights: bool  # the outputs then weight their rows differently
     evaluations: int  # of the loss, so far in this fit
+
+    @property
+    def target_count(self) -> int:
+        """The entries of y that count, in the whole team."""
 
     def loss(self, w: Array) -> float:
         """The mean loss without the penalty, for a solver that does not use the gradient."""
@@ -46,7 +52,7 @@ class Point(NamedTuple):
     stop_reason: str | None = None
 
 
-class SearchSolver(ABC):
+class SearchSolver(Saved, ABC):
     """An epoch is one iteration over all rows. It holds settings only: the network owns the state."""
 
     uses_gradient: ClassVar[bool]
@@ -70,4 +76,7 @@ class SearchSolver(ABC):
 
     @abstractmethod
     def step(self, problem: Problem, point: Point) -> Point:
-        """A point with a lower loss, or the same one with a reason to stop."""
+        """A point with a lower loss, or the same one with a reason to stop.
+
+        The reason is "stalled" if no step helps. A smooth network is then reported to have converged.
+        """

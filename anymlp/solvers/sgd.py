@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from .. import arguments
 from ..backends import Array, Namespace
 from ..formulas.objective import is_zero
+from ..schemas import Schema
 from .base import GradientSolver
 from .schedules import Rate, Rates, Steps
 
@@ -26,6 +27,7 @@ class SGD(GradientSolver):
     nesterov: bool = False
     weight_decay: float | Sequence[float] = 0.0
 
+    _schema: ClassVar[Schema] = Schema("SGD", "rate momentum nesterov weight_decay")
     moment_count: ClassVar[int] = 1
 
     def check(self) -> None:

@@ -15,6 +15,7 @@ from ..formulas.scaling import Scaling, to_scaled
 from ..solvers.base import GradientSolver
 from ..state import SolverState, State
 from .history import DivergenceError
+from .options import find_solver
 from .pacing import rows_at_once
 
 
@@ -44,14 +45,11 @@ def pass_back(
 
 
 def descend(backend: Backend, state: State, gradient: Parameters, solver: Any) -> State:
-    if not isinstance(solver, GradientSolver):
+    if not isinstance(solver := find_solver(solver), GradientSolver):
         raise TypeError(f"solver must be an anymlp.Adam or an anymlp.SGD, not {solver!r}")
     solver.check()
     rate, decay = (arguments.real(name, getattr(solver, name)) for name in ("rate", "weight_decay"))
-    xp, kind = backend.xp, type(solver).__name__
-    known = state.solver_state(kind, solver.moment_count) or SolverState(
-        kind, 0, solver.initial_moments(xp, state.parameters)
-    )
+    xp, known = backend.xp, state.gradient_solver_state(backend.xp, solver)
     numbers = {name: float(n) for name, n in solver.numbers(rate, np.array(known.steps + 1)).items()}
     learned = solver.update(
         xp, GROUPS, state.parameters, gradient, known.moments, numbers | {"decay": rate * decay}
@@ -61,7 +59,7 @@ def descend(backend: Backend, state: State, gradient: Parameters, solver: Any) -
     return state._replace(
         parameters=learned[0],
         steps=state.steps + 1,
-        solver=SolverState(kind, known.steps + 1, learned[1]),
+        solver=SolverState(known.kind, known.steps + 1, learned[1]),
         run=None,
-        by_chance=(),
+        is_drawn=False,
     )

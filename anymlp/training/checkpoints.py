@@ -1,7 +1,7 @@
 """Saves a fit as it goes, and takes it up again. A checkpoint is a model file with a section for the run."""
 
 import copy
-import dataclasses
+import functools
 import json
 import time
 from collections.abc import Callable
@@ -14,7 +14,10 @@ from .. import arguments
 from ..backends import Backend
 from ..files import container
 from ..files.container import Contents
-from ..files.networks import describe_architecture, is_alike, network_contents, read_state, state_parts
+from ..files.networks import describe_architecture, network_contents, read_state, state_parts
+from ..formulas.fingerprints import is_alike
+from ..formulas.losses import BuiltInLoss
+from ..schemas import as_json
 from ..solvers.base import GradientSolver
 from ..state import State
 from ..team import Team
@@ -28,6 +31,7 @@ from .stopping import EarlyStopping
 _SHORTEST_PAUSE = 1.0  # seconds between saves
 _PAUSE_PER_SAVE = 30  # times the last save's duration, so that saving takes about 3% of the time
 _CURVES = ("loss", "validation_loss", "member_loss", "member_validation_loss")
+_SAMPLED_STEPS = 257
 _WATCH = {"best_loss": "float64", "best_epoch": "int64", "mark": "float64", "stale_epochs": "int64"}
 
 
@@ -49,11 +53,15 @@ class Checkpoints:
         """Only the team's first rank reads and writes the file."""
         self._path, self._team = Path(options.checkpoint or ""), team
         self._architecture, self._backend, self._options = model.architecture, backend, options
-        self._last_run = state.run
+        self._start, self._has_own_loss = state, not isinstance(model.loss, BuiltInLoss)
+        self._settings_like: Any = functools.partial(
+            identity.settings_identity, model, backend, options, given
+        )
         self._identity: dict[str, Any] = {
-            "settings": identity.settings_identity(model, backend, options, given),
+            "settings": self._settings_like(),
             "data": " ".join(team.share("digests", identity.data_identity(given))),
             "start": identity.start_identity(state),
+            "drawn": state.is_drawn,
         }
         self.run = container.digest(json.dumps(self._identity), ())
         self._pending: Callable[[], None] | None = None
@@ -62,10 +70,12 @@ class Checkpoints:
     def resume(self) -> Standing | None:
         """Where this fit stood, if it has run before. Its history has a stop reason if nothing remains."""
         contents = self._team.from_first("the checkpoint", self._read)
+        settings_like, self._settings_like = self._settings_like, None  # it holds on to the data
         if contents is None:
             return None
         with container.making_sense(self._path):
-            difference = self._difference(contents)
+            contents = _upgraded(contents, self._has_own_loss)
+            difference = self._difference(contents, settings_like)
             standing = None if difference else self._standing(contents)
         if standing is None:
             raise ValueError(
@@ -82,35 +92,43 @@ class Checkpoints:
         container.require_writable(self._path)
         return None
 
-    def _difference(self, contents: Contents) -> str | None:
+    def _difference(self, contents: Contents, settings_like: Callable[[Any], dict[str, Any]]) -> str | None:
         network, run = contents.content["network"], contents.content.get("run")
         if run is None:
             return "is a saved model and no checkpoint"
-        for name, value in describe_architecture(self._architecture, self._backend).items():
+        for name, value in describe_architecture(self._architecture, self._backend, network).items():
             if not is_alike(value, network[name]):
                 return f"is the checkpoint of another architecture, which differs in its {name}"
         if run["data"] != self._identity["data"]:
             return "is the checkpoint of a fit to other data"
         # A network that this run has trained may call again, and its solver then has a callback's changes.
-        goes_on = self._last_run is not None and self._last_run == network["state"]["run"]
-        for name, value in self._identity["settings"].items():
-            if not is_alike(value, run["settings"][name]) and not (goes_on and value == run["solver"]):
-                return f"is the checkpoint of a fit with other settings: {name} was {run['settings'][name]}"
+        goes_on = self._start.run is not None and self._start.run == network["state"]["run"]
+        ours, theirs = (
+            {**identity.SETTINGS.added, **each} for each in (settings_like(run["settings"]), run["settings"])
+        )
+        for name, value in ours.items():
+            if not is_alike(value, theirs[name]) and not (goes_on and value == run["solver"]):
+                return f"is the checkpoint of a fit with other settings: {name} was {theirs[name]}"
         done = contents.tensors["run.loss"].size
-        if self._sampled_rates(done) != run["rates"]:
+        if self._sampled_rates(run["rate_steps"]) != run["rates"]:
             return "is the checkpoint of a fit with other settings: its rate was another function"
         if self._options.epochs < done:
             return f"is the checkpoint of a fit with other settings: it has run {done} epochs already"
-        if not goes_on and run["start"] != self._identity["start"]:
+        if not (goes_on or run["start"] == self._identity["start"] or self._has_same_seed(contents)):
             return (
                 "is the checkpoint of a fit from another start: another seed, other weights or other scaling"
             )
         return None
 
-    def _sampled_rates(self, epochs: int) -> list[float]:
-        """The values of a user's rate function at a few steps that the fit has surely taken."""
+    def _has_same_seed(self, contents: Contents) -> bool:
+        """Whether both starts were drawn from one seed. Another release may draw other weights from it."""
+        start, seed = self._start, contents.content["network"]["state"]["seed"]
+        scales_alike = (start.scaling is None) == ("scaling.inputs.mean" in contents.tensors)
+        return start.is_drawn and contents.content["run"]["drawn"] and start.seed == seed and scales_alike
+
+    def _sampled_rates(self, steps: list[int]) -> list[float]:
+        """A user's rate function is plain Python, so it is known by its values at steps that were taken."""
         rate = getattr(self._options.solver, "rate", None)
-        steps = sorted({0, epochs // 2, epochs - 1})
         return [
             float(f(step))
             for f in (rate if isinstance(rate, tuple) else [rate])
@@ -121,12 +139,14 @@ class Checkpoints:
     def _standing(self, contents: Contents) -> Standing:
         run, members = contents.content["run"], self._architecture.members
         final = read_state(contents, contents.content["network"]["state"], "", self._architecture)
-        history = History(**run["history"])
+        history = History(**History._schema.restored(run["history"]))
         history.seconds = arguments.real("seconds", history.seconds)
         for name in _CURVES:
             setattr(history, name, contents.tensors[f"run.{name}"].tolist())
         history.diverged = list(final.diverged)
-        self.run, self._identity = final.run or "", {name: run[name] for name in self._identity}
+        self.run = final.run or ""
+        self._identity |= {"start": run["start"], "drawn": run["drawn"]}
+        self._identity["settings"]["solver"] = run["settings"]["solver"]  # as it was before any callback
         if history.stop_reason in ("epochs", "time_limit", None):
             history.stop_reason = "epochs" if len(history.loss) == self._options.epochs else None
         if history.stop_reason:
@@ -148,20 +168,18 @@ class Checkpoints:
         """A callback may have changed the solver's numbers, and is not called again for past epochs."""
         solver = self._options.solver
         if isinstance(solver, GradientSolver):
-            for name, value in saved.items():
-                if value != identity.plain(getattr(solver, name, value)) and isinstance(
-                    value, int | float | list
-                ):
+            for name, value in solver._schema.restored(saved).items():
+                if value != as_json(getattr(solver, name, value)) and isinstance(value, int | float | list):
                     setattr(solver, name, value)
             solver.check()
 
-    def offer(self, standing: Standing, finish: Finish) -> None:
+    def offer(self, standing: Standing, steps: int, finish: Finish) -> None:
         """Called after each whole epoch. It saves if that is due, and otherwise leaves it to `flush`."""
         if self._team.rank:
             return
         history, epochs = copy.copy(standing.history), len(standing.history.loss)
-        solver = identity.plain(self._options.solver)
-        self._pending = lambda: self._save(standing._replace(history=history), epochs, solver, finish)
+        solver = as_json(self._options.solver)
+        self._pending = lambda: self._save(standing._replace(history=history), epochs, steps, solver, finish)
         if time.monotonic() >= self._due:
             self.flush()
 
@@ -173,7 +191,7 @@ class Checkpoints:
             now = time.monotonic()
             self._due = now + max(_SHORTEST_PAUSE, _PAUSE_PER_SAVE * (now - started))
 
-    def _save(self, standing: Standing, epochs: int, solver: Any, finish: Finish) -> None:
+    def _save(self, standing: Standing, epochs: int, steps: int, solver: Any, finish: Finish) -> None:
         state, history, stopping = standing
         final = finish(state, stopping)
         content, tensors = network_contents(self._architecture, self._backend, final)
@@ -183,8 +201,26 @@ class Checkpoints:
         }
         if stopping:
             tensors |= {f"run.{name}": getattr(stopping, name) for name in _WATCH}
-        reported = {
-            f.name: getattr(history, f.name) for f in dataclasses.fields(history) if f.name not in _CURVES
-        }
-        run = {"history": reported, "latest": latest, "solver": solver, "rates": self._sampled_rates(epochs)}
+        reported = {name: value for name, value in history.__getstate__().items() if name not in _CURVES}
+        sampled = np.unique(np.linspace(0, steps - 1, _SAMPLED_STEPS, dtype=int)).tolist()
+        rates = self._sampled_rates(sampled)
+        run = {"history": reported, "latest": latest, "solver": solver, "rates": rates}
+        run["rate_steps"] = sampled if rates else []
         container.write(self._path, Contents(content | {"run": self._identity | run}, tensors))
+
+
+def _upgraded(contents: Contents, has_own_loss: bool) -> Contents:
+    """A run of format 1, in today's form. `files.networks` sees to its network."""
+    content, tensors = contents
+    if "run" not in content or "drawn" in content["run"]:
+        return contents
+    done = tensors["run.loss"].size
+    added = {
+        "drawn": content["network"]["state"]["epochs"] in (0, done),  # it began untrained
+        "rate_steps": sorted({0, done // 2, done - 1}),
+    }
+    if has_own_loss and "scaling.targets.mean" in tensors:
+        # Its losses may be in scaled units, so early stopping must not compare new ones with them.
+        marks = {"run.best_loss", "run.mark"} & tensors.keys()
+        tensors = tensors | {name: np.full_like(tensors[name], np.inf) for name in marks}
+    return Contents(content | {"run": content["run"] | added}, tensors)

@@ -8,14 +8,15 @@ from numpy.typing import NDArray
 from .. import arguments, backends
 from ..backends import Backend
 from ..data.dataset import Dataset, Rows
-from ..data.examples import Examples, check_examples, require_reachable_labels, require_same_columns
+from ..data.examples import Columns, Examples, check_examples, require_reachable_labels
+from ..data.holders import require_no_mask
 from ..data.preparation import Preparation, row_weights
 from ..data.randomness import Stream, random_stream
-from ..data.source import Source, open_source
-from ..data.statistics import Summary, input_scale, merge, summarise, target_scale
+from ..data.source import open_source
 from ..formulas.scaling import Scaling
-from ..state import State, Summaries
+from ..state import State
 from ..team import Team
+from .scaling import Statistics, with_loss_scale, with_scaling
 from .steps import Model
 
 _SPLIT_ROWS = 2**20  # a share is drawn from so many rows at a time
@@ -29,36 +30,63 @@ class Given(NamedTuple):
 
 
 def check_data(model: Model, backend: Backend, state: State, data: Any, validation: Any) -> Given:
+    """`data` is X, y, the sample weights and the target weights."""
     architecture, loss = model.architecture, model.loss
-    examples = check_examples(data, architecture, loss, backend, state.columns)
-    require_reachable_labels(examples, architecture, loss)
-    if isinstance(validation, tuple | list) and len(validation) in (2, 3):
-        x, y, weights = (*validation, None)[:3]
-        columns = state.columns or examples.x.columns
-        validation = check_examples((x, y, weights), architecture, loss, backend, columns, "validation ")
-        require_same_columns(validation.y, examples.y.columns)
+
+    def checked(data: Any, columns: tuple[Columns, Columns], prefix: str = "") -> Examples:
+        examples = check_examples(data, architecture, loss, backend, columns, prefix)
+        require_reachable_labels(examples, architecture, loss)
+        return examples
+
+    examples = checked(data, (state.columns, state.target_columns))
+    if _holds_examples(validation):
+        x, y, weights, target_weights = (*validation, None, None)[:4]
+        if target_weights is None and np.shape(data[3]) == architecture.sizes[-1:]:
+            target_weights = data[3]  # a weight for each output holds for any rows
+        validation = checked((x, y, weights, target_weights), _columns(state, examples), "validation ")
     elif isinstance(validation, tuple | list) or getattr(validation, "ndim", 0) > 0:
         validation = _check_mask(validation, examples.x.rows, architecture.members)
     elif validation is not None:
-        validation = arguments.real("validation, as a share,", validation, above=0, below=1)
+        validation = arguments.real("validation, as a share,", validation, at_least=0, below=1) or None
     return Given(examples, validation)
 
 
+def _holds_examples(validation: Any) -> bool:
+    """Whether it is (X, y, ...), and no list of booleans or of rows of them."""
+    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3, 4):
+        return False
+    rows = [each if isinstance(each, tuple | list) else [each] for each in validation]
+    return not all(isinstance(entry, bool | np.bool_) for row in rows for entry in row)
+
+
+def _columns(state: State, examples: Examples) -> tuple[Columns, Columns]:
+    """The names of the inputs and the targets. A single target cannot be swapped, so it may have any."""
+    y = examples.y
+    return state.columns or examples.x.columns, state.target_columns or (y.columns if y.width > 1 else None)
+
+
 def _check_mask(validation: Any, rows: int, members: int | None) -> NDArray[np.bool_]:
-    mask: NDArray[Any] = backends.to_host(validation if hasattr(validation, "shape") else [])
+    require_no_mask("validation", validation)
+    try:
+        mask: NDArray[Any] = backends.to_host(validation)
+    except ValueError:  # rows of unequal length
+        mask = np.empty(0)
     if mask.dtype != bool or mask.shape not in ((rows,), (rows, members)):
         raise ValueError(
-            "validation must be (X, y), (X, y, sample_weight), a share of the rows, "
-            f"or an array of {rows} booleans that are True for the rows to hold out"
+            "validation must be (X, y), (X, y, sample_weight), (X, y, sample_weight, target_weight), a share "
+            f"of the rows, or {rows} booleans that are True for the rows to hold out"
             + (f", or a ({rows}, {members}) array with a column for each member" if members else "")
         )
     return mask
 
 
 def make_datasets(
-    model: Model, backend: Backend, state: State, given: Given, rescale: bool, team: Team
-) -> tuple[Dataset, Dataset | None, State]:
-    """The training set, the validation set, and the state with its scaling learned."""
+    model: Model, backend: Backend, state: State, given: Given, rescale: bool | None, team: Team
+) -> tuple[Model, tuple[Dataset, Dataset | None], State]:
+    """The model with its loss's scale, the training and validation sets, and the state with its scaling.
+
+    `rescale` is None for a resumed fit, whose rows the scaling knows already.
+    """
     examples, validation = given
     if isinstance(validation, float):
         validation = _draw_mask(examples, validation, random_stream(state.seed, Stream.VALIDATION))
@@ -71,8 +99,10 @@ def make_datasets(
         validation_weights = open_source(name, weights * validation, backend)
     elif isinstance(validation, np.ndarray):
         training_rows, validation_rows = _rows_where(~validation), _rows_where(validation)
-    if state.scaling is None or (rescale and state.summaries):
-        state = _with_scaling(state, model, backend, examples, training_rows, team)
+    statistics = Statistics(examples, training_rows, team)
+    if rescale is not None:
+        state = with_scaling(state, model.architecture, backend, statistics, rescale)
+    model, state = with_loss_scale(model, state, backend, statistics, rescale)
 
     def prepared(examples: Examples) -> Preparation:
         return Preparation(examples, state.scaling or Scaling(), model.architecture, model.loss, backend)
@@ -82,8 +112,9 @@ def make_datasets(
         held_out = prepared(validation).dataset(team)
     elif validation is not None:
         held_out = preparation.dataset(team, validation_rows, validation_weights)
-    columns = state.columns or examples.x.columns
-    return preparation.dataset(team, training_rows), held_out, state._replace(columns=columns)
+    columns, target_columns = _columns(state, examples)
+    datasets = preparation.dataset(team, training_rows), held_out
+    return model, datasets, state._replace(columns=columns, target_columns=target_columns)
 
 
 def _draw_mask(examples: Examples, share: float, random: np.random.Generator) -> NDArray[np.bool_]:
@@ -101,34 +132,3 @@ def _rows_where(mask: NDArray[np.bool_]) -> Rows:
         raise ValueError(f"validation must leave some of the {len(mask)} rows to train on, and hold out some")
     starts = range(0, len(mask), _SPLIT_ROWS)
     return np.concatenate([np.flatnonzero(mask[i : i + _SPLIT_ROWS]).astype(np.int32) + i for i in starts])
-
-
-def _with_scaling(
-    state: State, model: Model, backend: Backend, examples: Examples, rows: Rows | None, team: Team
-) -> State:
-    is_weighted = examples.weights is not None or rows is not None
-
-    def weights_at(place: slice) -> Any:
-        return row_weights(examples.weights, rows, place).mean(axis=1)
-
-    def summary(source: Source) -> Summary | None:
-        return merge(team.share("statistics", summarise(source, weights_at if is_weighted else None)))
-
-    found = summary(examples.x), summary(examples.y) if model.architecture.output.kind == "identity" else None
-    inputs, targets = map(merge, zip(state.summaries or (None, None), found, strict=True))
-    if inputs is None:
-        raise ValueError("sample_weight is 0 for every row to train on")
-    parameters = state.parameters
-    if targets and not state.summaries and not targets.deviation.all():
-        # A constant target has no scale of its own, so its output starts exactly right.
-        *others, last = parameters["weights"]
-        varies = backend.put(targets.deviation > 0, model.architecture.dtype)
-        parameters = parameters | {"weights": (*others, last * varies)}
-    if model.architecture.output.kind == "exp" and not state.summaries:
-        # An exp output cannot be scaled, but it can start at the targets' mean.
-        *others, last = parameters["biases"]
-        mean = (summary(examples.y) or inputs).mean
-        shift = backend.put(np.log(np.where(mean > 0, mean, 1.0)), model.architecture.dtype)
-        parameters = parameters | {"biases": (*others, last + shift)}
-    scaling = Scaling(input_scale(inputs), targets and target_scale(targets))
-    return state._replace(parameters=parameters, scaling=scaling, summaries=Summaries(inputs, targets))

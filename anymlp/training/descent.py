@@ -16,20 +16,20 @@ from ..data.shards import rows_taken
 from ..formulas.dropout import dropout_numbers, scramble
 from ..solvers.base import GradientSolver
 from ..solvers.schedules import Steps, rates_at
-from ..state import SolverState, State
+from ..state import State
 from .drivers import Settled
 from .engines import MOST_STEPS
 from .members import for_members
 from .options import Options
 from .pacing import room_for, rows_at_once, steps_at_once
-from .runners import Accumulator, gradient_accumulator, make_runner
+from .runners import Accumulator, gradient_accumulator, make_runner, require_one_piece
 from .steps import Learning, Model, Numbers, Sums
 
 
 class Descent:
     """Steps run ahead on the engine. `settle` reads them back; until then the network has its old state."""
 
-    stop_reason = None
+    stop_reason = message = None
 
     def __init__(
         self,
@@ -50,9 +50,7 @@ class Descent:
         self._burst = self._batch_size * steps_at_once(
             model.architecture, backend, self._batch_size, compiled
         )
-        self._solver = state.solver_state(type(solver).__name__, solver.moment_count) or SolverState(
-            type(solver).__name__, 0, solver.initial_moments(backend.xp, state.parameters)
-        )
+        self._solver, self._loss_scale = state.gradient_solver_state(backend.xp, solver), model.loss_scale
         self.start = state._replace(solver=self._solver)
         self._dropout_key = random_stream(state.seed, Stream.DROPOUT).integers(2**31, dtype=np.int32)
         self._first_row = np.int32(
@@ -73,6 +71,7 @@ class Descent:
         example: tuple[Any, ...]
         self._accumulate: Accumulator | None = None
         most_rows = rows_at_once(model.architecture, backend)
+        require_one_piece(model, whole.team, self._batch_size, most_rows, "batches")
         if self._batch_size <= most_rows and whole.team.size == 1:
             rows = min(options.batch_size or most_rows, room_for(data.count), most_rows)
             example = (carry, (None, self._input_rates), data.example, numbers)
@@ -130,6 +129,10 @@ class Descent:
             yield last - first
 
     @property
+    def steps_done(self) -> int:
+        return self._first_step + self._steps
+
+    @property
     def is_far_ahead(self) -> bool:
         """A long epoch settles now and then, to bound what a rollback loses and what float32 sums."""
         return self._steps - self._settled_steps >= MOST_STEPS
@@ -181,6 +184,8 @@ class Descent:
         if any(options.dropout):
             keys = scramble((self.start.steps + steps).astype(np.int32) ^ self._dropout_key)
             dropout = dropout_numbers(keys + self._first_row, options.dropout)
-        factor = 1 / sizes if options.reduction == "mean" else mean_weight
-        penalty = penalty if np.any(l2) else None  # no step then adds up the squares of the weights
+        factor = (1 / sizes if options.reduction == "mean" else mean_weight) / self._loss_scale
+        penalty = (
+            penalty * self._loss_scale if np.any(l2) else None
+        )  # no step then adds up the squares of the weights
         return Numbers(factor, dropout, penalty, self._rule.numbers(rates, counts) | {"decay": decay})

@@ -24,6 +24,14 @@ class Driver(Protocol):
     def stop_reason(self) -> str | None:
         """The solver's own reason to end the fit."""
 
+    @property
+    def message(self) -> str | None:
+        """What the user can do about that reason."""
+
+    @property
+    def steps_done(self) -> int:
+        """In this fit, with those before it was resumed."""
+
     def epoch(self) -> Generator[int, None, None]:
         """Train on each row once. It pauses often, and gives the number of rows since the last pause."""
 

@@ -1,18 +1,16 @@
 """One call of `fit`, from the user's data to the end of the loop."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from ..backends import Backend, to_host
-from ..files.networks import is_alike
-from ..state import State
+from ..formulas.fingerprints import is_alike
 from ..team import Team
 from .checkpoints import Checkpoints, Standing
 from .datasets import check_data, make_datasets
 from .history import DivergenceWarning, History
 from .identity import team_identity
-from .loop import Training
+from .loop import StateHolder, Training
 from .options import Options
 from .steps import Model
 
@@ -20,14 +18,14 @@ from .steps import Model
 def fit(
     model: Model,
     backend: Backend,
-    state: State,
+    network: StateHolder,
     data: tuple[Any, ...],
     options: Options,
     team: Team,
-    publish: Callable[[State], None],
 ) -> History:
-    """`data` is X, y, the sample weights and the validation."""
-    given = check_data(model, backend, state, data[:3], data[3])
+    """`data` is X, y, the sample weights, the target weights and the validation."""
+    state = network.read()
+    given = check_data(model, backend, state, data[:4], data[4])
     if team.size > 1:
         team.require_same(team_identity(model, backend, options, given), is_alike)
         state = team.from_first("the start", lambda: state.moved(to_host)).moved(backend.put)
@@ -36,17 +34,17 @@ def fit(
     )
     resumed = checkpoints and checkpoints.resume()
     if resumed and resumed.history.stop_reason:
-        publish(resumed.state)
+        network.publish(resumed.state)
         return resumed.history
-    fresh = state._replace(diverged=(), by_chance=(), run=checkpoints.run if checkpoints else None)
+    fresh = state._replace(
+        diverged=(), is_unseeded=False, is_drawn=False, run=checkpoints.run if checkpoints else None
+    )
     standing = resumed or Standing(fresh, History(), None)
-    training, validation, state = make_datasets(
-        model, backend, standing.state, given, options.rescale and not resumed, team
+    model, datasets, state = make_datasets(
+        model, backend, standing.state, given, None if resumed else options.rescale, team
     )
     del given  # on a GPU it can hold an unscaled copy of the data
-    history = Training(
-        model, options, (training, validation), standing._replace(state=state), publish, checkpoints
-    ).run()
+    history = Training(model, options, datasets, standing._replace(state=state), network, checkpoints).run()
     if history.diverged:
         message = f"members {history.diverged} diverged, and predict leaves them out of its average"
         warnings.warn(message, DivergenceWarning, stacklevel=3)

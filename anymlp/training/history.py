@@ -1,19 +1,23 @@
 """What a fit reports."""
 
 from dataclasses import dataclass, field
+from typing import ClassVar
+
+from ..schemas import Saved, Schema
 
 
 @dataclass
-class History:
-    """The record of one fit. Losses are in the scaled units in which the network trains.
+class History(Saved):
+    """The record of one fit. Built-in losses are in the network's scaled units, and your own in yours.
 
     loss: for each epoch, the loss of its batches as they were trained on, with the L2 penalty.
     validation_loss: the same after each epoch on the validation set, without penalty or dropout.
     member_loss, member_validation_loss: with members, a list for each epoch with each member's loss.
         `loss` and `validation_loss` then hold the medians.
     diverged: the members that failed, and that the average leaves out.
-    stop_reason: "epochs", "early_stopping", "converged", "max_evaluations", "time_limit" or "callback".
-        It is None during the fit.
+    stop_reason: "epochs", "early_stopping", "converged", "stalled", "max_evaluations", "time_limit" or
+        "callback". It is None during the fit.
+    message: what to do about a fit that has stalled.
     best_epoch: with early stopping, the index of the epoch whose weights are kept, or one for each member.
     l2: the penalty that the evidence rule has chosen, if it was used.
     engine: "compiled" or "array".
@@ -32,12 +36,21 @@ class History:
     engine: str = "array"
     engine_reason: str | None = None
     seconds: float = 0.0
+    message: str | None = None
+
+    _schema: ClassVar[Schema] = Schema(
+        "History",
+        "loss validation_loss member_loss member_validation_loss diverged stop_reason best_epoch l2 engine "
+        "engine_reason seconds",
+        message=None,
+    )
 
     def __repr__(self) -> str:
         curves = {"loss": self.loss, "validation_loss": self.validation_loss}
         ends = "".join(f"last {name}={curve[-1]:.4g}, " for name, curve in curves.items() if curve)
         outcome = f"stop_reason={self.stop_reason!r}, engine={self.engine!r}"
-        return f"<History: {len(self.loss)} epochs, {ends}{outcome}>"
+        advice = f"; {self.message}" if self.message else ""
+        return f"<History: {len(self.loss)} epochs, {ends}{outcome}{advice}>"
 
 
 class DivergenceError(FloatingPointError, ValueError):

@@ -3,13 +3,15 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..backends import to_host
 from ..data.dataset import Dataset
-from ..files.networks import is_alike
+from ..formulas.fingerprints import calls_now, is_alike
+from ..schemas import as_json
 from ..solvers.search import SearchSolver
 from ..state import State
 from . import members
@@ -18,10 +20,9 @@ from .descent import Descent
 from .drivers import Driver, Settled
 from .engines import choose
 from .history import DivergenceError, History
-from .identity import plain
 from .options import Options
 from .progress import Progress
-from .runners import Accumulator, loss_accumulator
+from .runners import Accumulator, loss_accumulator, require_one_pass
 from .search import Search
 from .steps import Model
 from .stopping import EarlyStopping
@@ -30,8 +31,15 @@ Losses = NDArray[np.float64]  # one for each member, or a single one
 _SUSPECT_GROWTH = 100  # of the loss: the last step may then have gone over the edge
 
 
+class StateHolder(NamedTuple):
+    """How a fit reads and replaces its network's state."""
+
+    read: Callable[[], State]
+    publish: Callable[[State], None]
+
+
 class Training:
-    """One fit. It hands each new finite state to `publish`, so the network is whole at every moment."""
+    """One fit. It hands each new finite state to the network, which is therefore whole at every moment."""
 
     def __init__(
         self,
@@ -39,14 +47,25 @@ class Training:
         options: Options,
         datasets: tuple[Dataset, Dataset | None],
         standing: Standing,
-        publish: Callable[[State], None],
+        network: StateHolder,
         checkpoints: Checkpoints | None,
     ) -> None:
         self._model, self._options, (self._data, self._validation) = model, options, datasets
-        self._publish, self._checkpoints, self._history = publish, checkpoints, standing.history
+        self._network, self._checkpoints, self._history = network, checkpoints, standing.history
         self._backend, self._members = self._data.backend, model.architecture.members
         self._team = self._data.whole.team
-        self._earlier_seconds, state, history = standing.history.seconds, standing.state, standing.history
+        self._earlier_seconds, self._stopping = standing.history.seconds, standing.stopping
+        if self._validation:
+            require_one_pass(model, self._validation, "validation sets")
+        self._put_on_engine(standing.state)
+        if options.patience and not self._stopping:
+            self._stopping = EarlyStopping.start(self._members or 1, self._state)
+        self._progress = Progress(False if self._team.rank else options.progress, options, self._history)
+        self._cut_short = False
+
+    def _put_on_engine(self, state: State) -> None:
+        """Make the steps that go on from this state, with the user's formulas as they are now."""
+        model, options, history = self._model, self._options, self._history
 
         def build(compiled: bool) -> tuple[Driver, Accumulator | None]:
             held_out = self._validation
@@ -60,11 +79,8 @@ class Training:
             options.engine, self._backend, build
         )
         self._team.require_same({"engine": history.engine}, is_alike)
-        self._state, self._stopping = self._driver.start, standing.stopping
-        if options.patience and not self._stopping:
-            self._stopping = EarlyStopping.start(self._members or 1, self._state)
-        self._progress = Progress(False if self._team.rank else options.progress, options.epochs, history)
-        self._cut_short = False
+        self._state = self._driver.start
+        self._calls = calls_now(model.architecture, model.loss) if options.callback else []
 
     def run(self) -> History:
         history = self._history
@@ -76,7 +92,8 @@ class Training:
                 if history.stop_reason and not self._members:
                     self._check_last_step(before)
                 if self._checkpoints and not self._cut_short:
-                    self._checkpoints.offer(Standing(self._state, history, self._stopping), self._final)
+                    standing = Standing(self._state, history, self._stopping)
+                    self._checkpoints.offer(standing, self._driver.steps_done, self._final)
         except DivergenceError:
             if self._stopping and not self._members:
                 self._adopt(self._stopping.restore(self._backend, self._state))
@@ -168,7 +185,7 @@ class Training:
     def _adopt(self, state: State) -> None:
         self._state, self._history.diverged = state, list(state.diverged)
         self._history.l2 = state.solver.numbers.get("l2") if state.solver else None
-        self._publish(state)
+        self._network.publish(state)
 
     def _reported(self, total: Losses, rows: int, data: Dataset) -> Losses:
         mean = total / rows
@@ -207,19 +224,42 @@ class Training:
         return self._stopping.stale_epochs >= self._options.patience
 
     def _stop_reason(self) -> str | None:
-        options = self._options
+        options, own_reason, message = self._options, self._driver.stop_reason, self._driver.message
         asks_to_stop = bool(options.callback and _is_true(options.callback(self._history)))
         if self._team.size > 1:
-            self._team.require_same({"solver": plain(options.solver)}, is_alike)
+            self._team.require_same({"solver": as_json(options.solver)}, is_alike)
+        has_changed = self._follow_callback()
         if any(self._team.share("the callback", asks_to_stop)):
             return "callback"
-        if self._driver.stop_reason:
-            return self._driver.stop_reason
+        if own_reason and not has_changed:
+            self._history.message = message
+            return own_reason
         if self._stopping and self._has_stopped().all():
             return "early_stopping"
         if len(self._history.loss) >= options.epochs and not self._cut_short:
             return "epochs"
         return "time_limit" if self._cut_short or self._is_out_of_time() else None
+
+    def _follow_callback(self) -> bool:
+        """Take up the weights that a callback has set on any rank, and changes to the user's formulas."""
+        state, model = self._network.read(), self._model
+        calls = calls_now(model.architecture, model.loss) if self._options.callback else []
+        changes = self._team.share("changes", (state is not self._state, calls != self._calls))
+        if not any(map(any, changes)):
+            return False
+        if state.summaries is not self._state.summaries:
+            raise ValueError(
+                "a callback has fitted the network that is being fitted, and changed its scaling"
+            )
+        if self._team.size > 1:
+            offered = None if state is self._state else state.moved(to_host)
+            if first := next(filter(None, self._team.share("the callback's weights", offered)), None):
+                state = first.moved(self._backend.put)
+        self._put_on_engine(state._replace(run=self._state.run))
+        self._adopt(self._state)
+        if self._stopping and (self._scorer or not self._driver.loss_precedes_step):
+            self._stopping = self._stopping.revised(self._backend, len(self._history.loss) - 1, self._state)
+        return True
 
     def _is_out_of_time(self) -> bool:
         limit = self._options.time_limit

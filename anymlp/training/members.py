@@ -39,12 +39,10 @@ def select(backend: Backend, flags: Flags, chosen: State, other: State) -> State
         return other._replace(parameters=chosen.parameters, solver=chosen.solver)
     if not flags.any():
         return other
-    mask, pairs = (
-        backend.put(flags[:, None, None]),
-        zip(*map(trees.leaves, map(_learned, (chosen, other))), strict=True),
-    )
+    xp, mask = backend.xp, backend.put(flags)
+    pairs = zip(*map(trees.leaves, map(_learned, (chosen, other))), strict=True)
     parameters, moments = trees.with_leaves(
-        _learned(other), (backend.xp.where(mask, *pair) for pair in pairs)
+        _learned(other), (xp.where(xp.reshape(mask, (-1, *[1] * (a.ndim - 1))), a, b) for a, b in pairs)
     )
     return other._replace(
         parameters=parameters, solver=other.solver and other.solver._replace(moments=moments)
@@ -52,8 +50,10 @@ def select(backend: Backend, flags: Flags, chosen: State, other: State) -> State
 
 
 def not_finite(backend: Backend, state: State) -> Flags:
-    probe = sum(backend.xp.sum(array * 0, axis=(-2, -1)) for array in trees.leaves(_learned(state)))
-    return np.atleast_1d(np.isnan(backends.to_host(probe)))
+    xp, arrays = backend.xp, trees.leaves(_learned(state))
+    members = arrays[0].shape[0] if arrays[0].ndim == 3 else 1
+    probe = sum(xp.sum(xp.reshape(array * 0, (members, -1)), axis=1) for array in arrays)
+    return np.isnan(backends.to_host(probe))
 
 
 def run_away(model: Model, data: Dataset, state: State) -> Flags:

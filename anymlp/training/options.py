@@ -9,17 +9,27 @@ from typing import Any
 import numpy as np
 
 from .. import arguments, backends
+from ..data.holders import require_no_mask
 from ..files.container import PathLike
 from ..formulas.architecture import Architecture
 from ..solvers.adam import Adam
 from ..solvers.base import GradientSolver
+from ..solvers.lbfgs import LBFGS
+from ..solvers.levenberg_marquardt import LevenbergMarquardt
 from ..solvers.search import SearchSolver
+from ..solvers.sgd import SGD
 from .engines import ENGINES
 from .history import History
 from .members import check_count
 from .steps import Model
 
 REDUCTIONS = ("mean", "sum")
+_SOLVERS: dict[str, Callable[[], GradientSolver | SearchSolver]] = {
+    "adam": Adam,
+    "sgd": SGD,
+    "lbfgs": LBFGS,
+    "lm": LevenbergMarquardt,
+}
 
 
 @dataclass
@@ -45,9 +55,7 @@ class Options:
 
     def __post_init__(self, model: Model) -> None:
         architecture = model.architecture
-        self.solver = Adam() if self.solver is None else self.solver
-        if not isinstance(self.solver, GradientSolver | SearchSolver):
-            raise TypeError(f"solver must be a solver such as anymlp.Adam(1e-3), not {self.solver!r}")
+        self.solver = find_solver("adam" if self.solver is None else self.solver)
         self.check_solver(architecture.members)
         self.epochs = arguments.whole("epochs", self.epochs)
         self.shuffle = arguments.flag("shuffle", self.shuffle)
@@ -81,11 +89,22 @@ class Options:
 
     def check_solver(self, members: int | None) -> None:
         self.solver.check()
-        for name, value in vars(self.solver).items():
-            check_count(name, value, members)
+        if isinstance(self.solver, GradientSolver):
+            for name in ("rate", "weight_decay"):
+                check_count(name, getattr(self.solver, name), members)
+
+
+def find_solver(solver: Any) -> GradientSolver | SearchSolver:
+    """A name stands for that solver with its defaults."""
+    if isinstance(solver, str):
+        return _SOLVERS[arguments.choice("solver", solver, _SOLVERS)]()
+    if not isinstance(solver, GradientSolver | SearchSolver):
+        raise TypeError(f"solver must be a name, or a solver such as anymlp.Adam(1e-3), not {solver!r}")
+    return solver
 
 
 def _input_rates(given: Any, architecture: Architecture) -> Any:
+    require_no_mask("input_rates", given)
     rates, inputs = np.array(backends.to_host(given), np.float64), architecture.sizes[0]
     shapes = dict.fromkeys([(inputs,), (*architecture.leading_shape, inputs)])
     if rates.shape not in shapes:

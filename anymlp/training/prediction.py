@@ -15,8 +15,9 @@ from ..data.examples import elements_in_a_block
 from ..data.preparation import require_scalable, scale_at
 from ..data.source import Source
 from ..formulas.architecture import Architecture, Parameters
+from ..formulas.fingerprints import calls_now, own_activations
 from ..formulas.propagation import input_slopes, logits, member_outputs, outputs
-from ..formulas.scaling import Scale, Scaling, exact_dtype, slopes_to_user, to_scaled, to_user
+from ..formulas.scaling import Scale, Scaling, exact_dtype, on_logits, slopes_to_user, to_scaled, to_user
 from ..state import State
 from . import engines
 from .evaluation import averaged
@@ -54,6 +55,9 @@ class Predictor:
 
     def __init__(self, question: str, architecture: Architecture, backend: Backend, state: State) -> None:
         self._backend, self.state, self._scaling = backend, state, state.scaling or Scaling()
+        if question == "logits":
+            self._scaling = on_logits(self._scaling, architecture.output.kind)
+        self._has_own_formulas, self._calls = bool(own_activations(architecture)), calls_now(architecture)
         self._formula, self._to_user = _QUESTIONS[question]
         self._architecture, self._parameters = architecture, state.parameters
         if question != "members":
@@ -83,6 +87,8 @@ class Predictor:
             rows = int(np.clip(elements_in_a_block(self._backend) // self._row_elements, 1, rows))
         if not compiled:
             return self._array_blocks(x, rows)
+        if self._has_own_formulas and (calls := calls_now(self._architecture)) != self._calls:
+            self._calls, self._idle_machines = calls, {}  # they hold constants that have changed since
         key = (rows_to_compile_for(rows, self._backend, self._step_rows), x.float_dtype)
         idle = self._idle_machines.setdefault(key, [])
         try:
@@ -103,7 +109,9 @@ class Predictor:
                 result = self._to_user(site.xp, site.copy(result), scaling, site.dtype(self._dtype_at(site)))
             yield result
 
-    def _compiled_blocks(self, x: Source, rows: int, machine: Machine, idle: list[Machine]) -> Iterator[Array]:
+    def _compiled_blocks(
+        self, x: Source, rows: int, machine: Machine, idle: list[Machine]
+    ) -> Iterator[Array]:
         on_cpu = self._backend.is_numpy
         for place, block in x.blocks(rows):
             (result,) = machine.run([block if on_cpu else self._backend.put(block)])

@@ -1,11 +1,13 @@
 """A progress bar that appears only when a fit turns out to be long and somebody is watching."""
 
+import math
 import sys
 import time
 import warnings
 from typing import Any
 
 from .history import History
+from .options import Options
 
 _QUIET_SECONDS = 2.0
 
@@ -15,8 +17,8 @@ def _is_watched() -> bool:
 
 
 class Progress:
-    def __init__(self, wanted: bool | None, epochs: int, history: History) -> None:
-        self._epochs, self._history = epochs, history
+    def __init__(self, wanted: bool | None, options: Options, history: History) -> None:
+        self._options, self._history, self._first_epoch = options, history, len(history.loss)
         self._bar: Any = None
         self._due: float | None = None
         if wanted or (wanted is None and _is_watched()):
@@ -25,14 +27,25 @@ class Progress:
     def show(self, epochs_done: float) -> None:
         if self._due is None or time.monotonic() < self._due:
             return
+        from tqdm import tqdm
+
+        options, elapsed = self._options, time.monotonic() - self._options.started
+        # The fit ends with its epochs or with its time, whichever comes first.
+        share = (epochs_done - self._first_epoch) / (options.epochs - self._first_epoch)
+        share = min(1.0, max(share, elapsed / (options.time_limit or math.inf)))
+        remaining = tqdm.format_interval(elapsed / share - elapsed) if share else "?"
+        curves = {"loss": self._history.loss, "validation": self._history.validation_loss}
+        losses = "".join(f", {name}={curve[-1]:.4g}" for name, curve in curves.items() if curve)
+        text = (
+            f"{epochs_done:.1f}/{options.epochs} epochs [{tqdm.format_interval(elapsed)}<{remaining}{losses}]"
+        )
         if self._bar is None:
             with warnings.catch_warnings(action="ignore"):  # a notebook without widgets gets a text bar
-                from tqdm.auto import tqdm
-            layout = "{l_bar}{bar}| {n:.1f}/{total} epochs [{elapsed}<{remaining}{postfix}]"
-            self._bar = tqdm(total=self._epochs, initial=epochs_done, bar_format=layout, miniters=0)
-        curves = {"loss": self._history.loss, "validation": self._history.validation_loss}
-        self._bar.set_postfix({name: f"{curve[-1]:.4g}" for name, curve in curves.items() if curve}, False)
-        self._bar.n = epochs_done  # set, not added: rounding must not carry it past the total
+                from tqdm.auto import tqdm as Bar
+            layout = "{percentage:3.0f}%|{bar}| {desc}"
+            self._bar = Bar(desc=text, total=1, initial=share, bar_format=layout, miniters=0)
+        self._bar.set_description_str(text, refresh=False)
+        self._bar.n = share  # set, not added: rounding must not carry it past the total
         self._bar.update(0)
 
     def close(self) -> None:

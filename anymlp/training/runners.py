@@ -11,6 +11,9 @@ from .. import backends, trees
 from ..backends import Array, Backend
 from ..data.dataset import Blocks, Dataset
 from ..formulas.architecture import Parameters
+from ..formulas.losses import BuiltInLoss
+from ..formulas.tracing import mixes_rows
+from ..team import Team
 from .engines import ArrayRunner, CompiledRunner, Runner, Step
 from .pacing import room_for, rows_at_once, rows_in_a_pass, steps_at_once
 from .steps import Model, Numbers, Sums
@@ -22,6 +25,25 @@ def make_runner(
     if compiled:
         return CompiledRunner(backend, step, batch_size, model.architecture, example)
     return ArrayRunner(backend, step, batch_size, model.architecture.dtype)
+
+
+def require_one_piece(model: Model, team: Team, rows: int, most_rows: int, what: str) -> None:
+    """Refuse to split rows that a user's loss ties together: its value would depend on the pieces."""
+    loss, outputs = model.loss, model.architecture.sizes[-1]
+    if isinstance(loss, BuiltInLoss) or (rows <= most_rows and team.size == 1):
+        return
+    if mixes_rows(loss.value, 2, outputs) or mixes_rows(loss.gradient, 2, outputs):
+        raise ValueError(
+            f"the loss {loss.name!r} combines rows, as a sum over axis 0 does, so it takes {what} of up to "
+            f"{most_rows:,} rows in one process. This one has {rows:,}: use fewer rows, or let each row's "
+            "terms depend on that row alone"
+        )
+
+
+def require_one_pass(model: Model, data: Dataset, what: str) -> None:
+    """The same for a whole set, which an `Accumulator` takes in passes."""
+    most_rows = rows_in_a_pass(model.architecture, data.backend)
+    require_one_piece(model, data.whole.team, data.whole.rows, most_rows, what)
 
 
 class Accumulator:

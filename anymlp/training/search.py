@@ -1,6 +1,7 @@
 """One epoch of a solver that searches: the training set as its problem, and its points as states."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Generator, Iterator
 
@@ -9,16 +10,20 @@ import numpy as np
 from .. import trees
 from ..backends import Array
 from ..data.dataset import Dataset
+from ..formulas.activations import Activation, may_have_kink
 from ..formulas.architecture import Parameters
 from ..formulas.objective import Batch, with_penalty
+from ..schemas import kind_of
 from ..solvers.search import Point, SearchSolver
 from ..state import SolverState, State
 from ..trees import Layout
 from .drivers import Settled
-from .runners import gradient_accumulator, loss_accumulator
+from .runners import gradient_accumulator, loss_accumulator, require_one_pass
 from .steps import Model, Numbers
 
 _EVALUATIONS = "evaluations"
+_ROWS_TO_COUNT = 2**14
+_EXACT_FIT = 1e4  # times the square of the dtype's epsilon: a loss below it is rounding
 
 
 class WholeSet:
@@ -27,7 +32,10 @@ class WholeSet:
     def __init__(
         self, model: Model, data: Dataset, like: Parameters, l2: float, uses_gradient: bool, compiled: bool
     ) -> None:
-        self._model, self._data, self._numbers = model, data, Numbers(1 / data.whole.rows)
+        require_one_pass(model, data, "training sets")
+        self._model, self._data = model, data
+        self._numbers = Numbers(1 / data.whole.rows / model.loss_scale)
+        self.has_target_weights = data.example.columns.target_weights is not None
         self.backend, self.architecture, self.l2 = data.backend, model.architecture, l2
         self.team, self.rows = data.whole.team, data.whole.rows
         self.layout, self.evaluations = Layout(data.backend.xp, like), 0
@@ -36,9 +44,20 @@ class WholeSet:
         else:
             self._accumulate = loss_accumulator(model, data, like, compiled)
 
+    @functools.cached_property
+    def target_count(self) -> int:
+        if not self.has_target_weights:
+            return self.rows * self.architecture.sizes[-1]
+        xp, batches = self.backend.xp, self.batches(_ROWS_TO_COUNT)
+        own = sum(int(xp.count_nonzero(batch.target_weights)) for batch in batches)
+        return sum(self.team.share("targets", own))
+
     def loss(self, w: Array) -> float:
         self.evaluations += 1
-        return float(self._accumulate(self.layout.split(w), self._data.blocks())) / self.rows
+        return self._mean(self._accumulate(self.layout.split(w), self._data.blocks()))
+
+    def _mean(self, total: Array) -> float:
+        return float(total) / self.rows / self._model.loss_scale
 
     def loss_and_gradient(self, w: Array) -> tuple[float, Array]:
         self.evaluations += 1
@@ -50,10 +69,10 @@ class WholeSet:
             parameters,
             value,
             gradient,
-            self.l2 * self.rows,
-            1 / self.rows,
+            self.l2 * self.rows * self._model.loss_scale,
+            self._numbers.factor,
         )
-        return float(value) / self.rows, self.layout.join(gradient)
+        return self._mean(value), self.layout.join(gradient)
 
     def batches(self, rows: int) -> Iterator[Batch]:
         with contextlib.closing(self._data.blocks()) as blocks:
@@ -80,7 +99,8 @@ class Search:
         epochs_done: int,
         compiled: bool,
     ) -> None:
-        self._solver, self._kind = solver, type(solver).__name__
+        self._solver, self._kind = solver, kind_of(solver)
+        self._model, self._epochs_done = model, epochs_done
         self._problem = WholeSet(model, data, state.parameters, l2, solver.uses_gradient, compiled)
         self._split: dict[int, tuple[Array, list[Array]]] = {}
         self._iterations = 0
@@ -92,7 +112,29 @@ class Search:
 
     @property
     def stop_reason(self) -> str | None:
-        return self._point.stop_reason
+        reason = self._point.stop_reason
+        return "converged" if reason == "stalled" and not self.message else reason
+
+    @property
+    def message(self) -> str | None:
+        """Where no step helps, a smooth network is at a minimum. One with kinks may only be at a kink."""
+        architecture = self._model.architecture
+        is_exact = abs(self._point.loss) < _EXACT_FIT * float(np.finfo(architecture.dtype).eps) ** 2
+        if self._point.stop_reason == "stalled" and not is_exact:
+            layers = zip(
+                (*architecture.activations, architecture.output.source), architecture.sizes[1:], strict=True
+            )
+            for activation, width in layers:
+                if isinstance(activation, Activation) and may_have_kink(activation, width):
+                    return (
+                        f"no step lowers the loss, but a kink of {activation.name!r} can cause that "
+                        "far from a minimum: use a smooth activation, such as 'tanh'"
+                    )
+        return None
+
+    @property
+    def steps_done(self) -> int:
+        return self._epochs_done + self._iterations
 
     def epoch(self) -> Generator[int, None, None]:
         self._solver.check()  # a callback may have changed it
@@ -106,7 +148,8 @@ class Search:
             parameters=self._problem.layout.split(point.w), steps=start.steps + self._iterations
         )
         state = self._state(moved, point, (start.solver.steps if start.solver else 0) + self._iterations)
-        return Settled(state, np.array([point.loss * self._problem.rows]), math.isfinite(point.loss))
+        total = point.loss * self._problem.rows * self._model.loss_scale
+        return Settled(state, np.array([total]), math.isfinite(point.loss))
 
     def _state(self, state: State, point: Point, steps: int) -> State:
         """The point's memory becomes moments. Most of its vectors were split in the last epoch."""

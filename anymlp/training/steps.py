@@ -52,6 +52,7 @@ class Model(NamedTuple):
     architecture: Architecture
     loss: Loss
     groups: Mapping[str, Group] = GROUPS
+    loss_scale: float = 1.0  # solvers see the loss divided by it
 
     def no_loss(self, backend: Backend) -> Any:
         """What a sum of E starts from."""

@@ -46,6 +46,10 @@ class EarlyStopping(NamedTuple):
             select(backend, better, state, self.best_state),
         )
 
+    def revised(self, backend: Backend, epoch: int, state: State) -> "EarlyStopping":
+        """After a callback has replaced the state that this epoch ended with."""
+        return self._replace(best_state=select(backend, self.best_epoch == epoch, state, self.best_state))
+
     def restore(self, backend: Backend, state: State) -> State:
         """The best weights with their moments. The random streams go on from where they are."""
         return select(backend, self.best_epoch >= 0, self.best_state, state)

@@ -112,14 +112,14 @@ BAD_FITS = {
     "y has 2 columns": lambda X, k: {"y": X[:, :2]},
     "row 0 of y sums to 3": lambda X, k: {"y": np.ones((60, 3))},
     "sample_weight has -2 in row 9": lambda X, k: {"sample_weight": changed(k, 9, -2)},
-    "sample_weight is 0 for every row": lambda X, k: {"sample_weight": 0 * k},
+    "sample_weight is zero for every row": lambda X, k: {"sample_weight": 0 * k},
     "validation X has NaN": lambda X, k: {"validation": (X * np.nan, k)},
     "epochs must be at least 1": lambda X, k: {"epochs": 0},
     "batch_size must be a whole number": lambda X, k: {"batch_size": 1.5},
     "dropout must be": lambda X, k: {"dropout": 1},
     "loss must be one of": lambda X, k: {"loss": "mse"},
     "needs output='exp'": lambda X, k: {"loss": "poisson"},
-    "solver must be a solver": lambda X, k: {"solver": "adam"},
+    "solver must be one of": lambda X, k: {"solver": "newton"},
 }
 
 

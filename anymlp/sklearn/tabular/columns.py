@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils import check_array
 
-from ..inputs import is_missing, on_host
+from ...data.holders import is_missing
+from ..inputs import on_host
 
 NUMBERS, DURATIONS, CATEGORIES, EMPTY = "numbers", "durations", "categories", "nothing"
 TIMES, ZONED_TIMES = "times", "times with a zone"

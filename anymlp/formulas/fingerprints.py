@@ -1,0 +1,87 @@
+"""Tells one activation or loss from another of the same name. A user's function itself cannot be saved.
+
+A built-in one is known by its settings, and a user's by the digest of its calls and constants. Samples of its
+values stand in only where it cannot be traced, or where a file holds nothing else, as those of format 1 do.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import backends
+from ..backends import Array, Backend
+from .activations import Activation, BuiltInActivation, activate
+from .architecture import Architecture
+from .losses import BuiltInLoss, Loss
+from .tracing import trace
+
+Fingerprint = dict[str, Any]  # JSON
+_ACTIVATION_POINTS = np.array([[-3.0, -0.75, -0.125, 0.25, 1.0, 2.5, 9.0]])
+_FACTORS = (1, -1, 1e-3, 7, -7, 50, 1e3, -1e3, 1e6)  # on the points. Format 1 has only the first
+
+
+def of_activation(activation: Activation, width: int, backend: Backend, like: Any = ()) -> Fingerprint:
+    """For a layer of this width, and in the form of the fingerprint `like`, if one is given."""
+    if isinstance(activation, BuiltInActivation):
+        return {"name": activation.name, "settings": activation.settings}
+    found = None if "samples" in like else trace(activation.value, (2, width))
+    if found:
+        return {"name": activation.name, "calls": found.digest}
+    value = functools.partial(activate, backend.xp, activation)
+    return {"name": activation.name, "samples": _samples(value, _ACTIVATION_POINTS[None], backend, "float32")}
+
+
+def of_loss(loss: Loss, architecture: Architecture, backend: Backend, like: Any = ()) -> Fingerprint:
+    if isinstance(loss, BuiltInLoss):
+        return {"name": loss.name, "settings": loss.settings}
+    outputs = architecture.sizes[-1]
+    digests = [_digest(formula, 2, outputs) for formula in (loss.value, loss.gradient)]
+    if all(digests) and "samples" not in like:
+        return {"name": loss.name, "calls": digests}
+    points = np.random.RandomState(0).randint(1, 32, (2, 4, outputs)) / 16
+    gradient = functools.partial(loss.gradient, backend.xp)
+    return {"name": loss.name, "samples": _samples(gradient, points, backend, architecture.dtype)}
+
+
+def own_activations(architecture: Architecture) -> list[tuple[Activation, int]]:
+    """The user's own, each with the width of a layer that has it."""
+    layers = zip((*architecture.activations, architecture.output.source), architecture.sizes[1:], strict=True)
+    own = [(f, n) for f, n in layers if isinstance(f, Activation) and not isinstance(f, BuiltInActivation)]
+    return list({(id(activation), width): (activation, width) for activation, width in own}.values())
+
+
+def calls_now(architecture: Architecture, loss: Loss | None = None) -> list[str | None]:
+    """The digests of all the user's formulas. They change when a constant that a formula reads does."""
+    formulas = [
+        (formula, arguments, width)
+        for activation, width in own_activations(architecture)
+        for formula, arguments in ((activation.value, 1), (activation.derivative, 2))
+    ]
+    if loss is not None and not isinstance(loss, BuiltInLoss):
+        formulas += [(formula, 2, architecture.sizes[-1]) for formula in (loss.value, loss.gradient)]
+    return [_digest(*formula) for formula in formulas]
+
+
+def _digest(formula: Callable[..., Array], arguments: int, width: int) -> str | None:
+    found = trace(formula, *[(2, width)] * arguments)
+    return found.digest if found else None
+
+
+def _samples(formula: Callable[..., Array], points: Any, backend: Backend, dtype: str) -> list[float | None]:
+    with backend.active(), np.errstate(all="ignore"):
+        found = [formula(*(backend.put(each * factor, dtype) for each in points)) for factor in _FACTORS]
+    values = np.concatenate([backends.to_host(each).ravel() for each in found])
+    return [value if np.isfinite(value) else None for value in values.tolist()]
+
+
+def is_alike(ours: Any, theirs: Any) -> bool:
+    """Whether two descriptions in JSON are equal. Samples of a function need only agree to rounding."""
+    if isinstance(ours, list) and isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(is_alike, ours, theirs))
+    if isinstance(ours, dict) and isinstance(theirs, dict) and "samples" in ours and "samples" in theirs:
+        first, second = (np.array(each["samples"], float) for each in (ours, theirs))
+        agree = np.allclose(first[: len(second)], second, 1e-4, 1e-6, equal_nan=True)
+        return ours["name"] == theirs["name"] and agree
+    return bool(ours == theirs)
