@@ -39,7 +39,7 @@ def test_weights_are_copied_in_and_out():
         (lambda: anymlp.MLP([3, 1], dtype="float16"), "dtype must be"),
         (lambda: anymlp.MLP([3, 1], backend="cuda"), "backend must be"),
         (lambda: anymlp.MLP([3, 1], device="gpu"), "cannot use the device"),
-        (lambda: anymlp.MLP([3, 1]).predict([1, 2, 3]), r"pass X\[None, :\]"),
+        (lambda: anymlp.MLP([3, 1]).predict([1, 2]), r"or \(3,\) for one row, not \(2,\)"),
         (lambda: anymlp.MLP.from_weights([[[1]], [[1, 2]]], [[0], [0]]), r"weights\[1\] must have shape"),
         (lambda: anymlp.MLP.from_weights([[[np.nan]]], [[0]]), r"weights\[0\] has NaN"),
     ],

@@ -126,8 +126,11 @@ def input_scale(summary: Summary) -> Scale:
         # Word counts and flags keep their zeros and their proportions. Scaled each by its own deviation, the
         # rarest would weigh the most. A column far smaller than the others has other units.
         largest = np.maximum(summary.high, -summary.low)
+        usual = np.quantile(largest[sparse], 0.99, method="lower")
+        if sparse.sum() > (1 - _SPARSE_SHARE) * (~constant).sum():  # the commonest words go with the rest
+            sparse |= (summary.nonzero < 1 - 1e-4) & (largest <= FURTHEST_INPUT * usual)
         shared = np.clip(
-            np.quantile(largest[sparse], 0.99, method="lower"), largest, FURTHEST_INPUT * largest
+            usual, largest / np.where(largest > usual, FURTHEST_INPUT, 1), FURTHEST_INPUT * largest
         )
         mean, deviation = np.where(sparse, 0.0, mean), np.where(sparse, shared, deviation)
     return Scale(mean, np.where(constant, np.inf, deviation))

@@ -74,7 +74,8 @@ def mixes_rows(formula: Callable[..., Array], arguments: int, width: int) -> boo
 @functools.lru_cache(256)
 def _takes_stacks(formula: Callable[..., Array], arguments: int, width: int) -> bool:
     """Whether it treats a stack of matrices as it would treat each of them."""
-    plain, stacked = (trace(formula, *[(*lead, 2, width)] * arguments) for lead in ((), (3,)))
+    rows, members, *_ = (length for length in (2, 3, 5) if length != width)  # it may read its shape
+    plain, stacked = (trace(formula, *[(*lead, rows, width)] * arguments) for lead in ((), (members,)))
 
     def counts_from_the_end(call: Call) -> bool:
         first = call.axis[0] if isinstance(call.axis, tuple) and call.axis else call.axis

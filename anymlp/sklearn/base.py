@@ -65,12 +65,12 @@ def has_partial_fit(estimator: Settings) -> bool:
 
 def _has(network: MLP, activations: list[Activation]) -> bool:
     """Whether its hidden layers have these activations, settings and constants included."""
-    if [*map(find_activation, network.activations)] == activations:
+    if (known := [*map(find_activation, network.activations)]) == activations:
         return True
     place, widths = backends.find_again((network.backend, ""), network.dtype), network.sizes[1:-1]
     ours, theirs = (
-        [fingerprints.of_activation(find_activation(f), n, place) for f, n in zip(each, widths, strict=True)]
-        for each in (network.activations, activations)
+        [fingerprints.of_activation(f, width, place) for f, width in zip(each, widths, strict=True)]
+        for each in (known, activations)
     )
     return fingerprints.is_alike(ours, theirs)
 

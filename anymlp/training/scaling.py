@@ -28,7 +28,7 @@ from .steps import Model
 _ROWS_TO_SETTLE = 100  # later fits add to the statistics of a column that has had fewer
 _DRIFT = 0.1  # of its deviation: a column is scaled anew once its mean or deviation has moved so far
 _OUTLIER_SHARE = 0.01  # of all rows so far: fewer do not stretch a scale that is in use
-_FEW_ROWS = 5
+_TOO_FEW_ROWS, _FEW_ROWS = 4, 8  # to tell a deviation at all, and to tell it well
 
 Summarise = Callable[..., Summary]  # takes `statistics.summarise`'s transform, if any
 
@@ -81,12 +81,14 @@ def with_scaling(
     if new_inputs is old.inputs and new_targets is old.targets:
         return state
     new = Scaling(new_inputs, new_targets)
+    if np.isinf(old.inputs.deviation).all():
+        rows = 1 if new_inputs is old.inputs else inputs.rows.max()
+        parameters = _with_fresh_start(architecture, backend, state.parameters, rows)
+        return state._replace(parameters=parameters, scaling=new, solver=None)
     change = Scaling(*map(between, on_logits(old, kind), on_logits(new, kind)))
-    parameters = state.parameters
-    if np.isinf(old.inputs.deviation).all() and not np.isinf(new_inputs.deviation).all():
-        parameters = _with_fresh_start(architecture, backend, parameters, inputs.rows.max())
-        state, change = state._replace(solver=None), change._replace(inputs=None)
-    wide = fold(trees.map_leaves(lambda array: backends.to_host(array).astype(float), parameters), change)
+    wide = fold(
+        trees.map_leaves(lambda array: backends.to_host(array).astype(float), state.parameters), change
+    )
     parameters = trees.map_leaves(lambda array: backend.put(array, architecture.dtype), wide)
     return state._replace(parameters=parameters, scaling=new)
 
@@ -99,7 +101,7 @@ def _with_first_scaling(
     inputs, targets = data.of_inputs(), data.of_targets() if kind in ("identity", "exp") else None
     if targets and not targets.deviation.all():  # a constant target's output starts exactly right
         weights[-1] = weights[-1] * backend.put(targets.deviation > 0, architecture.dtype)
-    if is_stream:
+    if is_stream or inputs.rows.max() < _TOO_FEW_ROWS:
         weights[0] = weights[0] * _caution(inputs.rows.max())
     return state._replace(
         parameters=state.parameters | {"weights": tuple(weights)},
@@ -116,9 +118,10 @@ def _caution(rows: float) -> float:
 def _with_fresh_start(
     architecture: Architecture, backend: Backend, parameters: Parameters, rows: float
 ) -> Parameters:
-    """For a network that has seen no input vary: the same constant function, by its last biases alone.
+    """For a network that has seen no input vary, and so has learned nothing but a mean.
 
-    Its hidden layers can then keep their random weights. With zeros there, half its units would never learn.
+    It still gives the mean, now by its last biases alone, so its hidden layers can keep their random weights.
+    With zeros there, half its units would never learn.
     """
     zeros = backend.put(np.zeros((1, architecture.sizes[0]), architecture.dtype))
     logits = forward(backend.xp, architecture, parameters, zeros)[-1].z

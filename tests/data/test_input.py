@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
 from anymlp.backends import to_host
+from tests.conftest import make_setup
 from tests.support import parameters, r_squared
 
 
@@ -195,3 +196,86 @@ def test_swapped_target_columns_are_refused(linear):
 def test_classes_that_a_sigmoid_cannot_reach_are_refused():
     with pytest.raises(ValueError, match="y has 2 in row 1: a sigmoid output"):
         anymlp.MLP([1, 1], output="sigmoid").fit([0, 1], [1, 2])
+
+
+def test_a_second_fit_refuses_swapped_target_columns(linear, tmp_path):
+    targets, net = pd.DataFrame(linear[0][:, :2], columns=[*"ab"]), anymlp.MLP([3, 2])
+    net.fit(linear[0], targets, epochs=1)
+    net.save(tmp_path / "net")
+    for call in (anymlp.load(tmp_path / "net").fit, net.loss_and_gradient):
+        with pytest.raises(ValueError, match="column 0 of y is 'b', but the network was fitted with 'a'"):
+            call(linear[0], targets[[*"ba"]])
+
+
+def test_plain_forms_of_the_arguments_are_accepted(linear):
+    X, y, _ = linear
+
+    def outcome(rows=60, **options):
+        net = anymlp.MLP([3, 1], seed=0)
+        history = net.fit(X[:rows], y[:rows], epochs=1, engine="array", **options)
+        return [*history.validation_loss, *parameters(net)]
+
+    for rows in (60, 3):
+        held_out = np.arange(rows) % 3 == 0
+        assert outcome(rows, validation=held_out.tolist()) == outcome(rows, validation=held_out)
+    assert outcome(validation=0.0) == outcome(solver="adam") == outcome()
+    assert outcome(solver="lm") == outcome(solver=anymlp.LevenbergMarquardt())
+
+
+def test_one_point_may_be_a_vector(backend, linear):
+    X = linear[0]
+    nets = [backend.net([3, 4, 2], standardize=False) for _ in range(2)]
+    nets[0].fit(backend.array(X[0]), [1, 2], epochs=1, engine="array")
+    nets[1].fit(X[:1], [[1, 2]], epochs=1, engine="array")
+    assert_allclose(to_host(nets[0].predict(backend.array(X[1]))), nets[1].predict(X[1:2]))
+    assert_allclose(nets[0].backward(X[1], [1, 0]), nets[1].jacobian(X[1])[:, 0])
+
+
+def test_a_row_of_a_frame_is_checked_by_its_names(linear):
+    frame, net = pd.DataFrame(linear[0], columns=[*"abc"]), anymlp.MLP([3, 1])
+    net.fit(frame, linear[1], epochs=1)
+    assert net.predict(frame.iloc[0]) == net.predict(frame[:1])
+    with pytest.raises(ValueError, match="column 0 of X is 'c'"):
+        net.predict(frame.iloc[0, ::-1])
+
+
+@pytest.mark.parametrize("X", [np.ones((1, 2), complex), [[1, 2j]], pd.DataFrame({"a": [True], "b": [2j]})])
+def test_complex_data_gets_its_own_advice(X):
+    with pytest.raises(TypeError, match="the real and the imaginary part a column each"):
+        anymlp.MLP([2, 1]).predict(X)
+
+
+def test_masks_are_seen_in_lists_and_in_every_argument(linear):
+    X, y, _ = linear
+    mask, net = np.arange(60) == 7, anymlp.MLP([3, 1])
+    for name, value in {
+        "X": list(np.ma.array(X, mask=np.tile(mask[:, None], 3))),
+        "y": list(np.ma.array(y, mask=mask)),
+        "sample_weight": np.ma.array(abs(y), mask=mask),
+        "validation": np.ma.array(y > 0, mask=mask),
+    }.items():
+        with pytest.raises(ValueError, match=f"{name} has a masked entry in row 7"):
+            net.fit(**{"X": X, "y": y, name: value})
+
+
+def test_autograd_is_not_cut_in_silence(request):
+    setup = make_setup(request.config, "torch", "array")
+    import torch
+
+    net, X = setup.net([2, 1]), torch.ones((1, 2), dtype=torch.float64, requires_grad=True)
+    for call in (net.predict, net.logits, net.to("numpy").predict):
+        with pytest.raises(TypeError, match=r"requires a gradient.*jacobian"):
+            call(X)
+    with torch.no_grad():
+        assert net.predict(X) == net.predict(X.detach())
+    assert_allclose(net.jacobian(X)[0], net.weights[0])
+
+
+def test_jax_transformations_get_the_true_cause(request):
+    setup = make_setup(request.config, "jax", "array")
+    import jax
+
+    for net in (setup.net([2, 1]), anymlp.MLP([2, 1])):
+        for transform in (jax.grad, jax.jit, jax.vmap):
+            with pytest.raises(TypeError, match=r"traced by jax.*jacobian"):
+                transform(lambda X, net=net: net.predict(X).sum())(jax.numpy.ones((1, 2)))

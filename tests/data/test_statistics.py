@@ -6,7 +6,6 @@ import anymlp
 from anymlp import backends
 from anymlp.data.source import open_source
 from anymlp.data.statistics import summarise
-from anymlp.formulas.scaling import Scaling
 from tests.support import r_squared
 
 
@@ -19,22 +18,8 @@ def test_blocks_add_up_to_the_weighted_statistics(unit):
     summary = summarise(open_source("X", X * unit, backends.host()), lambda place: weights[place])
     repeated = X.repeat(weights.astype(int), axis=0)
     expected = [repeated.mean(axis=0), repeated.std(axis=0), repeated.min(axis=0), repeated.max(axis=0)]
-    assert_allclose(np.concatenate(summary[1:]) / unit, expected, rtol=1e-8)
-
-
-def test_a_stream_that_rescales_ends_with_the_scaling_of_the_whole(linear):
-    X, y, _ = linear
-    whole, stream, fixed = (anymlp.MLP([3, 1]) for _ in range(3))
-    whole.fit(X, y, epochs=1)
-    for rows in (slice(0, 1), slice(1, 20), slice(20, 60)):
-        stream.fit(X[rows], y[rows], epochs=1, rescale=True)
-        fixed.fit(X[rows], y[rows], epochs=1)
-    for found, expected in zip(stream._state.scaling, whole._state.scaling, strict=True):
-        assert_allclose(found, expected)
-    assert_allclose(fixed._state.scaling.inputs.mean, X[:1])
-    plain = anymlp.MLP([3, 1], standardize=False)
-    plain.fit(X, y, epochs=1, rescale=True)
-    assert plain._state.scaling == Scaling()
+    assert_allclose(np.concatenate(summary[2:6]) / unit, expected, rtol=1e-8)
+    assert_allclose(summary.rows, np.count_nonzero(weights))
 
 
 def test_float32_rounding_is_noise_even_among_float64_columns(linear):

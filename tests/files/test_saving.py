@@ -61,7 +61,7 @@ def test_a_users_activation_must_be_passed_again(tmp_path, name):
     net.save(path)
     with pytest.raises(ValueError, match=f"needs your own activation '{name}': pass it again"):
         anymlp.load(path)
-    with pytest.raises(ValueError, match="gives other values"):
+    with pytest.raises(ValueError, match="is another function"):
         anymlp.load(path, activations=[anymlp.Activation(name, lambda xp, z: z, CUBE.derivative)])
     assert anymlp.load(path, activations=[own]).predict([2]) == net.predict([2])
 
@@ -127,7 +127,8 @@ def rewrite(path, change):
             ),
             "newer format 99",
         ),
-        (lambda path: rewrite(path, lambda n: n.update(sizes=[10**9, 10**9, 2, 1])), "claims that weights.0"),
+        (lambda path: rewrite(path, lambda n: n.update(sizes=[10**9, 10**9, 2, 1])), "claims the sizes"),
+        (lambda path: rewrite(path, lambda n: n.update(sizes=[3, 5, 2, 1])), "claims that weights.0"),
         (lambda path: rewrite(path, lambda n: n["state"]["solver"].update(moments=10**15)), "malformed"),
         (lambda path: path.unlink() or path.mkdir(), "folder"),
     ],

@@ -1,20 +1,26 @@
 """Files that released versions wrote. They are kept for good, and never made again."""
 
+import dataclasses
 import pickle
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 import safetensors.numpy
 from numpy.testing import assert_allclose
+from sklearn.base import clone
 
 import anymlp
-from anymlp.sklearn import TabularClassifier, TabularRegressor
+from anymlp import network, schemas
+from anymlp.sklearn import MLPClassifier, MLPRegressor, TabularClassifier, TabularRegressor
+from anymlp.training import identity
+from anymlp.training.options import Options
+from tests.files import frozen
+from tests.files.frozen import X, Y
 
-FOLDER = Path(__file__).with_name("version-1")
-X = np.arange(60).reshape(20, 3) * [7, 11, 13] % 17 / 4
-Y = X[:, 0] * X[:, 1] + 100
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+FOLDER, VERSIONS = frozen.folder(1), [1, 2]
 TABLE = pd.DataFrame({"x": X[:, 0], "text": [*"aaaabbbbaaaabbbbcdef"], "day": np.arange(20).astype("M8[D]")})
 
 
@@ -54,3 +60,106 @@ def test_a_pickled_network_predicts():
     assert_allclose(
         pickle.loads((FOLDER / "model.pickle").read_bytes()).predict(X), expected("model"), rtol=1e-6
     )
+
+
+@pytest.fixture(params=VERSIONS)
+def version(request):
+    return request.param
+
+
+@pytest.fixture
+def recorded(version):
+    return safetensors.numpy.load_file(frozen.folder(version) / "more-outputs.safetensors")
+
+
+@pytest.mark.parametrize("name", frozen.RUNS)
+def test_every_kind_of_checkpoint_predicts_and_resumes_though_starts_are_drawn_anew(
+    version, recorded, name, tmp_path, monkeypatch
+):
+    draw = network.initial_parameters
+    monkeypatch.setattr(
+        network, "initial_parameters", lambda form, streams: draw(form, lambda k: streams(k + 9))
+    )
+    path = shutil.copy(frozen.folder(version) / f"checkpoint-{name}.safetensors", tmp_path / "run")
+    saved = anymlp.load(path, activations=[frozen.SOFTSIGN])
+    assert_allclose(saved.predict(X), recorded[f"{name}: predictions"], rtol=1e-9)
+    trained = []
+    for epochs in (4, 6):  # the second call reads what this release has made of the file
+        net, history = frozen.run(name, epochs, path, lambda history: trained.append(len(history.loss)))
+    assert trained == [4, 5, 6]
+    assert_allclose(history.loss[:3], recorded[f"{name}: losses"])
+    # Format 1's release gave a user's loss other units, so it took slightly other steps.
+    tolerance = 1e-3 if (version, name) == (1, "own-functions") else 1e-7
+    assert_allclose(net.predict(X), recorded[f"{name}: resumed"], rtol=tolerance)
+
+
+def test_an_old_checkpoint_still_refuses_another_seed_or_function(version, tmp_path, monkeypatch):
+    other = anymlp.Loss("fourth", frozen.FOURTH.value, lambda xp, a, y: 2 * (a - y) ** 3)
+    for name, change, message in [
+        ("adam", ({"seed": 1}, frozen.RUNS["adam"][1]), "another seed"),
+        (
+            "own-functions",
+            ({"activation": frozen.SOFTSIGN}, lambda: {"loss": other, "patience": 2}),
+            "loss was",
+        ),
+    ]:
+        monkeypatch.setitem(frozen.RUNS, name, change)
+        path = shutil.copy(frozen.folder(version) / f"checkpoint-{name}.safetensors", tmp_path / "run")
+        with pytest.raises(ValueError, match=message):
+            frozen.run(name, 6, path)
+
+
+def test_pickles_predict_and_train_on(version, recorded):
+    found = pickle.loads((frozen.folder(version) / "objects.pickle").read_bytes())
+    for name in ("classifier", "regressor", "stream", "network with own activation"):
+        assert_allclose(frozen.outputs(found[name]), recorded[name], rtol=1e-6)
+    assert_allclose(frozen.outputs(found["stream"].partial_fit(X, Y)), recorded["stream, trained on"])
+    assert len(found["regressor"].set_params(warm_start=True).fit(X, Y).loss_curve_) == 10
+    assert clone(found["unfitted"]).fit(X, Y > 103).alpha == 0.5
+    assert (found["solvers"], found["loss"]) == (frozen.solvers(), anymlp.quantile(0.9))
+    history, result = found["history"], found["approximation"]
+    assert (len(history.member_loss), history.stop_reason, history.message) == (3, "epochs", None)
+    assert result.converged
+    assert result.rounds[-1].sizes == result.network.sizes
+    assert_allclose(result.network.predict(X[:, :1] / 4), recorded["approximation"])
+    for each in (history, result, *found["solvers"]):
+        assert vars(each).keys() == {field.name for field in dataclasses.fields(each)}
+
+
+def test_every_field_and_option_has_its_place_in_a_schema():
+    """A new one must say what older files mean, and a renamed one must keep its saved name."""
+    objects = [*frozen.solvers(), frozen.SOFTSIGN, frozen.FOURTH, anymlp.History()]
+    objects += [solver.rate for solver in frozen.solvers()[:4]]
+    for each in objects:
+        assert set(each._schema.attributes.values()) == vars(each).keys()
+    for kind in (MLPClassifier, MLPRegressor):
+        own = {name for name in vars(kind(max_iter=1).fit(X, Y > 103)) if not name.endswith("_")}
+        assert set(kind._schema.attributes.values()) == own
+    free = {"epochs", "time_limit", "callback", "progress", "engine", "checkpoint", "started"}
+    assert {field.name for field in dataclasses.fields(Options)} - free == {
+        *identity.SETTINGS.attributes.values()
+    }
+
+
+def test_a_later_release_may_rename_and_add_fields(tmp_path, monkeypatch):
+    @dataclasses.dataclass
+    class Renamed(schemas.Saved):
+        learning_rate: float
+        average: bool
+
+        _schema = schemas.Schema("Old", "rate=learning_rate", average=False)
+
+    restored = Renamed.__new__(Renamed)
+    restored.__setstate__({"rate": 0.5})
+    assert restored == Renamed(0.5, False)
+    assert schemas.as_json(restored) == {"kind": "Old", "rate": 0.5}
+    assert schemas.as_json(Renamed(0.5, True)) == {"kind": "Old", "rate": 0.5, "average": True}
+
+    fields = " ".join(identity.SETTINGS.attributes)
+    monkeypatch.setattr(identity, "SETTINGS", schemas.Schema("settings", fields, clip=None))
+    monkeypatch.setattr(Options, "clip", 1.0, raising=False)
+    path = shutil.copy(FOLDER / "checkpoint-adam.safetensors", tmp_path / "run")
+    with pytest.raises(ValueError, match="clip was None"):
+        frozen.run("adam", 4, path)
+    monkeypatch.setattr(Options, "clip", None)
+    assert len(frozen.run("adam", 4, path)[1].loss) == 4

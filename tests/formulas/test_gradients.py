@@ -86,7 +86,9 @@ def test_a_loss_that_depends_on_the_units_gets_the_users_own(setup, linear):
     assert history.loss == [pytest.approx(value)]
     assert history.validation_loss == [pytest.approx(np.mean((setup.predict(net, X)[:, 0] / y - 1) ** 2))]
     at_mean = (start - parameters(net)) @ [*X.mean(axis=0), 1]
-    assert at_mean == pytest.approx(flat(by_biases)[0] * y.var())
+    # The step is that of the loss over its steepness at the targets' mean, in the scaled output's units.
+    steepness = np.sqrt(np.mean((2 * (y.mean() / y - 1) / y) ** 2)) * y.std()
+    assert at_mean == pytest.approx(flat(by_biases)[0] * y.var() / steepness)
 
 
 def test_a_loss_of_the_difference_trains_like_a_built_in_one_even_if_it_works_in_place(setup, linear):
@@ -95,10 +97,11 @@ def test_a_loss_of_the_difference_trains_like_a_built_in_one_even_if_it_works_in
         return a
 
     results = []
-    for loss in ("squared_error", anymlp.Loss("mine", lambda xp, a, y: (a - y) ** 2 / 2, gradient)):
+    mine, y = anymlp.Loss("mine", lambda xp, a, y: (a - y) ** 2 / 2, gradient), 100 * linear[1]
+    for loss, unit in (("squared_error", 1), (mine, y.var())):
         net = setup.net([3, 4, 1])
-        history = setup.fit(net, linear[0], 100 * linear[1], loss=loss, epochs=2)
-        results.append([*history.loss, *parameters(net)])
+        history = setup.fit(net, linear[0], y, loss=loss, solver=anymlp.SGD(), l2=0.1, epochs=2)
+        results.append([*np.divide(history.loss, unit), *parameters(net)])
     assert_allclose(*results)
 
 
@@ -120,3 +123,11 @@ def test_the_jacobian_is_the_derivative_of_predict_in_the_users_units(setup, lin
     expected = np.stack([net.predict(X + step) - net.predict(X - step) for step in steps], axis=-1) / 2e-5
     for rows in (slice(None), slice(1)):
         assert_allclose(net.jacobian(X[rows], engine=setup.engine) * units, expected[rows], atol=1e-7)
+
+
+def test_derivatives_of_an_exp_output_are_exact_past_the_limit_of_training(setup):
+    net = anymlp.MLP.from_weights(
+        [setup.array([[1]], "float32")], [setup.array([0], "float32")], output="exp"
+    )
+    assert_allclose(net.jacobian([35], engine=setup.engine).item(), np.exp(35), rtol=1e-6)
+    assert_allclose(net.backward([35], [2]).item(), 2 * np.exp(35), rtol=1e-6)

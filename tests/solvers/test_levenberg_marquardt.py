@@ -141,3 +141,18 @@ def test_refusals_suggest_what_to_do(linear):
         anymlp.MLP([3, 1]).fit(*linear[:2], loss="huber", solver=LevenbergMarquardt())
     with pytest.raises(ValueError, match="leave out l2"):
         anymlp.MLP([3, 1]).fit(*linear[:2], l2=0.1, solver=LevenbergMarquardt(evidence=True))
+
+
+@pytest.mark.parametrize("solver", ["lm", "lbfgs"])
+def test_a_stop_at_a_kink_is_not_called_convergence(solver):
+    def fit(activation, y):
+        net = anymlp.MLP([1, 4, 1], activation=activation, seed=0)
+        return net.fit(np.linspace(0, 1, 100), y, solver=solver, epochs=3000, engine="array")
+
+    wave = np.sin(np.linspace(0, 2 * np.pi, 100))
+    own = anymlp.Activation("own", lambda xp, z: xp.maximum(z, 0.0), lambda xp, z, a: z > 0)
+    for history in (fit("relu", wave), fit(own, wave)):
+        assert history.stop_reason == "stalled"
+        assert "smooth activation, such as 'tanh'" in history.message in repr(history)
+    for history in (fit("tanh", wave), fit("relu", np.ones(100))):
+        assert (history.stop_reason, history.message) == ("converged", None)

@@ -36,7 +36,8 @@ def test_a_bad_gradient_changes_nothing(linear):
     net = anymlp.MLP([3, 4, 1], standardize=False, seed=0)
     before = parameters(net)
     for gradient, message in [
-        (np.ones(59), "shape"),
+        (np.ones(59), "59 rows"),
+        (np.ones((60, 2)), "shape"),
         (np.full(60, np.nan), "NaN"),
         (np.full(60, 1e38), "rate"),
     ]:

@@ -207,3 +207,24 @@ def test_saves_are_spaced_by_what_they_cost(linear, path, monkeypatch):
         *linear[:2], epochs=11, checkpoint=path, callback=lambda _: clock.append(clock.pop() + 1)
     )
     assert saved_at == [1, 5, 9, 11]
+
+
+def test_an_unseeded_network_with_given_weights_resumes(linear, path):
+    def fit(weight, epochs):
+        net = anymlp.MLP([3, 1], standardize=False)
+        net.set_weights([np.full((1, 3), weight)], [np.zeros(1)])
+        return net.fit(*linear[:2], epochs=epochs, batch_size=7, checkpoint=path).loss
+
+    assert fit(1.0, 2) == fit(1.0, 3)[:2]
+    with pytest.raises(ValueError, match="other weights"):
+        fit(2.0, 3)
+
+
+def test_a_rate_function_that_differs_late_in_an_epoch_is_another(linear, path):
+    def fit(drop):
+        solver = anymlp.SGD(lambda step: 0.01 if step < drop else 0.001)
+        anymlp.MLP([3, 1], seed=0).fit(*linear[:2], solver=solver, epochs=2, batch_size=1, checkpoint=path)
+
+    fit(100)
+    with pytest.raises(ValueError, match="another function"):
+        fit(110)

@@ -1,6 +1,6 @@
-import contextlib
 import copy
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -208,13 +208,28 @@ def test_the_bar_shows_only_when_wanted(linear, capsys, monkeypatch):
     assert bar() == ""
 
 
+def test_the_bar_promises_the_earlier_of_the_two_ends(linear, capsys, monkeypatch):
+    clock = [time.monotonic()]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+
+    def two_seconds(history):
+        clock[0] += 2
+        return len(history.loss) == 2
+
+    anymlp.MLP([3, 1]).fit(*linear[:2], epochs=1000, time_limit=9.5, callback=two_seconds, progress=True)
+    last = capsys.readouterr().err.split("\r")[-1]
+    assert re.search(r"21%.* 2.0/1000 epochs \[00:0[12]<00:07", last)
+
+
 def test_divergence_in_the_last_step_is_seen_too(fast_setup, linear):
+    """Each epoch's loss precedes its one step, so no reported loss shows what the last step has done."""
     X, y, _ = linear
-    for epochs in range(2, 8):
-        net = fast_setup.net([3, 16, 1], dtype="float32")
-        with contextlib.suppress(anymlp.DivergenceError):
-            fast_setup.fit(net, X, y, solver=anymlp.SGD(5.0), epochs=epochs)
-            assert np.isfinite(fast_setup.predict(net, X)).all()
+    net = fast_setup.net([3, 16, 1], dtype="float32")
+    with pytest.raises(anymlp.DivergenceError) as caught:
+        fast_setup.fit(net, X, y, solver=anymlp.SGD(lambda step: [5.0, 1e18][step]), epochs=2)
+    assert len(caught.value.history.loss) == 2
+    assert np.isfinite(caught.value.history.loss).all()
+    assert np.isfinite(fast_setup.predict(net, X)).all()
 
 
 def test_divergence_under_early_stopping_leaves_the_best_weights(fast_setup, linear):
@@ -224,3 +239,18 @@ def test_divergence_under_early_stopping_leaves_the_best_weights(fast_setup, lin
     with pytest.raises(anymlp.DivergenceError):
         fast_setup.fit(net, *linear[:2], solver=anymlp.SGD(5.0), patience=50)
     assert_array_equal(parameters(net), parameters(start))
+
+
+@pytest.mark.parametrize("options", [{}, {"solver": "lbfgs"}, {"validation": 0.2, "patience": 9}], ids=str)
+def test_weights_that_a_callback_sets_take_effect(fast_setup, linear, options):
+    net, seen = fast_setup.net([3, 1]), []
+
+    def prune(history):
+        (weights,), biases = net.to("numpy").weights, net.to("numpy").biases
+        seen.append(weights[0, 0])
+        net.set_weights([weights * [0, 1, 1] + [50, 0, 0]], biases)
+
+    history = fast_setup.fit(net, *linear[:2], epochs=3, callback=prune, **options)
+    assert parameters(net)[0] == pytest.approx(50)
+    assert len(history.loss) == 3
+    assert "solver" in options or seen[1:] == pytest.approx([50, 50], abs=0.1)
