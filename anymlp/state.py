@@ -24,7 +24,7 @@ class Summaries(NamedTuple):
 
     inputs: Summary
     targets: Summary | None
-    loss: str | None = None  # the fingerprint of the last fit's loss, if that was the user's own
+    loss: str | None = None  # names the last loss of the user's own, by its calls
     loss_gradients: Summary | None = None  # that loss's, by outputs that lie at the targets' mean
 
 

@@ -127,12 +127,16 @@ def _show(value: Any) -> str:
     return str(int(value)) if value == round(value) and abs(value) < 1e15 else str(value)
 
 
-def open_source(name: str, data: Any, backend: Backend) -> Source:
-    """Check the kind and the rank of `data`, for a network on `backend`. A vector becomes a column."""
+def require_no_tracer(name: str, data: Any) -> None:
     if backends.is_jax_tracer(data):
         raise TypeError(
             f"{name} is traced by jax.grad or jax.jit, which cannot see into anymlp: {USE_JACOBIAN}"
         )
+
+
+def open_source(name: str, data: Any, backend: Backend) -> Source:
+    """Check the kind and the rank of `data`, for a network on `backend`. A vector becomes a column."""
+    require_no_tracer(name, data)
     origin = site = backends.of(data)
     if origin.is_numpy:
         array, shape = open_holder(name, data)

@@ -6,6 +6,7 @@ values stand in only where it cannot be traced, or where a file holds nothing el
 
 import functools
 from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -65,8 +66,25 @@ def calls_now(architecture: Architecture, loss: Loss | None = None) -> list[str 
 
 
 def _digest(formula: Callable[..., Array], arguments: int, width: int) -> str | None:
+    return (_traced_digest if _is_self_contained(formula) else _traced_digest.__wrapped__)(
+        formula, arguments, width
+    )
+
+
+@functools.lru_cache(256)
+def _traced_digest(formula: Callable[..., Array], arguments: int, width: int) -> str | None:
     found = trace(formula, *[(2, width)] * arguments)
     return found.digest if found else None
+
+
+def _is_self_contained(formula: Any) -> bool:
+    """Whether it is a plain function that reads nothing but its arguments, and so never changes."""
+    return (
+        isinstance(formula, FunctionType)
+        and not (formula.__closure__ or formula.__defaults__ or formula.__kwdefaults__)
+        and formula.__globals__.keys().isdisjoint(formula.__code__.co_names)
+        and CodeType not in map(type, formula.__code__.co_consts)
+    )
 
 
 def _samples(formula: Callable[..., Array], points: Any, backend: Backend, dtype: str) -> list[float | None]:

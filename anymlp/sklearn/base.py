@@ -160,6 +160,7 @@ class BaseMLP(Settings, Coefficients):
 
     def _check_data(self, X: Any, y: Any, weights: Any, is_first: bool, suffix: str = "") -> Data:
         X = check_inputs(self, X, is_first, f"X{suffix}")
+        X = backends.plain(X) if backends.is_foreign(X) else X
         names = found if len(found := column_names(y) or ()) > 1 else None
         self._target_columns = names if is_first else self._target_columns or names
         require_same_columns(f"y{suffix}", names, self._target_columns)

@@ -14,7 +14,7 @@ from .. import backends
 from ..backends import Array
 from ..data.examples import require_weights
 from ..data.holders import is_missing, require_no_mask, require_no_times
-from ..data.source import USE_TWO_COLUMNS, open_source
+from ..data.source import USE_TWO_COLUMNS, open_source, require_no_tracer
 from ..training.history import DivergenceError
 
 Random = np.random.Generator | np.random.RandomState
@@ -38,7 +38,7 @@ def check_inputs(estimator: Any, X: Any, reset: bool, name: str = "X") -> Array:
     if backends.is_foreign(X):
         if X.ndim != 2:
             raise ValueError(f"{name} must have the shape (rows, features), not {tuple(X.shape)}")
-        open_source(name, X, backends.host() if backends.is_jax_tracer(X) else backends.of(X))
+        require_no_tracer(name, X)
         return validate_data(estimator, X, reset=reset, skip_check_array=True)
     _require_plain(name, X)
     return validate_data(estimator, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)

@@ -15,8 +15,8 @@ from ..data.examples import Examples
 from ..data.preparation import row_weights
 from ..data.source import Source
 from ..data.statistics import FURTHEST_INPUT, Flags, Summary, input_scale, merge, merge_two, where
-from ..formulas import fingerprints
 from ..formulas.architecture import Architecture, Parameters
+from ..formulas.fingerprints import calls_now
 from ..formulas.losses import BuiltInLoss
 from ..formulas.propagation import forward
 from ..formulas.scaling import Scale, Scaling, between, fold, on_logits
@@ -190,7 +190,7 @@ def with_loss_scale(
     known, scale, loss = state.summaries, state.scaling and state.scaling.targets, model.loss
     if isinstance(loss, BuiltInLoss) or not (known and known.targets and scale):
         return model, state
-    name, mean = json.dumps(fingerprints.of_loss(loss, model.architecture, backend)), known.targets.mean
+    name, mean = json.dumps([loss.name, calls_now(model.architecture, loss)]), known.targets.mean
 
     def gradient(site: Backend, y: Array) -> Array:
         xp, y = backend.xp, backend.put(y, backend.widest_float)
@@ -199,6 +199,8 @@ def with_loss_scale(
         return xp.where(xp.isfinite(found), found, 0.0)
 
     summary = known.loss_gradients if known.loss == name else None
+    if summary and not summary.nonzero.any():  # the targets were constant
+        summary = None
     if summary is None or rescale or (rescale is not None and summary.rows.max() < _ROWS_TO_SETTLE):
         new = data.of_targets(gradient)
         summary = merge_two(summary, new) if summary else new

@@ -92,7 +92,7 @@ def test_with_members_an_activation_sees_rows_and_units(linear):
         return xp.astype(xp.arange(z.shape[1]), z.dtype)
 
     ramp = anymlp.Activation("ramp", lambda xp, z: z * slopes(xp, z), lambda xp, z, a: z * 0 + slopes(xp, z))
-    net, X = anymlp.MLP([3, 4, 1], activation=ramp, members=2), linear[0][:4]
+    net, X = anymlp.MLP([3, 4, 1], activation=ramp, members=2), linear[0][:5]
     assert_allclose(net.predict_members(X)[1], net.member(1).predict(X), rtol=1e-5)
 
 
@@ -154,6 +154,17 @@ def test_constants_that_a_callback_changes_count_on_both_engines(linear):
     changed = outcome("array", 0.5)
     assert_allclose(outcome("compiled", 0.5), changed)
     assert changed[1] != pytest.approx(outcome("array", 1)[1])
+
+
+SLOPE = 1.0
+
+
+def test_a_prediction_follows_a_global_constant(monkeypatch):
+    sloped = anymlp.Activation("sloped", lambda xp, z: SLOPE * z, lambda xp, z, a: SLOPE)
+    net = anymlp.MLP.from_weights([[[1]]], [[0]], output=sloped)
+    assert net.predict([3]) == 3
+    monkeypatch.setitem(globals(), "SLOPE", 2.0)
+    assert net.predict([3]) == 6
 
 
 def test_another_constant_makes_another_function(linear, tmp_path):

@@ -89,6 +89,27 @@ def agreement():
         require_agreement(parameters(net).tolist(), history.loss, history.validation_loss)
 
 
+def changes():
+    """Targets that only one rank has, and weights that only one rank's callback sets."""
+    counts = np.c_[np.ones(70), np.arange(70) >= 53]
+    own = anymlp.Loss("own", lambda xp, a, y: (a - y) ** 2, lambda xp, a, y: 2 * (a - y))
+
+    def fit(rows, sets_weights, **options):
+        net = network()
+
+        def halve(history):
+            if sets_weights:
+                net.set_weights([weights / 2 for weights in net.weights], net.biases)
+
+        options |= {"loss": own, "solver": "sgd", "epochs": 3, "batch_size": None, "engine": "array"}
+        net.fit(
+            X[rows], np.where(counts, Y, np.nan)[rows], target_weight=counts[rows], callback=halve, **options
+        )
+        return parameters(net)
+
+    assert_allclose(fit(MINE, RANK == 1, comm=COMM), fit(slice(None), True), atol=1e-9)
+
+
 def failures():
     def on_last(value, otherwise):
         return value if COMM.size - 1 == RANK else otherwise

@@ -43,12 +43,15 @@ def test_a_constant_column_counts_once_a_fit_sees_it_vary(tmp_path):
     assert r_squared(net.predict(varied), X.sum(axis=1)) > 0.99
 
 
-def test_a_constant_target_is_scaled_once_it_varies():
+@pytest.mark.parametrize(
+    "loss", [None, anymlp.Loss("own", lambda xp, a, y: (a - y) ** 2 / 2, lambda xp, a, y: a - y)]
+)
+def test_a_constant_target_is_scaled_once_it_varies(loss):
     X = np.random.default_rng(0).standard_normal((500, 1))
     net = anymlp.MLP([1, 32, 1], seed=0)
-    net.fit(X, np.zeros(500), epochs=1)
-    net.fit(X, 1e6 * X)
-    assert r_squared(net.predict(X), 1e6 * X) > 0.99
+    net.fit(X, np.zeros(500), loss=loss, epochs=1)
+    net.fit(X, 1e-9 * X, loss=loss)
+    assert r_squared(net.predict(X), 1e-9 * X) > 0.99
 
 
 def test_weights_that_are_given_to_a_constant_column_count(linear):
