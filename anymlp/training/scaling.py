@@ -81,9 +81,8 @@ def with_scaling(
     if new_inputs is old.inputs and new_targets is old.targets:
         return state
     new = Scaling(new_inputs, new_targets)
-    if np.isinf(old.inputs.deviation).all():
-        rows = 1 if new_inputs is old.inputs else inputs.rows.max()
-        parameters = _with_fresh_start(architecture, backend, state.parameters, rows)
+    if np.isinf(old.inputs.deviation).all() and new_inputs is not old.inputs:
+        parameters = _with_fresh_start(architecture, backend, state.parameters, inputs.rows.max())
         return state._replace(parameters=parameters, scaling=new, solver=None)
     change = Scaling(*map(between, on_logits(old, kind), on_logits(new, kind)))
     wide = fold(
