@@ -265,7 +265,7 @@ class MLP:
         validation: (X, y), with sample_weight and target_weight after them if wished, or the rows to hold
             out, as a share or as booleans. Booleans of shape (rows, members) give each member its own fold.
         rescale: whether a later fit adds its rows to the scaling's statistics, as a stream of data needs.
-            The network's function stays the same when its scaling changes.
+            A trained network's function stays the same when its scaling changes.
         patience: stop after this many epochs in which the validation loss (or else the training loss) has
             not fallen by more than `min_improvement`, and keep the best epoch's weights.
         time_limit: in seconds.

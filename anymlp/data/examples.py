@@ -72,7 +72,9 @@ def check_examples(
     x = open_inputs(data[0], architecture, backend, columns[0], f"{prefix}X")
     if x.rows > _MOST_ROWS:
         raise ValueError(f"{x.name} has {x.rows:,} rows, but the limit is {_MOST_ROWS:,}")
-    y, target_weights = open_beside(x, f"{prefix}y", data[1], backend), None
+    may_have_gaps = data[3] is not None and isinstance(data[1], np.ma.MaskedArray)
+    targets = data[1].astype(float).filled(np.nan) if may_have_gaps else data[1]
+    y, target_weights = open_beside(x, f"{prefix}y", targets, backend), None
     require_same_columns(y.name, y.columns, columns[1])
     if data[3] is not None:
         target_weights = _target_weights(f"{prefix}target_weight", data[3], y, architecture, backend)

@@ -20,6 +20,7 @@ _FLOAT64_DEVIATION, _FLOAT32_RANGE = 1e-11, 5e-7
 # may end up further than this from 0.
 FURTHEST_INPUT = 16.0
 _SPARSE_SHARE = 0.1  # a column with fewer entries that are not 0 is sparse
+_MANY_SPARSE_COLUMNS = 64  # fewer are the flags of a table, and are scaled like its other columns
 
 
 class Summary(NamedTuple):
@@ -122,17 +123,17 @@ def input_scale(summary: Summary) -> Scale:
     furthest = np.maximum(summary.high - mean, mean - summary.low)
     deviation = np.maximum(summary.deviation, furthest / FURTHEST_INPUT)
     # The margin keeps a share of exactly a tenth on one side, however a backend rounds it.
-    if (sparse := (summary.nonzero < _SPARSE_SHARE - 1e-4) & ~constant).any():
-        # Word counts and flags keep their zeros and their proportions. Scaled each by its own deviation, the
-        # rarest would weigh the most. A column far smaller than the others has other units.
+    sparse = (summary.nonzero < _SPARSE_SHARE - 1e-4) & ~constant
+    if sparse.sum() >= _MANY_SPARSE_COLUMNS:
+        # Word counts keep their zeros and their proportions. Scaled each by its own deviation, the rarest
+        # words would weigh the most. A column that is far from the others' size has other units.
         largest = np.maximum(summary.high, -summary.low)
         usual = np.quantile(largest[sparse], 0.99, method="lower")
+        is_alike = (largest <= FURTHEST_INPUT * usual) & (usual <= FURTHEST_INPUT * largest)
         if sparse.sum() > (1 - _SPARSE_SHARE) * (~constant).sum():  # the commonest words go with the rest
-            sparse |= (summary.nonzero < 1 - 1e-4) & (largest <= FURTHEST_INPUT * usual)
-        shared = np.clip(
-            usual, largest / np.where(largest > usual, FURTHEST_INPUT, 1), FURTHEST_INPUT * largest
-        )
-        mean, deviation = np.where(sparse, 0.0, mean), np.where(sparse, shared, deviation)
+            sparse |= is_alike & (summary.nonzero < 1 - 1e-4)
+        mean = np.where(sparse, 0.0, mean)
+        deviation = np.where(sparse, np.where(is_alike, usual, largest), deviation)
     return Scale(mean, np.where(constant, np.inf, deviation))
 
 

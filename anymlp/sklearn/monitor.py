@@ -52,15 +52,15 @@ class Monitor:
             print(report)
         if estimator.solver == "sgd" and estimator.learning_rate == "invscaling":
             self._set_rate((estimator.t_ + 1) ** -estimator.power_t)
-        return self._has_stalled(watched) and not self._lowers_rate()
+        return self._has_stalled(watched, history.loss_scale) and not self._lowers_rate()
 
-    def _has_stalled(self, loss: float) -> bool:
+    def _has_stalled(self, loss: float, unit: float) -> bool:
         estimator = self._estimator
         fall, estimator._best_watched = estimator._best_watched - loss, min(estimator._best_watched, loss)
         if estimator.solver == "lbfgs":
-            return bool(fall < min(_LBFGS_STALL, estimator.tol**2) * max(abs(loss), 1))
+            return bool(fall < min(_LBFGS_STALL, estimator.tol**2) * max(abs(loss), unit))
         # Levenberg-Marquardt is chosen for losses far below any absolute tolerance.
-        enough = estimator.tol * (loss if estimator.solver == "lm" else 1)
+        enough = estimator.tol * (loss if estimator.solver == "lm" else unit)
         estimator._stale_epochs = 0 if fall >= enough else estimator._stale_epochs + 1
         return bool(estimator._stale_epochs > estimator.n_iter_no_change)
 

@@ -80,7 +80,7 @@ class Checkpoints:
         if standing is None:
             raise ValueError(
                 f"{self._path} {difference}, so this fit can neither go on from it nor overwrite it: "
-                "use another path, or delete the file"
+                "use another path, or delete the file. anymlp.load opens it as a network that can train on"
             )
         if not self._team.rank:
             container.remove_leftovers(self._path)
@@ -97,7 +97,7 @@ class Checkpoints:
         if run is None:
             return "is a saved model and no checkpoint"
         for name, value in describe_architecture(self._architecture, self._backend, network).items():
-            if not is_alike(value, network[name]):
+            if not is_alike(_without_calls(value), _without_calls(network[name])):
                 return f"is the checkpoint of another architecture, which differs in its {name}"
         if run["data"] != self._identity["data"]:
             return "is the checkpoint of a fit to other data"
@@ -207,6 +207,17 @@ class Checkpoints:
         run = {"history": reported, "latest": latest, "solver": solver, "rates": rates}
         run["rate_steps"] = sampled if rates else []
         container.write(self._path, Contents(content | {"run": self._identity | run}, tensors))
+
+
+def _without_calls(described: Any) -> Any:
+    """The settings have an activation's calls as they were at the start. A callback may have changed them."""
+    if isinstance(described, list):
+        return [*map(_without_calls, described)]
+    return (
+        described["name"] + " of the user's"
+        if isinstance(described, dict) and "calls" in described
+        else described
+    )
 
 
 def _upgraded(contents: Contents, has_own_loss: bool) -> Contents:

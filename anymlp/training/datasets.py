@@ -16,7 +16,7 @@ from ..data.source import open_source
 from ..formulas.scaling import Scaling
 from ..state import State
 from ..team import Team
-from .scaling import Statistics, with_loss_scale, with_scaling
+from .scaling import Statistics, better_start, with_loss_scale, with_scaling
 from .steps import Model
 
 _SPLIT_ROWS = 2**20  # a share is drawn from so many rows at a time
@@ -81,7 +81,7 @@ def _check_mask(validation: Any, rows: int, members: int | None) -> NDArray[np.b
 
 
 def make_datasets(
-    model: Model, backend: Backend, state: State, given: Given, rescale: bool | None, team: Team
+    model: Model, backend: Backend, state: State, given: Given, solver: Any, rescale: bool | None, team: Team
 ) -> tuple[Model, tuple[Dataset, Dataset | None], State]:
     """The model with its loss's scale, the training and validation sets, and the state with its scaling.
 
@@ -99,7 +99,7 @@ def make_datasets(
         validation_weights = open_source(name, weights * validation, backend)
     elif isinstance(validation, np.ndarray):
         training_rows, validation_rows = _rows_where(~validation), _rows_where(validation)
-    statistics = Statistics(examples, training_rows, team)
+    statistics, before = Statistics(examples, training_rows, team), state
     if rescale is not None:
         state = with_scaling(state, model.architecture, backend, statistics, rescale)
     model, state = with_loss_scale(model, state, backend, statistics, rescale)
@@ -114,6 +114,7 @@ def make_datasets(
         held_out = preparation.dataset(team, validation_rows, validation_weights)
     columns, target_columns = _columns(state, examples)
     datasets = preparation.dataset(team, training_rows), held_out
+    state = better_start(model, datasets[0], solver, before, state)
     return model, datasets, state._replace(columns=columns, target_columns=target_columns)
 
 

@@ -41,7 +41,7 @@ def fit(
     )
     standing = resumed or Standing(fresh, History(), None)
     model, datasets, state = make_datasets(
-        model, backend, standing.state, given, None if resumed else options.rescale, team
+        model, backend, standing.state, given, options.solver, None if resumed else options.rescale, team
     )
     del given  # on a GPU it can hold an unscaled copy of the data
     history = Training(model, options, datasets, standing._replace(state=state), network, checkpoints).run()

@@ -18,6 +18,7 @@ class History(Saved):
     stop_reason: "epochs", "early_stopping", "converged", "stalled", "max_evaluations", "time_limit" or
         "callback". It is None during the fit.
     message: what to do about a fit that has stalled.
+    loss_scale: what the solver divides a loss of your own by, to make up for its units.
     best_epoch: with early stopping, the index of the epoch whose weights are kept, or one for each member.
     l2: the penalty that the evidence rule has chosen, if it was used.
     engine: "compiled" or "array".
@@ -37,12 +38,14 @@ class History(Saved):
     engine_reason: str | None = None
     seconds: float = 0.0
     message: str | None = None
+    loss_scale: float = 1.0
 
     _schema: ClassVar[Schema] = Schema(
         "History",
         "loss validation_loss member_loss member_validation_loss diverged stop_reason best_epoch l2 engine "
         "engine_reason seconds",
         message=None,
+        loss_scale=1.0,
     )
 
     def __repr__(self) -> str:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..backends import to_host
 from ..data.dataset import Dataset
 from ..formulas.fingerprints import calls_now, is_alike
+from ..formulas.losses import BuiltInLoss
 from ..schemas import as_json
 from ..solvers.search import SearchSolver
 from ..state import State
@@ -57,6 +58,7 @@ class Training:
         self._earlier_seconds, self._stopping = standing.history.seconds, standing.stopping
         if self._validation:
             require_one_pass(model, self._validation, "validation sets")
+        self._history.loss_scale = model.loss_scale
         self._put_on_engine(standing.state)
         if options.patience and not self._stopping:
             self._stopping = EarlyStopping.start(self._members or 1, self._state)
@@ -175,6 +177,10 @@ class Training:
         cause = (
             f". Please {advice}" if rate is None else f" at the rate {rate:g}. Lower the rate, or {advice}"
         )
+        if scaling and scaling.targets and not isinstance(self._model.loss, BuiltInLoss):
+            cause += (
+                f", or see that your loss does not overflow {self._model.architecture.dtype} in your units"
+            )
         error = DivergenceError(
             f"training diverged in epoch {epoch}: the loss or the weights became NaN or infinite{cause}. "
             "The network keeps its last finite weights, but a new network is the better start."

@@ -10,11 +10,12 @@ import numpy as np
 from .. import backends, trees
 from ..backends import Array, Backend
 from ..data import statistics
-from ..data.dataset import Rows
+from ..data.dataset import Dataset, Rows
 from ..data.examples import Examples
 from ..data.preparation import row_weights
 from ..data.source import Source
 from ..data.statistics import FURTHEST_INPUT, Flags, Summary, input_scale, merge, merge_two, where
+from ..formulas.activations import BuiltIn
 from ..formulas.architecture import Architecture, Parameters
 from ..formulas.fingerprints import calls_now
 from ..formulas.losses import BuiltInLoss
@@ -23,12 +24,14 @@ from ..formulas.scaling import Scale, Scaling, between, fold, on_logits
 from ..formulas.tracing import call_on_matrices
 from ..state import State, Summaries
 from ..team import Team
+from .runners import loss_accumulator
 from .steps import Model
 
 _ROWS_TO_SETTLE = 100  # later fits add to the statistics of a column that has had fewer
 _DRIFT = 0.1  # of its deviation: a column is scaled anew once its mean or deviation has moved so far
-_OUTLIER_SHARE = 0.01  # of all rows so far: fewer do not stretch a scale that is in use
-_TOO_FEW_ROWS, _FEW_ROWS = 4, 8  # to tell a deviation at all, and to tell it well
+_OUTLIER_SHARE = 0.01  # of all rows so far: fewer, or a single one, do not stretch a stream's scale
+_FEW_ROWS = 10  # fewer tell little of a column's spread
+_UNTRAINED_STEPS, _STILL_RATE = 100, 1e-7
 
 Summarise = Callable[..., Summary]  # takes `statistics.summarise`'s transform, if any
 
@@ -37,16 +40,23 @@ class Statistics:
     """Summaries of the rows that one fit trains on, over all ranks."""
 
     def __init__(self, examples: Examples, rows: Rows | None, team: Team) -> None:
-        self._examples, self._rows, self._team = examples, rows, team
+        self.examples, self._rows, self._team = examples, rows, team
 
     def of_inputs(self, transform: Any = None) -> Summary:
-        return self._summary(self._examples.x, None, transform)
+        return self._summary(self.examples.x, None, transform)
 
     def of_targets(self, transform: Any = None) -> Summary:
-        return self._summary(self._examples.y, self._examples.target_weights, transform)
+        return self._summary(self.examples.y, self.examples.target_weights, transform)
+
+    def robust_scale(self, source: Source) -> Scale:
+        """The medians of the first block of rows, and deviations that its outliers have no part in."""
+        low, middle, high = np.quantile(
+            backends.to_host(next(source.blocks())[1]), [0.1, 0.5, 0.9], axis=0, keepdims=True
+        ).astype(float)
+        return self._team.share("a robust scale", Scale(middle, high / 2 - low / 2))[0]
 
     def _summary(self, source: Source, entry_weights: Source | None, transform: Any) -> Summary:
-        weights, rows = self._examples.weights, self._rows
+        weights, rows = self.examples.weights, self._rows
 
         def weights_at(place: slice) -> Any:
             found = row_weights(weights, rows, place).mean(axis=1)
@@ -82,13 +92,15 @@ def with_scaling(
         return state
     new = Scaling(new_inputs, new_targets)
     if np.isinf(old.inputs.deviation).all() and new_inputs is not old.inputs:
-        parameters = _with_fresh_start(architecture, backend, state.parameters, inputs.rows.max())
+        parameters = _with_fresh_start(architecture, backend, state.parameters)
         return state._replace(parameters=parameters, scaling=new, solver=None)
     change = Scaling(*map(between, on_logits(old, kind), on_logits(new, kind)))
-    wide = fold(
-        trees.map_leaves(lambda array: backends.to_host(array).astype(float), state.parameters), change
-    )
-    parameters = trees.map_leaves(lambda array: backend.put(array, architecture.dtype), wide)
+    if change.targets and known.targets:  # an output that was constant has learned nothing but its mean
+        unchanged = Scale(np.zeros(1), np.ones(1))
+        change = change._replace(targets=where(known.targets.deviation == 0, unchanged, change.targets))
+    before = trees.map_leaves(lambda array: backends.to_host(array).astype(float), state.parameters)
+    after = _balanced(architecture, before, fold(before, change))
+    parameters = trees.map_leaves(lambda array: backend.put(array, architecture.dtype), after)
     return state._replace(parameters=parameters, scaling=new)
 
 
@@ -96,27 +108,25 @@ def _with_first_scaling(
     state: State, architecture: Architecture, backend: Backend, data: Statistics, is_stream: bool
 ) -> State:
     """The weights are a start in scaled units, so here they stay as they are."""
-    kind, weights = architecture.output.kind, list(state.parameters["weights"])
-    inputs, targets = data.of_inputs(), data.of_targets() if kind in ("identity", "exp") else None
+    kind, parameters = architecture.output.kind, state.parameters
+
+    def summary(summarise: Summarise, source: Source) -> Summary:
+        found = summarise()
+        if is_stream and found.rows.min() >= _FEW_ROWS:  # a wild value would set the scale of all to come
+            scale = data.robust_scale(source)
+            return _without_outliers(found, scale, summarise, scale.deviation > 0, found.rows)
+        return found
+
+    inputs = summary(data.of_inputs, data.examples.x)
+    targets = summary(data.of_targets, data.examples.y) if kind in ("identity", "exp") else None
     if targets and not targets.deviation.all():  # a constant target's output starts exactly right
-        weights[-1] = weights[-1] * backend.put(targets.deviation > 0, architecture.dtype)
-    if is_stream or inputs.rows.max() < _TOO_FEW_ROWS:
-        weights[0] = weights[0] * _caution(inputs.rows.max())
-    return state._replace(
-        parameters=state.parameters | {"weights": tuple(weights)},
-        scaling=Scaling(input_scale(inputs), targets and statistics.target_scale(targets, kind)),
-        summaries=Summaries(inputs, targets),
-    )
+        varies = backend.put(targets.deviation > 0, architecture.dtype)
+        parameters = {name: (*arrays[:-1], arrays[-1] * varies) for name, arrays in parameters.items()}
+    scaling = Scaling(input_scale(inputs), targets and statistics.target_scale(targets, kind))
+    return state._replace(parameters=parameters, scaling=scaling, summaries=Summaries(inputs, targets))
 
 
-def _caution(rows: float) -> float:
-    """A factor on the first weights. Two rows can show a twentieth of a column's true deviation."""
-    return 0.05 ** (1 / (float(rows) - 1)) if 1 < rows < _FEW_ROWS else 1.0
-
-
-def _with_fresh_start(
-    architecture: Architecture, backend: Backend, parameters: Parameters, rows: float
-) -> Parameters:
+def _with_fresh_start(architecture: Architecture, backend: Backend, parameters: Parameters) -> Parameters:
     """For a network that has seen no input vary, and so has learned nothing but a mean.
 
     It still gives the mean, now by its last biases alone, so its hidden layers can keep their random weights.
@@ -124,8 +134,46 @@ def _with_fresh_start(
     """
     zeros = backend.put(np.zeros((1, architecture.sizes[0]), architecture.dtype))
     logits = forward(backend.xp, architecture, parameters, zeros)[-1].z
-    weights = [parameters["weights"][0] * _caution(rows), *parameters["weights"][1:]]
-    return {"weights": (*weights[:-1], 0 * weights[-1]), "biases": (*parameters["biases"][:-1], logits)}
+    *hidden, last = parameters["weights"]
+    return {"weights": (*hidden, 0 * last), "biases": (*parameters["biases"][:-1], logits)}
+
+
+def _balanced(architecture: Architecture, before: Parameters, after: Parameters) -> Parameters:
+    """The same function, with the weights' growth spread evenly over the layers, where f(c z) = c f(z).
+
+    If inputs and targets both widen a thousandfold, no weights are then left too large or too small to train.
+    """
+    if not all(isinstance(f, BuiltIn) and f.name in ("relu", "leaky_relu") for f in architecture.activations):
+        return after
+    sizes = np.array(
+        [[np.linalg.norm(w, axis=(-2, -1), keepdims=True) for w in p["weights"]] for p in (before, after)]
+    )
+    growth = np.log(np.where(sizes.all(axis=0), sizes[1] / sizes[0], 1))
+    factors = np.exp(growth.mean(axis=0) - growth)
+    return {
+        "weights": tuple(map(np.multiply, after["weights"], factors)),
+        "biases": tuple(map(np.multiply, after["biases"], factors.cumprod(axis=0))),
+    }
+
+
+def better_start(model: Model, data: Dataset, solver: Any, before: State, after: State) -> State:
+    """Where a fit starts after a change of scaling: a network that is all but untrained has a choice.
+
+    Its function is still mostly the random start, which was drawn for a narrower range and can be wild in
+    the new one. Its old weights, read in the new units, are then the better start. A fit at a rate of
+    about 0 is to change nothing, and so has no such choice.
+    """
+    if not before.summaries or after.parameters is before.parameters or after.solver is not before.solver:
+        return after
+    is_untrained = before.steps <= _UNTRAINED_STEPS or before.summaries.inputs.rows.max() < _FEW_ROWS
+    rates = [getattr(rate, "rate", rate) for rate in trees.leaves(getattr(solver, "rate", 1.0))]
+    if not is_untrained or all(not callable(rate) and rate < _STILL_RATE for rate in rates):
+        return after
+    accumulator = loss_accumulator(model, data, after.parameters, False)
+    kept, old = (accumulator.on_host(each.parameters, data.blocks()).sum() for each in (after, before))
+    if data.whole.team.share("the start", kept <= old)[0]:
+        return after
+    return after._replace(parameters=before.parameters)
 
 
 def _updated(
@@ -144,7 +192,8 @@ def _updated(
     new = summarise()
     # The same number, held once in float32 and once in float64, has not varied.
     is_open &= ~(was_constant & is_constant(new) & _are_one_float32(known.mean, new.mean))
-    new = _without_outliers(known, new, scale, summarise, is_open & ~was_constant)
+    watched = is_open & ~was_constant & (known.rows >= _FEW_ROWS)
+    new = _without_outliers(new, scale, summarise, watched, known.rows + new.rows)
     # All that a column's constant past tells of its spread is one row's worth.
     one_row = known._replace(weight=known.weight / np.maximum(known.rows, 1), rows=np.minimum(known.rows, 1))
     summary = where(is_open, merge_two(where(was_constant, one_row, known), new), known)
@@ -159,11 +208,11 @@ def _are_one_float32(a: Any, b: Any) -> Flags:
 
 
 def _without_outliers(
-    known: Summary, new: Summary, scale: Scale, summarise: Summarise, watched: Flags
+    new: Summary, scale: Scale, summarise: Summarise, watched: Flags, all_rows: Any
 ) -> Summary:
     """`new`, with a few wild values pulled in. One 9999 would squeeze all other rows into a point."""
     reach = np.where(watched, FURTHEST_INPUT * scale.deviation, np.inf)
-    low, high = np.minimum(scale.mean - reach, known.low), np.maximum(scale.mean + reach, known.high)
+    low, high = scale.mean - reach, scale.mean + reach
     if ((new.low >= low) & (new.high <= high)).all():
         return new
 
@@ -174,7 +223,7 @@ def _without_outliers(
     def is_outside(site: Backend, block: Array) -> Array:
         return site.xp.astype(clipped(site, block) != site.xp.astype(block, site.xp.float64), block.dtype)
 
-    is_rare = summarise(is_outside).mean * new.rows < _OUTLIER_SHARE * (known.rows + new.rows)
+    is_rare = summarise(is_outside).mean * new.rows < np.maximum(1.5, _OUTLIER_SHARE * all_rows)
     return where(is_rare, summarise(clipped), new)
 
 
@@ -193,9 +242,11 @@ def with_loss_scale(
 
     def gradient(site: Backend, y: Array) -> Array:
         xp, y = backend.xp, backend.put(y, backend.widest_float)
-        a = xp.broadcast_to(backend.put(mean, backend.widest_float), y.shape)
-        found = xp.astype(xp.broadcast_to(call_on_matrices(xp, loss.gradient, a, y), y.shape), y.dtype)
-        return xp.where(xp.isfinite(found), found, 0.0)
+        steepest, errors = xp.zeros_like(y), backend.put(mean, backend.widest_float) - y
+        for share in (1, 2**-4, 2**-8):  # a bounded loss is flat until the output comes near its target
+            found = xp.abs(xp.astype(call_on_matrices(xp, loss.gradient, y + share * errors, y), y.dtype))
+            steepest = xp.where(xp.isfinite(found) & (found > steepest), found, steepest)
+        return steepest
 
     summary = known.loss_gradients if known.loss == name else None
     if summary and not summary.nonzero.any():  # the targets were constant

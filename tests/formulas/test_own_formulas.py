@@ -57,6 +57,41 @@ def test_an_own_loss_trains_alike_in_any_unit(linear, offset, unit, solver):
     assert_allclose((net.predict(X) - offset) / unit, plain.predict(X), atol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("solver", ["adam", "lbfgs"])
+def test_an_estimator_stops_at_the_same_epoch_in_any_unit(linear, solver):
+    losses = ("squared_error", weighted_squares(lambda xp, y: 1.0))
+    options = {"hidden_layer_sizes": (), "solver": solver, "learning_rate_init": 0.05, "random_state": 0}
+    plain, own = (MLPRegressor(loss, **options).fit(linear[0], 1e-3 * linear[1]).n_iter_ for loss in losses)
+    assert 3 < plain == own < 200
+
+
+def test_a_bounded_loss_is_not_taken_for_flat(linear):
+    def bell(xp, a, y):
+        return xp.exp(-((a - y) ** 2))
+
+    loss = anymlp.Loss(
+        "bounded", lambda xp, a, y: 1 - bell(xp, a, y), lambda xp, a, y: 2 * (a - y) * bell(xp, a, y)
+    )
+    history = anymlp.MLP([3, 8, 1], seed=0).fit(linear[0], np.tile([20, -20], 30), loss=loss)
+    assert history.loss[-1] < history.loss[0]
+    assert 1 < history.loss_scale < 20
+
+
+def test_a_fit_resumes_after_a_callback_has_changed_its_activation(linear, tmp_path):
+    def fit(epochs):
+        limit = [1.0]
+        net = anymlp.MLP([3, 4, 1], activation=clipped(lambda: limit[0]), seed=0)
+        options = {
+            "callback": lambda _: limit.insert(0, 2.0),
+            "checkpoint": tmp_path / "run",
+            "engine": "array",
+        }
+        return net.fit(*linear[:2], epochs=epochs, **options).loss
+
+    assert fit(2) == fit(3)[:2]
+
+
 def test_the_scale_of_an_own_loss_is_saved_and_does_not_follow_each_batch(linear):
     X, y = np.tile(linear[0], (2, 1)), np.tile(linear[1], 2)
     results = []
@@ -175,7 +210,7 @@ def test_another_constant_makes_another_function(linear, tmp_path):
     assert fit(2, 10).loss == fit(2.0, 10.0).loss
     with pytest.raises(ValueError, match="other settings: loss was"):
         fit(5, 10)
-    with pytest.raises(ValueError, match="differs in its activations"):
+    with pytest.raises(ValueError, match="activation formulas was"):
         fit(2, 20)
     with pytest.raises(ValueError, match="is another function"):
         anymlp.load(tmp_path / "run", activations=[clipped(lambda: 20)])

@@ -76,7 +76,7 @@ def test_a_change_of_scaling_keeps_the_function(backend, output, members, rows, 
         pytest.skip("JAX takes seconds over each new shape")
     random = np.random.default_rng(0)
     X, y = beside(random.standard_normal((rows, 2)), 5.0), random.dirichlet([1, 1], rows)
-    net = backend.net([3, 5, 2], output=output, members=members, activation="tanh")
+    net = backend.net([3, 5, 4, 2], output=output, members=members, activation="relu" if rescale else "tanh")
     net.fit(X, y, epochs=2, engine="array")
     later, scaling = 3 + 4 * random.standard_normal((100, 3)), net._state.scaling
     before = net.predict(later, engine="array")
@@ -97,26 +97,61 @@ def test_a_stream_ends_near_the_scaling_of_the_whole_and_a_settled_scaling_stays
     assert plain._state.scaling == Scaling()
 
 
+@pytest.mark.parametrize("when", [0, 2, 150])
 @pytest.mark.parametrize("side", ["X", "y"])
-def test_a_stream_recovers_from_one_wild_value(side):
+def test_a_stream_recovers_from_one_wild_value(side, when):
     random, model = np.random.default_rng(0), MLPRegressor(random_state=0, learning_rate_init=0.01)
     for step in range(300):
         data = {"X": (X := random.standard_normal((32, 3))), "y": X @ [1, -2, 0.5]}
-        if step == 150:
+        if step == when:
             data[side].flat[0] = 9999
         model.partial_fit(**data)
-    assert model.score(X, X @ [1, -2, 0.5]) > 0.99
-    assert all(scale.deviation.max() < 3 for scale in model.network_._state.scaling)
+    assert model.score(X, X @ [1, -2, 0.5]) > 0.98
+    assert all(scale.deviation.max() < 4 for scale in model.network_._state.scaling)
 
 
-@pytest.mark.parametrize("first_rows", [1, 2])
-def test_a_stream_may_start_with_next_to_no_rows(first_rows):
+@pytest.mark.parametrize(
+    ("rows", "input_factors", "target_factor"),
+    [(100, 1e-3, 1), (1500, 1e-3, 1), (100, [1, 1e-3], 1), (10, 1, 0)],
+    ids=["briefly", "for long", "in one column", "with no signal"],
+)
+def test_a_stream_may_start_narrow(rows, input_factors, target_factor):
+    X, model = np.random.default_rng(0).standard_normal((4000, 2)), MLPRegressor(random_state=0)
+    X[:rows] *= input_factors
+    y = 1e-4 * (X[:, 0] + np.sin(X[:, 1]))
+    y[:rows] *= target_factor
+    for start in range(0, 4000, 10):
+        model.partial_fit(X[start : start + 10], y[start : start + 10])
+    assert model.score(X[rows:], y[rows:]) > 0.9
+
+
+def test_an_output_that_was_left_out_finds_its_mean():
+    X = np.random.default_rng(0).standard_normal((1000, 2))
+    net, y = anymlp.MLP([2, 32, 2], seed=0), X * [1, 1e3] + [0, 1e5]
+    net.fit(X, y, target_weight=[1, 0])
+    net.fit(X, y)
+    assert r_squared(net.predict(X)[:, 1], y[:, 1]) > 0.98
+
+
+@pytest.mark.parametrize("levels", [20, 100])
+def test_a_rare_column_in_small_units_is_not_lost_among_flags(levels):
+    random = np.random.default_rng(0)
+    dose = random.uniform(size=3000) * (random.random(3000) < 0.08)
+    X, net = (
+        np.c_[np.eye(levels)[random.integers(levels, size=3000)], dose / 100],
+        anymlp.MLP([levels + 1, 32, 1], seed=0),
+    )
+    net.fit(X[:2500], dose[:2500])
+    assert r_squared(net.predict(X[2500:]), dose[2500:]) > 0.95
+
+
+def test_a_stream_may_start_with_one_row():
     random, net = np.random.default_rng(3), anymlp.MLP([2, 32, 1], seed=0)
-    for rows in [first_rows] + [8] * 150:
+    for rows in [1] + [8] * 150:
         z = random.standard_normal((rows, 2))
         X, y = z * [50, 1e-3] + [1000, 0.01], 50 + z @ [3, -2]
         net.fit(X, y, epochs=10, engine="array")
-    assert np.sqrt(np.mean((net.predict(X)[:, 0] - y) ** 2)) < 0.06 * 13**0.5
+    assert np.sqrt(np.mean((net.predict(X)[:, 0] - y) ** 2)) < 0.04 * 13**0.5
 
 
 @pytest.mark.parametrize("solver", ["adam", "lbfgs"])

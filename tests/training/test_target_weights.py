@@ -46,6 +46,7 @@ def test_what_a_target_of_weight_0_holds_has_no_effect(fast_setup, members):
 
     expected = outcome(X, Y)
     assert_allclose(outcome(X, pd.DataFrame(Y, dtype="Float64").where(WEIGHTS > 0)), expected)
+    assert_allclose(outcome(X, np.ma.array(Y, mask=WEIGHTS == 0)), expected)
     assert_allclose(outcome(scipy.sparse.csr_array(X), np.where(WEIGHTS > 0, Y, -np.inf)), expected)
 
 
