@@ -4,12 +4,15 @@ Each kernel covers a shape `(..., rows, columns)`. Only its columns always have 
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from .graph import Dim, Role, Shape, capacity
+
+Use = TypeVar("Use")
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +104,23 @@ class Plan(NamedTuple):
     def step_rows(self) -> int:
         """The number of rows in a full step."""
         return max((capacity(buffer.shape[0]) for buffer in self.flowing), default=1)
+
+
+class Hazards(Generic[Use]):
+    """The uses of each buffer so far, from which a later use finds those that it must wait for."""
+
+    def __init__(self) -> None:
+        self._all: defaultdict[Buffer, list[Use]] = defaultdict(list)
+        self._writes: defaultdict[Buffer, list[Use]] = defaultdict(list)
+
+    def add(self, buffer: Buffer, writes: bool, use: Use) -> None:
+        self._all[buffer].append(use)
+        if writes:
+            self._writes[buffer].append(use)
+
+    def before(self, buffer: Buffer, writes: bool) -> list[Use]:
+        """A write waits for every earlier use, and a read only for the writes."""
+        return (self._all if writes else self._writes)[buffer]
 
 
 def work(kernel: Kernel) -> int:

@@ -2,11 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from .graph import ELEMENTWISE, REDUCTIONS, SOURCES, VIEWS, Free, Graph, Node, Role, Shape, capacity
 from .kernels import Access, Buffer, Gather, Instruction, Kernel, Loop, Plan, Product, Store
+
+Item = TypeVar("Item")
 
 
 def make_plan(graph: Graph) -> Plan:
@@ -36,8 +39,8 @@ class _Planner:
                 self.buffers[position] = Buffer(node.shape, node.dtype, role)
                 inputs[role].append(self.buffers[position])
         kernels = [self._kernel(members) for members in self._fuse()]
-        for position, carried in zip(self.graph.updates, inputs[Role.CARRIED], strict=True):
-            kernels = _update_in_place(kernels, self.buffers[position], carried)
+        updates = (self.buffers[position] for position in self.graph.updates)
+        kernels = _update_in_place(kernels, dict(zip(updates, inputs[Role.CARRIED], strict=True)))
         return Plan(tuple(kernels), inputs, [self.buffers[position] for position in self.graph.results])
 
     def _scalar_arithmetic(self) -> set[int]:
@@ -68,17 +71,15 @@ class _Planner:
         number of kernels that must still follow it. Fusible neighbours with equal leads share a loop.
         """
         lead: dict[int, int] = {}
-        kernel_of: dict[int, list[int]] = {}
+        computed, fused = [], []
         for position in self.live:
             users = self.consumers[position]
             lead[position] = max((lead[u] + (not self._fusible(position, u)) for u in users), default=0)
             if self.nodes[position].op in SOURCES | VIEWS or position in self.inlined:
                 continue
-            fused = [u for u in users if lead[u] == lead[position] and self._fusible(position, u)]
-            members = sorted({position, *(member for user in fused for member in kernel_of[user])})
-            kernel_of.update(dict.fromkeys(members, members))
-        kernels = {members[0]: members for members in kernel_of.values()}
-        return [kernels[first] for first in sorted(kernels, key=lambda first: (-lead[first], first))]
+            computed.append(position)
+            fused += [(position, u) for u in users if lead[u] == lead[position] and self._fusible(position, u)]
+        return sorted(connected_components(computed[::-1], fused), key=lambda members: -lead[members[0]])
 
     def _kernel(self, members: list[int]) -> Kernel:
         node = self.nodes[members[0]]
@@ -95,12 +96,20 @@ class _Planner:
         reads: list[Access] = []
         body: list[Instruction] = []
         values: dict[int, int] = {}
+        inside = set(members)
 
-        def value(position: int) -> int:
-            if position not in values:
+        def value(wanted: int) -> int:
+            pending = [wanted]  # depth first, without recursion: a chain can be of any length
+            while pending:
+                position = pending.pop()
+                if position in values:
+                    continue
                 node = self.nodes[position]
-                if position in members or position in self.inlined:
-                    instruction = Instruction(node.op, tuple(map(value, node.args)), node.dtype)
+                if position in inside or position in self.inlined:
+                    if missing := [arg for arg in node.args if arg not in values]:
+                        pending += [position, *reversed(missing)]
+                        continue
+                    instruction = Instruction(node.op, tuple(values[arg] for arg in node.args), node.dtype)
                 elif node.op == "constant" and node.shape == ():
                     instruction = Instruction("constant", (), node.dtype, node.detail)
                 else:
@@ -108,11 +117,11 @@ class _Planner:
                     reads.append(_align(self._access(position), shape))
                 values[position] = len(body)
                 body.append(instruction)
-            return values[position]
+            return values[wanted]
 
         writes, stores = [], []
         for position in members:
-            if position in self.outputs or not set(self.consumers[position]) <= set(members):
+            if position in self.outputs or not inside.issuperset(self.consumers[position]):
                 node = self.nodes[position]
                 reduces = node.op in REDUCTIONS
                 stores.append(
@@ -123,13 +132,31 @@ class _Planner:
 
     def _access(self, position: int) -> Access:
         """Where a node's values lie, with one stride for each of its own axes."""
-        node = self.nodes[position]
-        if node.op in VIEWS:
-            return _view(node, self.nodes[node.args[0]].shape, self._access(node.args[0]))
+        views = []
+        while (node := self.nodes[position]).op in VIEWS:
+            views.append(node)
+            (position,) = node.args
         if position not in self.buffers:
             data = node.detail if isinstance(node.detail, bytes) else None
             self.buffers[position] = Buffer(node.shape, node.dtype, data=data)
-        return _whole(self.buffers[position])
+        access = _whole(self.buffers[position])
+        for view in reversed(views):
+            access = _view(view, self.nodes[view.args[0]].shape, access)
+        return access
+
+
+def connected_components(items: Sequence[Item], links: Iterable[tuple[Item, Item]]) -> list[list[Item]]:
+    """The groups of items that links join. Groups, and the items in each, keep the order of `items`."""
+    group_of = {item: [item] for item in items}
+    for first, second in links:
+        if group_of[first] is not group_of[second]:
+            smaller, larger = sorted((group_of[first], group_of[second]), key=len)
+            larger += smaller
+            group_of.update(dict.fromkeys(smaller, larger))
+    ordered: defaultdict[Item, list[Item]] = defaultdict(list)
+    for item in items:
+        ordered[group_of[item][0]].append(item)
+    return list(ordered.values())
 
 
 def dense_strides(shape: Shape) -> tuple[int, ...]:
@@ -180,24 +207,23 @@ def copy_kernel(source: Buffer, target: Buffer) -> Loop:
     return Loop(_as_matrix(source.shape), (read,), (write,), body, (Store(0, None),))
 
 
-def _update_in_place(kernels: list[Kernel], new: Buffer, carried: Buffer) -> list[Kernel]:
-    """Write `new` straight over `carried` if its old value is no longer needed; otherwise copy it last."""
-    writer = next(i for i, kernel in enumerate(kernels) if any(w.buffer is new for w in kernel.writes))
-    target = _align(_whole(carried), carried.shape)
-    still_needed = any(
-        read.buffer is carried and (index > writer or read != target)
-        for index, kernel in enumerate(kernels[writer:], writer)
+def _update_in_place(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
+    """Write each new value straight over its carried input, or copy it last if the old one is still needed."""
+    writers = {write.buffer: index for index, kernel in enumerate(kernels) for write in kernel.writes}
+    overwritten = {carried: writers[new] for new, carried in updates.items()}
+    still_needed = {
+        read.buffer
+        for index, kernel in enumerate(kernels)
         for read in kernel.reads
-    )
-    if still_needed:
-        return [*kernels, copy_kernel(new, carried)]
+        if (writer := overwritten.get(read.buffer, math.inf)) < index
+        or (writer == index and read != _align(_whole(read.buffer), read.buffer.shape))
+    }
+    in_place = {new: carried for new, carried in updates.items() if carried not in still_needed}
 
     def redirect(accesses: tuple[Access, ...]) -> tuple[Access, ...]:
-        return tuple(a._replace(buffer=carried) if a.buffer is new else a for a in accesses)
+        return tuple(a._replace(buffer=in_place.get(a.buffer, a.buffer)) for a in accesses)
 
     return [
-        replace(kernel, reads=redirect(kernel.reads), writes=redirect(kernel.writes))
-        if any(access.buffer is new for access in (*kernel.reads, *kernel.writes))
-        else kernel
-        for kernel in kernels
+        *(replace(kernel, reads=redirect(kernel.reads), writes=redirect(kernel.writes)) for kernel in kernels),
+        *(copy_kernel(new, carried) for new, carried in updates.items() if carried in still_needed),
     ]

@@ -5,10 +5,9 @@ run the whole chain on a block of rows while that block is in cache: this is how
 its ending. The chains of one stage are independent. Between stages, all work must finish.
 """
 
-from collections import defaultdict
-
 from .graph import capacity
-from .kernels import Access, Buffer, Kernel, Loop, Plan
+from .kernels import Access, Hazards, Kernel, Loop, Plan
+from .plan import connected_components
 
 Chain = list[Kernel]
 Stage = list[Chain]
@@ -22,27 +21,22 @@ def by_rows(kernel: Kernel) -> list[tuple[Access, bool]]:
 
 def make_stages(plan: Plan) -> list[Stage]:
     stage_of: dict[Kernel, int] = {}
-    chain_of: dict[Kernel, Chain] = {}
-    uses: defaultdict[Buffer, list[tuple[Kernel, int]]] = defaultdict(list)
+    links: list[tuple[Kernel, Kernel]] = []
+    hazards: Hazards[tuple[Kernel, int]] = Hazards()
     for kernel in plan.kernels:
-        # An earlier kernel matters if it shares a buffer that either of the two writes.
+        operands = [(access.buffer, i >= len(kernel.reads)) for i, (access, _) in enumerate(by_rows(kernel))]
         earlier = [
             (other, _same_rows(kernel, i, other, j))
-            for i, (access, _) in enumerate(by_rows(kernel))
-            for other, j in uses[access.buffer]
-            if i >= len(kernel.reads) or j >= len(other.reads)
+            for i, operand in enumerate(operands)
+            for other, j in hazards.before(*operand)
         ]
-        stage = max((stage_of[other] + (not local) for other, local in earlier), default=0)
-        linked = {member for other, _ in earlier if stage_of[other] == stage for member in chain_of[other]}
-        chain = [*(member for member in stage_of if member in linked), kernel]
-        stage_of[kernel] = stage
-        chain_of.update(dict.fromkeys(chain, chain))
-        for i, (access, _) in enumerate(by_rows(kernel)):
-            uses[access.buffer].append((kernel, i))
+        stage_of[kernel] = max((stage_of[other] + (not local) for other, local in earlier), default=0)
+        links += [(other, kernel) for other, _ in earlier if stage_of[other] == stage_of[kernel]]
+        for i, operand in enumerate(operands):
+            hazards.add(*operand, (kernel, i))
     stages: list[Stage] = [[] for _ in range(max(stage_of.values()) + 1)]
-    for kernel, chain in chain_of.items():
-        if kernel is chain[0]:
-            stages[stage_of[kernel]].append(chain)
+    for chain in connected_components(plan.kernels, links):
+        stages[stage_of[chain[0]]].append(chain)
     return stages
 
 

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from ..kernels import Access, Buffer, Kernel, Plan, Product, work
+from ..kernels import Access, Hazards, Kernel, Plan, Product, work
 from ..stages import Stage, make_stages
 
 _LEAST_BALANCE = 0.8
@@ -27,7 +27,7 @@ def make_phases(plan: Plan, threads: int, work_to_share: int) -> list[Phase]:
     if not count or not (is_small or count / threads >= _LEAST_BALANCE * math.ceil(count / threads)):
         return [Phase(make_stages(plan), None)]
     phases: defaultdict[int, list[Kernel]] = defaultdict(list)  # the odd ones are bundles
-    uses: defaultdict[Buffer, list[tuple[int, bool, bool]]] = defaultdict(list)
+    hazards: Hazards[tuple[int, bool]] = Hazards()
     for kernel in plan.kernels:
         is_bundled = len(kernel.shape) == 3 and kernel.shape[0] == count
         accesses = [
@@ -37,14 +37,13 @@ def make_phases(plan: Plan, threads: int, work_to_share: int) -> list[Phase]:
         earliest = [
             other + (not (is_local and other_is_local))
             for buffer, writes, is_local in accesses
-            for other, other_writes, other_is_local in uses[buffer]
-            if writes or other_writes
+            for other, other_is_local in hazards.before(buffer, writes)
         ]
         phase = max(earliest, default=0)
         phase += phase % 2 != is_bundled
         phases[phase].append(kernel)
         for buffer, writes, is_local in accesses:
-            uses[buffer].append((phase, writes, is_local))
+            hazards.add(buffer, writes, (phase, is_local))
     return [
         Phase(make_stages(plan._replace(kernels=tuple(kernels))), count if phase % 2 else None)
         for phase, kernels in sorted(phases.items())

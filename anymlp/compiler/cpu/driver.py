@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..graph import Dim, Free, Role, capacity
 from ..kernels import Buffer, Gather, Kernel, Loop, Plan, work
@@ -21,6 +21,7 @@ from .teamwork import emit_entry
 _BLOCK_ROWS = 528  # a multiple of most tile heights, and enough rows to repay the packing of a product
 _WORK_PER_THREAD = 2_000_000  # in a step; below it, waiting for one another costs more than it saves
 _WORK_TO_SHARE = 20_000  # a smaller chain goes to one thread whole
+_ITEMS_IN_A_FUNCTION = 48  # chains or kernels
 
 
 class Source(NamedTuple):
@@ -65,47 +66,72 @@ class _Driver:
         users = Counter(buffer for kernels in groups for buffer in _buffers(kernels))
         return {b for b, n in users.items() if n == 1 and b not in self.slots and not b.data}
 
-    def _begin(self) -> tuple[Function, Value, Value]:
-        """Start `f(table, scratch, step, rows, part, parts)`."""
+    def _open_function(self, indices: int) -> list[Value]:
+        """Start `f(table, scratch, step, rows, ...)` with so many more indices, and return those."""
         self.code = code = Function(self.module)
         self.table, self.scratch = code.pointer_parameter("i64"), code.pointer_parameter("i8")
-        self.step, self.rows, part, parts = (code.index_parameter() for _ in range(4))
-        self._slice: Value | None = None
+        self.step, self.rows, *others = (code.index_parameter() for _ in range(2 + indices))
+        return others
+
+    def _begin(self) -> tuple[Function, Value, Value]:
+        """Start `f(table, scratch, step, rows, part, parts)`."""
+        part, parts = self._open_function(2)
         self._of_slice: dict[Buffer, int] = {}  # the places in scratch that each slice uses in turn
         self._reserved = 0
-        return code, part, parts
+        return self.code, part, parts
+
+    def _emit_each(self, items: Sequence[Any], emit: Callable[..., None], *indices: Value) -> None:
+        """`emit(item, *indices)` for each item, in several functions if there are many.
+
+        The time that LLVM takes over a function grows faster than the function's length.
+        """
+        if len(items) <= _ITEMS_IN_A_FUNCTION:
+            for item in items:
+                emit(item, *indices)
+            return
+        caller, shared = self.code, (self.table, self.scratch, self.step, self.rows)
+        for start in range(0, len(items), _ITEMS_IN_A_FUNCTION):
+            own = self._open_function(len(indices))
+            self._emit_each(items[start : start + _ITEMS_IN_A_FUNCTION], emit, *own)
+            caller.invoke(self.module.define(self.code, "piece"), *shared, *indices)
+        self.code, (self.table, self.scratch, self.step, self.rows) = caller, shared
 
     def define_bundle(self, stages: list[Stage], slices: int) -> str:
         code, part, parts = self._begin()
         chains = [chain for stage in stages for chain in stage]
         for write in (write for chain in chains for kernel in chain for write in kernel.writes):
-            if write.buffer in self._in_one_phase - self._private and keeps_to_slice(write, slices):
+            is_passed_on = write.buffer in self._in_one_phase and write.buffer not in self._private
+            if is_passed_on and keeps_to_slice(write, slices):
                 self._of_slice[write.buffer] = self._reserved
                 self._reserved += aligned(write.buffer.nbytes // slices, CACHE_LINE)
-        with code.loop(part * slices // parts, (part + 1) * slices // parts) as self._slice:
-            for chain in chains:
-                rows = chain[0].shape[-2]
-                self._emit_chain(chain, 0, self._length(rows), capacity(rows))
+        with code.loop(part * slices // parts, (part + 1) * slices // parts) as one_slice:
+            self._emit_each(chains, self._emit_whole, one_slice)
         return self.module.define(code, "stage")
 
     def define_stage(self, stage: Stage) -> str:
         code, part, parts = self._begin()
-        for chain in stage:
-            rows = chain[0].shape[-2]
-            if capacity(rows) == 1 or self.threads == 1 or sum(map(work, chain)) < _WORK_TO_SHARE:
-                self._small_chains += 1
-                with code.when((code.index(self._small_chains) % parts).equals(part)):
-                    self._emit_chain(chain, 0, self._length(rows), capacity(rows))
-            else:
-                start, stop = (self._length(rows) * p // parts for p in (part, part + 1))
-                with code.when(start < stop):
-                    self._emit_chain(chain, start, stop, math.ceil(capacity(rows) / self.threads))
+        self._emit_each(stage, self._emit_part, part, parts)
         return self.module.define(code, "stage")
+
+    def _emit_whole(self, chain: Chain, one_slice: Value | None = None) -> None:
+        rows = chain[0].shape[-2]
+        self._emit_chain(chain, 0, self._length(rows), capacity(rows), one_slice)
+
+    def _emit_part(self, chain: Chain, part: Value, parts: Value) -> None:
+        code, rows = self.code, chain[0].shape[-2]
+        if capacity(rows) == 1 or self.threads == 1 or sum(map(work, chain)) < _WORK_TO_SHARE:
+            self._small_chains += 1
+            with code.when((code.index(self._small_chains) % parts).equals(part)):
+                self._emit_whole(chain)
+        else:
+            start, stop = (self._length(rows) * p // parts for p in (part, part + 1))
+            with code.when(start < stop):
+                self._emit_chain(chain, start, stop, math.ceil(capacity(rows) / self.threads))
 
     def _length(self, dim: Dim) -> Value | int:
         return self.rows if isinstance(dim, Free) else dim
 
-    def _emit_chain(self, chain: Chain, start: Value | int, stop: Value | int, share: int) -> None:
+    def _emit_chain(self, chain: Chain, start: Value | int, stop: Value | int, share: int, one_slice: Value | None = None) -> None:
         """Run the chain on blocks of rows. Values that no other chain needs stay in the thread's scratch."""
         code = self.code
         block = math.ceil(share / math.ceil(share / _BLOCK_ROWS))
@@ -118,30 +144,30 @@ class _Driver:
                     width = access.strides[-2] or capacity(kernel.shape[-1])
                     used += aligned(access.buffer.itemsize * block * width, CACHE_LINE)
         self.scratch_bytes = max(self.scratch_bytes, used)
+
+        def emit_kernel(kernel: Kernel, first: Value, rows: Value, *outer: Value) -> None:
+            pointers = []
+            for access, follows_rows in by_rows(kernel):
+                kind = KINDS[access.buffer.dtype]
+                if access.buffer in local:
+                    pointers.append((self.scratch + local[access.buffer]).to(kind) + access.offset)
+                    continue
+                moves = list(zip([*outer, first][: len(outer) + follows_rows], access.strides, strict=False))
+                if access.buffer in self._of_slice:
+                    pointer, moves = self.scratch + self._of_slice[access.buffer], moves[1:]
+                else:
+                    pointer = self._address(access.buffer)
+                pointer = pointer.to(kind) + access.offset
+                for index, stride in moves:
+                    pointer += index * stride if stride else 0
+                pointers.append(pointer)
+            self._call(kernel, pointers, rows, block, used)
+
         with ExitStack() as loops:
             passes = (loops.enter_context(code.loop(0, self._length(dim))) for dim in chain[0].shape[:-2])
-            outer = list(passes) if self._slice is None else [self._slice]
+            outer = list(passes) if one_slice is None else [one_slice]
             first = loops.enter_context(code.loop(start, stop, block))
-            rows = (stop - first).at_most(block)
-            for kernel in chain:
-                pointers = []
-                for access, follows_rows in by_rows(kernel):
-                    kind = KINDS[access.buffer.dtype]
-                    if access.buffer in local:
-                        pointers.append((self.scratch + local[access.buffer]).to(kind) + access.offset)
-                        continue
-                    moves = list(
-                        zip([*outer, first][: len(outer) + follows_rows], access.strides, strict=False)
-                    )
-                    if access.buffer in self._of_slice:
-                        pointer, moves = self.scratch + self._of_slice[access.buffer], moves[1:]
-                    else:
-                        pointer = self._address(access.buffer)
-                    pointer = pointer.to(kind) + access.offset
-                    for index, stride in moves:
-                        pointer += index * stride if stride else 0
-                    pointers.append(pointer)
-                self._call(kernel, pointers, rows, block, used)
+            self._emit_each(chain, emit_kernel, first, (stop - first).at_most(block), *outer)
 
     def _address(self, buffer: Buffer) -> Pointer:
         slot = self.slots.setdefault(buffer, len(self.slots))

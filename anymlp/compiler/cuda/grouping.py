@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from ..graph import Role
-from ..kernels import Access, Buffer, Kernel
+from ..kernels import Access, Hazards, Kernel
 from .nests import Nest
 
 Use = tuple[Nest, Access]
@@ -22,13 +22,13 @@ class Stage(NamedTuple):
 
 def dependencies(nests: Sequence[Nest]) -> Iterator[tuple[int, int, Use, Use]]:
     """Each two uses of a buffer of which one writes: the nests' positions, in order, and the uses."""
-    earlier: defaultdict[Buffer, list[tuple[int, Use, bool]]] = defaultdict(list)
+    hazards: Hazards[tuple[int, Use]] = Hazards()
     for position, whole in enumerate(nests):
         for nest, access, writes in whole.uses():
-            for other, use, other_writes in earlier[access.buffer]:
-                if other != position and (writes or other_writes):
+            for other, use in hazards.before(access.buffer, writes):
+                if other != position:
                     yield other, position, use, (nest, access)
-            earlier[access.buffer].append((position, (nest, access), writes))
+            hazards.add(access.buffer, writes, (position, (nest, access)))
 
 
 def make_stages(nests: Sequence[Nest], by_library: Collection[Kernel] = ()) -> list[Stage]:

@@ -1,11 +1,15 @@
 """How a block runs a group of nests: the phases between its barriers, and what it keeps in shared memory."""
 
+import bisect
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
+
+import numpy as np
 
 from ..graph import Dim, Free, Role, capacity
 from ..kernels import Access, Buffer, Gather, Loop, Product
@@ -92,14 +96,9 @@ def make_task(
     if keep is Keep.ROWS:
         temporaries += _reload_matrices(task)
     uses = _uses(task)
-    task.slots = {buffer: _slot(task, uses[buffer]) for buffer in temporaries}
-    _pack(task)
-    while task.shared_bytes > shared_bytes:
-        if keep is not Keep.WHAT_FITS:
-            return None
-        del task.slots[max(task.slots, key=lambda buffer: task.slots[buffer].nbytes)]
-        _pack(task)
-    return task if _keep_inputs(task, keep, shared_bytes) else None
+    slots = {buffer: _slot(task, uses[buffer]) for buffer in temporaries}
+    is_packed = _pack(task, slots, shared_bytes, len(slots) if keep is Keep.WHAT_FITS else 0)
+    return task if is_packed and _keep_inputs(task, keep, shared_bytes) else None
 
 
 def _uses(task: Task) -> dict[Buffer, list[Use]]:
@@ -170,24 +169,43 @@ def _slot(task: Task, uses: Sequence[Use]) -> Slot:
     return Slot(dense_strides((*rows, pitch)), nbytes, member_axis, tile_axis)
 
 
-def _pack(task: Task) -> None:
-    """Give each slot the lowest offset that no other has during its phases, the largest first."""
+def _pack(task: Task, slots: dict[Buffer, Slot], shared_bytes: int, most_left_out: int) -> bool:
+    """Place slots in shared memory, leaving out the largest until the rest fit. Returns whether they do."""
     lives: dict[Buffer, range] = {}
     for number, phase in enumerate(task.phases):
         for buffer in (access.buffer for nest in phase for _, access, _ in nest.uses()):
             lives[buffer] = range(lives[buffer].start if buffer in lives else number, number + 1)
-    task.offsets = {}
-    for buffer, slot in sorted(task.slots.items(), key=lambda item: -item[1].nbytes):
-        life, offset = lives[buffer], 0
-        taken = [
-            (start, start + task.slots[other].nbytes)
-            for other, start in task.offsets.items()
-            if lives[other].start < life.stop and life.start < lives[other].stop
-        ]
-        for start, stop in sorted(taken):
+    by_size = sorted(slots, key=lambda buffer: -slots[buffer].nbytes)
+
+    def could_fit(left_out: int) -> bool:
+        """Whether there is room for each phase's slots. This is much quicker than placing them."""
+        changes = [0] * (len(task.phases) + 1)
+        for buffer in by_size[left_out:]:
+            changes[lives[buffer].start] += slots[buffer].nbytes
+            changes[lives[buffer].stop] -= slots[buffer].nbytes
+        return max(itertools.accumulate(changes)) <= shared_bytes
+
+    counts = range(most_left_out + 1)
+    for left_out in counts[bisect.bisect_left(counts, True, key=could_fit) :]:
+        task.slots = {buffer: slots[buffer] for buffer in by_size[left_out:]}
+        task.offsets = _offsets(task.slots, lives)
+        if task.shared_bytes <= shared_bytes:
+            return True
+    return False
+
+
+def _offsets(slots: dict[Buffer, Slot], lives: dict[Buffer, range]) -> dict[Buffer, int]:
+    """Give each slot in turn the lowest offset that no other has during its phases."""
+    begins, ends = (np.array([getattr(lives[buffer], end) for buffer in slots]) for end in ("start", "stop"))
+    spans: list[tuple[int, int]] = []
+    for count, (buffer, slot) in enumerate(slots.items()):
+        overlaps = (begins[:count] < lives[buffer].stop) & (lives[buffer].start < ends[:count])
+        offset = 0
+        for start, stop in sorted(spans[other] for other in np.flatnonzero(overlaps)):
             if start < offset + slot.nbytes:
                 offset = max(offset, stop)
-        task.offsets[buffer] = offset
+        spans.append((offset, offset + slot.nbytes))
+    return {buffer: start for buffer, (start, _) in zip(slots, spans, strict=True)}
 
 
 def _lasting(task: Task) -> tuple[dict[Buffer, Slot], set[Buffer]]:
