@@ -68,8 +68,10 @@ def choose(engine: str, backend: Backend, build: Callable[[bool], Built]) -> tup
 
 def make_machine(graph: Graph, backend: Backend, tf32: bool, most_steps: int = 1) -> Machine:
     if backend.is_numpy:
-        from ..compiler.cpu.machine import CpuMachine  # loads LLVM
-
+        try:
+            from ..compiler.cpu.machine import CpuMachine  # loads LLVM
+        except (ImportError, OSError, MemoryError) as error:  # the last is how ctypes reports a ban on code
+            raise NotCompilable(f"llvmlite cannot be loaded: {error!r}") from error
         return CpuMachine(graph, most_steps)
     from ..compiler.cuda.device import open_device
     from ..compiler.cuda.machine import CudaMachine

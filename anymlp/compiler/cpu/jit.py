@@ -3,14 +3,15 @@
 import ctypes
 import functools
 import os
+import re
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from ..graph import Graph
+from ..graph import Graph, NotCompilable
 from ..kernels import Plan
 from ..plan import make_plan
 from .driver import Source, generate
@@ -18,6 +19,8 @@ from .target import Target, host
 
 _CACHED_PROGRAMS = 64
 _ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)
+# Where the processor has no instruction for one of these intrinsics, LLVM calls the C function of that name.
+_MAY_BECOME_A_CALL = re.compile(r"llvm\.(?P<name>ceil|floor|fma|rint|trunc)\.(v\d+)?f(?P<bits>32|64)")
 
 # Threads that want the same program wait for one compilation, and a fork never copies LLVM in mid-work.
 _compiling = threading.Lock()
@@ -35,23 +38,50 @@ class Program(NamedTuple):
 
 
 def compile_graph(graph: Graph, threads: int) -> Program:
+    """The graph as machine code. Raises NotCompilable if this process could not run that code."""
     with _compiling:
-        return _compile(graph, threads, host())
+        outcome = _compile(graph, threads, host())
+    if isinstance(outcome, str):
+        raise NotCompilable(outcome)
+    return outcome
 
 
 @functools.lru_cache(_CACHED_PROGRAMS)
-def _compile(graph: Graph, threads: int, target: Target) -> Program:
+def _compile(graph: Graph, threads: int, target: Target) -> Program | str:
+    """The program, or the reason why there is none, which is cached too: every `predict` asks again."""
+    if ctypes.sizeof(ctypes.c_void_p) != 8:
+        return "the compiler needs a 64-bit Python"
+    try:
+        llvm.check_jit_execution()  # LLVM itself would go on, and the first call would crash
+    except OSError as error:
+        return f"this process may not map executable memory ({os.strerror(error.errno or 0)})"
     plan = make_plan(graph)
     source = generate(plan, target, threads)
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
     # A context of its own lets LLVM free all that it made when the program leaves the cache. It must outlive
     # the engine, and the garbage collector would take the two in any order.
     context = llvm.create_context()
-    engine = llvm.create_mcjit_compiler(_parse(source, target, context), _machine(target))
+    try:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        module = _parse(source, target, context)
+        engine = llvm.create_mcjit_compiler(module, _machine(target))
+    except RuntimeError as error:
+        return f"LLVM cannot compile for {target.triple}: {error}"
     weakref.finalize(engine, lambda _: None, context).atexit = False
+    # LLVM knows the process's symbols once it has an engine. It would link a missing one in silence.
+    if missing := sorted(name for name in _c_functions(module) if not llvm.address_of_symbol(name)):
+        return f"this platform's C library has no {', '.join(missing)}"
     engine.finalize_object()
     return Program(plan, source, _ENTRY(engine.get_function_address("run")), engine)
+
+
+def _c_functions(module: Any) -> Iterator[str]:
+    """The functions of the C library that a module's machine code may call."""
+    for function in module.functions:
+        if function.is_declaration and not function.name.startswith("llvm."):
+            yield function.name
+        elif match := _MAY_BECOME_A_CALL.fullmatch(function.name):
+            yield match["name"] + "f" * (match["bits"] == "32")
 
 
 def assembly(graph: Graph, target: Target, threads: int = 1) -> str:
