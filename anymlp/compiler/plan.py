@@ -78,7 +78,9 @@ class _Planner:
             if self.nodes[position].op in SOURCES | VIEWS or position in self.inlined:
                 continue
             computed.append(position)
-            fused += [(position, u) for u in users if lead[u] == lead[position] and self._fusible(position, u)]
+            fused += [
+                (position, u) for u in users if lead[u] == lead[position] and self._fusible(position, u)
+            ]
         return sorted(connected_components(computed[::-1], fused), key=lambda members: -lead[members[0]])
 
     def _kernel(self, members: list[int]) -> Kernel:
@@ -208,7 +210,7 @@ def copy_kernel(source: Buffer, target: Buffer) -> Loop:
 
 
 def _update_in_place(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> list[Kernel]:
-    """Write each new value straight over its carried input, or copy it last if the old one is still needed."""
+    """Write each new value straight over its carried input, or copy it last if the old is still needed."""
     writers = {write.buffer: index for index, kernel in enumerate(kernels) for write in kernel.writes}
     overwritten = {carried: writers[new] for new, carried in updates.items()}
     still_needed = {
@@ -224,6 +226,9 @@ def _update_in_place(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> li
         return tuple(a._replace(buffer=in_place.get(a.buffer, a.buffer)) for a in accesses)
 
     return [
-        *(replace(kernel, reads=redirect(kernel.reads), writes=redirect(kernel.writes)) for kernel in kernels),
+        *(
+            replace(kernel, reads=redirect(kernel.reads), writes=redirect(kernel.writes))
+            for kernel in kernels
+        ),
         *(copy_kernel(new, carried) for new, carried in updates.items() if carried in still_needed),
     ]

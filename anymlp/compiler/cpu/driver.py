@@ -131,7 +131,9 @@ class _Driver:
     def _length(self, dim: Dim) -> Value | int:
         return self.rows if isinstance(dim, Free) else dim
 
-    def _emit_chain(self, chain: Chain, start: Value | int, stop: Value | int, share: int, one_slice: Value | None = None) -> None:
+    def _emit_chain(
+        self, chain: Chain, start: Value | int, stop: Value | int, share: int, one_slice: Value | None = None
+    ) -> None:
         """Run the chain on blocks of rows. Values that no other chain needs stay in the thread's scratch."""
         code = self.code
         block = math.ceil(share / math.ceil(share / _BLOCK_ROWS))

@@ -4,15 +4,18 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..graph import capacity
+from ..graph import Role, capacity
 from ..kernels import Access, Instruction, Loop
 from . import elementary
 from .ir import FLOATS, KINDS, SIZES, Function, Module, Pointer, Value
 from .target import Target
+
+_SMALLEST_NORMAL = {"float": 2.0**-126, "double": 2.0**-1022}
 
 
 def _maximum(x: Value, y: Value) -> Value:
@@ -56,6 +59,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "trunc": lambda x: x.intrinsic("trunc"),
     "round": lambda x: x.intrinsic("rint"),
     "copysign": lambda x, y: x.intrinsic("copysign", y),
+    "flush": lambda x: (abs(x) < _SMALLEST_NORMAL[x.kind]).select(0, x),
     **{name: getattr(elementary, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
 }
 _REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
@@ -105,8 +109,20 @@ class _Body:
         return _OPERATIONS.get(op, functools.partial(elementary.c_library, op))(*args)
 
 
+def _with_flushed_carry(loop: Loop) -> Loop:
+    """The loop, storing 0 for subnormal carried numbers. A number that decays would otherwise stay one."""
+    body, stores = list(loop.body), list(loop.stores)
+    for i, (buffer, _, _) in enumerate(loop.writes):
+        if buffer.role is Role.CARRIED and KINDS[buffer.dtype] in FLOATS:
+            body.append(Instruction("flush", (stores[i].value,), buffer.dtype))
+            stores[i] = stores[i]._replace(value=len(body) - 1)
+    return replace(loop, body=tuple(body), stores=tuple(stores))
+
+
 def emit_loop(module: Module, loop: Loop, target: Target) -> str:
     """Define `f(*reads, *writes, rows, columns)`, with each pointer at its first row."""
+    if not target.is_x86:  # x86 runs in a mode that flushes every result
+        loop = _with_flushed_carry(loop)
     code = Function(module)
     reads, writes = (
         [code.pointer_parameter(KINDS[access.buffer.dtype]) for access in accesses]

@@ -72,21 +72,19 @@ def _wait(code: Function, target: Target, counter: Pointer, goal: Value) -> None
 
 @contextmanager
 def _subnormals_flushed(code: Function, target: Target) -> Iterator[None]:
-    """Subnormal numbers slow arithmetic many times over. The thread gets its own mode back afterwards."""
-    if target.is_x86:
-        slot = code.emit("alloca i32", "i32*")
-        word = Pointer(code, slot.cast("bitcast", "i8*").name, "i32")
-        code.call("llvm.x86.sse.stmxcsr", [word])
-        mode = word.load()
-        word.store(mode | 0x8000)
-        code.call("llvm.x86.sse.ldmxcsr", [word])
+    """Subnormal numbers slow x86 many times over. The thread gets its own mode back afterwards.
+
+    Arm's mode would also read subnormal inputs as 0, so elsewhere the loops flush what is carried instead.
+    """
+    if not target.is_x86:
         yield
-        word.store(mode)
-        code.call("llvm.x86.sse.ldmxcsr", [word])
-    elif target.is_arm:
-        mode = code.call("llvm.aarch64.get.fpcr", [], "i64")
-        code.call("llvm.aarch64.set.fpcr", [mode | 1 << 24])
-        yield
-        code.call("llvm.aarch64.set.fpcr", [mode])
-    else:
-        yield
+        return
+    slot = code.emit("alloca i32", "i32*")
+    word = Pointer(code, slot.cast("bitcast", "i8*").name, "i32")
+    code.call("llvm.x86.sse.stmxcsr", [word])
+    mode = word.load()
+    word.store(mode | 0x8000)
+    code.call("llvm.x86.sse.ldmxcsr", [word])
+    yield
+    word.store(mode)
+    code.call("llvm.x86.sse.ldmxcsr", [word])

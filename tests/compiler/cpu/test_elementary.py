@@ -33,3 +33,10 @@ def test_within_four_units_in_the_last_place(name, dtype):
     # Subnormal steps are flushed to zero, which costs at most the smallest normal number.
     assert ((error[normal] - tiny) / unit[normal]).max() <= 4
     assert error[finite & (abs(rounded) < tiny)].max(initial=0) <= tiny
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_subnormal_inputs_count_and_subnormal_results_are_not_carried(dtype):
+    x = np.finfo(dtype).smallest_normal * np.array([2**-10, -0.5, 1, 4], dtype)
+    assert_array_equal(compiled(lambda xp, x: x * 2.0**20, x), x * 2.0**20)
+    assert_array_equal(compiled(lambda xp, x: x / 4, x), [0, 0, 0, x[2]])
