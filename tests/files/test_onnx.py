@@ -4,6 +4,8 @@ from numpy.testing import assert_allclose
 
 import anymlp
 from anymlp.formulas.activations import ACTIVATIONS
+from anymlp.formulas.scaling import Scale, Scaling
+from anymlp.network import with_scaling
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
@@ -60,3 +62,41 @@ def test_what_onnx_lacks_is_named(tmp_path):
     with pytest.raises(ValueError, match="ONNX has no atan2"):
         anymlp.MLP([3, 5, 2], activation=angle).to_onnx(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def dtypes_in(path):
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    found = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
+    found |= {tensor.data_type for tensor in graph.initializer}
+    return {onnx.helper.tensor_dtype_to_np_dtype(kind).name for kind in found}
+
+
+@pytest.mark.parametrize("members", [None, 2])
+@pytest.mark.parametrize("output", ["identity", "exp", "sigmoid"])
+def test_a_float32_network_has_no_float64(tmp_path, linear, output, members):
+    X = (linear[0] * [1, 1e-3, 1e9] + [700, 0.7, 0]).astype(np.float32)  # nearly the largest offsets that fit
+    net = anymlp.MLP([3, 8, 1], output=output, members=members, seed=0)
+    net.fit(X, 1 / (1 + np.exp(linear[1])), solver=anymlp.Adam(0.03), epochs=20, engine="array")
+    net.to_onnx(tmp_path / "model.onnx")
+    assert "float64" not in dtypes_in(tmp_path / "model.onnx")
+    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["y"], {"X": X})
+    assert_allclose(found, net.predict(X, engine="array"), rtol=1e-6, atol=3e-7)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "targets", "needs_float64"),
+    [
+        ([[101325.3, 0.1], [np.inf, 2]], [[0], [1e-9]], False),  # a column that was constant, tiny targets
+        ([[1e4, 0], [1, 1]], [[0], [1]], True),
+        ([[0, 0], [1, 1]], [[1e4], [1]], True),
+        ([[0, 0], [1e39, 1]], [[0], [1]], True),
+    ],
+)
+def test_float64_is_kept_only_for_the_scales_that_need_it(tmp_path, linear, inputs, targets, needs_float64):
+    scaling = Scaling(*(Scale(*np.array(rows, float)[:, None]) for rows in (inputs, targets)))
+    net = with_scaling(anymlp.MLP([2, 8, 1], seed=0), scaling)
+    X = (linear[0][:, :2] * np.minimum(inputs[1], 1e37) + inputs[0]).astype(np.float32)
+    net.to_onnx(tmp_path / "model.onnx", input_dtype="float32")
+    assert ("float64" in dtypes_in(tmp_path / "model.onnx")) == needs_float64
+    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["y"], {"X": X})
+    assert_allclose(found, net.predict(X, engine="array"), rtol=0, atol=2e-6 * targets[1][0])
