@@ -1,12 +1,14 @@
 """A safetensors file with a version and a checksum, written atomically."""
 
 import contextlib
+import functools
 import glob
 import hashlib
 import json
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,16 +74,40 @@ def replace_file(path: PathLike, data: bytes) -> None:
     path = Path(path).resolve()  # a link stays a link
     require_writable(path)
     temporary = _temporary(path, secrets.token_hex(8))
+    replaces = path.exists()
     try:
-        with temporary.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, temporary)
+        # Nobody else may open it before it has the old file's permissions.
+        with open(
+            temporary, "xb", opener=functools.partial(os.open, mode=0o600 if replaces else 0o666)
+        ) as file:
+            if replaces:
+                _copy_permissions(path, temporary)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Give `new` the group, mode, access list and owner of `old`, as far as this user is allowed to."""
+    before = old.stat()
+    has_group = new.stat().st_gid == before.st_gid or _chown(new, -1, before.st_gid)
+    shutil.copystat(old, new)
+    if not has_group:  # another group gets no more than everybody has
+        new.chmod(stat.S_IMODE(before.st_mode) & (~stat.S_IRWXG | before.st_mode << 3))
+    if new.stat().st_uid != before.st_uid:
+        _chown(new, before.st_uid, -1)
+
+
+def _chown(path: Path, user: int, group: int) -> bool:
+    """Whether it worked. Only root can give a file away, and others can choose only among their groups."""
+    try:
+        os.chown(path, user, group)
+    except OSError:
+        return False
+    return True
 
 
 def require_writable(path: Path) -> None:
@@ -117,6 +143,7 @@ def read(path: PathLike) -> Contents:
     with making_sense(path):
         if Path(path).exists() and not Path(path).is_file():
             raise ValueError("it is a folder or a device")
+        open(path, "rb").close()  # safetensors says "No such file" whatever the reason
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 metadata = file.metadata() or {}
