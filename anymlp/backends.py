@@ -13,6 +13,8 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
+from . import cgroups
+
 # The standard has no static types yet.
 Array = Any
 Namespace = Any
@@ -240,7 +242,9 @@ def _is_dtype(dtype: Any, name: str, xp: Namespace) -> bool:
 
 
 def host_memory() -> float:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    """The bytes of ordinary memory that this process may take: the machine's, or its container's."""
+    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    return min(whole, cgroups.memory_limit())
 
 
 def find(backend: str | Namespace, device: Any = None) -> Backend:

@@ -18,7 +18,7 @@ LAYERS = [
     "team",
     "backends",
 ]
-LAYERS += ["trees", "arguments"]
+LAYERS += ["cgroups", "trees", "arguments"]
 
 
 def test_importing_loads_nothing_heavy():

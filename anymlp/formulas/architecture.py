@@ -52,6 +52,18 @@ class Architecture(NamedTuple):
         return self.sizes[0] + (self.members or 1) * sum(self.sizes[1:])
 
 
+# Each member and each layer takes some work in Python, however small it is.
+MOST_MEMBERS, MOST_LAYERS = 100_000, 10_000
+
+
+def member_count(members: Any) -> int:
+    """The checked number of members."""
+    count = arguments.whole("members", members)
+    if count > MOST_MEMBERS:
+        raise ValueError(f"members must be at most {MOST_MEMBERS:,}, not {count:,}")
+    return count
+
+
 def describe(
     sizes: Iterable[int],
     activation: str | Activation | Sequence[str | Activation],
@@ -62,7 +74,10 @@ def describe(
     """An architecture from a user's arguments."""
     if isinstance(sizes, str | set | dict) or not isinstance(sizes, Iterable):
         raise TypeError(f"sizes must be a list such as [inputs, hidden, outputs], not {sizes!r}")
-    checked = tuple(arguments.whole(f"sizes[{layer}]", size) for layer, size in enumerate(sizes))
+    first = itertools.islice(sizes, MOST_LAYERS + 2)
+    checked = tuple(arguments.whole(f"sizes[{layer}]", size) for layer, size in enumerate(first))
+    if len(checked) - 1 > MOST_LAYERS:
+        raise ValueError(f"sizes must give at most {MOST_LAYERS:,} layers after the inputs")
     if len(checked) < 2:
         raise ValueError(f"sizes must give at least the inputs and the outputs, not {list(checked)}")
     hidden = len(checked) - 2
@@ -79,7 +94,7 @@ def describe(
         activations,
         find_output(output),
         dtype,
-        None if members is None else arguments.whole("members", members),
+        None if members is None else member_count(members),
     )
 
 

@@ -4,8 +4,9 @@ import functools
 import math
 import os
 import sys
-from pathlib import Path
 from typing import Any
+
+from ... import cgroups
 
 _VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
@@ -25,16 +26,7 @@ def thread_limit() -> int:
 def core_count() -> int:
     """The cores that this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _container_quota() or cores)
-
-
-@functools.cache
-def _container_quota(path: Path = Path("/sys/fs/cgroup/cpu.max")) -> int | None:
-    try:
-        quota, period = path.read_text().split()
-        return math.ceil(int(quota) / int(period))
-    except (OSError, ValueError):  # no such file, or "max"
-        return None
+    return math.ceil(min(cores, cgroups.cpu_limit()))
 
 
 @functools.cache

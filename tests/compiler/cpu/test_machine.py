@@ -62,12 +62,6 @@ def test_threadpoolctl_limits_the_threads():
         assert threads.thread_limit() == 1
 
 
-@pytest.mark.parametrize(("text", "quota"), [("150000 100000\n", 2), ("max 100000\n", None)])
-def test_a_containers_quota(tmp_path, text, quota):
-    (tmp_path / "cpu.max").write_text(text)
-    assert threads._container_quota(tmp_path / "cpu.max") == quota
-
-
 def test_several_threads_train_and_predict_at_once():
     net = anymlp.MLP([67, 50, 2])
     pieces = [X[start : start + 1 + start % 3 * 400] for start in range(60)]

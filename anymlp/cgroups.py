@@ -1,0 +1,68 @@
+"""The limits that Linux control groups put on this process: those of a container, a service or a batch job.
+
+A group's limit also binds every group below it, so the tightest one on the way up counts.
+"""
+
+import functools
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+_PROCESS = Path("/proc/self")
+
+
+@functools.cache
+def cpu_limit(process: Path = _PROCESS) -> float:
+    """The cores' worth of time that the process may use, or infinity."""
+    limits = [math.inf]
+    for group in _groups("cpu", process):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
+            words = " ".join(_read(group / name) for name in names).split()
+            if len(words) == 2 and all(map(str.isdecimal, words)):  # no quota is "max" or -1
+                limits.append(int(words[0]) / int(words[1]))
+    return min(limits)
+
+
+@functools.cache
+def memory_limit(process: Path = _PROCESS) -> float:
+    """The bytes that the process may take before it is killed or throttled, or infinity."""
+    words = []
+    for group in _groups("memory", process):
+        words += [
+            _read(group / name).strip() for name in ("memory.max", "memory.high", "memory.limit_in_bytes")
+        ]
+        # Version 1 also tells of the groups above those that a container can see.
+        words += re.findall(r"hierarchical_memory_limit (\d+)", _read(group / "memory.stat"))
+    return min((int(word) for word in words if word.isdecimal()), default=math.inf)
+
+
+def _groups(controller: str, process: Path) -> Iterator[Path]:
+    """The folders of the process's group for this controller, and of the visible groups above it."""
+    own = {}  # by the type of the file system
+    for controllers, path in re.findall(r"^\d+:([^:\n]*):(.*)$", _read(process / "cgroup"), re.MULTILINE):
+        if not controllers or controller in controllers.split(","):
+            own["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    mounts = re.findall(
+        r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$", _read(process / "mountinfo"), re.MULTILINE
+    )
+    for root, folder, kind, options in mounts:
+        root, folder = _unescaped(root), _unescaped(folder)  # a container's mount starts at its own group
+        has_controller = kind == "cgroup2" or controller in options.split(",")
+        if has_controller and kind in own and own[kind].is_relative_to(root):
+            below = own[kind].relative_to(root)
+            if ".." not in below.parts:
+                yield from (Path(folder, group) for group in (below, *below.parents))
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), path)
+
+
+def _read(path: Path) -> str:
+    """A file's text, or none if this system or this group lacks it."""
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
