@@ -7,6 +7,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+INSTALL = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
 _FOLDER = ROOT / ".venv"
 _PYTHON = _FOLDER / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
@@ -15,8 +16,12 @@ def run(extras: str, *commands: list[str]) -> None:
     """Install anymlp with these extras, and give each command to Python. Exit at the first failure."""
     if not _PYTHON.exists():
         venv.create(_FOLDER, with_pip=True)
-    install = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", f".[{extras}]"]
-    for command in (install, *commands):
-        print("python", *command, flush=True)
-        if status := subprocess.call([_PYTHON, *command], cwd=ROOT):
-            sys.exit(status)
+    for command in ([*INSTALL, "--editable", f".[{extras}]"], *commands):
+        python(*command)
+
+
+def python(*arguments: str, **variables: str) -> None:
+    """Run the environment's Python with these further environment variables. Exit if it fails."""
+    print("python", *arguments, flush=True)
+    if status := subprocess.call([_PYTHON, *arguments], cwd=ROOT, env=os.environ | variables):
+        sys.exit(status)
