@@ -1,4 +1,7 @@
-"""The domain, and ways to spread points over it. Points are rows in unit coordinates, from -1 to 1."""
+"""The domain, and ways to spread points over it.
+
+`points` are rows in unit coordinates, from -1 to 1, and `x` are rows in the user's units.
+"""
 
 import itertools
 from typing import Any
@@ -11,6 +14,15 @@ from ..formulas.scaling import Scale, to_scaled, to_user
 
 Floats = NDArray[np.float64]
 _MOST_INPUTS = 64
+_WIDE_RATIO = 100  # of a range's ends, from which it is also checked on a log scale
+
+
+def _smallest_magnitude(low: float, high: float) -> float:
+    """Where a log scale for this range starts. One that reaches 0 has no decades of its own to go by."""
+    largest = max(-low, high)
+    if low < 0 < high:  # not too near 0, where formulas such as (1 - cos x) / x² are all rounding
+        return 1e-3 if largest >= _WIDE_RATIO else largest
+    return min(abs(low), abs(high)) or min(1e-9 * largest, 1e-3)
 
 
 class Box:
@@ -24,6 +36,9 @@ class Box:
         self._low, self._high = pairs.astype(float).T[:, None, :]
         self.inputs, self.random = len(pairs), random
         self.scale = Scale(self._low / 2 + self._high / 2, self._high / 2 - self._low / 2)
+        smallest = [*map(_smallest_magnitude, self._low[0], self._high[0])]
+        self._logs = np.log([smallest, np.maximum(-self._low[0], self._high[0])])
+        self.is_wide = self._logs[1] - self._logs[0] >= np.log(_WIDE_RATIO)  # for each input
         # Steps by the powers of the root of x^(d+1) = x + 1 fill a cube evenly, however many are taken.
         root = 2.0
         for _ in range(60):
@@ -51,6 +66,29 @@ class Box:
         if self.inputs > 1:
             points[::4] = np.clip(1.5 * points[::4], -1, 1)
         return points
+
+    def across_decades(self, count: int) -> Floats:
+        """Rows of x with the wide inputs evenly spread on a log scale, too fine for unit coordinates."""
+        random, shape = self.random, (count, self.inputs)
+        strata = random.permuted(np.indices(shape)[0], axis=0)
+        magnitudes = np.exp(
+            self._logs[0] + np.diff(self._logs, axis=0) * (strata + random.random(shape)) / count
+        )
+        is_negative = (self._high <= 0) | ((self._low < 0) & (random.random(shape) < 0.5))
+        x = np.where(is_negative, -magnitudes, magnitudes).clip(self._low, self._high)
+        # A feature can be narrow in some of the wide inputs only.
+        is_logarithmic = self.is_wide & (random.random(shape) < 0.5 + 0.5 / self.is_wide.sum())
+        return np.where(is_logarithmic, x, self.to_user(self.scattered(count)))
+
+    def moved(self, x: Floats, offsets: Floats) -> Floats:
+        """x after steps in unit coordinates. Along a wide input, half of the steps are on its log scale."""
+        stepped = self.to_user(np.clip(self.to_unit(x) + offsets, -1, 1))
+        if not self.is_wide.any():
+            return stepped
+        with np.errstate(over="ignore"):
+            factors = np.exp((offsets * np.diff(self._logs, axis=0) / 2).clip(-50, 50))
+            scaled = (x * factors).clip(self._low, self._high)
+        return np.where(self.is_wide & (self.random.random(offsets.shape) < 0.5), scaled, stepped)
 
     def corners(self, most: int) -> Floats:
         if 2**self.inputs <= most:

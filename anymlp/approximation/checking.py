@@ -1,4 +1,4 @@
-"""Estimates a network's largest error, from points that it was not fitted to."""
+"""Estimates a network's largest error, above all from points that it was not fitted to."""
 
 import math
 from typing import NamedTuple
@@ -8,27 +8,30 @@ import numpy as np
 from ..network import MLP
 from .box import Floats
 from .function import FULL_CHECK_PER_INPUT, Function, Samples
+from .suspects import apart, sharpest_bends, steepest_points
 
 _POOL_PER_INPUT = 4000
 _FEWEST_FRESH = 100  # times the square of the inputs
 _MOST_CORNERS = 1024
 _CLIMBERS_PER_INPUT, _TRIES, _CLIMBS = 16, 6, 14
 _CANDIDATES = 2000
-_ENDS, _HALVINGS = 1000, 52
+_SHARE_ACROSS_DECADES = 0.25
+MOST_DOUBT = 2.0  # the factor on the error that a check with few points has found
+_BENDS_PER_INPUT, _MOST_BENDS, _BEND_CLIMBS = 2, 8, 8
+_RIPPLE_REACHES = (0.005, 0.3)  # in unit coordinates
 
 
 class Verdict(NamedTuple):
-    max_error: float
-    mean_error: float
+    """What a check found. But for `max_error`, errors are in the checker's `units`."""
+
+    max_error: float  # in the units of f
     worst_point: tuple[float, ...]
+    highest: float
+    mean: float
     peaks: Samples  # local maxima of the error
     peak_errors: Floats
-    bound: float  # what the check vouches for: more than it found if it was small, and infinity if too small
-
-
-def errors(network: MLP, samples: Samples) -> Floats:
-    """The largest of each point's outputs."""
-    return abs(network.predict(samples.x, engine="array") - samples.y).max(axis=1)
+    bound: float = math.inf  # what the check vouches for: more than it found if it had few points
+    is_met: bool = False  # whether a thorough check found its goal met, even if it cannot vouch for that
 
 
 class Checker:
@@ -38,92 +41,128 @@ class Checker:
         self._f, box = f, f.box
         corners = f(box.corners(max(2, f.affordable(_MOST_CORNERS, 0.1))))
         self._corners = len(corners.x)
-        self.pool = corners.joined(f(box.scattered(f.affordable(_POOL_PER_INPUT * box.inputs, 0.3))))
+        self.pool = corners.joined(self._fresh(f.affordable(_POOL_PER_INPUT * box.inputs, 0.3)))
+        self.units = np.ones((1, corners.y.shape[1]))  # in which each output's errors are measured
+
+    def _fresh(self, count: int) -> Samples:
+        f, box = self._f, self._f.box
+        logarithmic = int(_SHARE_ACROSS_DECADES * count) if box.is_wide.any() else 0
+        samples = f(box.scattered(count - logarithmic))
+        return samples.joined(f.at(box.across_decades(logarithmic))) if logarithmic else samples
+
+    def errors(self, network: MLP, samples: Samples) -> Floats:
+        """The largest of each point's outputs, in `units`."""
+        return (_differences(network, samples) / self.units).max(axis=1)
 
     def doubt(self, fitted: int) -> float:
         """The factor on a thorough check's error, for the points that the budget leaves it."""
         inputs, budget = self._f.box.inputs, self._f.for_checking
         if budget == FULL_CHECK_PER_INPUT * inputs:
             return 1.0
-        return 2.0 if budget / 2 >= max(_FEWEST_FRESH * inputs**2, fitted) else math.inf
+        return MOST_DOUBT if budget / 2 >= max(_FEWEST_FRESH * inputs**2, fitted) else math.inf
 
-    def check(self, network: MLP, fitted: int | None = None) -> Verdict:
-        """Given the number of points that the network was fitted to, the check is thorough."""
-        f, box, samples, thorough = self._f, self._f.box, self.pool, fitted is not None
-        doubt = math.inf if fitted is None else self.doubt(fitted)
-        budget = f.for_checking // 2 if thorough else f.affordable(FULL_CHECK_PER_INPUT, 0.02)
-        if thorough:
-            samples = samples.joined(f(box.scattered(budget)))
-        steep = _steepest_points(network, self.pool.x, box.random)[: budget // 4]
-        samples = samples.joined(f(box.to_unit(steep)))
-        found = errors(network, samples)
-        effort = 4 if doubt == 1 else 1
-        climbers = min(
-            _CLIMBERS_PER_INPUT * box.inputs * effort, (budget - len(steep)) // (_TRIES * _CLIMBS * effort)
-        )
+    @property
+    def most_fitted(self) -> float:
+        """The most points that a network can be fitted to, if a check is to vouch for it."""
+        return self._f.for_checking / 2 if self.doubt(0) == MOST_DOUBT else math.inf
+
+    def glance(self, network: MLP, training: Samples) -> Verdict:
+        """A check that costs few evaluations, and vouches for nothing."""
+        f, is_scarce = self._f, self.doubt(len(training.x)) > 1
+        budget = max(f.affordable(FULL_CHECK_PER_INPUT, 0.02), f.for_checking // 100 if is_scarce else 0)
+        bends, budget = self._at_bends(network, training, budget, share=1.0 if is_scarce else 0.0)
+        return self._search(network, training, self.pool.joined(bends), budget)
+
+    def check(self, network: MLP, training: Samples, goal: float = math.inf) -> Verdict:
+        """A thorough check, on fresh points. It saves them for a later network if this one misses `goal`."""
+        budget, doubt = self._f.for_checking // 2, self.doubt(len(training.x))
+        bends, left = self._at_bends(network, training, budget, share=0.5 if doubt > 1 else 0.0)
+        samples = self.pool.joined(bends)
+        if len(bends.x) and self.errors(network, bends).max() > goal / min(doubt, MOST_DOUBT):
+            self.pool = samples
+            return self._search(network, training, samples, 0)
+        samples = samples.joined(self._fresh(budget))
+        if doubt > 1 and goal < math.inf:
+            left = left * 2 // 3  # the rest is for the last network's check
+        verdict = self._search(network, training, samples, left, effort=4 if doubt == 1 else 1)
+        if doubt > 1 and verdict.highest * MOST_DOUBT <= goal and (left := self._f.for_checking // 2):
+            ripples = self._around(bends.joined(verdict.peaks), left * 2 // 3)
+            samples = samples.joined(verdict.peaks).joined(ripples)
+            verdict = self._search(network, training, samples, left - len(ripples.x))
+        # What only the fresh points have shown must not be forgotten.
+        self.pool = (self.pool if doubt == 1 else samples).joined(verdict.peaks)
+        bound = verdict.highest * doubt if doubt < math.inf else math.inf
+        return verdict._replace(bound=bound, is_met=verdict.highest * min(doubt, MOST_DOUBT) <= goal)
+
+    def _search(
+        self, network: MLP, training: Samples, samples: Samples, budget: int, effort: int = 1
+    ) -> Verdict:
+        """Climb from the worst of the samples and of the network's steepest points, within the budget."""
+        f, box = self._f, self._f.box
+        steep = steepest_points(network, self.pool.x, box.random)[: budget // 4]
+        samples, tries = samples.joined(f(box.to_unit(steep))), (budget - len(steep)) // _TRIES
+        found, climbs = self.errors(network, samples), min(_CLIMBS * effort, tries)
+        climbers = min(_CLIMBERS_PER_INPUT * box.inputs * effort, tries // climbs if climbs else 1)
         spacing = min(0.5, 2 * len(found) ** (-1 / box.inputs))
         worst = np.argsort(-found)[: _CANDIDATES * effort]
-        starts = worst[_apart(box.to_unit(samples.x[worst]), min(0.5, 3 * spacing), max(1, climbers))]
-        peaks, heights = samples.at(starts), found[starts]
-        if climbers:
-            peaks, heights = self._climb(network, peaks, heights, spacing, _CLIMBS * effort)
-        if thorough:  # what only the fresh points have shown must not be forgotten
-            self.pool = (self.pool if doubt == 1 else samples).joined(peaks)
+        starts = worst[apart(box.to_unit(samples.x[worst]), min(0.5, 3 * spacing), climbers)]
+        peaks, heights = self._climb(network, samples.at(starts), np.full(len(starts), spacing), climbs)
+        known = peaks.joined(samples).joined(training)
+        differences = _differences(network, known)
         return Verdict(
-            float(heights.max()),
+            float(differences.max()),
+            tuple(known.x[differences.max(axis=1).argmax()].tolist()),
+            float((differences / self.units).max()),
             float(found.mean()),
-            tuple(peaks.x[heights.argmax()].tolist()),
             peaks,
             heights,
-            float(heights.max()) * doubt if doubt < math.inf else math.inf,
         )
 
     def give_up(self, network: MLP, error: float) -> Samples:
         """Take the worst twentieth of the points above this error out of the pool. The corners stay."""
-        found = errors(network, self.pool)
+        found = self.errors(network, self.pool)
         leaves = (found > max(error, np.quantile(found, 0.95))) & (np.arange(len(found)) >= self._corners)
         given, self.pool = self.pool.at(leaves), self.pool.at(~leaves)
         return given
 
-    def _climb(
-        self, network: MLP, peaks: Samples, heights: Floats, reach: float, climbs: int
-    ) -> tuple[Samples, Floats]:
+    def _at_bends(self, network: MLP, training: Samples, budget: int, share: float) -> tuple[Samples, int]:
+        """The worst points near the network's sharpest bends, for a share of the budget, and what is left.
+
+        Few scattered points would miss the tip of a cone, but the network shows where it is.
+        """
+        box, allowed = self._f.box, int(share * budget)
+        count = min(
+            allowed, _BENDS_PER_INPUT * box.inputs, _MOST_BENDS, 1 + allowed // (_TRIES * _BEND_CLIMBS)
+        )
+        if not count:
+            return training.at(slice(0)), budget
+        points, curvatures = sharpest_bends(network, box, box.to_unit(training.x), self.units, count)
+        bends = self._f(points)
+        # A tip that the network misses by e lies within about √(e / curvature) of the bend.
+        errors = np.maximum(self.errors(network, bends), self.errors(network, self.pool).max())
+        reaches = np.sqrt(errors / np.maximum(curvatures, 16 * errors + np.finfo(float).tiny))
+        climbs = min(_CLIMBS, (allowed - len(points)) // (_TRIES * len(points)))
+        return self._climb(network, bends, reaches, climbs)[0], budget - len(points) * (1 + _TRIES * climbs)
+
+    def _around(self, centres: Samples, count: int) -> Samples:
+        """Points at many distances from the centres. Beside a sharp feature, a network's error ripples."""
+        box = self._f.box
+        reaches = np.geomspace(*_RIPPLE_REACHES, count)[:, None]
+        x = centres.x[np.arange(count) % len(centres.x)]
+        return self._f.at(box.moved(x, reaches * box.random.normal(size=x.shape)))
+
+    def _climb(self, network: MLP, peaks: Samples, reaches: Floats, climbs: int) -> tuple[Samples, Floats]:
         """Each point moves to the worst of a few neighbours, or else looks closer by."""
-        box, count = self._f.box, len(heights)
-        reaches = np.full(count, reach)
+        box, count, heights = self._f.box, len(reaches), self.errors(network, peaks)
         for _ in range(climbs):
             offsets = reaches[:, None] * box.random.normal(size=(_TRIES, count, box.inputs))
-            tried = self._f(np.clip(box.to_unit(peaks.x) + offsets, -1, 1).reshape(-1, box.inputs))
-            options = np.concatenate([heights, errors(network, tried)]).reshape(-1, count)
+            tried = self._f.at(box.moved(peaks.x, offsets).reshape(-1, box.inputs))
+            options = np.concatenate([heights, self.errors(network, tried)]).reshape(-1, count)
             best = options.argmax(axis=0)
             peaks, heights = peaks.joined(tried).at(best * count + np.arange(count)), options.max(axis=0)
             reaches = np.where(best > 0, reaches, reaches / 2.5)
         return peaks, heights
 
 
-def _steepest_points(network: MLP, x: Floats, random: np.random.Generator) -> Floats:
-    """Points where a hidden unit's z is 0. A steep unit can hide a jump of f between all other points."""
-    x, found = x[random.permutation(len(x))[:_ENDS]], []
-    for layer in range(1, len(network.sizes) - 1):
-        front = MLP.from_weights(
-            network.weights[:layer], network.biases[:layer], activation=network.activations[0]
-        )
-        signs = front.predict(x, engine="array") > 0
-        units = np.flatnonzero(signs.any(axis=0) & ~signs.all(axis=0))
-        below, above = x[signs.argmin(axis=0)[units]], x[signs.argmax(axis=0)[units]]
-        for _ in range(_HALVINGS if len(units) else 0):
-            middle = below / 2 + above / 2
-            is_above = (front.predict(middle, engine="array")[np.arange(len(units)), units] > 0)[:, None]
-            below, above = np.where(is_above, below, middle), np.where(is_above, middle, above)
-        found.append(below)
-    return np.concatenate(found)
-
-
-def _apart(points: Floats, distance: float, most: int) -> list[int]:
-    """The first points that are not near any earlier choice."""
-    chosen: list[int] = []
-    free = np.ones(len(points), bool)
-    while free.any() and len(chosen) < most:
-        chosen.append(int(free.argmax()))
-        free &= abs(points - points[chosen[-1]]).max(axis=1) > distance
-    return chosen
+def _differences(network: MLP, samples: Samples) -> Floats:
+    return abs(network.predict(samples.x, engine="array") - samples.y)

@@ -10,7 +10,7 @@ from .. import backends
 from .box import Box, Floats
 
 FULL_CHECK_PER_INPUT = 80_000
-_SHARE_TO_CHECK, _TIME_TO_CHECK = 0.35, 0.05
+_SHARE_TO_CHECK, _LAST_SHARE_TO_CHECK, _TIME_TO_CHECK = 0.35, 0.12, 0.05
 _ADVICE = "If f takes single numbers, pass numpy.vectorize(f)."
 
 
@@ -31,7 +31,7 @@ class Function:
     def __init__(self, f: Callable[..., Any], box: Box, most_evaluations: float, deadline: float) -> None:
         self._f, self.box, self._most_evaluations, self._deadline = f, box, most_evaluations, deadline
         self._seconds_to_check = _TIME_TO_CHECK * self._seconds_left
-        self.evaluations, self._seconds = 0, 0.0
+        self.evaluations, self._seconds, self._share_to_check = 0, 0.0, _SHARE_TO_CHECK
         self._outputs: int | None = None
         self._outputs_first = False
         self._constants: dict[int, float] = {}  # the outputs that came as one number for all points
@@ -57,8 +57,12 @@ class Function:
     @property
     def for_checking(self) -> int:
         """The evaluations that are kept back for a thorough check."""
-        share = _SHARE_TO_CHECK * (self.evaluations + self._left)
+        share = self._share_to_check * (self.evaluations + self._left)
         return int(min(FULL_CHECK_PER_INPUT * self.box.inputs, share, self._left))
+
+    def keep_less_for_checking(self) -> None:
+        """Leave most of what is kept back to the fit."""
+        self._share_to_check = _LAST_SHARE_TO_CHECK
 
     @property
     def seconds_to_fit(self) -> float:
@@ -69,7 +73,11 @@ class Function:
         return int(max(0, min(wanted, share * (self._left - self.for_checking))))
 
     def __call__(self, points: Floats) -> Samples:
-        x = self.box.to_user(points)
+        """Evaluate f at points in unit coordinates."""
+        return self.at(self.box.to_user(points))
+
+    def at(self, x: Floats) -> Samples:
+        """Evaluate f at points in the user's units."""
         if not len(x):
             return Samples(x, np.empty((0, self._outputs or 1)))
         started = time.monotonic()
@@ -84,7 +92,7 @@ class Function:
         self.evaluations += len(x)
         self._seconds += time.monotonic() - started
         if self._outputs is None and getattr(answer, "shape", None) == (len(x), len(x)):
-            return self(points[1:])  # which axis is that of the outputs will show with fewer points
+            return self.at(x[1:])  # which axis is that of the outputs will show with fewer points
         y = self._as_rows(answer, len(x))
         for row, output in np.argwhere(~np.isfinite(y)):
             value = "NaN" if np.isnan(y[row, output]) else "infinite"

@@ -130,14 +130,90 @@ def test_kolmogorovs_form_learns_end_to_end():
 
 
 @pytest.mark.parametrize(
-    "budget", [{"max_evaluations": n} for n in (200, 1000, 3000)] + [{"time_limit": 1e-4}]
+    ("budget", "is_enough"),
+    [
+        ({"max_evaluations": 200}, False),
+        ({"max_evaluations": 1000}, False),
+        ({"max_evaluations": 3000}, True),
+    ],
 )
-def test_a_starved_check_does_not_claim_convergence(budget):
-    def bump(x, z):
-        return np.exp(-40 * ((x - 0.2) ** 2 + z**2))
+def test_a_starved_check_does_not_claim_convergence(budget, is_enough):
+    """The network is good each time. Only the largest budget has the points to show it."""
 
-    result = anymlp.approximate(bump, [(-1, 1)] * 2, tolerance=1e-2, **budget)
-    assert not result.converged or fresh_error(result, bump, [(-1, 1)] * 2) < 1e-2
+    def saddle(x, z):
+        return np.sin(x) * z
+
+    result = anymlp.approximate(saddle, [(-1, 1)] * 2, tolerance=3e-2, **budget)
+    assert max(result.max_error, fresh_error(result, saddle, [(-1, 1)] * 2)) < 3e-2
+    assert (result.converged, result.stop_reason) == (
+        is_enough,
+        "tolerance" if is_enough else "max_evaluations",
+    )
+
+
+def test_no_time_is_no_convergence():
+    result = anymlp.approximate(lambda x: 3, [(-1, 1)], tolerance=1e-2, time_limit=1e-9)
+    assert (result.max_error, result.converged, result.stop_reason) == (0, False, "time_limit")
+
+
+def error_on_a_grid(result, f, *axes):
+    X = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, len(axes))
+    return abs(result.network.predict(X, engine="array")[:, 0] - f(*X.T)).max()
+
+
+@pytest.mark.parametrize(
+    ("tip", "edge", "tolerances"),
+    [(0, 1e-4, [3e-3, 1e-2, 2e-2]), (1, 1, [1e-2, 2e-2])],
+    ids=["beside", "on a face"],
+)
+def test_a_small_check_finds_the_tip_of_a_cone(tip, edge, tolerances):
+    def cone(a, b):
+        return np.sqrt((a - 1) ** 2 + (b - tip) ** 2)
+
+    domain, near = [(0.5, 2), (edge, tip + 0.5)], np.geomspace(1e-4, 0.5, 100)
+    results = [anymlp.approximate(cone, domain, tolerance=each, max_evaluations=5000) for each in tolerances]
+    converged = [result for result in results if result.converged]
+    assert converged
+    for result in converged:
+        error = error_on_a_grid(result, cone, 1 + np.r_[-near, 0, near], np.r_[edge, tip + near])
+        assert error < 1.5 * result.max_error < result.tolerance[0]
+
+
+@pytest.mark.parametrize(
+    "domain", [(1e-6, 1e6), (0, 1e9), (-1e8, -1e-3), (-1e8, 1e7), (1e-30, 1e30)], ids=str
+)
+def test_a_range_of_many_decades_is_checked_on_a_log_scale(domain):
+    def hump(k):
+        return abs(k) * np.exp(-abs(k))
+
+    result = anymlp.approximate(hump, [domain], tolerance=1e-2, max_evaluations=1000, max_units=4)
+    k = np.geomspace(1e-6, 1e6, 5000)
+    assert result.max_error >= 0.8 * error_on_a_grid(result, hump, np.r_[-k, k].clip(*domain))
+
+
+@pytest.mark.parametrize("size", [1e-14, 1e14])
+def test_the_default_tolerance_follows_the_size_of_f(size):
+    def rate(T):
+        return size * np.exp(-3000 / T)
+
+    result = anymlp.approximate(rate, [(300, 2000)])
+    assert result.converged
+    assert_allclose(result.tolerance, [1e-6 * (rate(2000) - rate(300)) / 2])
+    T = np.linspace(300, 2000, 1001)
+    assert_allclose(
+        result.network.predict(T, engine="array")[:, 0], rate(T), rtol=0, atol=result.tolerance[0]
+    )
+
+
+def test_each_output_has_a_default_tolerance_of_its_own():
+    def f(x):
+        return 1e3 * np.sin(x), 1e-14 * np.cos(x), 7, 0
+
+    result, x = anymlp.approximate(f, [(1, 4)]), np.linspace(1, 4, 1001)
+    errors = abs(result.network.predict(x, engine="array") - np.stack(np.broadcast_arrays(*f(x)), axis=1))
+    assert result.converged
+    assert (errors.max(axis=0) <= [1e-3, 1e-20, 1e-11, 1e-11]).all()
+    assert result.max_error == pytest.approx(errors.max(), rel=0.01)  # it stays in the units of f
 
 
 def test_a_modest_budget_is_enough_for_an_easy_function():
