@@ -61,6 +61,9 @@ class Approximation:
     rounds: list[Round] = field(repr=False)
     tolerance: tuple[float, ...] = ()
 
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update({"tolerance": ()} | saved)  # the first release did not keep it
+
 
 def approximate(
     f: Callable[..., Any],

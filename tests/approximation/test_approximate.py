@@ -1,4 +1,5 @@
 import math
+import pickle
 import time
 
 import numpy as np
@@ -214,6 +215,13 @@ def test_each_output_has_a_default_tolerance_of_its_own():
     assert result.converged
     assert (errors.max(axis=0) <= [1e-3, 1e-20, 1e-11, 1e-11]).all()
     assert result.max_error == pytest.approx(errors.max(), rel=0.01)  # it stays in the units of f
+
+
+def test_a_result_pickles_with_or_without_its_tolerance():
+    result = anymlp.approximate(lambda x: x, [(1, 2)], tolerance=1e-2, max_evaluations=100)
+    assert pickle.loads(pickle.dumps(result)).tolerance == (1e-2,)
+    del vars(result)["tolerance"]  # as the first release wrote it
+    assert vars(pickle.loads(pickle.dumps(result)))["tolerance"] == ()
 
 
 def test_a_modest_budget_is_enough_for_an_easy_function():

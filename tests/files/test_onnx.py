@@ -71,12 +71,13 @@ def dtypes_in(path):
     return {onnx.helper.tensor_dtype_to_np_dtype(kind).name for kind in found}
 
 
+@pytest.mark.filterwarnings("ignore::anymlp.DivergenceWarning")  # a barely trained member may be left out
 @pytest.mark.parametrize("members", [None, 2])
 @pytest.mark.parametrize("output", ["identity", "exp", "sigmoid"])
 def test_a_float32_network_has_no_float64(tmp_path, linear, output, members):
     X = (linear[0] * [1, 1e-3, 1e9] + [700, 0.7, 0]).astype(np.float32)  # nearly the largest offsets that fit
     net = anymlp.MLP([3, 8, 1], output=output, members=members, seed=0)
-    net.fit(X, 1 / (1 + np.exp(linear[1])), solver=anymlp.Adam(0.03), epochs=20, engine="array")
+    net.fit(X, 1 / (1 + np.exp(linear[1])), epochs=2, engine="array")
     net.to_onnx(tmp_path / "model.onnx")
     assert "float64" not in dtypes_in(tmp_path / "model.onnx")
     (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["y"], {"X": X})
