@@ -18,7 +18,7 @@ LAYERS = [
     "team",
     "backends",
 ]
-LAYERS += ["trees", "schemas", "arguments"]
+LAYERS += ["cgroups", "trees", "schemas", "arguments"]
 
 
 def test_importing_loads_nothing_heavy():
