@@ -11,7 +11,6 @@ import pytest
 import anymlp
 from anymlp import cgroups
 from anymlp.compiler.cpu import threads
-from anymlp.files import container
 from anymlp.formulas import architecture
 
 MB = 10**6
@@ -112,14 +111,11 @@ def test_absurd_depth_is_refused(sizes):
         anymlp.MLP(sizes)
 
 
-def test_weights_and_files_have_the_same_limit(tmp_path, monkeypatch):
-    anymlp.MLP([2, 1], members=3).save(tmp_path / "net")
-    contents = container.read(tmp_path / "net")
-    contents.content["network"]["members"] = 10**7
-    container.write(tmp_path / "net", contents)
-    with pytest.raises(ValueError, match="members must be at most"):
-        anymlp.load(tmp_path / "net")
+def test_given_weights_have_the_same_limit_but_a_saved_network_opens(tmp_path, monkeypatch):
+    anymlp.MLP([2, 2, 1], members=4).save(tmp_path / "net")
     monkeypatch.setattr(architecture, "MOST_MEMBERS", 3)
+    monkeypatch.setattr(architecture, "MOST_LAYERS", 1)
+    assert anymlp.load(tmp_path / "net").members == 4
     assert anymlp.MLP.from_weights([np.ones((3, 1, 2))], [np.ones((3, 1))]).members == 3
     with pytest.raises(ValueError, match="members must be at most 3"):
         anymlp.MLP.from_weights([np.ones((4, 1, 2))], [np.ones((4, 1))])

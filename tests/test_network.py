@@ -32,7 +32,10 @@ def test_weights_are_copied_in_and_out():
     [
         (lambda: anymlp.MLP([3]), "at least the inputs and the outputs"),
         (lambda: anymlp.MLP([3, 0, 1]), r"sizes\[1\] must be at least 1"),
-        (lambda: anymlp.MLP([10**7, 10**7, 1]), "100,000,020,000,001 parameters, which take 1,200,000 GB"),
+        (
+            lambda: anymlp.MLP([10**7, 10**7, 1]),
+            "100,000,020,000,001 parameters, which take 1,200,000,240 MB",
+        ),
         (lambda: anymlp.MLP([3, 4, 1], activation="swish"), "activation must be one of 'sigmoid'"),
         (lambda: anymlp.MLP([3, 4, 1], activation=["relu"] * 2), "2 entries for 1 hidden"),
         (lambda: anymlp.MLP([3, 1], output="softmax"), "always 1"),

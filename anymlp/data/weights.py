@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import backends
 from ..backends import Backend
-from ..formulas.architecture import Parameters, stack_members
+from ..formulas.architecture import Parameters, member_count, stack_members
 from .source import open_source
 
 
@@ -51,7 +51,7 @@ def read_weights(weights: Sequence[Any], biases: Sequence[Any]) -> tuple[Paramet
 def _read_members(
     weights: Sequence[Any], biases: Sequence[Any]
 ) -> tuple[Parameters, list[int], Backend, str]:
-    count = weights[0].shape[0]
+    count = weights[0].shape[0] and member_count(weights[0].shape[0])
     for arrays, rank in ((weights, 3), (biases, 2)):
         if not count or not all(getattr(a, "ndim", None) == rank and a.shape[0] == count for a in arrays):
             raise ValueError(

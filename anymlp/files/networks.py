@@ -111,12 +111,12 @@ def read_network(
         raise ValueError(f"it needs your own activation {name!r}: {problem}, as activations=[...]")
 
     sizes = [arguments.whole("a size", size) for size in saved["sizes"]]
-    if any(size > max(tensor.size for tensor in contents.tensors.values()) for size in sizes):
+    if max(sizes) > max(tensor.size for tensor in contents.tensors.values()):
         raise ValueError(f"it claims the sizes {sizes}, but holds no such weights")
     activations = [activation(*layer) for layer in zip(saved["activations"], sizes[1:-1], strict=True)]
     dtype = arguments.choice("dtype", saved["dtype"], ("float32", "float64"))
     architecture = describe(
-        sizes, activations, activation(saved["output"], sizes[-1]), dtype, saved["members"]
+        sizes, activations, activation(saved["output"], sizes[-1]), dtype, saved["members"], is_saved=True
     )
     architecture = architecture._replace(tf32=arguments.flag("tf32", saved["tf32"]))
     return architecture, read_state(contents, saved["state"], "", architecture)

@@ -62,5 +62,5 @@ def require_memory(architecture: Architecture, backend: Backend, purpose: str, c
     if needed > available:
         raise ValueError(
             f"sizes {list(architecture.sizes)} make {architecture.parameter_count:,} parameters, which take "
-            f"{needed // 10**9:,} GB to {purpose}, but there are only {available / 1e9:.0f} GB of memory"
+            f"{needed // 10**6:,} MB to {purpose}, but there are only {available / 1e6:,.0f} MB of memory"
         )

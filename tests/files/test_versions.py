@@ -130,7 +130,7 @@ def test_every_field_and_option_has_its_place_in_a_schema():
     """A new one must say what older files mean, and a renamed one must keep its saved name."""
     objects = [*frozen.solvers(), frozen.SOFTSIGN, frozen.FOURTH, anymlp.History()]
     objects += [solver.rate for solver in frozen.solvers()[:4]]
-    for each in objects:
+    for each in [*objects, anymlp.Approximation(*[None] * 8)]:
         assert set(each._schema.attributes.values()) == vars(each).keys()
     for kind in (MLPClassifier, MLPRegressor):
         own = {name for name in vars(kind(max_iter=1).fit(X, Y > 103)) if not name.endswith("_")}
