@@ -2,7 +2,7 @@
 
 import datetime
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from sklearn.utils import check_array
 
 from ..inputs import is_missing, on_host
+from . import text
 
 NUMBERS, DURATIONS, CATEGORIES, EMPTY = "numbers", "durations", "categories", "nothing"
 TIMES, ZONED_TIMES = "times", "times with a zone"
+_KINDS: dict[Any, str] = {text.NUMBER: NUMBERS, text.DATE: TIMES, text.CLOCK: DURATIONS}
 
 
 class Column(NamedTuple):
@@ -28,19 +30,23 @@ class Table:
 
     def __init__(self, X: Any) -> None:
         self._frame: Any = nw.from_native(X, eager_only=True, pass_through=True)
-        self.names: list[str] | None = None
+        self._keys: list[Any] | None = None
         if isinstance(self._frame, nw.DataFrame):
-            self.names = [*map(str, self._frame.columns)]
-            if len(set(self.names)) < len(self.names):
-                raise ValueError(f"the columns of X need different names, not {self.names}")
+            self._keys = self._frame.columns
         elif hasattr(X, "collect"):
             raise TypeError("X is a lazy frame: call its collect() first")
+        elif isinstance(X, list | tuple) and X and all(isinstance(row, Mapping) for row in X):
+            self._keys = keys = [*{key: None for row in X for key in row}]
+            cells = np.fromiter((row.get(key) for row in X for key in keys), object)
+            self._frame = cells.reshape(len(X), len(keys))
         else:
-            is_list = isinstance(X, list | tuple)
-            X = np.array(X, object) if is_list else on_host(X)
+            X = np.array(X, object) if isinstance(X, list | tuple) else on_host(X)
             if np.ma.is_masked(X):
                 X = np.where(X.mask, np.array(None), X.data.astype(object))
             self._frame = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+        self.names = None if self._keys is None else [*map(str, self._keys)]
+        if self.names and len(set(self.names)) < len(self.names):
+            raise ValueError(f"the columns of X need different names, not {self.names}")
         self.rows, self.width = self._frame.shape
         if not self.rows or not self.width:
             raise ValueError(f"X has the shape {self._frame.shape}, and needs a row and a column")
@@ -48,22 +54,32 @@ class Table:
     def label(self, index: int) -> str:
         return f"column {self.names[index] if self.names else index!r}"
 
-    def column(self, index: int, may_be_codes: bool = False) -> Column:
-        """With `may_be_codes`, numbers are categories where the column's type does not say otherwise."""
-        values = self._frame[:, index]
-        is_array = isinstance(values, np.ndarray)
-        found = (_from_array if is_array else _from_series)(values, self.label(index))
-        is_untyped = values.dtype.kind in "OUS" if is_array else values.dtype == nw.Object
-        if may_be_codes and is_untyped and found.kind == NUMBERS:
-            found = _categories(
-                [None if is_missing(v) else v for v in (values.tolist() if is_array else values.to_list())]
+    def column(self, index: int, kind: str | None = None) -> Column:
+        """The column as what it is or, where its type leaves that open, as the `kind` that a fit found."""
+        label = self.label(index)
+        untyped: Any  # gives the values, unless the column has a type of its own
+        if isinstance(self._frame, np.ndarray):
+            values = self._frame[:, index]
+            found = _from_array(values, label)
+            is_text, was_table = found.kind == CATEGORIES, values.dtype.kind in "US"
+            untyped = values.tolist
+        else:
+            series = self._frame.get_column((self._keys or [])[index])
+            dtype = series.dtype
+            found = _from_series(series, dtype, label)
+            is_text = found.kind == CATEGORIES and (
+                kind is not None or dtype not in (nw.Categorical, nw.Enum)
             )
+            was_table, untyped = False, series.to_list if dtype in (nw.Object, nw.Unknown) else None
+        if kind == CATEGORIES and found.kind != CATEGORIES and untyped:
+            found = _categories([None if is_missing(value) else value for value in untyped()])
+        elif kind != CATEGORIES and is_text:
+            found = _from_text(found, label, kind, was_table)
         is_empty = set(found.levels) == {None} if found.kind == CATEGORIES else np.isnan(found.values).all()
         return Column(EMPTY, np.full(self.rows, np.nan)) if is_empty else found
 
 
-def _from_series(series: Any, label: str) -> Column:
-    dtype = series.dtype
+def _from_series(series: Any, dtype: Any, label: str) -> Column:
     if dtype.is_numeric() or dtype in (nw.Date, nw.Datetime, nw.Duration):
         found = _from_array((series.cast(nw.Float64) if dtype == nw.Int128 else series).to_numpy(), label)
         return found._replace(kind=ZONED_TIMES) if getattr(dtype, "time_zone", None) else found
@@ -80,12 +96,25 @@ def _from_array(array: NDArray[Any], label: str) -> Column:
     if kind in "Mm":
         spans = array.astype("M8[us]") - np.datetime64(0, "us") if kind == "M" else array
         return Column(TIMES if kind == "M" else DURATIONS, spans / np.timedelta64(1, "s"))
-    if kind in "US":  # NumPy turns a mixed table into text, numbers included
-        try:
-            return Column(NUMBERS, array.astype(np.float64))
-        except ValueError:
-            return _categories(array.astype(str).tolist())
+    if kind in "US":
+        return _categories(array.astype(str).tolist())
     return _from_objects(array.tolist(), label)
+
+
+def _from_text(column: Column, label: str, kind: str | None, was_table: bool) -> Column:
+    """What the levels of a column of text spell, if anything."""
+    texts = text.stripped(column.levels)
+    kind = kind or _KINDS.get(text.spelled(texts, np.bincount(column.values), label, was_table=was_table))
+    if kind == NUMBERS:
+        found = Column(NUMBERS, text.numbers(texts, label))
+    elif kind == DURATIONS:
+        found = _from_array(text.clocks(texts, label), label)
+    elif kind in (TIMES, ZONED_TIMES):
+        times, is_zoned = text.dates(texts, label)
+        found = _from_array(times, label)._replace(kind=ZONED_TIMES if is_zoned else TIMES)
+    else:
+        return column
+    return found._replace(values=found.values[column.values])
 
 
 def _from_objects(values: list[Any], label: str) -> Column:
@@ -102,6 +131,8 @@ def _from_objects(values: list[Any], label: str) -> Column:
         return Column(
             DURATIONS, np.array([v and v.hour * 3600 + v.minute * 60 + v.second for v in values], float)
         )
+    if all(hasattr(kind, "start_time") for kind in types):  # pandas' periods
+        return _from_array(np.array([value and value.start_time for value in values], "M8[us]"), label)
     if not all(issubclass(kind, datetime.date | np.datetime64) for kind in types):
         return _categories(values)
     zoned = {bool(getattr(value, "tzinfo", None)) for value in values if value is not None}
@@ -119,5 +150,6 @@ def _categories(values: list[Any]) -> Column:
     texts = [
         None if v is None else str(int(v) if isinstance(v, float) and v.is_integer() else v) for v in places
     ]
-    numbers_of = {text: number for number, text in enumerate(dict.fromkeys(texts))}
-    return Column(CATEGORIES, np.array([numbers_of[text] for text in texts], np.int32)[found], [*numbers_of])
+    levels = sorted(set(texts), key=lambda level: (level is None, level))  # whatever the order of the rows
+    numbers_of = {level: number for number, level in enumerate(levels)}
+    return Column(CATEGORIES, np.array([numbers_of[level] for level in texts], np.int32)[found], levels)

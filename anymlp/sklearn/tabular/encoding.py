@@ -1,30 +1,42 @@
 """From a table to the network's inputs."""
 
-import re
-from collections.abc import Iterator
+import itertools
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import privacy, text
 from .columns import CATEGORIES, EMPTY, TIMES, ZONED_TIMES, Column, Table
-from .features import Floats, Numeric, calendar, level_effects
+from .features import Encoder, Floats, Numeric, calendar, fit_numerics, level_effects
+from .rows import Rows
 
 MOST_EFFECTS = 8  # targets, for each category
 _MOST_BINS, _MOST_RAMPS = 24, 2048  # in a column, and in all together
 _MOST_FLAGS = 64
-_NUMBER = re.compile(r"-?[\d.]+|True|False")
 _SAMPLE_ROWS = 2**14
+_BLOCK_ELEMENTS = 2**18  # of the inputs that are made at a time: they stay in the cache
+_MANY_ROWS, _UNLIKELY = 20, 1e-3  # a warning needs more rows, and a smaller chance that they are as usual
+_NO_EFFECTS = np.zeros((1, 0))
 
 
 class Known(NamedTuple):
-    """What the fit has learned of one column."""
+    """What the fit has learned of one column. An unused one has the kind EMPTY."""
 
     kind: str
-    numerics: list[Numeric]
-    levels: list[str | None]  # the most frequent first
-    flagged: int  # so many of them get an input each
-    effects: Floats  # numbers that stand for a level: (levels + 1, numerics)
+    numerics: Sequence[Numeric] = ()
+    levels: Sequence[str | None] = ()  # the most frequent first
+    flagged: int = 0  # so many of them get an input each
+    effects: Floats = _NO_EFFECTS  # numbers that stand for a level: (levels + 1, numerics)
+    has_others: bool = False  # whether rows without a flag showed what to make of a new level
+    blank_share: float = 0.0  # of the rows that had a gap, or a level that is not kept
+
+    @property
+    def width(self) -> int:
+        return self.flagged + sum(numeric.width for numeric in self.numerics)
 
 
 class Parts(NamedTuple):
@@ -39,95 +51,195 @@ class Features:
 
     dtype, chunks, ndim = np.dtype(np.float32), (1,), 2
 
-    def __init__(self, columns: list[Known], parts: list[Parts], rows: int, means: Floats | float) -> None:
-        self._pairs, self._means = list(zip(columns, parts, strict=True)), means
-        self.shape = (rows, max(1, sum(k.flagged + sum(n.width for n in k.numerics) for k in columns)))
+    def __init__(self, columns: list[Known], parts: list[Parts], rows: int) -> None:
+        self.columns, self.parts = columns, parts
+        self.numerics = [numeric for known in columns for numeric in known.numerics]
+        self.numbers = np.array([each for part in parts for each in part.numbers]).reshape(-1, rows)
+        self.starts: list[int] = []  # the first input of each of the `numerics`
+        self.ends: list[int] = []  # past the last input of each column
+        place = 0
+        for known in columns:
+            for numeric in known.numerics:
+                self.starts.append(place)
+                place += numeric.width
+            place += known.flagged
+            self.ends.append(place)
+        self.encoder = Encoder(self.numerics, self.starts)
+        self._flagged = [each for each in zip(columns, parts, self.ends, strict=True) if each[0].flagged]
+        self.shape = (rows, max(1, place))
+        self.means = np.zeros(self.shape[1], np.float32)
 
     def __getitem__(self, rows: slice) -> Floats:
-        with np.errstate(over="ignore"):
-            blocks = [block for block in self._blocks(rows) if block.shape[1]]
-        blocks = blocks or [np.zeros((len(range(self.shape[0])[rows]), 1))]
-        centred = np.concatenate(blocks, axis=1, dtype=np.float32) - self._means
-        return np.where(np.isnan(centred), 0, centred)
+        chosen = range(self.shape[0])[rows]
+        found, step = (
+            np.empty((len(chosen), self.shape[1]), np.float32),
+            max(16, _BLOCK_ELEMENTS // self.shape[1]),
+        )
+        for start in range(0, len(chosen), step):
+            part = chosen[start : start + step]
+            found[start : start + step] = self._block(slice(part.start, part.stop, part.step), len(part)).T
+        found -= self.means
+        found[np.isnan(found)] = 0
+        return found
 
-    def _blocks(self, rows: slice) -> Iterator[Floats]:
-        for known, parts in self._pairs:
-            for numeric, values in zip(known.numerics, parts.numbers, strict=True):
-                yield numeric.encode(values[rows])
-            if parts.codes is not None:
-                codes = parts.codes[rows, None]
-                flags = codes == np.arange(known.flagged)
-                # Where no row of the fit was without a flag, a new level takes each flag's mean.
-                is_new = (codes == known.flagged) & (known.flagged == len(known.levels))
-                yield np.where(is_new, np.nan, flags) if is_new.any() else flags
+    def _block(self, rows: slice, count: int) -> Floats:
+        inputs = np.zeros((self.shape[1], count), np.float32)
+        self.encoder.write(self.numbers[:, rows], inputs)
+        for known, parts, end in self._flagged:
+            codes, flags = np.asarray(parts.codes)[rows], inputs[end - known.flagged : end]
+            flags[:] = codes == np.arange(known.flagged)[:, None]
+            if not known.has_others:
+                flags[:, codes >= known.flagged] = np.nan  # it will take each flag's mean
+        return inputs
 
 
 class Encoding(NamedTuple):
     names: list[str] | None
     columns: list[Known]
     means: Floats
+    is_strict: bool = False  # whether a level must be spelled exactly as in the fit
 
     @classmethod
-    def fit(
-        cls, table: Table, read: list[Column], targets: Floats, folds: NDArray[Any]
-    ) -> tuple["Encoding", Features]:
-        """`read` are the table's columns. `targets` has a column for each number to predict."""
-        targets = targets - targets.mean(axis=0)
-        bins = int(np.clip(min(_MOST_RAMPS // table.width, table.rows // 8), 2, _MOST_BINS))
-        fitted = [_fit_column(column, targets, folds, bins) for column in read]
-        columns, parts = [known for known, _ in fitted], [parts for _, parts in fitted]
-        sample = Features(columns, parts, table.rows, 0.0)[:: -(-table.rows // _SAMPLE_ROWS)]
-        means = sample.mean(axis=0, dtype=np.float64).astype(np.float32)
-        return cls(table.names, columns, means), Features(columns, parts, table.rows, means)
+    def fit(cls, rows: Rows, targets: Floats, folds: NDArray[Any]) -> tuple["Encoding", Features]:
+        """`targets` has a column for each number to predict."""
+        weights, count = privacy.bounded(rows.weights, len(folds)), len(folds)
+        targets = targets - np.average(targets, axis=0, weights=weights)
+        bins = int(np.clip(min(_MOST_RAMPS // len(rows.columns), count // 8), 2, _MOST_BINS))
+        numbers = [_numbers(column.kind, column.values) for column in rows.columns]
+        numerics = iter(fit_numerics([*itertools.chain(*numbers)], bins, rows.owners))
+        columns, parts = [], []
+        for column, own in zip(rows.columns, numbers, strict=True):
+            if column.kind == CATEGORIES:
+                known, part = _fit_levels(column, targets, weights, folds, rows.owners)
+            else:
+                share = _coarse_share(np.isnan(column.values))
+                known, part = Known(column.kind, [next(numerics) for _ in own], blank_share=share), Parts(own)
+            is_used = known.width > 0
+            columns.append(known if is_used else Known(EMPTY))
+            parts.append(part if is_used else Parts([]))
+        features = Features(columns, parts, count)
+        sample = features[:: -(-count // _SAMPLE_ROWS)]
+        features.means = privacy.rounded(sample.mean(axis=0, dtype=np.float64), 1.0).astype(np.float32)
+        return cls(rows.names, columns, features.means), features
 
     def features(self, table: Table) -> Features:
-        places: Any = range(table.width)
+        """The inputs for a table to predict. Warns of columns that tell the model nothing in any row."""
+        places: Sequence[int] = range(table.width)
         if self.names and table.names:
-            if missing := [name for name in self.names if name not in table.names]:
+            found = {name: place for place, name in enumerate(table.names)}
+            if missing := [name for name in self.names if name not in found]:
                 raise ValueError(f"X lacks the columns {missing}, which it had in fit")
-            places = map(table.names.index, self.names)
-        parts = [_read(known, table, place) for known, place in zip(self.columns, places, strict=True)]
-        return Features(self.columns, parts, table.rows, self.means)
+            places = [found[name] for name in self.names]
+        pairs = list(zip(self.columns, places, strict=True))
+        features = self.features_of([_read(known, table, place) for known, place in pairs], table.rows)
+        blank = [
+            table.label(place)
+            for (known, place), parts in zip(pairs, features.parts, strict=True)
+            if table.rows > _MANY_ROWS and _is_blank(known, parts)
+        ]
+        if blank:
+            warnings.warn(
+                f"{' and '.join(blank)}: all {table.rows:,} rows have a gap there, or a level that the fit "
+                "did not see. They are predicted without it",
+                stacklevel=4,
+            )
+        return features
+
+    def features_of(self, read: list[Column], rows: int) -> Features:
+        """The inputs for columns that have the kinds and the order of the fit."""
+        parts = [self._parts(known, column) for known, column in zip(self.columns, read, strict=True)]
+        features = Features(self.columns, parts, rows)
+        features.means = self.means
+        return features
+
+    def _parts(self, known: Known, column: Column) -> Parts:
+        if known.kind != CATEGORIES:
+            return Parts(_numbers(known.kind, column.values))
+        if column.kind == EMPTY:
+            column = Column(CATEGORIES, np.zeros(len(column.values), np.int32), [None])
+        codes = _match(column.levels, known.levels, () if self.is_strict else _SPELLINGS)[column.values]
+        return Parts([*known.effects[codes].T], codes)
 
 
 def _numbers(kind: str, values: Floats) -> list[Floats]:
-    return calendar(values) if kind in (TIMES, ZONED_TIMES) else [values]
+    return (
+        calendar(values) if kind in (TIMES, ZONED_TIMES) else [] if kind in (CATEGORIES, EMPTY) else [values]
+    )
 
 
-def _fit_column(column: Column, targets: Floats, folds: NDArray[Any], bins: int) -> tuple[Known, Parts]:
-    if column.kind != CATEGORIES:
-        numbers = [] if column.kind == EMPTY else _numbers(column.kind, column.values)
-        return Known(column.kind, [Numeric.fit(n, bins) for n in numbers], [], 0, np.zeros((1, 0))), Parts(
-            numbers
-        )
-    counts = np.bincount(column.values)
-    order = np.argsort(-counts, kind="stable")
-    codes = np.argsort(order).astype(np.int32)[column.values]
-    levels = [column.levels[i] for i in order.tolist()]
-    flagged = min(_MOST_FLAGS, int((counts > 2).sum()))
+def _coarse_share(chosen: NDArray[np.bool_]) -> float:
+    return 16 * np.count_nonzero(chosen) // len(chosen) / 16
+
+
+def _fit_levels(
+    column: Column, targets: Floats, weights: Floats, folds: NDArray[Any], owners: privacy.Owners
+) -> tuple[Known, Parts]:
+    counts = np.bincount(column.values, minlength=len(column.levels))
+    common = np.flatnonzero(owners.share(column.values, len(counts)))
+    order = common[np.argsort(-counts[common], kind="stable")]
+    places = np.full(len(counts), len(order), np.int32)
+    places[order] = np.arange(len(order))
+    codes, levels = places[column.values], [column.levels[i] for i in order.tolist()]
+    flagged = min(_MOST_FLAGS, len(levels))
+    has_others = bool(owners.share_any(codes[None] >= flagged)[0])
+    if len(levels) + has_others < 2:
+        return Known(EMPTY), Parts([])
+    known = Known(CATEGORIES, [], levels, flagged, np.zeros((len(levels) + 1, 0)), has_others)
+    known = known._replace(blank_share=_coarse_share(blank_rows(known, Parts([], codes))))
     if len(levels) == flagged:
-        return Known(CATEGORIES, [], levels, flagged, np.zeros((len(levels) + 1, 0))), Parts([], codes)
+        return known, Parts([], codes)
+
+    def effects(chosen: Any) -> Floats:
+        return level_effects(codes[chosen], flagged, len(levels), targets[chosen], weights[chosen])
+
     # The other levels get their effect on the target. A row must not see its own target, so it gets the
     # effect from the other folds. With a flag beside it, that would give away the mean of its own fold.
     crossed = np.empty(targets.shape)
     for fold in np.unique(folds):
-        inside = folds == fold
-        crossed[inside] = level_effects(codes[~inside], flagged, len(levels), targets[~inside])[codes[inside]]
-    numerics = [Numeric.fit(values, 2) for values in crossed.T]
-    known = Known(CATEGORIES, numerics, levels, flagged, level_effects(codes, flagged, len(levels), targets))
-    return known, Parts([*crossed.T], codes)
+        crossed[folds == fold] = effects(folds != fold)[codes[folds == fold]]
+    numerics = fit_numerics([*crossed.T], 2, owners)
+    return known._replace(numerics=numerics, effects=effects(slice(None))), Parts([*crossed.T], codes)
 
 
-def _read(known: Known, table: Table, place: int) -> Parts:
+def _read(known: Known, table: Table, place: int) -> Column:
     if known.kind == EMPTY:
-        return Parts([])
-    column = table.column(place, any(_NUMBER.fullmatch(level or "") for level in known.levels))
+        return Column(EMPTY, np.zeros(0))
+    column = table.column(place, known.kind)
     if column.kind not in (known.kind, EMPTY):
-        raise ValueError(f"{table.label(place)} held {known.kind} in fit, but now holds {column.kind}")
-    if known.kind != CATEGORIES:
-        return Parts(_numbers(known.kind, column.values))
-    if column.kind == EMPTY:
-        column = Column(CATEGORIES, np.zeros(table.rows, np.int32), [None])
-    numbers = {level: number for number, level in enumerate(known.levels)}
-    codes = np.array([numbers.get(level, len(numbers)) for level in column.levels], np.int32)[column.values]
-    return Parts([*known.effects[codes].T], codes)
+        raise ValueError(
+            f"{table.label(place)} held {known.kind} in fit, but now holds {column.kind}. "
+            "Give it the type that it had then"
+        )
+    return column
+
+
+_SPELLINGS = (text.spaced, lambda level: text.spaced(level).casefold())
+
+
+def _match(
+    levels: Sequence[str | None], known: Sequence[str | None], spellings: Sequence[Callable[[str], str]]
+) -> NDArray[np.int32]:
+    """Each level's place among the known ones, or past them. A looser spelling must fit just one."""
+    places = {level: place for place, level in enumerate(known)}
+    found = np.array([places.get(level, len(known)) for level in levels], np.int32)
+    for spell in spellings:
+        if new := np.flatnonzero(found == len(known)).tolist():
+            keys = [level and spell(level) for level in known]
+            counts = Counter(keys)
+            places = {key: place for place, key in enumerate(keys) if counts[key] == 1}
+            found[new] = [places.get((level := levels[i]) and spell(level), len(known)) for i in new]
+    return found
+
+
+def blank_rows(known: Known, parts: Parts) -> NDArray[np.bool_]:
+    """The rows of a used column that have a gap or an unknown level."""
+    if parts.codes is None:
+        return np.isnan(parts.numbers[0])
+    return np.array([*(level is None for level in known.levels), True])[parts.codes]
+
+
+def _is_blank(known: Known, parts: Parts) -> bool:
+    if known.kind == EMPTY:
+        return False
+    blank = blank_rows(known, parts)
+    return bool(blank.all() and (known.blank_share + 1 / 16) ** len(blank) < _UNLIKELY)

@@ -1,39 +1,75 @@
-"""Deals a table's rows into folds."""
+"""Deals a table's rows into folds, or takes them from a scikit-learn splitter."""
 
-from typing import Any
+import numbers
+from collections import deque
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.model_selection import check_cv
 
+from ... import arguments
 from ..inputs import Random
-from .columns import CATEGORIES, Column
+from .entities import Ids
+from .rows import Rows
 
-_FINE_LEVELS = 16  # a column of numbers with more distinct values is unlikely to repeat whole rows by chance
-_LARGEST_GROUP = 0.05  # of the rows
+_MOST_SPLITS, _MOST_FOLDS, _MOST_TRIALS = 1000, 16, 5
 
 
-def deal(columns: list[Column], y: NDArray[Any], count: int, random: Random) -> tuple[NDArray[np.intp], int]:
-    """Each row's fold, and the number of rows without their copies.
+class Splits(NamedTuple):
+    """What `cv` asks for: so many folds, these folds, or trials that judge a model of all the rows."""
 
-    Each fold gets its share of each class, or of each range of `y`. Copies of a row, which joins and
-    oversampling make, stay together: a member must not be judged on what it has trained on.
-    """
-    _, firsts, groups = np.unique(_originals(columns, y), return_index=True, return_inverse=True)
+    members: int
+    folds: Ids | None = None
+    trials: NDArray[np.int8] | None = None  # (trials, rows): TRAIN, TEST or 0
+
+    @property
+    def roles(self) -> Ids | None:
+        """A number that rows share if every split treats them alike."""
+        return self.folds if self.trials is None else 3 ** np.arange(len(self.trials)) @ self.trials
+
+    def take(self, chosen: NDArray[np.intp]) -> "Splits":
+        return Splits(
+            self.members,
+            None if self.folds is None else np.unique(self.folds[chosen], return_inverse=True)[1],
+            None if self.trials is None else self.trials[:, chosen],
+        )
+
+
+TRAIN, TEST = 1, 2
+
+
+def check_splits(cv: Any, members: int, X: Any, y: NDArray[Any], groups: Ids | None) -> Splits:
+    """Splits that test each row once, and train on all the others, become the folds. Others become trials."""
+    if cv is None or isinstance(cv, numbers.Number):
+        return Splits(members if cv is None else arguments.whole("cv", cv, at_least=2))
+    folds, tested, is_partition = np.zeros(len(y), np.intp), np.zeros(len(y), np.intp), True
+    trials: deque[NDArray[np.int8]] = deque(maxlen=_MOST_TRIALS)
+    count = 0
+    for count, (train, test) in enumerate(check_cv(cv).split(X, y, groups), 1):
+        if count > _MOST_SPLITS:
+            raise ValueError(f"cv makes more than {_MOST_SPLITS:,} splits: use one that makes fewer")
+        roles = np.zeros(len(y), np.int8)
+        try:
+            roles[train] += TRAIN
+            roles[test] += TEST
+        except IndexError as error:
+            raise ValueError(f"split {count} of cv does not fit the {len(y)} rows of X: {error}") from None
+        if (roles > TEST).any() or TRAIN not in roles or TEST not in roles:
+            raise ValueError(f"split {count} of cv needs rows to train on, and other rows to test")
+        folds[test], is_partition = count - 1, is_partition and bool(roles.all())
+        tested += roles == TEST
+        trials.append(roles)
+    if not count:
+        raise ValueError("cv makes no splits. A generator of splits serves only one fit: pass a list")
+    if is_partition and (tested == 1).all():
+        return Splits(members, folds if count <= _MOST_FOLDS else folds % members)
+    return Splits(members, trials=np.array(trials))
+
+
+def deal(rows: Rows, count: int, random: Random) -> Ids:
+    """Each row's fold. An entity's rows share one, and each gets its part of each class or range of y."""
+    _, firsts, entities = np.unique(rows.owners.entities, return_index=True, return_inverse=True)
     order, folds = random.permutation(len(firsts)), np.empty(len(firsts), np.intp)
-    folds[order[np.argsort(y[firsts][order], kind="stable")]] = np.arange(len(firsts)) % count
-    return folds[groups], len(firsts)
-
-
-def _originals(columns: list[Column], y: NDArray[Any]) -> NDArray[Any]:
-    """A number for each row, which only its copies share."""
-    rows = np.arange(len(y))
-    groups, is_fine = np.zeros(len(y), np.intp), False
-    for column in columns:
-        distinct, codes = np.unique(column.values, return_inverse=True)
-        is_fine |= column.kind != CATEGORIES and len(distinct) > _FINE_LEVELS
-        _, firsts, groups = np.unique(groups * len(distinct) + codes, return_index=True, return_inverse=True)
-        if len(firsts) == len(y):
-            return rows
-    agrees = np.bincount(groups, y != y[firsts][groups]) == 0
-    are_copies = is_fine & agrees & (np.bincount(groups) <= _LARGEST_GROUP * len(y) + 2)
-    return np.where(are_copies[groups], firsts[groups], rows)
+    folds[order[np.argsort(rows.y[firsts][order], kind="stable")]] = np.arange(len(firsts)) % count
+    return folds[entities]

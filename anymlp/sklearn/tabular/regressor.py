@@ -4,76 +4,100 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from sklearn.utils import column_or_1d
 
 from ... import arguments
-from ...formulas.losses import BuiltInLoss, loss_with_output, row_losses
+from ...formulas.losses import loss_with_output, row_losses
 from ...formulas.outputs import find_output
-from ..inputs import Random, check_targets
+from ..inputs import check_targets
 from ..scoring import Regressor
-from .base import BaseTabular
-from .columns import Table
+from . import privacy
+from .base import BaseTabular, encoded
+from .encoding import Features
+from .entities import Ids
 from .features import Floats
-from .noise import Noise
+from .intervals import CHECKED_COVERAGE, Doubt, Noise, shortfall
+from .model import Blend, Regression
+from .rows import Rows
+from .saving import REGRESSOR
 from .stages import Task, Trainer
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class TabularRegressor(Regressor, BaseTabular):
+class TabularRegressor(Regressor, BaseTabular[Regression]):
     """An ensemble of networks for a table as it comes, with nothing to tune.
 
     time_limit: in seconds. By default the size of the table decides, and a fit repeats exactly.
     members: the number of folds, each with its own networks.
+    cv: a scikit-learn splitter, such as `TimeSeriesSplit()`, that holds rows out as new ones will come.
     loss: "squared_error", "absolute_error", "huber", "poisson", or one such as `anymlp.quantile(0.9)`.
     backend: where to train, such as "numpy" or "cupy".
+
+    After a fit, `columns_` says how each column was read, or that it is "unused".
     """
 
     loss: Any = "squared_error"
 
-    def _fit(self, table: Table, y: Any, trainer: Trainer, random: Random) -> None:
-        loss, output = loss_with_output(self.loss)
-        if not isinstance(loss, BuiltInLoss) or output not in ("identity", "exp"):
-            raise ValueError(f"loss must be one of the built-in losses for numbers, not {loss.name!r}")
-        y = column_or_1d(check_targets(self, y, table.rows, "float64"))
-        if output == "exp" and y.min() < 0:
+    _KIND = REGRESSOR
+
+    def _targets(self, y: Any, rows: int, weights: Floats | None) -> NDArray[Any]:
+        y = column_or_1d(check_targets(self, y, rows, "float64"))
+        if loss_with_output(self.loss)[1] == "exp" and y.min() < 0:
             raise ValueError(f"y has {y.min():g} in row {y.argmin()}, but the Poisson loss needs 0 or more")
+        return y
+
+    def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> Regression:
+        loss, output = loss_with_output(self.loss)
         # A wild target must not set the units of a loss that was chosen to withstand it.
-        usual = y if loss.name in ("squared_error", "poisson") else _tamed(y)
-        self._offset = 0.0 if output == "exp" else float(usual.mean())
-        self._unit = float(y.mean() if output == "exp" else usual.std())
-        scaled = (y - self._offset) / (self._unit or 1.0)
-        features, folds, originals = self._encode(
-            table, y, (usual[:, None] - self._offset) / (self._unit or 1.0), random
-        )
+        usual = rows.y if loss.name in ("squared_error", "poisson") else _tamed(rows.y)
+        offset, unit = _units(usual, privacy.bounded(rows.weights, len(usual)), output)
+        scaled = (rows.y - offset) / (unit or 1.0)
+        encoding, features, inputs, held_out = encoded(rows, (usual[:, None] - offset) / (unit or 1.0), folds)
 
         def loss_of(logits: Floats) -> float:
-            return float(row_losses(np, find_output(output), loss, logits, scaled[:, None]).mean())
+            losses = row_losses(np, find_output(output), loss, logits, scaled[:, None])
+            return float(np.average(losses[:, 0], weights=rows.weights))
 
-        task = Task(features, scaled, None, folds, loss, output, np.zeros(1))
-        self._noise = Noise.fit(task, self._scaled(self._blend(task, trainer, loss_of)), trainer, originals)
+        task = Task(inputs, scaled, rows.weights, held_out, loss, output, np.zeros(1))
+        blend, logits = Blend.fit(task, trainer, loss_of)
+        noise = Noise.fit(task, blend.values(logits), trainer, rows.owners)
+        return Regression(encoding, blend, offset, unit, noise, Doubt.fit(*blend, features))
 
-    def _scaled(self, logits: Floats) -> Floats:
-        return find_output(self.networks_[0].output).value(np, logits)[:, 0]
-
-    def _with_scales(self, X: Any) -> tuple[Floats, Floats]:
-        features = self._features(X)
-        scaled = self._scaled(self._logits(features))
-        return self._offset + self._unit * scaled, self._unit * self._noise.scales(features, scaled)
+    def _calibrated(self, model: Regression, trials: list[tuple[Regression, Features, Rows]]) -> Regression:
+        factors = [
+            shortfall(test.y, *trial.interval(features, CHECKED_COVERAGE)) for trial, features, test in trials
+        ]
+        weights = [privacy.bounded(test.weights, len(test.y)) for *_, test in trials]
+        factor = np.quantile(
+            np.concatenate(factors), CHECKED_COVERAGE, weights=np.concatenate(weights), method="inverted_cdf"
+        )
+        return model.stretched(max(1.0, float(privacy.rounded(factor))))
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """With `return_std`, also the deviation of a new target from the prediction, noise included."""
-        if return_std:
-            predicted, scales = self._with_scales(X)
-            return predicted, scales * self._noise.deviation
-        scaled = self._scaled(self._logits(self._features(X)))
-        return self._offset + self._unit * scaled
+        """A number for each row.
+
+        With `return_std`, also the deviation of a new target from the prediction, noise included.
+        """
+        features = self._features(X)
+        return self._model.with_deviation(features) if return_std else self._model.predict(features)
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[Floats, Floats]:
         """`(low, high)`, between which this share of new targets lies."""
-        coverage = arguments.real("coverage", coverage, above=0, below=1)
-        predicted, scales = self._with_scales(X)
-        low, high = (predicted + scales * error for error in self._noise.quantiles(coverage))
-        return np.maximum(low, 0) if self.networks_[0].output == "exp" else low, high
+        coverage, features = arguments.real("coverage", coverage, above=0, below=1), self._features(X)
+        low, high = self._model.interval(features, coverage)
+        return (np.maximum(low, 0), np.maximum(high, 0)) if self._model.blend.output == "exp" else (low, high)
+
+
+def _units(y: Floats, weights: Floats, output: str) -> tuple[float, float]:
+    """The offset and the unit of the networks' targets."""
+    mean = np.average(y, weights=weights)
+    if output == "exp":
+        return 0.0, float(privacy.rounded(mean))
+    if (y == y[0]).all():
+        return float(y[0]), 0.0
+    deviation = np.sqrt(np.average((y - mean) ** 2, weights=weights))
+    return float(privacy.rounded(mean, deviation)), float(privacy.rounded(deviation))
 
 
 def _tamed(y: Floats) -> Floats:

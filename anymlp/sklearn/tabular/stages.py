@@ -24,6 +24,7 @@ _FULL_EPOCHS_ROWS, _MOST_EPOCHS = 8000, 300
 _PRECISE_STEPS = 3000
 _SAMPLE_ROWS = 256
 _BLOCK_ELEMENTS = 2**22
+_WEIGHTS_PER_SECOND, _FEWEST_UNITS = 2e6, 4  # what a core sets up and trains for a few steps
 _ROWS_TO_COMPILE = 20_000  # of a prediction
 _CLEAR_SIGNAL = 0.1  # the loss left, as a share of the loss with no model, below which precision pays
 
@@ -64,32 +65,59 @@ class Task(NamedTuple):
 
 
 class Trainer:
+    """Trains networks until its `deadline`. After Ctrl-C it trains no more, and keeps what has finished."""
+
     def __init__(self, backend: str, seed: int, deadline: float) -> None:
-        self._backend, self._random, self._deadline = backend, np.random.default_rng(seed), deadline
+        self._backend, self._random, self.deadline = backend, np.random.default_rng(seed), deadline
+        self.interruption: KeyboardInterrupt | None = None
 
     def run(self, task: Task, loss_of: Callable[[Floats], float]) -> tuple[list[MLP], list[Floats]]:
         """The networks, and each one's logits for the rows that its members held out."""
+        finished: list[tuple[MLP, Floats]] = []
+        try:
+            finished.extend(self._train_stages(task, loss_of))
+        except KeyboardInterrupt as interruption:
+            if not finished:
+                raise
+            self.interruption = interruption
+        return [network for network, _ in finished], [logits for _, logits in finished]
+
+    def _train_stages(self, task: Task, loss_of: Callable[[Floats], float]) -> Iterator[tuple[MLP, Floats]]:
         (rows, inputs), members = task.features.shape, task.folds.shape[1]
         sample, rates = task.features[:: math.ceil(rows / _SAMPLE_ROWS)], np.ones((members, inputs))
-        networks: list[MLP] = []
-        logits: list[Floats] = []
         losses = [loss_of(np.tile(task.start, (rows, 1)))]
-        pace = 0.0  # seconds for each unit of work
+        network, pace = None, 0.0  # seconds for each unit of work
         for stage in _stages(rows, losses):
-            started, seconds = time.monotonic(), 0.8 * (self._deadline - time.monotonic())
-            if networks:
+            started = time.monotonic()
+            seconds = 0.8 * (self.deadline - started)
+            if network is None:
+                stage = _affordable(stage, rates.size, seconds)
+            else:
                 epochs = int(max(0, min(stage.epochs, seconds / pace / _work(stage, inputs))))
                 if epochs < stage.epochs / 4:
                     break
-                stage, rates = stage._replace(epochs=epochs), _importance(networks[-1], sample)
-            networks.append(self.train(task, stage, rates, seconds))
-            logits.append(held_out_logits(networks[-1], task))
-            losses.append(loss_of(logits[-1]))
+                stage, rates = stage._replace(epochs=epochs), _importance(network, sample)
+            network = self._start(task, stage, rates)
+            _train(network, task, stage, rates, seconds)
+            logits = held_out_logits(network, task)
+            yield network, logits
+            losses.append(loss_of(logits))
             pace = (time.monotonic() - started) / stage.epochs / _work(stage, inputs)
-        return networks, logits
 
-    def train(self, task: Task, stage: Stage, rates: Floats, seconds: float) -> MLP:
-        (rows, inputs), seed = task.features.shape, int(self._random.integers(2**62))
+    def finish(self, task: Task, stage: Stage, rates: Floats) -> MLP:
+        """A last network, in the time that is left. With none left, it answers `task.start` for every row."""
+        seconds = self.deadline - time.monotonic()
+        stage = _affordable(stage, rates.size, seconds)
+        network = self._start(task, stage, rates)
+        if seconds > 0 and not self.interruption:
+            try:
+                _train(network, task, stage, rates, seconds)
+            except KeyboardInterrupt as interruption:
+                self.interruption = interruption
+        return network
+
+    def _start(self, task: Task, stage: Stage, rates: Floats) -> MLP:
+        inputs, seed = task.features.shape[1], int(self._random.integers(2**62))
         network = MLP(
             [inputs, *stage.hidden, len(task.start)],
             activation=stage.activation,
@@ -102,24 +130,37 @@ class Trainer:
         network.set_weights(
             [first * _START * rates[:, None, :], *others, 0 * last], [*biases, bias + task.start]
         )
-        network = network.to(self._backend)
-        weights = np.ones((rows, 1), np.float32) if task.weights is None else task.weights[:, None]
-        network.fit(
-            task.features,
-            task.y,
-            sample_weight=task.weights if stage.keeps_best else weights * ~task.folds,
-            loss=task.loss,
-            solver=Adam(CosineDecay(_RATE, warmup=0.2), beta2=0.95, weight_decay=stage.weight_decay),
-            epochs=stage.epochs,
-            batch_size=_batch_size(rows),
-            dropout=stage.dropout,
-            input_rates=rates,
-            validation=task.folds if stage.keeps_best else None,
-            patience=stage.epochs if stage.keeps_best else None,
-            time_limit=None if seconds == math.inf else max(seconds, 1e-9),
-            progress=False,
-        )
-        return network
+        return network.to(self._backend)
+
+
+def _train(network: MLP, task: Task, stage: Stage, rates: Floats, seconds: float) -> None:
+    rows = len(task.y)
+    weights = np.ones((rows, 1), np.float32) if task.weights is None else task.weights[:, None]
+    network.fit(
+        task.features,
+        task.y,
+        sample_weight=task.weights if stage.keeps_best else weights * ~task.folds,
+        loss=task.loss,
+        solver=Adam(CosineDecay(_RATE, warmup=0.2), beta2=0.95, weight_decay=stage.weight_decay),
+        epochs=stage.epochs,
+        batch_size=_batch_size(rows),
+        dropout=stage.dropout,
+        input_rates=rates,
+        validation=task.folds if stage.keeps_best else None,
+        patience=stage.epochs if stage.keeps_best else None,
+        time_limit=None if seconds == math.inf else max(seconds, 1e-9),
+        progress=False,
+    )
+
+
+def _affordable(stage: Stage, inputs: int, seconds: float) -> Stage:
+    """Narrower, if the time is too short even to set up its first layer for all its members' `inputs`."""
+    units = int(np.clip(seconds * _WEIGHTS_PER_SECOND / inputs, _FEWEST_UNITS, stage.hidden[0]))
+    return (
+        stage
+        if inputs * stage.hidden[0] < _WEIGHTS_PER_SECOND / 4
+        else stage._replace(hidden=(units, *stage.hidden[1:]))
+    )
 
 
 def _batch_size(rows: int) -> int:

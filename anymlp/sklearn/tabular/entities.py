@@ -1,0 +1,174 @@
+"""Finds the rows that are copies of one another, and those that plainly describe one entity.
+
+A network that has trained on one such row knows the others, so it must not be judged on them.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .columns import CATEGORIES, NUMBERS, Column
+
+Ids = NDArray[np.intp]  # a number from 0 for each row
+_FINE = 16  # a column with more distinct values can tell entities apart
+_FEWEST_ENTITIES = 8
+_FEWEST_ANSWERS = 3  # with fewer columns of few values, equal rows are a lookup table and no copies
+# How many times more often than by chance a row must occur to be a copy: if it occurs a few times, or else.
+_SUSPECT, _FEW_COPIES, _CERTAIN = 4, 10, 200
+# Agreement is 0 by chance and 1 if it never fails.
+_FIXED, _MOSTLY, _SOME = 0.9, 0.5, 0.1
+_PANEL = 0.85  # the share of rows with a fellow from which a table is one of entities
+_LARGEST_ENTITY = 0.2  # of the rows
+_SEEDS, _REFINEMENTS = 8, 4  # bounds on the search for a fingerprint
+
+
+class Coded(NamedTuple):
+    """A column with its distinct values numbered."""
+
+    codes: Ids
+    counts: NDArray[np.intp]
+    is_numeric: bool
+    is_measured: bool  # it has fractions, as no id has
+
+    @property
+    def chance(self) -> float:
+        """That two rows agree."""
+        rows = len(self.codes)
+        return float(self.counts @ (self.counts - 1.0)) / (rows * (rows - 1))
+
+
+def coded(values: NDArray[Any], kind: str = NUMBERS) -> Coded:
+    distinct, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return Coded(
+        codes, counts, kind != CATEGORIES, kind == NUMBERS and bool((np.floor(distinct) < distinct).any())
+    )
+
+
+def with_repeats(columns: list[Column]) -> tuple[list[Coded], list[Coded]]:
+    """The columns in which values vary and repeat, and one of each sort among those without a repeat."""
+    repeating, unique = [], {}
+    for column in columns:
+        ordered = np.sort(
+            column.values
+        )  # far quicker than the coding, which few columns of a wide table need
+        if (ordered[1:] == ordered[:-1]).any() or np.isnan(ordered[-2]):
+            repeating.append(coded(column.values, column.kind))
+        elif True not in unique:
+            found = coded(column.values, column.kind)
+            unique[found.is_measured] = found
+    return [column for column in repeating if len(column.counts) > 1], [*unique.values()]
+
+
+def joined(*numberings: NDArray[Any]) -> Ids:
+    """A number that rows share if they share each of the given ones, which count from 0."""
+    ids = np.zeros(len(numberings[0]), np.intp)
+    for codes in numberings:
+        ids = np.unique(ids * (int(codes.max()) + 1) + codes, return_inverse=True)[1]
+        if ids.max() + 1 == len(ids):
+            break
+    return ids
+
+
+def find_copies(columns: list[Coded], target: Coded, has_measurements: bool) -> Ids:
+    """Rows that agree in these columns and in the target, more often than chance explains.
+
+    Columns without a repeat are left out, since a copy may have an id of its own. If one of those
+    `has_measurements`, the evidence must be strong.
+    """
+    rows = len(target.codes)
+    if not columns:
+        return np.arange(rows)
+    cells = joined(*(column.codes for column in columns))
+    copies = joined(cells, target.codes)
+    sizes = np.bincount(copies)
+    if len(sizes) == rows:
+        return np.arange(rows)
+    is_fine, has_answers = len(target.counts) > _FINE, len(columns) >= _FEWEST_ANSWERS
+    if has_answers and len(sizes) > _FINE and np.gcd.reduce(sizes) > 1 and not has_measurements:
+        return copies  # the whole table was repeated
+    expected = np.full(rows, float(rows))
+    for column in [*columns, target] if is_fine or has_answers else columns:
+        expected *= column.counts[column.codes] / rows
+    others = sizes[copies] - 1
+    is_suspect = (others > _SUSPECT * expected) & (others < _FEW_COPIES) & (not has_measurements)
+    # Rows with equal inputs and other targets show that the inputs repeat by themselves.
+    agrees = np.bincount(cells)[cells] == sizes[copies]
+    is_telling = (is_fine and target.is_measured) or _agreement(target, _pairs(cells)) > _MOSTLY
+    return _only(copies, (is_suspect | (others > _CERTAIN * expected)) & (agrees | is_telling))
+
+
+def find_entities(columns: list[Coded], target: Coded, y: NDArray[Any], is_numeric: bool) -> tuple[Ids, bool]:
+    """Rows that share a fingerprint and have targets alike, and whether their targets are even equal.
+
+    A fingerprint is a set of columns of many values that repeat together, such as one's age and income.
+    """
+    rows = len(y)
+    fine = [column for column in columns if len(column.counts) >= _FEWEST_ENTITIES]
+    seeds = [column for column in fine if 2 * (column.counts == 1).sum() < rows]
+    for seed in sorted(seeds, key=lambda column: column.chance)[:_SEEDS]:
+        ids, fixed = _fingerprint(seed, fine)
+        sizes = np.bincount(ids)[ids]
+        has_fellow = (sizes > 1) & (sizes <= _LARGEST_ENTITY * rows)
+        if 2 * has_fellow.sum() < rows:
+            continue
+        ids = _only(ids, has_fellow)
+        pairs, numbers, are_many = _pairs(ids), sum(column.is_numeric for column in fixed), ids.max() >= _FINE
+        is_equal = _agreement(target, pairs) > _FIXED
+        if is_equal and numbers + are_many + (is_numeric and len(target.counts) > _FINE) >= 2:
+            return ids, True
+        likeness = correlation(y, pairs) if is_numeric else _agreement(target, pairs)
+        if numbers >= 2 and are_many and likeness > (_SOME if has_fellow.mean() > _PANEL else _FIXED):
+            return ids, False
+    return np.arange(rows), False
+
+
+def _fingerprint(seed: Coded, columns: list[Coded]) -> tuple[Ids, list[Coded]]:
+    """The sets of rows that begin with those of equal `seed`, and the columns that are fixed within them."""
+    ids, used = seed.codes, [seed]
+    for _ in range(_REFINEMENTS):
+        pairs = _pairs(ids)
+        others = [column for column in columns if not any(column is each for each in used)]
+        agreements = [_agreement(column, pairs) for column in others]
+        if fixed := [column for column, each in zip(others, agreements, strict=True) if each > _FIXED]:
+            return joined(ids, max(fixed, key=lambda column: len(column.counts)).codes), used + fixed
+        if max(agreements, default=0) < _SOME:
+            break
+        # Entities can share an age. The column that agrees most often tells them apart.
+        used.append(others[int(np.argmax(agreements))])
+        ids = joined(ids, used[-1].codes)
+    return (ids, used) if len(used) == 2 else (seed.codes, [seed])
+
+
+def _pairs(ids: Ids) -> tuple[Ids, Ids]:
+    """Each row that has a later one with its id, and the next such row."""
+    order = np.argsort(ids, kind="stable")
+    is_pair = ids[order[1:]] == ids[order[:-1]]
+    return order[:-1][is_pair], order[1:][is_pair]
+
+
+def _agreement(column: Coded, pairs: tuple[Ids, Ids]) -> float:
+    """Cohen's kappa for the two rows of each pair."""
+    if not len(pairs[0]) or len(column.counts) < 2:
+        return 0.0
+    return float(np.mean(column.codes[pairs[0]] == column.codes[pairs[1]]) - column.chance) / (
+        1 - column.chance
+    )
+
+
+def correlation(values: NDArray[Any], pairs: tuple[Ids, Ids]) -> float:
+    """Between the two rows of each pair."""
+    if not len(pairs[0]) or not values.var():
+        return 0.0
+    return float(1 - np.mean((values[pairs[0]] - values[pairs[1]]) ** 2) / (2 * values.var()))
+
+
+def effective_rows(ids: Ids, errors: NDArray[Any]) -> float:
+    """The number of independent rows that would say as much as these, whose entities err alike."""
+    count, likeness = ids.max() + 1, np.clip(correlation(errors, _pairs(ids)), 0, 1)
+    return float(len(ids) / (1 + (len(ids) / count - 1) * likeness))
+
+
+def _only(ids: Ids, chosen: NDArray[np.bool_]) -> Ids:
+    """The chosen rows keep their fellows, and the others stand alone."""
+    return np.unique(np.where(chosen, ids, len(ids) + np.arange(len(ids))), return_inverse=True)[1]

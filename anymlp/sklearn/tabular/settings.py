@@ -1,0 +1,101 @@
+"""A table estimator's settings: their checks, and their form in a file."""
+
+import inspect
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from sklearn import model_selection
+
+from ... import arguments
+from ...formulas.losses import LOSSES, BuiltInLoss, loss_with_output
+
+# A file can name only these.
+_SPLITTERS = {
+    name: getattr(model_selection, name)
+    for name in (
+        *("KFold", "StratifiedKFold", "GroupKFold", "StratifiedGroupKFold", "LeaveOneGroupOut"),
+        *("ShuffleSplit", "StratifiedShuffleSplit", "GroupShuffleSplit", "TimeSeriesSplit"),
+    )
+}
+_SAVED = ("time_limit", "members", "cv", "random_state", "loss", "class_weight")
+
+
+def check_settings(settings: Mapping[str, Any]) -> float:
+    """Raises for a wrong one among those given. Returns the seconds that a fit may take."""
+    arguments.whole("members", settings.get("members", 2), at_least=2)
+    cv = settings.get("cv")
+    if isinstance(cv, numbers.Number):
+        arguments.whole("cv", cv, at_least=2)
+    elif isinstance(cv, str) or not (cv is None or hasattr(cv, "split") or np.iterable(cv)):
+        raise TypeError(f"cv must be a splitter, a list of (train, test) or a number of folds, not {cv!r}")
+    loss, output = loss_with_output(settings.get("loss", "squared_error"))
+    if not isinstance(loss, BuiltInLoss) or output not in ("identity", "exp"):
+        raise ValueError(f"loss must be one of the built-in losses for numbers, not {loss.name!r}")
+    weights = settings.get("class_weight")
+    if isinstance(weights, dict):
+        for weight in weights.values():
+            arguments.real("a weight in class_weight", weight, at_least=0)
+    elif weights is not None:
+        arguments.choice("class_weight, unless a dict,", weights, ["balanced"])
+    limit = settings.get("time_limit")
+    return math.inf if limit is None else arguments.real("time_limit", limit, above=0)
+
+
+def without_rows(cv: Any) -> Any:
+    """`cv`, or None if it may hold something for each row, as index lists and `PredefinedSplit` do."""
+
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, dict):
+            return all(
+                isinstance(key, str) and key.isidentifier() and is_plain(each) for key, each in value.items()
+            )
+        return value is None or isinstance(
+            value, numbers.Number | np.bool_ | str | type | np.random.RandomState
+        )
+
+    fields = getattr(cv, "__dict__", None) if hasattr(cv, "split") else None
+    return cv if isinstance(cv, numbers.Integral) or (fields is not None and is_plain(fields)) else None
+
+
+def describe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    check_settings(settings)
+    found = {name: _plain(settings[name]) for name in _SAVED if name in settings}
+    cv, loss, weights = (settings.get(name) for name in ("cv", "loss", "class_weight"))
+    if type(cv) in _SPLITTERS.values():
+        own = {name: _plain(getattr(cv, name)) for name in inspect.signature(type(cv)).parameters}
+        found["cv"] = {"name": type(cv).__name__, "settings": own}
+    if isinstance(loss, BuiltInLoss):
+        found["loss"] = {"name": loss.name, "settings": loss.settings}
+    if isinstance(weights, dict):
+        found["class_weight"] = [[_plain(label), _plain(weight)] for label, weight in weights.items()]
+    return found
+
+
+def _plain(value: Any) -> Any:
+    """A number or a text as JSON takes it. Anything else, such as a random generator, is not saved."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, int | float | str) else None
+
+
+def read_settings(saved: dict[str, Any]) -> dict[str, Any]:
+    """The constructor's arguments. One that the file does not name keeps its default."""
+    if unknown := saved.keys() - _SAVED:
+        raise ValueError(f"it has the unknown settings {sorted(unknown)}")
+    found = dict(saved)
+    for name, makers in (("cv", _SPLITTERS), ("loss", LOSSES)):
+        if isinstance(found.get(name), dict):
+            own = found[name]["settings"]
+            if any(value != _plain(value) for value in own.values()):
+                raise ValueError(f"its {name} has the settings {own}")
+            found[name] = makers[found[name]["name"]](**own)
+    if isinstance(found.get("class_weight"), list):
+        found["class_weight"] = dict(found["class_weight"])
+    if isinstance(found.get("cv"), list):
+        raise ValueError("its cv is a list")
+    if found.get("random_state") is not None:
+        arguments.whole("random_state", found["random_state"], at_least=0)
+    check_settings(found)
+    return found
