@@ -35,6 +35,19 @@ _FITTED = ("_model", "networks_", "classes_", "columns_", "n_features_in_", "fea
 M = TypeVar("M", Classification, Regression)
 
 
+@dataclass
+class Trial(Generic[M]):
+    """A model of one split's training rows, to be judged on its test rows."""
+
+    model: M
+    train: Rows
+    test: Rows
+
+    @property
+    def features(self) -> Features:
+        return self.model.encoding.features_of(self.test.columns, len(self.test.y))
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
 class BaseTabular(BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
     time_limit: float | None = None
@@ -58,8 +71,8 @@ class BaseTabular(BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
     def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> M: ...
 
     @abstractmethod
-    def _calibrated(self, model: M, trials: list[tuple[M, Features, Rows]]) -> M:
-        """No more confident than these other models should have been, each on its test rows."""
+    def _calibrated(self, model: M, trials: list[Trial[M]]) -> M:
+        """No more confident than these models should have been. The last split comes first."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Train on the table X, with a target in y for each row.
@@ -112,15 +125,16 @@ class BaseTabular(BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         deadline = trainer.deadline
         trainer.deadline = (time.monotonic() + deadline) / 2
         model = self._fit(rows, deal(rows, splits.members, random), trainer)
-        trials: list[tuple[M, Features, Rows]] = []
+        trials: list[Trial[M]] = []
         try:
             for done, (train, test) in enumerate(pairs):
                 now = time.monotonic()
                 if trainer.interruption or (trials and now > deadline):
                     break
                 trainer.deadline = now + (deadline - now) / min(2, len(pairs) - done)
-                trial = self._fit(train, deal(train, splits.members, random), trainer)
-                trials.append((trial, trial.encoding.features_of(test.columns, len(test.y)), test))
+                trials.append(
+                    Trial(self._fit(train, deal(train, splits.members, random), trainer), train, test)
+                )
         except KeyboardInterrupt as interruption:
             trainer.interruption = interruption
         return self._calibrated(model, trials) if trials else model
@@ -130,7 +144,8 @@ class BaseTabular(BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         self.networks_: list[MLP] = model.blend.networks
         if isinstance(model, Classification):
             self.classes_: NDArray[Any] = model.classes
-        names, columns = model.encoding.names, model.encoding.columns
+        encoding: Encoding = model.encoding
+        names, columns = encoding.names, encoding.columns
         self.n_features_in_: int = len(columns)
         self.__dict__.pop("feature_names_in_", None)
         has_names = names is not None and names != [*map(str, range(len(columns)))]
@@ -173,7 +188,7 @@ class BaseTabular(BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         state = {name: value for name, value in vars(self).items() if name not in _FITTED}
         if hasattr(self, "_model"):
             state["cv"] = without_rows(self.cv)
-            contents = saving.to_file(self._model, {})
+            contents: Contents = saving.to_file(self._model, {})
             state["_saved"] = (container.VERSION, *contents, self.networks_[0].backend)
         return state
 

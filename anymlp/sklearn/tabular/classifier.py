@@ -13,14 +13,14 @@ from ...formulas.losses import cross_entropy
 from ..inputs import check_targets, check_weights
 from ..labels import class_numbers, find_classes, with_class_weights
 from ..scoring import Classifier
-from .base import BaseTabular, encoded
-from .encoding import MOST_EFFECTS, Features
+from .base import BaseTabular, Trial, encoded
+from .encoding import MOST_EFFECTS
 from .entities import Ids, effective_rows
 from .features import Floats
 from .model import Blend, Classification
 from .rows import Rows
 from .saving import CLASSIFIER
-from .stages import Task, Trainer
+from .stages import Task, Trainer, stop_jointly
 
 _MOST_CLASSES = 1000
 
@@ -68,20 +68,19 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
         commonest = np.argsort(-totals)[: min(len(totals) - 1, MOST_EFFECTS)]
         encoding, _, inputs, held_out = encoded(rows, labels[:, None] == commonest, folds)
         start = np.log(np.maximum(totals / totals.sum(), 1e-9))
-        task = Task(inputs, labels, weights, held_out, cross_entropy(), "softmax", start)
+        jointly = stop_jointly(rows.owners.entities, held_out.shape[1])
+        task = Task(inputs, labels, weights, held_out, cross_entropy(), "softmax", start, jointly)
         blend, logits = Blend.fit(task, trainer, lambda logits: _log_loss(logits, labels, weights))
         losses = log_softmax(logits, axis=1)[np.arange(len(labels)), labels]
         sharpness = _sharpness(logits, labels, weights, effective_rows(rows.owners.entities, losses))
         return Classification(encoding, blend, self.classes_, sharpness)
 
-    def _calibrated(
-        self, model: Classification, trials: list[tuple[Classification, Features, Rows]]
-    ) -> Classification:
+    def _calibrated(self, model: Classification, trials: list[Trial[Classification]]) -> Classification:
         logits = np.concatenate(
-            [trial.sharpness * trial.blend.logits(features) for trial, features, _ in trials]
+            [each.model.sharpness * each.model.blend.logits(each.features) for each in trials]
         )
-        labels = np.concatenate([test.y for *_, test in trials])
-        weights = [each for *_, test in trials if (each := self._weights(test)) is not None]
+        labels = np.concatenate([trial.test.y for trial in trials])
+        weights = [each for trial in trials if (each := self._weights(trial.test)) is not None]
         joint = np.concatenate(weights) if weights else None
         factor = _sharpness(logits, labels, joint, len(labels))
         return model._replace(sharpness=model.sharpness * min(1.0, factor))

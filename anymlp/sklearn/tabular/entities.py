@@ -17,7 +17,8 @@ _FEWEST_ANSWERS = 3  # with fewer columns of few values, equal rows are a lookup
 # How many times more often than by chance a row must occur to be a copy: if it occurs a few times, or else.
 _SUSPECT, _FEW_COPIES, _CERTAIN = 4, 10, 200
 # Agreement is 0 by chance and 1 if it never fails.
-_FIXED, _MOSTLY, _SOME = 0.9, 0.5, 0.1
+_FIXED, _MOSTLY, _ALIKE, _SOME = 0.9, 0.5, 0.2, 0.1
+_VARIED = 0.25  # two rows agree more often in a column that is mostly one value
 _PANEL = 0.85  # the share of rows with a fellow from which a table is one of entities
 _LARGEST_ENTITY = 0.2  # of the rows
 _SEEDS, _REFINEMENTS = 8, 4  # bounds on the search for a fingerprint
@@ -28,7 +29,7 @@ class Coded(NamedTuple):
 
     codes: Ids
     counts: NDArray[np.intp]
-    is_numeric: bool
+    marks: int  # its part of a fingerprint, which needs 2: 0 for categories, and 2 for irregular numbers
     is_measured: bool  # it has fractions, as no id has
 
     @property
@@ -40,9 +41,18 @@ class Coded(NamedTuple):
 
 def coded(values: NDArray[Any], kind: str = NUMBERS) -> Coded:
     distinct, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return Coded(
-        codes, counts, kind != CATEGORIES, kind == NUMBERS and bool((np.floor(distinct) < distinct).any())
-    )
+    is_measured = kind == NUMBERS and bool((np.floor(distinct) < distinct).any())
+    marks = 0 if kind == CATEGORIES else 2 if is_measured and _are_irregular(distinct) else 1
+    return Coded(codes, counts, marks, is_measured)
+
+
+def _are_irregular(distinct: NDArray[Any]) -> bool:
+    """Whether these numbers lie on no grid, even or bent, so that no rounding made them repeat."""
+    gaps = np.diff(distinct[np.isfinite(distinct)] / 2)
+    if len(gaps) < _FINE or not gaps.all():
+        return False
+    sizes = np.round(np.log(gaps), 3)
+    return bool(len(np.unique(sizes)) > min(len(gaps), 1000) / 2 and np.median(abs(np.diff(sizes))) > 0.5)
 
 
 def with_repeats(columns: list[Column]) -> tuple[list[Coded], list[Coded]]:
@@ -104,7 +114,9 @@ def find_entities(columns: list[Coded], target: Coded, y: NDArray[Any], is_numer
     A fingerprint is a set of columns of many values that repeat together, such as one's age and income.
     """
     rows = len(y)
-    fine = [column for column in columns if len(column.counts) >= _FEWEST_ENTITIES]
+    fine = [
+        column for column in columns if len(column.counts) >= _FEWEST_ENTITIES and column.chance < _VARIED
+    ]
     seeds = [column for column in fine if 2 * (column.counts == 1).sum() < rows]
     for seed in sorted(seeds, key=lambda column: column.chance)[:_SEEDS]:
         ids, fixed = _fingerprint(seed, fine)
@@ -113,19 +125,19 @@ def find_entities(columns: list[Coded], target: Coded, y: NDArray[Any], is_numer
         if 2 * has_fellow.sum() < rows:
             continue
         ids = _only(ids, has_fellow)
-        pairs, numbers, are_many = _pairs(ids), sum(column.is_numeric for column in fixed), ids.max() >= _FINE
+        pairs, marks, are_many = _pairs(ids), sum(column.marks for column in fixed), ids.max() >= _FINE
         is_equal = _agreement(target, pairs) > _FIXED
-        if is_equal and numbers + are_many + (is_numeric and len(target.counts) > _FINE) >= 2:
+        if is_equal and marks + are_many + (is_numeric and len(target.counts) > _FINE) >= 2:
             return ids, True
         likeness = correlation(y, pairs) if is_numeric else _agreement(target, pairs)
-        if numbers >= 2 and are_many and likeness > (_SOME if has_fellow.mean() > _PANEL else _FIXED):
+        if marks >= 2 and are_many and likeness > (_ALIKE if has_fellow.mean() > _PANEL else _FIXED):
             return ids, False
     return np.arange(rows), False
 
 
 def _fingerprint(seed: Coded, columns: list[Coded]) -> tuple[Ids, list[Coded]]:
     """The sets of rows that begin with those of equal `seed`, and the columns that are fixed within them."""
-    ids, used = seed.codes, [seed]
+    ids, used, pair = seed.codes, [seed], None
     for _ in range(_REFINEMENTS):
         pairs = _pairs(ids)
         others = [column for column in columns if not any(column is each for each in used)]
@@ -137,7 +149,9 @@ def _fingerprint(seed: Coded, columns: list[Coded]) -> tuple[Ids, list[Coded]]:
         # Entities can share an age. The column that agrees most often tells them apart.
         used.append(others[int(np.argmax(agreements))])
         ids = joined(ids, used[-1].codes)
-    return (ids, used) if len(used) == 2 else (seed.codes, [seed])
+        if len(used) == 2 and max(agreements) > _MOSTLY:
+            pair = ids, [*used]
+    return pair or (seed.codes, [seed])
 
 
 def _pairs(ids: Ids) -> tuple[Ids, Ids]:

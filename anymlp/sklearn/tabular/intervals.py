@@ -1,6 +1,7 @@
 """How large a regressor's error will be on each row.
 
-`Noise` is learned from its errors on held-out rows. `Doubt` is added for what no row of the fit was like.
+`Noise` is learned from its errors on held-out rows. `Doubt` is added for what no row of the fit was like,
+and `Drift` for how much larger the errors were in the user's splits.
 """
 
 import math
@@ -28,7 +29,7 @@ _ROWS_TO_TRUST, _CHOICES_PER_MEMBER = 50, 3
 _WILD = 10  # times the 99th percentile: a larger error counts as this large
 _TAIL = 5  # the degrees of freedom of the t distribution that continues the errors past the last quantile
 _WIDEST = 7.0  # no row's scale is further than e to this power from the mean one
-CHECKED_COVERAGE = 0.9
+_CHECKED_COVERAGE = 0.9
 
 _SAMPLE_ROWS, _SAMPLE_ELEMENTS = 128, 2**18
 _CHORDS = (0.25, 0.5, 1.0)  # shares of a number's range, from its end, over which a slope is taken
@@ -59,7 +60,7 @@ class Noise(NamedTuple):
         sizes = abs(errors) / (np.average(abs(errors), weights=weights) or 1.0) + 0.01
         parts = np.unique(task.folds[picked].argmax(axis=1) % _MEMBERS, return_inverse=True)[1]
         parts = parts if parts.any() else np.arange(len(parts)) % _MEMBERS
-        folds, members = parts[:, None] == np.unique(parts), task.folds.shape[1]
+        folds, choosers = parts[:, None] == np.unique(parts), 2 if task.stops_jointly else task.folds.shape[1]
         task = Task(features, sizes, weights, folds, _LAPLACE, "exp", np.zeros(1))
         # The prediction itself says most about the noise. The other inputs must earn their place.
         rates = np.tile(
@@ -67,8 +68,8 @@ class Noise(NamedTuple):
         )
         network = trainer.finish(task, with_steps(_STAGE, _STEPS, len(errors)), rates)
         trust = float(privacy.rounded(independent / (independent + _ROWS_TO_TRUST)))
-        # The held-out rows have also chosen each member's epochs, which makes their errors too small.
-        optimism = math.sqrt(1 + _CHOICES_PER_MEMBER * members / independent)
+        # The held-out rows have also chosen the members' epochs, which makes their errors too small.
+        optimism = math.sqrt(1 + _CHOICES_PER_MEMBER * choosers / independent)
         relative = optimism * errors / _scale(trust * held_out_logits(network, task))
         weights = privacy.bounded(weights, len(errors))
         deviation = float(privacy.rounded(np.sqrt(np.average(relative**2, weights=weights))))
@@ -83,18 +84,16 @@ class Noise(NamedTuple):
             [_scale(self.trust * predicted_logits(self.network, block)) for block in blocks]
         )
 
+    def sizes(self, features: Features, predicted: Floats, y: Floats) -> Floats:
+        """Each target's distance from the middle of its interval, in half widths."""
+        (low, high), scales = self.ends(_CHECKED_COVERAGE), self.scales(features, predicted)
+        return abs(2 * (y - predicted) / scales - low - high) / max(high - low, 1e-6)
+
     def ends(self, coverage: float) -> Floats:
         """The errors, over their scales, between which this share of new ones falls."""
         ends = np.quantile(self.quantiles, [0.5 - coverage / 2, 0.5 + coverage / 2], method="weibull")
         stretch = stdtrit(_TAIL, 0.5 + coverage / 2) / stdtrit(_TAIL, 1 - 1 / (len(self.quantiles) + 1))
         return ends.mean() + (ends - ends.mean()) * max(1.0, stretch)
-
-    def stretched(self, factor: float) -> "Noise":
-        """With intervals that are so many times as wide, around the same middle."""
-        middle = self.ends(CHECKED_COVERAGE).mean()
-        return self._replace(
-            quantiles=middle + factor * (self.quantiles - middle), deviation=factor * self.deviation
-        )
 
 
 def _scale(logits: Floats) -> Floats:
@@ -108,11 +107,6 @@ def _smooth_quantiles(errors: Floats, weights: Floats, count: int) -> Floats:
     sums = np.cumsum(np.r_[0, weights[order] * errors[order]]) / weights.sum()
     bounds = (np.arange(count + 1) + 0.5) / (count + 1)
     return np.sort(privacy.rounded(np.diff(np.interp(bounds, shares, sums)) * (count + 1)))
-
-
-def shortfall(y: Floats, low: Floats, high: Floats) -> Floats:
-    """How many times as wide each interval would have to be to hold its target."""
-    return abs(2 * y - low - high) / np.maximum(high - low, 1e-3 * y.std() or 1.0)
 
 
 class Doubt(NamedTuple):
@@ -171,6 +165,47 @@ class Doubt(NamedTuple):
                 )
                 variances += unknown**2 * is_new
         return np.sqrt(variances)
+
+
+class Drift(NamedTuple):
+    """How much larger than its noise a model's errors are on rows that come as the user's splits have them."""
+
+    excess: float = 0.0  # an independent error, as a multiple of the noise
+    clock: int | None = None  # the number, such as a date, that the test rows had past the training rows'
+    horizon: float = 1.0  # how far past, on average. Further on the error grows as a random walk does
+
+    @classmethod
+    def fit(cls, errors: list[Floats], weights: list[Floats], train: Features, test: Features) -> "Drift":
+        """`errors` has those of each split, in half widths of intervals for the noise alone.
+
+        The rows to come are one more split, not a mixture of them, so the worst one counts.
+        `train` and `test` are the rows of the last split.
+        """
+        worst = 1.0
+        for sizes, own in zip(errors, weights, strict=True):
+            luck = math.sqrt(_CHECKED_COVERAGE * (1 - _CHECKED_COVERAGE) / len(sizes)) * (len(errors) > 1)
+            worst = max(
+                worst, np.quantile(sizes, _CHECKED_COVERAGE - luck, weights=own, method="inverted_cdf")
+            )
+        drift = cls(float(privacy.rounded(math.sqrt(min(worst, _FARTHEST) ** 2 - 1))))
+        with np.errstate(all="ignore"):
+            past = test.numbers - np.fmax.reduce(train.numbers, axis=1, keepdims=True)
+        is_past = (
+            np.isfinite(past)
+            & (past > 0)
+            & np.array([len(n.edges) > 1 for n in test.numerics], bool)[:, None]
+        )
+        if not (is_past.mean(axis=1) > 0.5).any():
+            return drift
+        clock = int(is_past.sum(axis=1).argmax())
+        return drift._replace(clock=clock, horizon=float(privacy.rounded(past[clock, is_past[clock]].mean())))
+
+    def excesses(self, features: Features) -> Any:
+        if self.clock is None:
+            return self.excess
+        with np.errstate(over="ignore"):
+            past = (features.numbers[self.clock] - features.numerics[self.clock].edges[-1]) / self.horizon
+        return self.excess * np.sqrt(np.clip(np.nan_to_num(past), 1, _FARTHEST))
 
 
 def _ranges(numerics: Sequence[Numeric]) -> Floats:

@@ -11,7 +11,7 @@ from ...formulas.outputs import find_output
 from ...network import MLP
 from .encoding import Encoding, Features
 from .features import Floats
-from .intervals import Doubt, Noise
+from .intervals import Doubt, Drift, Noise
 from .stages import Task, Trainer, predicted_logits
 
 _PICKS = 6  # a stage's share of the blend is a multiple of one in so many
@@ -62,31 +62,38 @@ class Regression(NamedTuple):
     unit: float
     noise: Noise
     doubt: Doubt
+    drift: Drift
 
     def predict(self, features: Features) -> Floats:
-        return self.offset + self.unit * self.blend.values(self.blend.logits(features))
+        return self.offset + self.unit * self._scaled(features)
 
     def with_deviation(self, features: Features) -> tuple[Floats, Floats]:
-        predicted, scales, doubts = self._with_scales(features)
-        return predicted, np.hypot(scales * self.noise.deviation, doubts)
+        predicted, scales = self._with_scales(features)
+        deviations = scales * self.noise.deviation
+        return predicted, self._widened(features, deviations, 1.0)
 
     def interval(self, features: Features, coverage: float) -> tuple[Floats, Floats]:
-        predicted, scales, doubts = self._with_scales(features)
+        predicted, scales = self._with_scales(features)
         low, high = (predicted + scales * error for error in self.noise.ends(coverage))
         half = (high - low) / 2
-        more = np.hypot(half, ndtri(0.5 + coverage / 2) * doubts) - half
+        more = self._widened(features, half, ndtri(0.5 + coverage / 2)) - half
         return low - more, high + more
 
-    def stretched(self, factor: float) -> "Regression":
-        """With intervals that are so many times as wide."""
-        return self._replace(
-            noise=self.noise.stretched(factor), doubt=Doubt(*(factor * each for each in self.doubt))
-        )
+    def error_sizes(self, features: Features, y: Floats) -> Floats:
+        """In half widths of intervals for the noise alone."""
+        return self.noise.sizes(features, self._scaled(features), (y - self.offset) / (self.unit or 1.0))
 
-    def _with_scales(self, features: Features) -> tuple[Floats, Floats, Floats]:
-        scaled = self.blend.values(self.blend.logits(features))
-        scales, doubts = self.noise.scales(features, scaled), self.doubt.deviations(features)
-        return self.offset + self.unit * scaled, self.unit * scales, self.unit * doubts
+    def _scaled(self, features: Features) -> Floats:
+        return self.blend.values(self.blend.logits(features))
+
+    def _with_scales(self, features: Features) -> tuple[Floats, Floats]:
+        scaled = self._scaled(features)
+        return self.offset + self.unit * scaled, self.unit * self.noise.scales(features, scaled)
+
+    def _widened(self, features: Features, noise: Floats, deviations: float) -> Floats:
+        """A width that spans so many `deviations` of the noise, with the drift and the doubt added."""
+        doubt = deviations * self.unit * self.doubt.deviations(features)
+        return np.hypot(noise * np.hypot(1, self.drift.excesses(features)), doubt)
 
 
 Model = Classification | Regression

@@ -13,15 +13,14 @@ from ...formulas.outputs import find_output
 from ..inputs import check_targets
 from ..scoring import Regressor
 from . import privacy
-from .base import BaseTabular, encoded
-from .encoding import Features
+from .base import BaseTabular, Trial, encoded
 from .entities import Ids
 from .features import Floats
-from .intervals import CHECKED_COVERAGE, Doubt, Noise, shortfall
+from .intervals import Doubt, Drift, Noise
 from .model import Blend, Regression
 from .rows import Rows
 from .saving import REGRESSOR
-from .stages import Task, Trainer
+from .stages import Task, Trainer, stop_jointly
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -59,20 +58,22 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
             losses = row_losses(np, find_output(output), loss, logits, scaled[:, None])
             return float(np.average(losses[:, 0], weights=rows.weights))
 
-        task = Task(inputs, scaled, rows.weights, held_out, loss, output, np.zeros(1))
+        jointly = stop_jointly(rows.owners.entities, held_out.shape[1])
+        task = Task(inputs, scaled, rows.weights, held_out, loss, output, np.zeros(1), jointly)
         blend, logits = Blend.fit(task, trainer, loss_of)
         noise = Noise.fit(task, blend.values(logits), trainer, rows.owners)
-        return Regression(encoding, blend, offset, unit, noise, Doubt.fit(*blend, features))
+        return Regression(encoding, blend, offset, unit, noise, Doubt.fit(*blend, features), Drift())
 
-    def _calibrated(self, model: Regression, trials: list[tuple[Regression, Features, Rows]]) -> Regression:
-        factors = [
-            shortfall(test.y, *trial.interval(features, CHECKED_COVERAGE)) for trial, features, test in trials
-        ]
-        weights = [privacy.bounded(test.weights, len(test.y)) for *_, test in trials]
-        factor = np.quantile(
-            np.concatenate(factors), CHECKED_COVERAGE, weights=np.concatenate(weights), method="inverted_cdf"
+    def _calibrated(self, model: Regression, trials: list[Trial[Regression]]) -> Regression:
+        # A model of a constant target has no noise to compare its errors with.
+        telling = [trial for trial in trials if trial.model.unit]
+        errors = [trial.model.error_sizes(trial.features, trial.test.y) for trial in telling]
+        weights = [privacy.bounded(trial.test.weights, len(trial.test.y)) for trial in telling]
+        last = (
+            model.encoding.features_of(rows.columns, len(rows.y))
+            for rows in (trials[0].train, trials[0].test)
         )
-        return model.stretched(max(1.0, float(privacy.rounded(factor))))
+        return model._replace(drift=Drift.fit(errors, weights, *last))
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """A number for each row.

@@ -16,7 +16,7 @@ from ...network import MLP, from_contents, to_contents
 from .columns import CATEGORIES, DURATIONS, EMPTY, NUMBERS, TIMES, ZONED_TIMES
 from .encoding import Encoding, Known
 from .features import CALENDAR_PARTS, Floats, Numeric
-from .intervals import Doubt, Noise
+from .intervals import Doubt, Drift, Noise
 from .migration import upgraded
 from .model import Blend, Classification, Model, Regression
 
@@ -77,6 +77,11 @@ def to_file(model: Model, settings: dict[str, Any]) -> Contents:
             "prediction": _describe_numeric(model.noise.prediction),
             "deviation": model.noise.deviation,
             "trust": model.noise.trust,
+            "drift": {
+                "excess": model.drift.excess,
+                "clock": model.drift.clock,
+                "horizon": model.drift.horizon,
+            },
         }
         tensors["noise.quantiles"] = model.noise.quantiles
         tensors["doubt.slopes"], tensors["doubt.unknowns"] = model.doubt.slopes, model.doubt.unknowns
@@ -183,8 +188,8 @@ def _read_classification(encoding: Encoding, blend: Blend, saved: Any) -> Classi
 def _read_regression(
     contents: Contents, encoding: Encoding, blend: Blend, saved: Any, backend: Backend
 ) -> Regression:
-    offset, unit, network, prediction, deviation, trust = _fields(
-        saved, "offset unit noise prediction deviation trust"
+    offset, unit, network, prediction, deviation, trust, drift = _fields(
+        saved, "offset unit noise prediction deviation trust drift"
     )
     count = max(1, contents.tensors["noise.quantiles"].size)
     noise = Noise(
@@ -199,15 +204,23 @@ def _read_regression(
     inputs, is_count = len(encoding.means), blend.output == "exp"
     _require_ends(blend.networks, inputs, 1, "exp" if is_count else "identity")
     _require_ends([noise.network], inputs + noise.prediction.width, 1, "exp")
-    numerics = sum(len(known.numerics) for known in encoding.columns)
+    numerics = [numeric for known in encoding.columns for numeric in known.numerics]
     doubt = Doubt(
-        _bounded(contents, "doubt.slopes", (numerics, 2), 0, _LARGEST_FACTOR),
+        _bounded(contents, "doubt.slopes", (len(numerics), 2), 0, _LARGEST_FACTOR),
         _bounded(contents, "doubt.unknowns", (len(encoding.columns),), 0, _LARGEST_FACTOR),
     )
     reach = 0 if is_count else _LARGEST_TARGET
     offset = arguments.real("offset", offset, at_least=-reach, at_most=reach)
     unit = arguments.real("unit", unit, at_least=0, at_most=_LARGEST_TARGET)
-    return Regression(encoding, blend, offset, unit, noise, doubt)
+    return Regression(encoding, blend, offset, unit, noise, doubt, _read_drift(drift, numerics))
+
+
+def _read_drift(saved: Any, numerics: list[Numeric]) -> Drift:
+    excess, clock, horizon = _fields(saved, "excess clock horizon")
+    if clock is not None and not len(numerics[arguments.whole("clock", clock, at_least=0)].edges):
+        raise ValueError("its clock has no range")
+    excess = arguments.real("excess", excess, at_least=0, at_most=_LARGEST_FACTOR)
+    return Drift(excess, clock, arguments.real("horizon", horizon, above=0))
 
 
 def _fields(saved: Any, names: str) -> list[Any]:

@@ -17,10 +17,12 @@ from ...formulas.losses import Loss
 from ...network import MLP, widened
 from ...solvers.adam import Adam
 from ...solvers.schedules import CosineDecay
+from ...training.history import History
 from .features import Floats
 
 _RATE, _START = 8e-3, 0.1  # the first layer starts small, so that useless inputs stay out of it
 _FULL_EPOCHS_ROWS, _MOST_EPOCHS = 8000, 300
+_ENTITIES_TO_STOP_ALONE = 32  # in a fold
 _PRECISE_STEPS = 3000
 _SAMPLE_ROWS = 256
 _BLOCK_ELEMENTS = 2**22
@@ -62,6 +64,12 @@ class Task(NamedTuple):
     loss: Loss
     output: str
     start: Floats  # the output layer's biases: the answer with no model
+    stops_jointly: bool = False  # whether all members keep one epoch, the best on all their folds together
+
+
+def stop_jointly(entities: NDArray[np.intp], members: int) -> bool:
+    """On a fold of few entities, some epoch looks good by luck, and would pass for a model that knows."""
+    return bool(entities.max() + 1 < _ENTITIES_TO_STOP_ALONE * members)
 
 
 class Trainer:
@@ -134,7 +142,14 @@ class Trainer:
 
 
 def _train(network: MLP, task: Task, stage: Stage, rates: Floats, seconds: float) -> None:
-    rows = len(task.y)
+    rows, is_joint = len(task.y), stage.keeps_best and task.stops_jointly
+    best: list[Any] = [math.inf]
+
+    def keep_best(history: History) -> None:
+        loss = np.average(history.member_validation_loss[-1], weights=(weights * task.folds).sum(axis=0))
+        if loss < best[0]:
+            best[:] = loss, network.weights, network.biases
+
     weights = np.ones((rows, 1), np.float32) if task.weights is None else task.weights[:, None]
     network.fit(
         task.features,
@@ -147,10 +162,13 @@ def _train(network: MLP, task: Task, stage: Stage, rates: Floats, seconds: float
         dropout=stage.dropout,
         input_rates=rates,
         validation=task.folds if stage.keeps_best else None,
-        patience=stage.epochs if stage.keeps_best else None,
+        patience=stage.epochs if stage.keeps_best and not is_joint else None,
+        callback=keep_best if is_joint else None,
         time_limit=None if seconds == math.inf else max(seconds, 1e-9),
         progress=False,
     )
+    if best[1:]:
+        network.set_weights(*best[1:])
 
 
 def _affordable(stage: Stage, inputs: int, seconds: float) -> Stage:
