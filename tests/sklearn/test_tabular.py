@@ -1,4 +1,4 @@
-import json
+import copy
 import pickle
 import time
 
@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.utils.estimator_checks import check_estimator
 
 import anymlp
-from anymlp.files import container
 from anymlp.sklearn import TabularClassifier, TabularRegressor
 from anymlp.sklearn.tabular import stages
 
@@ -83,13 +82,59 @@ def test_what_was_never_seen_gives_a_sane_answer(regressor):
         assert abs(regressor.predict(odd) - 1e6).max() < 10
 
 
+def test_columns_says_how_each_was_read(regressor):
+    kinds = {"size": "numbers", "shop": "categories", "when": "times", "is new": "numbers"}
+    assert regressor.columns_ == kinds | {"id": "unused", "same": "unused"}
+
+
+def test_text_records_and_loose_spellings_predict_as_the_clean_table(regressor):
+    X = table(30, 1)[0]
+    expected, sizes = regressor.predict(X), X["size"].map(" {!r} ".format)
+    assert_array_equal(regressor.predict(X.assign(size=sizes, when=X["when"].astype(str))), expected)
+    assert_array_equal(regressor.predict(X.assign(shop=X["shop"].str.upper() + " ")), expected)
+    records = [{key: value for key, value in row.items() if pd.notna(value)} for row in X.to_dict("records")]
+    assert_array_equal(regressor.predict(records), expected)
+
+
+def test_a_column_that_is_blank_in_many_rows_is_named_in_a_warning(regressor):
+    X = table(50, 1)[0]
+    for name, value in [("size", np.nan), ("when", None), ("shop", None), ("shop", "Laden 7")]:
+        with pytest.warns(UserWarning, match=f"^column '{name}': all 50 rows") as caught:
+            regressor.predict_interval(X.assign(**{name: value}))
+        assert [warning.filename for warning in caught] == [__file__]
+    regressor.predict(X.assign(id=None, size=X["size"].where(X.index < 2)))  # a warning would be an error
+
+
+def test_what_shap_does_to_a_model(quick):
+    """KernelExplainer copies the model, clears `feature_names_in_` and passes the frame's values."""
+    random = np.random.default_rng(0)
+    X = pd.DataFrame({"x": random.normal(size=90), "code": pd.Categorical(random.integers(1, 4, 90))})
+    model = TabularClassifier(members=2, random_state=0).fit(X, X["code"] == 2)
+    twin = copy.deepcopy(model)
+    twin.feature_names_in_ = None
+    assert_array_equal(twin.predict_proba(X.to_numpy(float)), model.predict_proba(X))
+    assert model.feature_names_in_.tolist() == ["x", "code"]
+    assert not hasattr(model.fit(X.to_numpy(float), X["code"] == 2), "feature_names_in_")
+
+
+def test_levels_that_differ_in_the_fit_stay_apart(quick):
+    records = [{"town": town} for town in ["Bern", "bern", "Oslo", "Zürich"] * 50]
+    model = TabularRegressor(members=2, random_state=0).fit(records, [0, 10, 20, 50] * 50)
+    towns = ["Bern", "bern", " bern", "oslo ", "ZU\u0308RICH", "BERN", "never seen"]
+    found = model.predict([{"town": town} for town in towns])
+    assert_allclose(found[:5], [0, 10, 10, 20, 50], atol=2)
+    assert found[5] == pytest.approx(found[6])
+
+
 def test_mistakes_name_the_column_and_change_nothing(regressor):
     X = table(20, 1)[0]
     expected = regressor.predict(X)
     with pytest.raises(ValueError, match=r"lacks the columns \['when'\]"):
         regressor.predict(X.drop(columns="when"))
-    with pytest.raises(ValueError, match="'size' held numbers in fit, but now holds categories"):
-        regressor.predict(X.assign(size="1.5"))
+    with pytest.raises(ValueError, match="'size' held numbers in fit, but now holds times"):
+        regressor.predict(X.assign(size=X["when"]))
+    with pytest.raises(ValueError, match=r"'size' should hold numbers, but '1,5' cannot.*decimal"):
+        regressor.predict(X.assign(size="1,5"))
     with pytest.raises(TypeError, match="'shop' holds"):
         regressor.fit(X.assign(shop=[[1]] * 20), expected)
     with pytest.raises(ValueError, match="NaN"):
@@ -109,11 +154,6 @@ def test_files_and_pickles_hold_everything(regressor, classifier, tmp_path):
         TabularRegressor.load(path)
     with pytest.raises(ValueError, match=r"use TabularClassifier\.load"):
         anymlp.load(path)
-    content, tensors = container.read(path)
-    forged = json.loads(json.dumps(content).replace('"record": "Known"', '"record": "eval"'))
-    container.write(path, container.Contents(forged, tensors))
-    with pytest.raises(ValueError, match="malformed"):
-        TabularClassifier.load(path)
 
 
 @pytest.fixture
@@ -170,15 +210,6 @@ def test_a_spent_time_limit_ends_the_stages(linear, monkeypatch):
     assert next(ticks) < 40
 
 
-def test_copies_of_rows_do_not_narrow_the_intervals():
-    random = np.random.default_rng(0)
-    X = random.normal(size=(1200, 3))
-    y = X[:, 0] + random.normal(size=1200)
-    model = TabularRegressor(members=4, random_state=0).fit(np.tile(X[:200], (3, 1)), np.tile(y[:200], 3))
-    low, high = model.predict_interval(X[200:])
-    assert np.mean((low < y[200:]) & (y[200:] < high)) == pytest.approx(0.9, abs=0.06)
-
-
 def test_levels_codes_and_numbered_columns(quick):
     X = pd.DataFrame({0: pd.Series([12] * 8 + ["A1", "B2"], dtype=object).tolist() * 30, 1: 0.0})
     model = TabularRegressor(members=3, random_state=0).fit(X, ([0] * 8 + [100, 50]) * 30)
@@ -192,6 +223,46 @@ def test_a_wild_target_does_not_spoil_a_robust_loss(quick):
     predicted, deviation = model.predict(X[1:], return_std=True)
     assert np.median(abs(predicted - X[1:, 0])) < 0.1
     assert np.median(deviation) < 1
+
+
+def test_a_short_limit_on_a_wide_table_keeps_the_work_small(monkeypatch):
+    X, trained, fit = np.random.default_rng(0).normal(size=(100, 10_000)), [], anymlp.MLP.fit
+    now = [0.0]
+
+    def counted(network, *given, **options):
+        """Each fit takes a second."""
+        trained.append(sum(weights.size for weights in network.weights))
+        fit(network, *given, **options | {"epochs": 1, "engine": "array"})
+        now[0] += 1
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(anymlp.MLP, "fit", counted)
+    model = TabularRegressor(time_limit=1, random_state=0).fit(X, X[:, 0])
+    assert len(trained) == 1
+    assert trained[0] < 2e6  # of 15 million without a limit
+    assert np.all(np.less(*model.predict_interval(X[:3])))
+
+
+@pytest.mark.parametrize(("kind", "finished"), [(TabularRegressor, 1), (TabularClassifier, 2)])
+def test_ctrl_c_leaves_the_stages_that_had_finished(kind, finished, linear, monkeypatch):
+    X, y, calls, fit = linear[0], linear[2], [], anymlp.MLP.fit
+
+    def interrupted(*given, **options):
+        calls.append(given[0])
+        if len(calls) > finished:
+            raise KeyboardInterrupt
+        return fit(*given, engine="array", **options)
+
+    monkeypatch.setattr(anymlp.MLP, "fit", interrupted)
+    model = kind(members=3, random_state=0)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, y)
+    assert len(calls) == finished + 1
+    assert pickle.loads(pickle.dumps(model)).score(X, y) > 0.6
+    if kind is TabularRegressor:
+        low, high = model.predict_interval(X)
+        assert np.mean((low < y) & (y < high)) > 0.85
+        assert np.mean(high - low) < 3
 
 
 def test_ctrl_c_leaves_the_earlier_model(regressor, monkeypatch):

@@ -145,7 +145,8 @@ class BaseTabular(BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         if isinstance(model, Classification):
             self.classes_: NDArray[Any] = model.classes
         encoding: Encoding = model.encoding
-        names, columns = encoding.names, encoding.columns
+        names = encoding.names
+        columns = encoding.columns
         self.n_features_in_: int = len(columns)
         self.__dict__.pop("feature_names_in_", None)
         has_names = names is not None and names != [*map(str, range(len(columns)))]

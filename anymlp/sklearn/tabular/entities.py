@@ -29,7 +29,7 @@ class Coded(NamedTuple):
 
     codes: Ids
     counts: NDArray[np.intp]
-    marks: int  # its part of a fingerprint, which needs 2: 0 for categories, and 2 for irregular numbers
+    marks: int  # its part of a fingerprint, which needs 2: 0 for codes, and 2 for irregular numbers
     is_measured: bool  # it has fractions, as no id has
 
     @property
@@ -42,7 +42,8 @@ class Coded(NamedTuple):
 def coded(values: NDArray[Any], kind: str = NUMBERS) -> Coded:
     distinct, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
     is_measured = kind == NUMBERS and bool((np.floor(distinct) < distinct).any())
-    marks = 0 if kind == CATEGORIES else 2 if is_measured and _are_irregular(distinct) else 1
+    is_code = kind == CATEGORIES or (len(distinct) <= _FINE and not is_measured)
+    marks = 0 if is_code else 2 if is_measured and _are_irregular(distinct) else 1
     return Coded(codes, counts, marks, is_measured)
 
 

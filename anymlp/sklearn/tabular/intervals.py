@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 from ...formulas.losses import Loss
 from ...network import MLP
@@ -29,7 +29,7 @@ _ROWS_TO_TRUST, _CHOICES_PER_MEMBER = 50, 3
 _WILD = 10  # times the 99th percentile: a larger error counts as this large
 _TAIL = 5  # the degrees of freedom of the t distribution that continues the errors past the last quantile
 _WIDEST = 7.0  # no row's scale is further than e to this power from the mean one
-_CHECKED_COVERAGE = 0.9
+CHECKED_COVERAGE = 0.9
 
 _SAMPLE_ROWS, _SAMPLE_ELEMENTS = 128, 2**18
 _CHORDS = (0.25, 0.5, 1.0)  # shares of a number's range, from its end, over which a slope is taken
@@ -83,11 +83,6 @@ class Noise(NamedTuple):
         return np.concatenate(
             [_scale(self.trust * predicted_logits(self.network, block)) for block in blocks]
         )
-
-    def sizes(self, features: Features, predicted: Floats, y: Floats) -> Floats:
-        """Each target's distance from the middle of its interval, in half widths."""
-        (low, high), scales = self.ends(_CHECKED_COVERAGE), self.scales(features, predicted)
-        return abs(2 * (y - predicted) / scales - low - high) / max(high - low, 1e-6)
 
     def ends(self, coverage: float) -> Floats:
         """The errors, over their scales, between which this share of new ones falls."""
@@ -168,44 +163,47 @@ class Doubt(NamedTuple):
 
 
 class Drift(NamedTuple):
-    """How much larger than its noise a model's errors are on rows that come as the user's splits have them."""
+    """The error besides the noise, on rows that come as in the user's splits. It is the larger of two."""
 
-    excess: float = 0.0  # an independent error, as a multiple of the noise
+    relative: float = 0.0  # times the row's noise
+    absolute: float = 0.0  # a deviation in the target's units
     clock: int | None = None  # the number, such as a date, that the test rows had past the training rows'
-    horizon: float = 1.0  # how far past, on average. Further on the error grows as a random walk does
+    horizon: float = 1.0  # how far past, on average. Further on, the error grows as a random walk does
 
     @classmethod
-    def fit(cls, errors: list[Floats], weights: list[Floats], train: Features, test: Features) -> "Drift":
-        """`errors` has those of each split, in half widths of intervals for the noise alone.
+    def fit(cls, splits: Sequence[tuple[Floats, ...]], train: Features, test: Features) -> "Drift":
+        """Each split has its targets, their weights, and the ends of their intervals for the noise alone.
 
         The rows to come are one more split, not a mixture of them, so the worst one counts.
         `train` and `test` are the rows of the last split.
         """
-        worst = 1.0
-        for sizes, own in zip(errors, weights, strict=True):
-            luck = math.sqrt(_CHECKED_COVERAGE * (1 - _CHECKED_COVERAGE) / len(sizes)) * (len(errors) > 1)
-            worst = max(
-                worst, np.quantile(sizes, _CHECKED_COVERAGE - luck, weights=own, method="inverted_cdf")
-            )
-        drift = cls(float(privacy.rounded(math.sqrt(min(worst, _FARTHEST) ** 2 - 1))))
+        worst = np.zeros(2)
+        for y, weights, low, high in splits:
+            errors, halves = abs(y - (low + high) / 2), (high - low) / 2
+            ratios = np.divide(errors, halves, np.zeros(len(y)), where=halves > 0)
+            excesses = [np.minimum(ratios, _FARTHEST) ** 2 - 1, errors**2 - halves**2]
+            # The worst of several splits is about one standard error worse by luck alone.
+            luck = math.sqrt(CHECKED_COVERAGE * (1 - CHECKED_COVERAGE) / len(y)) * (len(splits) > 1)
+            found = np.quantile(excesses, CHECKED_COVERAGE - luck, 1, weights=weights, method="inverted_cdf")
+            worst = np.maximum(worst, found)
+        relative, absolute = privacy.rounded(np.sqrt(worst) / [1, ndtri(0.5 + CHECKED_COVERAGE / 2)]).tolist()
         with np.errstate(all="ignore"):
             past = test.numbers - np.fmax.reduce(train.numbers, axis=1, keepdims=True)
-        is_past = (
-            np.isfinite(past)
-            & (past > 0)
-            & np.array([len(n.edges) > 1 for n in test.numerics], bool)[:, None]
-        )
+        is_past = np.isfinite(past) & (past > 0)
+        is_past[[len(numeric.edges) < 2 for numeric in test.numerics]] = False
         if not (is_past.mean(axis=1) > 0.5).any():
-            return drift
+            return cls(relative, absolute)
         clock = int(is_past.sum(axis=1).argmax())
-        return drift._replace(clock=clock, horizon=float(privacy.rounded(past[clock, is_past[clock]].mean())))
+        return cls(relative, absolute, clock, float(privacy.rounded(past[clock, is_past[clock]].mean())))
 
-    def excesses(self, features: Features) -> Any:
+    def widths(self, features: Features, noise: Floats, deviations: float) -> Floats:
+        """So many `deviations` of it, for rows at which as many of the noise are `noise`."""
+        widths = np.maximum(self.relative * noise, self.absolute * deviations)
         if self.clock is None:
-            return self.excess
+            return widths
         with np.errstate(over="ignore"):
             past = (features.numbers[self.clock] - features.numerics[self.clock].edges[-1]) / self.horizon
-        return self.excess * np.sqrt(np.clip(np.nan_to_num(past), 1, _FARTHEST))
+        return widths * np.sqrt(np.clip(np.nan_to_num(past), 1, _FARTHEST))
 
 
 def _ranges(numerics: Sequence[Numeric]) -> Floats:

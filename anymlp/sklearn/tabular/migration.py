@@ -58,7 +58,7 @@ def upgraded(contents: Contents) -> Contents:
             "prediction": numeric(noise["prediction"]),
             "deviation": noise["deviation"],
             "trust": noise["trust"],
-            "drift": {"excess": 0.0, "clock": None, "horizon": 1.0},
+            "drift": {"relative": 0.0, "absolute": 0.0, "clock": None, "horizon": 1.0},
         }
         tensors["noise.quantiles"] = tensor(noise["errors"])
         tensors["doubt.slopes"] = np.zeros((sum(len(each["numerics"]) for each in columns), 2))

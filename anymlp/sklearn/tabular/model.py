@@ -73,15 +73,15 @@ class Regression(NamedTuple):
         return predicted, self._widened(features, deviations, 1.0)
 
     def interval(self, features: Features, coverage: float) -> tuple[Floats, Floats]:
-        predicted, scales = self._with_scales(features)
-        low, high = (predicted + scales * error for error in self.noise.ends(coverage))
+        low, high = self.noise_interval(features, coverage)
         half = (high - low) / 2
         more = self._widened(features, half, ndtri(0.5 + coverage / 2)) - half
         return low - more, high + more
 
-    def error_sizes(self, features: Features, y: Floats) -> Floats:
-        """In half widths of intervals for the noise alone."""
-        return self.noise.sizes(features, self._scaled(features), (y - self.offset) / (self.unit or 1.0))
+    def noise_interval(self, features: Features, coverage: float) -> tuple[Floats, Floats]:
+        """The interval for rows that are like those of the fit in every way."""
+        (predicted, scales), (low, high) = self._with_scales(features), self.noise.ends(coverage)
+        return predicted + scales * low, predicted + scales * high
 
     def _scaled(self, features: Features) -> Floats:
         return self.blend.values(self.blend.logits(features))
@@ -93,7 +93,7 @@ class Regression(NamedTuple):
     def _widened(self, features: Features, noise: Floats, deviations: float) -> Floats:
         """A width that spans so many `deviations` of the noise, with the drift and the doubt added."""
         doubt = deviations * self.unit * self.doubt.deviations(features)
-        return np.hypot(noise * np.hypot(1, self.drift.excesses(features)), doubt)
+        return np.hypot(noise, np.hypot(self.drift.widths(features, noise, deviations), doubt))
 
 
 Model = Classification | Regression

@@ -16,7 +16,7 @@ from . import privacy
 from .base import BaseTabular, Trial, encoded
 from .entities import Ids
 from .features import Floats
-from .intervals import Doubt, Drift, Noise
+from .intervals import CHECKED_COVERAGE, Doubt, Drift, Noise
 from .model import Blend, Regression
 from .rows import Rows
 from .saving import REGRESSOR
@@ -65,15 +65,19 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
         return Regression(encoding, blend, offset, unit, noise, Doubt.fit(*blend, features), Drift())
 
     def _calibrated(self, model: Regression, trials: list[Trial[Regression]]) -> Regression:
-        # A model of a constant target has no noise to compare its errors with.
-        telling = [trial for trial in trials if trial.model.unit]
-        errors = [trial.model.error_sizes(trial.features, trial.test.y) for trial in telling]
-        weights = [privacy.bounded(trial.test.weights, len(trial.test.y)) for trial in telling]
+        splits = [
+            (
+                trial.test.y,
+                privacy.bounded(trial.test.weights, len(trial.test.y)),
+                *trial.model.noise_interval(trial.features, CHECKED_COVERAGE),
+            )
+            for trial in trials
+        ]
         last = (
             model.encoding.features_of(rows.columns, len(rows.y))
             for rows in (trials[0].train, trials[0].test)
         )
-        return model._replace(drift=Drift.fit(errors, weights, *last))
+        return model._replace(drift=Drift.fit(splits, *last))
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """A number for each row.

@@ -78,7 +78,8 @@ def to_file(model: Model, settings: dict[str, Any]) -> Contents:
             "deviation": model.noise.deviation,
             "trust": model.noise.trust,
             "drift": {
-                "excess": model.drift.excess,
+                "relative": model.drift.relative,
+                "absolute": model.drift.absolute,
                 "clock": model.drift.clock,
                 "horizon": model.drift.horizon,
             },
@@ -216,11 +217,15 @@ def _read_regression(
 
 
 def _read_drift(saved: Any, numerics: list[Numeric]) -> Drift:
-    excess, clock, horizon = _fields(saved, "excess clock horizon")
+    relative, absolute, clock, horizon = _fields(saved, "relative absolute clock horizon")
     if clock is not None and not len(numerics[arguments.whole("clock", clock, at_least=0)].edges):
         raise ValueError("its clock has no range")
-    excess = arguments.real("excess", excess, at_least=0, at_most=_LARGEST_FACTOR)
-    return Drift(excess, clock, arguments.real("horizon", horizon, above=0))
+    return Drift(
+        arguments.real("relative", relative, at_least=0, at_most=_LARGEST_FACTOR),
+        arguments.real("absolute", absolute, at_least=0, at_most=_LARGEST_TARGET),
+        clock,
+        arguments.real("horizon", horizon, above=0),
+    )
 
 
 def _fields(saved: Any, names: str) -> list[Any]:

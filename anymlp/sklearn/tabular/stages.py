@@ -23,6 +23,7 @@ from .features import Floats
 _RATE, _START = 8e-3, 0.1  # the first layer starts small, so that useless inputs stay out of it
 _FULL_EPOCHS_ROWS, _MOST_EPOCHS = 8000, 300
 _ENTITIES_TO_STOP_ALONE = 32  # in a fold
+_FULL_RATE_INPUTS = 4096  # with more, a step of each weight would together throw a unit far off
 _PRECISE_STEPS = 3000
 _SAMPLE_ROWS = 256
 _BLOCK_ELEMENTS = 2**22
@@ -69,7 +70,7 @@ class Task(NamedTuple):
 
 def stop_jointly(entities: NDArray[np.intp], members: int) -> bool:
     """On a fold of few entities, some epoch looks good by luck, and would pass for a model that knows."""
-    return bool(entities.max() + 1 < _ENTITIES_TO_STOP_ALONE * members)
+    return members > 2 and bool(entities.max() + 1 < _ENTITIES_TO_STOP_ALONE * members)
 
 
 class Trainer:
@@ -160,7 +161,7 @@ def _train(network: MLP, task: Task, stage: Stage, rates: Floats, seconds: float
         epochs=stage.epochs,
         batch_size=_batch_size(rows),
         dropout=stage.dropout,
-        input_rates=rates,
+        input_rates=rates * min(1, _FULL_RATE_INPUTS / rates.shape[1]),
         validation=task.folds if stage.keeps_best else None,
         patience=stage.epochs if stage.keeps_best and not is_joint else None,
         callback=keep_best if is_joint else None,

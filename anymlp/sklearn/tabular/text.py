@@ -18,8 +18,9 @@ NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.ASCI
 _TIME = r"(?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d+)?)?"
 CLOCK = re.compile(_TIME, re.ASCII)
 DATE = re.compile(
-    rf"(?P<local>[12]\d{{3}}-(?:0[1-9]|1[0-2])|\d{{4}}-\d\d-\d\d(?:[T ]{_TIME})?)"
-    r"(?P<zone>(?<=:\d\d)(?:Z| UTC)|(?<=\d)Z| ?(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?",
+    r"(?P<local>[12]\d{3}-(?:0[1-9]|1[0-2])|\d{4}-\d\d-\d\d"
+    rf"(?P<time>[T ]{_TIME})?)"
+    r"(?(time)(?P<zone>Z| UTC| ?(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)",
     re.ASCII,
 )
 
