@@ -91,6 +91,13 @@ def test_what_read_csv_leaves_as_text(read):
     assert_array_equal([day.values / 86400, count.values], [18_000 + 9 * N, np.where(N, N, np.nan)])
 
 
+@pytest.mark.parametrize("read", [pd.read_csv, pl.read_csv])
+def test_a_file_that_was_read_with_the_wrong_separator_is_refused(read):
+    with pytest.raises(ValueError, match=r"'a;b'.*separator ';'"):
+        Table(read(io.StringIO("a;b\n1;2\n3;4")))
+    assert Table(read(io.StringIO("a;b\n1\n3"))).column(0).kind == "numbers"
+
+
 def test_periods_are_their_first_moments():
     months = pd.Series([pd.Period("1970-02"), None], dtype="period[M]")
     for X in (months.to_frame(), months.to_numpy()[:, None]):

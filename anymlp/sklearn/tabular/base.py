@@ -144,20 +144,13 @@ class BaseTabular(BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         self.networks_: list[MLP] = model.blend.networks
         if isinstance(model, Classification):
             self.classes_: NDArray[Any] = model.classes
-        encoding: Encoding = model.encoding
-        names = encoding.names
-        columns = encoding.columns
-        self.n_features_in_: int = len(columns)
+        kinds = [known.kind if known.width else "unused" for known in model.encoding.columns]
+        self.n_features_in_: int = len(kinds)
+        self.columns_: dict[Any, str] = dict(enumerate(kinds))
         self.__dict__.pop("feature_names_in_", None)
-        has_names = names is not None and names != [*map(str, range(len(columns)))]
-        if has_names:
-            self.feature_names_in_ = np.array(names, object)
-        self.columns_: dict[Any, str] = {
-            name: known.kind if known.width else "unused"
-            for name, known in zip(
-                names if names and has_names else range(len(columns)), columns, strict=True
-            )
-        }
+        if model.encoding.names not in (None, [*map(str, self.columns_)]):
+            self.feature_names_in_ = np.array(model.encoding.names, object)
+            self.columns_ = dict(zip(model.encoding.names, kinds, strict=True))
 
     def _features(self, X: Any) -> Features:
         check_is_fitted(self)

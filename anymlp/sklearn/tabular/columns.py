@@ -2,6 +2,7 @@
 
 import datetime
 import numbers
+import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -50,6 +51,13 @@ class Table:
         self.rows, self.width = self._frame.shape
         if not self.rows or not self.width:
             raise ValueError(f"X has the shape {self._frame.shape}, and needs a row and a column")
+        if self.names and self.width == 1 and (marks := re.findall("[;\t|]", self.names[0])):
+            levels = self.column(0, CATEGORIES).levels
+            if levels and all(marks[0] in (each or marks) for each in levels):
+                raise ValueError(
+                    f"X has the single {self.label(0)}, which seems to hold whole lines of a file. "
+                    f"Read the file with the separator {marks[0]!r}"
+                )
 
     def label(self, index: int) -> str:
         return f"column {self.names[index] if self.names else index!r}"
