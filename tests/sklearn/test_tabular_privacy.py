@@ -94,6 +94,15 @@ def test_the_targets_cannot_be_had_from_the_errors_or_from_the_mean(quick, tmp_p
     assert not np.isclose(numbers[:, None], [y.mean(), y.std()], rtol=1e-6).any()
 
 
+@pytest.mark.parametrize(("people", "visits"), [(4, 1), (12, 1), (40, 10)])
+def test_the_kept_errors_are_too_few_or_too_smooth_to_be_anyones(quick, people, visits, tmp_path):
+    person = np.arange(people * visits) % people
+    model = TabularRegressor(members=2, random_state=0)
+    model.fit(np.zeros((len(person), 1)), staff(people)[1][person], groups=person).save(tmp_path / "model")
+    errors = container.read(tmp_path / "model").tensors["noise.quantiles"]
+    assert len(errors) <= people / 5 or np.ptp(errors + errors[::-1]) < 0.02 * np.ptp(errors)
+
+
 def test_an_outlier_does_not_show_in_the_edges(quick, tmp_path):
     x = np.r_[np.random.default_rng(0).random(98), 3e9, -3e9]
     model = TabularRegressor(members=2, random_state=0).fit(x[:, None], np.sin(x))

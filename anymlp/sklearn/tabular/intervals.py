@@ -22,7 +22,7 @@ from .privacy import FEWEST_ROWS, Owners
 from .stages import Stage, Task, Trainer, held_out_logits, predicted_logits, with_steps
 
 _MOST_ELEMENTS = 2**23  # of the features that it learns from
-_MOST_QUANTILES = 999
+_FEWEST_QUANTILES, _MOST_QUANTILES = 4, 999
 _STAGE, _STEPS = Stage((32,), "silu", 1, 0.1), 400
 _BINS, _OTHER_RATES, _MEMBERS = 8, 0.1, 4
 _ROWS_TO_TRUST, _CHOICES_PER_MEMBER = 50, 3
@@ -73,7 +73,7 @@ class Noise(NamedTuple):
         relative = optimism * errors / _scale(trust * held_out_logits(network, task))
         weights = privacy.bounded(weights, len(errors))
         deviation = float(privacy.rounded(np.sqrt(np.average(relative**2, weights=weights))))
-        count = int(np.clip(min(len(errors), owners.copies.max() + 1) // FEWEST_ROWS, 3, _MOST_QUANTILES))
+        count = min(int(min(len(errors), independent)) // FEWEST_ROWS, _MOST_QUANTILES)
         return cls(network, prediction, _smooth_quantiles(relative, weights, count), deviation, trust)
 
     def scales(self, features: Any, predicted: Floats) -> Floats:
@@ -96,7 +96,11 @@ def _scale(logits: Floats) -> Floats:
 
 
 def _smooth_quantiles(errors: Floats, weights: Floats, count: int) -> Floats:
-    """Each is the rounded mean of the errors around it, so none is a row's own."""
+    """Each is the rounded mean of the errors around it, so none is a row's own. Too few errors get a set shape."""
+    if count < _FEWEST_QUANTILES:
+        mean = np.average(errors, weights=weights)
+        deviation = np.sqrt(np.average((errors - mean) ** 2, weights=weights))
+        return privacy.rounded(mean + deviation * stdtrit(_TAIL, np.arange(1, 20) / 20))
     order = np.argsort(errors)
     shares = np.cumsum(np.r_[0, weights[order]]) / weights.sum()
     sums = np.cumsum(np.r_[0, weights[order] * errors[order]]) / weights.sum()
