@@ -83,6 +83,13 @@ def test_other_fingerprints_and_targets_that_are_only_alike(fingerprint, custome
     assert found.max() > 0.9 * customers
 
 
+def test_an_entitys_effect_is_seen_behind_a_stronger_one_but_a_line_is_no_such_effect():
+    _, X, effect = (part[:480] for part in visits(lambda random, count: random.normal(size=(count, 4))))
+    noise = 0.5 * np.random.default_rng(1).normal(size=480)
+    assert entities(X, 10 * X[:, -1] + effect + noise).max() == 59
+    assert entities(X, 10 * X[:, 0] + noise).max() == 479
+
+
 def test_rows_that_agree_by_chance_stay_apart():
     random = np.random.default_rng(0)
     town, grid = random.integers(0, 40, 1200), np.indices((30, 40)).reshape(2, -1).T / 7

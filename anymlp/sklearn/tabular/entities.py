@@ -21,7 +21,7 @@ _FIXED, _MOSTLY, _ALIKE, _SOME = 0.9, 0.5, 0.2, 0.1
 _VARIED = 0.25  # two rows agree more often in a column that is mostly one value
 _PANEL = 0.85  # the share of rows with a fellow from which a table is one of entities
 _LARGEST_ENTITY = 0.2  # of the rows
-_SEEDS, _REFINEMENTS = 8, 4  # bounds on the search for a fingerprint
+_SEEDS, _REFINEMENTS, _LINEAR_COLUMNS = 8, 4, 32  # bounds on the search for a fingerprint
 
 
 class Coded(NamedTuple):
@@ -109,12 +109,15 @@ def find_copies(columns: list[Coded], target: Coded, has_measurements: bool) -> 
     return _only(copies, (is_suspect | (others > _CERTAIN * expected)) & (agrees | is_telling))
 
 
-def find_entities(columns: list[Coded], target: Coded, y: NDArray[Any], is_numeric: bool) -> tuple[Ids, bool]:
+def find_entities(
+    read: list[Column], columns: list[Coded], target: Coded, y: NDArray[Any]
+) -> tuple[Ids, bool]:
     """Rows that share a fingerprint and have targets alike, and whether their targets are even equal.
 
     A fingerprint is a set of columns of many values that repeat together, such as one's age and income.
+    `columns` are those of the table's, `read`, in which values repeat.
     """
-    rows = len(y)
+    rows, is_numeric = len(y), y.dtype.kind == "f"
     fine = [
         column for column in columns if len(column.counts) >= _FEWEST_ENTITIES and column.chance < _VARIED
     ]
@@ -130,10 +133,25 @@ def find_entities(columns: list[Coded], target: Coded, y: NDArray[Any], is_numer
         is_equal = _agreement(target, pairs) > _FIXED
         if is_equal and marks + are_many + (is_numeric and len(target.counts) > _FINE) >= 2:
             return ids, True
-        likeness = correlation(y, pairs) if is_numeric else _agreement(target, pairs)
-        if marks >= 2 and are_many and likeness > (_ALIKE if has_fellow.mean() > _PANEL else _FIXED):
+        if marks < 2 or not are_many:
+            continue
+        # What a straight line explains, any network would know without having met the entity.
+        rest = _unexplained(y, read, min(_LINEAR_COLUMNS, ids.max() // 4)) if is_numeric else y
+        likeness = correlation(rest, pairs) if is_numeric else _agreement(target, pairs)
+        matters = likeness > _MOSTLY or likeness * rest.var() > _ALIKE * y.var()
+        if likeness > _FIXED or (matters and has_fellow.mean() > _PANEL):
             return ids, False
     return np.arange(rows), False
+
+
+def _unexplained(y: NDArray[Any], columns: list[Column], most: int) -> NDArray[Any]:
+    """The residuals of a linear fit to the columns of numbers that go best with y, `most` of them or fewer."""
+    rest = y - y.mean()
+    with np.errstate(all="ignore"):
+        values = (np.ma.masked_invalid(column.values) for column in columns if column.kind != CATEGORIES)
+        scaled = [np.nan_to_num(np.ma.filled((x - x.mean()) / x.std(), 0.0)) for x in values]
+    lines = np.transpose(sorted(scaled, key=lambda x: -abs(x @ rest))[:most])
+    return rest - lines @ np.linalg.lstsq(lines, rest)[0]
 
 
 def _fingerprint(seed: Coded, columns: list[Coded]) -> tuple[Ids, list[Coded]]:

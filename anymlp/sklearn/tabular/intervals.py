@@ -96,7 +96,7 @@ def _scale(logits: Floats) -> Floats:
 
 
 def _smooth_quantiles(errors: Floats, weights: Floats, count: int) -> Floats:
-    """Each is the rounded mean of the errors around it, so none is a row's own. Too few errors get a set shape."""
+    """Each is a rounded mean of the errors around it, and no row's own. Too few errors get a set shape."""
     if count < _FEWEST_QUANTILES:
         mean = np.average(errors, weights=weights)
         deviation = np.sqrt(np.average((errors - mean) ** 2, weights=weights))

@@ -86,7 +86,7 @@ def gather(rows: Rows, groups: Ids | None, splits: Ids | None) -> tuple[Rows, ND
     if groups is not None:
         entities = groups[places]
     else:
-        entities, are_equal = find_entities(repeating, target, rows.y, rows.y.dtype.kind == "f")
+        entities, are_equal = find_entities(rows.columns, repeating, target, rows.y)
         # A user's splits say which rows are apart, but one target many times is still one entity's.
         entities = _linked(entities, copies) if splits is None or are_equal else copies
     relative = None if is_even else weights[order] / weights.mean()
