@@ -145,7 +145,7 @@ def find_entities(
 
 
 def _unexplained(y: NDArray[Any], columns: list[Column], most: int) -> NDArray[Any]:
-    """The residuals of a linear fit to the columns of numbers that go best with y, `most` of them or fewer."""
+    """The residuals of a linear fit to the `most` columns of numbers that go best with y."""
     rest = y - y.mean()
     with np.errstate(all="ignore"):
         values = (np.ma.masked_invalid(column.values) for column in columns if column.kind != CATEGORIES)
