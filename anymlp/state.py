@@ -52,7 +52,7 @@ class State(NamedTuple):
         """The last solver's state if it has this one's kind and shapes, or else a new state."""
         new = SolverState(kind_of(solver), 0, solver.initial_moments(xp, self.parameters))
         known = self.solver_state(new.kind) or new
-        shapes = [trees.map_leaves(lambda array: array.shape, each.moments) for each in (known, new)]
+        shapes = [[array.shape for array in trees.leaves(each.moments)] for each in (known, new)]
         return known if shapes[0] == shapes[1] else new
 
     def moved(self, move: Callable[[Array], Array]) -> "State":

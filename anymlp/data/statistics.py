@@ -37,6 +37,8 @@ class Summary(NamedTuple):
 
 def where(flags: Flags, chosen: Any, other: Any) -> Any:
     """The summary or scale `other`, with the flagged columns of `chosen`."""
+    if flags.all() or not flags.any():
+        return chosen if flags.all() else other
     return other._make(np.where(flags, *pair) for pair in zip(chosen, other, strict=True))
 
 

@@ -72,7 +72,7 @@ def complete(name: str, data: Any, are_labels: bool = False) -> NDArray[Any]:
     is_list = isinstance(data, list | tuple)
     array = np.array(data, object) if is_list else data.to_numpy() if hasattr(data, "to_numpy") else data
     array = np.asarray(array)
-    if array.ndim and array.dtype.kind in "OMm":
+    if array.ndim and array.dtype.kind in "OMm" and not set(map(type, array.flat)) <= {str, int, bool}:
         gaps = np.vectorize(is_missing, [bool])(array) if array.dtype == object else np.isnat(array)
         for place in np.argwhere(gaps):
             gap = array[tuple(place)]

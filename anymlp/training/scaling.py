@@ -96,7 +96,7 @@ def with_scaling(
         return state._replace(parameters=parameters, scaling=new, solver=None)
     change = Scaling(*map(between, on_logits(old, kind), on_logits(new, kind)))
     if change.targets and known.targets:  # an output that was constant has learned nothing but its mean
-        unchanged = Scale(np.zeros(1), np.ones(1))
+        unchanged = Scale(np.zeros_like(known.targets.mean), np.ones_like(known.targets.mean))
         change = change._replace(targets=where(known.targets.deviation == 0, unchanged, change.targets))
     before = trees.map_leaves(lambda array: backends.to_host(array).astype(float), state.parameters)
     after = _balanced(architecture, before, fold(before, change))
@@ -190,8 +190,8 @@ def _updated(
     if not is_open.any():
         return known, scale
     new = summarise()
-    # The same number, held once in float32 and once in float64, has not varied.
-    is_open &= ~(was_constant & is_constant(new) & _are_one_float32(known.mean, new.mean))
+    if was_constant.any():  # the same number, held once in float32 and once in float64, has not varied
+        is_open &= ~(was_constant & is_constant(new) & _are_one_float32(known.mean, new.mean))
     watched = is_open & ~was_constant & (known.rows >= _FEW_ROWS)
     new = _without_outliers(new, scale, summarise, watched, known.rows + new.rows)
     # All that a column's constant past tells of its spread is one row's worth.
