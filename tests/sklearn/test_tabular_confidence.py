@@ -101,6 +101,23 @@ def test_rows_that_agree_by_chance_stay_apart():
     assert entities(grid, np.sin(grid).sum(axis=1)).max() == 1199
 
 
+@pytest.mark.parametrize("target", [lambda y: y, lambda y: y > 0], ids=["numbers", "classes"])
+def test_copies_are_found_despite_rounding(target):
+    X = np.random.default_rng(0).normal(size=(100, 5))
+    copies, y = np.r_[X, X.astype(np.float32), X.round(6)][:, :4], np.tile(target(X[:, 4]), 3)
+    assert entities(copies, y, TabularClassifier if y.dtype == bool else TabularRegressor).max() == 99
+
+
+def test_a_category_of_many_rows_stays_though_its_attributes_were_joined_on(quick):
+    random = np.random.default_rng(0)
+    shop = random.integers(0, 40, 1500)
+    X = pd.DataFrame(random.normal(size=(40, 2))[shop], columns=["east", "north"])
+    X["shop"], y = [f"shop {n}" for n in shop], random.normal(size=40)[shop] + 0.3 * random.normal(size=1500)
+    model = TabularRegressor(members=4, random_state=0).fit(X[:1000], y[:1000])
+    assert model.columns_["shop"] == "categories"
+    assert model.score(X[1000:], y[1000:]) > 0.8
+
+
 def storms():
     """Tracks that drift slowly, each with a strength of its own. No column is fixed for a storm."""
     random = np.random.default_rng(0)

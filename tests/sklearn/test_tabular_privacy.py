@@ -72,6 +72,16 @@ def test_one_persons_many_rows_do_not_make_a_value_common(quick, how, tmp_path):
     assert_holds_no_row(model.fit(X, y, **given), X, y, tmp_path)
 
 
+@pytest.mark.parametrize("how", ["payslips", "one row many times", "one row at many times"])
+def test_an_id_whose_rows_have_about_one_target_is_not_kept(quick, how, tmp_path):
+    random, (X, y) = np.random.default_rng(0), staff(100)
+    person = np.arange(600) // 6 if how == "payslips" else np.r_[:100, [7] * 20]
+    X, y = X[["email"]].iloc[person], y[person] + random.normal(0, 100 * (how == "payslips"), len(person))
+    if how != "one row many times":
+        X = X.assign(time=random.random(len(person)))
+    assert b"@example.org" not in saved(TabularRegressor(members=2).fit(X, y), tmp_path)[0]
+
+
 def test_levels_of_five_rows_are_kept_and_those_of_four_are_not(quick, tmp_path):
     levels = [f"<five {n}>" for n in range(80)] * 5 + [f"<four {n}>" for n in range(20)] * 4
     model = TabularRegressor(members=2).fit(

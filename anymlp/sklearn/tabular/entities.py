@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .columns import CATEGORIES, NUMBERS, Column
+from .privacy import FEWEST_ROWS
 
 Ids = NDArray[np.intp]  # a number from 0 for each row
 _FINE = 16  # a column with more distinct values can tell entities apart
@@ -21,6 +22,9 @@ _FIXED, _MOSTLY, _ALIKE, _SOME = 0.9, 0.5, 0.2, 0.1
 _VARIED = 0.25  # two rows agree more often in a column that is mostly one value
 _PANEL = 0.85  # the share of rows with a fellow from which a table is one of entities
 _LARGEST_ENTITY = 0.2  # of the rows
+_LEVEL_ROWS = 16  # with so many rows each, named things such as shops are a category, and no entities
+_NEARLY_EQUAL = 0.99  # the correlation from which a level's mean gives away each of its targets
+_ROUNDING = 1e-4  # of a column's interquartile range: copies may differ by so much
 _SEEDS, _REFINEMENTS, _LINEAR_COLUMNS = 8, 4, 32  # bounds on the search for a fingerprint
 
 
@@ -31,6 +35,7 @@ class Coded(NamedTuple):
     counts: NDArray[np.intp]
     marks: int  # its part of a fingerprint, which needs 2: 0 for codes, and 2 for irregular numbers
     is_measured: bool  # it has fractions, as no id has
+    is_category: bool
 
     @property
     def chance(self) -> float:
@@ -44,7 +49,7 @@ def coded(values: NDArray[Any], kind: str = NUMBERS) -> Coded:
     is_measured = kind == NUMBERS and bool((np.floor(distinct) < distinct).any())
     is_code = kind == CATEGORIES or (len(distinct) <= _FINE and not is_measured)
     marks = 0 if is_code else 2 if is_measured and _are_irregular(distinct) else 1
-    return Coded(codes, counts, marks, is_measured)
+    return Coded(codes, counts, marks, is_measured, kind == CATEGORIES)
 
 
 def _are_irregular(distinct: NDArray[Any]) -> bool:
@@ -54,6 +59,36 @@ def _are_irregular(distinct: NDArray[Any]) -> bool:
         return False
     sizes = np.round(np.log(gaps), 3)
     return bool(len(np.unique(sizes)) > min(len(gaps), 1000) / 2 and np.median(abs(np.diff(sizes))) > 0.5)
+
+
+def without_rounding(columns: list[Column], y: NDArray[Any]) -> list[Column]:
+    """Rows that differ only by rounding, as after a trip through float32 or a text file, become equal."""
+    measured = [
+        i for i, c in enumerate(columns) if c.kind == NUMBERS and (np.floor(c.values) < c.values).any()
+    ]
+    if len(measured) < 2:  # in one column, different rows come that close too
+        return columns
+    order = np.lexsort((columns[measured[0]].values, y))
+
+    def near(rows: Ids, others: Ids) -> Ids:
+        """The places at which both rows have one target, and the same measurements to rounding."""
+        places = np.flatnonzero((y[rows] == y[others]) & (rows != others))
+        for values in (columns[index].values for index in measured):
+            if not len(places):
+                break
+            low, high = np.quantile(values[np.isfinite(values)], [0.25, 0.75])
+            a, b = values[rows[places]], values[others[places]]
+            places = places[np.isclose(a, b, 0, _ROUNDING * (high - low), equal_nan=True)]
+        return places
+
+    starts = np.arange(len(y))
+    starts[near(order[1:], order[:-1]) + 1] = 0
+    firsts = order[np.maximum.accumulate(starts)]  # of each run of near neighbours
+    if not len(moved := near(order, firsts)):
+        return columns
+    source, changed = np.arange(len(y)), set(measured)
+    source[order[moved]] = firsts[moved]
+    return [c._replace(values=c.values[source]) if i in changed else c for i, c in enumerate(columns)]
 
 
 def with_repeats(columns: list[Column]) -> tuple[list[Coded], list[Coded]]:
@@ -106,7 +141,12 @@ def find_copies(columns: list[Coded], target: Coded, has_measurements: bool) -> 
     # Rows with equal inputs and other targets show that the inputs repeat by themselves.
     agrees = np.bincount(cells)[cells] == sizes[copies]
     is_telling = (is_fine and target.is_measured) or _agreement(target, _pairs(cells)) > _MOSTLY
-    return _only(copies, (is_suspect | (others > _CERTAIN * expected)) & (agrees | is_telling))
+    # Among targets that seldom repeat, one that many equal rows have to themselves is a single row's.
+    has_own_target = (target.counts[target.codes] == sizes[copies]) & (2 * len(target.counts) > rows)
+    is_repeated = has_own_target & (sizes[copies] >= FEWEST_ROWS)
+    return _only(
+        copies, is_repeated | ((is_suspect | (others > _CERTAIN * expected)) & (agrees | is_telling))
+    )
 
 
 def find_entities(
@@ -132,6 +172,11 @@ def find_entities(
         pairs, marks, are_many = _pairs(ids), sum(column.marks for column in fixed), ids.max() >= _FINE
         is_equal = _agreement(target, pairs) > _FIXED
         if is_equal and marks + are_many + (is_numeric and len(target.counts) > _FINE) >= 2:
+            return ids, True
+        is_named = any(each.is_category and len(each.counts) > _FIXED * ids.max() for each in fixed)
+        if is_named and rows >= _LEVEL_ROWS * (ids.max() + 1):
+            continue
+        if is_named and are_many and is_numeric and correlation(y, pairs) > _NEARLY_EQUAL:
             return ids, True
         if marks < 2 or not are_many:
             continue

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ...data.holders import is_missing
 from ..inputs import on_host
 from .columns import Column
-from .entities import Ids, coded, find_copies, find_entities, joined, with_repeats
+from .entities import Ids, coded, find_copies, find_entities, joined, with_repeats, without_rounding
 from .privacy import Owners
 
 
@@ -64,6 +64,7 @@ def gather(rows: Rows, groups: Ids | None, splits: Ids | None) -> tuple[Rows, ND
     if len(places) < 2:
         return rows, places
     keys = [ids[places] for ids in (groups, splits) if ids is not None]
+    rows = rows._replace(columns=without_rounding(rows.columns, rows.y))
     repeating, unique = with_repeats(rows.columns)
     target = coded(rows.y)
     copies = find_copies(repeating, target, any(column.is_measured for column in unique))

@@ -53,7 +53,7 @@ TO_NUMBERS = (
     "Convert the column to numbers, for example with the options na_values, thousands and decimal "
     "of pandas.read_csv"
 )
-TO_TIMES = "Convert the column to dates or times, for example with pandas.to_datetime(column, format=...)"
+TO_TIMES = "Convert the column to dates or times, with pandas.to_datetime(column, format=...) or to_timedelta"
 
 
 def stripped(levels: Texts) -> list[str | None]:
