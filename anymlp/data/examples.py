@@ -10,7 +10,7 @@ from .. import backends
 from ..backends import Backend
 from ..formulas.architecture import Architecture
 from ..formulas.losses import BuiltInLoss, Likelihood, Loss
-from .holders import entry_names, is_on_disk
+from .holders import is_on_disk
 from .source import Source, open_source
 
 _SUM_TOLERANCE = 0.01  # probabilities that were rounded, or held as float16, miss 1 by about this much
@@ -41,7 +41,7 @@ def open_inputs(
             raise ValueError(
                 f"{name} must have shape (rows, {inputs}), or ({inputs},) for one row, not ({x.rows},)"
             )
-        x = dataclasses.replace(x.as_one_row(), columns=entry_names(data))
+        x = x.as_one_row(data)
     if x.width != inputs:
         raise ValueError(f"{name} has {x.width} columns, but the network has {inputs} inputs")
     require_same_columns(name, x.columns, columns)
@@ -118,7 +118,7 @@ def open_beside(x: Source, name: str, data: Any, backend: Backend) -> Source:
     """An argument with a row for each of X. Beside a single row, that may be a vector or a number."""
     source = open_source(name, [data] if x.rows == 1 and np.isscalar(data) else data, backend)
     if source.was_vector and x.rows == 1 < source.rows:
-        source = dataclasses.replace(source.as_one_row(), columns=entry_names(data))
+        source = source.as_one_row(data)
     if source.rows != x.rows:
         raise ValueError(f"{name} has {source.rows} rows, but {x.name} has {x.rows}")
     return source
@@ -192,7 +192,7 @@ def _target_weights(name: str, data: Any, y: Source, architecture: Architecture,
         raise ValueError(f"a softmax ties its outputs together, so use sample_weight in place of {name}")
     source = open_source(name, data, backend).on_host()
     if source.was_vector and source.rows == outputs:
-        source = dataclasses.replace(source.as_one_row(), columns=entry_names(data))
+        source = source.as_one_row(data)
     elif (source.rows, source.width) != (rows, outputs):
         raise ValueError(
             f"{name} must have the shape ({outputs},) or ({rows}, {outputs}), not {np.shape(data)}"

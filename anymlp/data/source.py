@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import backends
 from ..backends import Array, Backend
-from .holders import Stored, column_names, is_missing, open_holder
+from .holders import Stored, column_names, entry_names, is_missing, open_holder
 
 _HOST_BLOCK = 2**16  # elements: a block and its temporaries stay in cache
 _DEVICE_BLOCK = 2**25
@@ -48,9 +48,10 @@ class Source:
             return "float32" if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else "float64"
         return "float32" if dtype == xp.float32 else self.site.widest_float
 
-    def as_one_row(self) -> "Source":
-        """A vector, read as a single example."""
-        return replace(self, array=self.array[0 : self.rows, :].mT, was_vector=False)
+    def as_one_row(self, data: Any) -> "Source":
+        """A vector, read as a single example. `data`, as the user gave it, may name its entries."""
+        row = self.array[0 : self.rows, :].mT
+        return replace(self, array=row, columns=entry_names(data), was_vector=False)
 
     def on_host(self) -> "Source":
         if self.site.is_numpy:

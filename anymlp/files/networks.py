@@ -29,13 +29,10 @@ def network_contents(architecture: Architecture, backend: Backend, state: State)
 
 def describe_architecture(architecture: Architecture, backend: Backend, like: Any = None) -> dict[str, Any]:
     """With a saved architecture as `like`, the user's activations are described as they are there."""
-    functions = (*architecture.activations, architecture.output.source)
-    forms = [*like["activations"], like["output"]] if like else []
+    forms = itertools.chain([*like["activations"], like["output"]] if like else [], itertools.repeat(()))
     *activations, output = (
         f if isinstance(f, str) else fingerprints.of_activation(f, width, backend, form)
-        for f, width, form in zip(
-            functions, architecture.sizes[1:], itertools.chain(forms, itertools.repeat(())), strict=False
-        )
+        for (f, width), form in zip(architecture.layer_functions, forms, strict=False)
     )
     return {
         "sizes": list(architecture.sizes),

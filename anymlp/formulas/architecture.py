@@ -41,6 +41,11 @@ class Architecture(NamedTuple):
         return (self.members,) if self.members else ()
 
     @property
+    def layer_functions(self) -> list[tuple[str | Activation, int]]:
+        """Each layer's activation, or the name of the output function, with the layer's width."""
+        return list(zip((*self.activations, self.output.source), self.sizes[1:], strict=True))
+
+    @property
     def parameter_count(self) -> int:
         return (self.members or 1) * sum(
             (inputs + 1) * outputs for inputs, outputs in itertools.pairwise(self.sizes)

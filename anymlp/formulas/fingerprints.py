@@ -48,7 +48,7 @@ def of_loss(loss: Loss, architecture: Architecture, backend: Backend, like: Any 
 
 def own_activations(architecture: Architecture) -> list[tuple[Activation, int]]:
     """The user's own, each with the width of a layer that has it."""
-    layers = zip((*architecture.activations, architecture.output.source), architecture.sizes[1:], strict=True)
+    layers = architecture.layer_functions
     own = [(f, n) for f, n in layers if isinstance(f, Activation) and not isinstance(f, BuiltInActivation)]
     return list({(id(activation), width): (activation, width) for activation, width in own}.values())
 

@@ -70,7 +70,8 @@ def batch_loss_and_gradient(
     """E, and the gradient of `factor * E`."""
     layers = forward(xp, architecture, parameters, batch.x, masks)
     z = _in_units(xp, layers[-1].z, units)
-    error = output_error(xp, architecture.output, loss, z, targets_like(xp, batch.y, z)) * factor
+    batch = batch._replace(y=targets_like(xp, batch.y, z))  # once, for the gradient and the value
+    error = output_error(xp, architecture.output, loss, z, batch.y) * factor
     error = error if units is None else xp.astype(error * units.deviation, batch.x.dtype, copy=False)
     error = error if batch.weights is None else error * batch.weights
     error = error if batch.target_weights is None else error * batch.target_weights

@@ -1,7 +1,6 @@
 """Saves a fit as it goes, and takes it up again. A checkpoint is a model file with a section for the run."""
 
 import copy
-import functools
 import json
 import time
 from collections.abc import Callable
@@ -53,12 +52,9 @@ class Checkpoints:
         """Only the team's first rank reads and writes the file."""
         self._path, self._team = Path(options.checkpoint or ""), team
         self._architecture, self._backend, self._options = model.architecture, backend, options
-        self._start, self._has_own_loss = state, not isinstance(model.loss, BuiltInLoss)
-        self._settings_like: Any = functools.partial(
-            identity.settings_identity, model, backend, options, given
-        )
+        self._model, self._start = model, state
         self._identity: dict[str, Any] = {
-            "settings": self._settings_like(),
+            "settings": identity.settings_identity(model, backend, options, given),
             "data": " ".join(team.share("digests", identity.data_identity(given))),
             "start": identity.start_identity(state),
             "drawn": state.is_drawn,
@@ -67,15 +63,14 @@ class Checkpoints:
         self._pending: Callable[[], None] | None = None
         self._due = 0.0
 
-    def resume(self) -> Standing | None:
+    def resume(self, given: Given) -> Standing | None:
         """Where this fit stood, if it has run before. Its history has a stop reason if nothing remains."""
         contents = self._team.from_first("the checkpoint", self._read)
-        settings_like, self._settings_like = self._settings_like, None  # it holds on to the data
         if contents is None:
             return None
         with container.making_sense(self._path):
-            contents = _upgraded(contents, self._has_own_loss)
-            difference = self._difference(contents, settings_like)
+            contents = _upgraded(contents, not isinstance(self._model.loss, BuiltInLoss))
+            difference = self._difference(contents, given)
             standing = None if difference else self._standing(contents)
         if standing is None:
             raise ValueError(
@@ -92,7 +87,7 @@ class Checkpoints:
         container.require_writable(self._path)
         return None
 
-    def _difference(self, contents: Contents, settings_like: Callable[[Any], dict[str, Any]]) -> str | None:
+    def _difference(self, contents: Contents, given: Given) -> str | None:
         network, run = contents.content["network"], contents.content.get("run")
         if run is None:
             return "is a saved model and no checkpoint"
@@ -103,9 +98,10 @@ class Checkpoints:
             return "is the checkpoint of a fit to other data"
         # A network that this run has trained may call again, and its solver then has a callback's changes.
         goes_on = self._start.run is not None and self._start.run == network["state"]["run"]
-        ours, theirs = (
-            {**identity.SETTINGS.added, **each} for each in (settings_like(run["settings"]), run["settings"])
+        settings = identity.settings_identity(
+            self._model, self._backend, self._options, given, run["settings"]
         )
+        ours, theirs = ({**identity.SETTINGS.added, **each} for each in (settings, run["settings"]))
         for name, value in ours.items():
             if not is_alike(value, theirs[name]) and not (goes_on and value == run["solver"]):
                 return f"is the checkpoint of a fit with other settings: {name} was {theirs[name]}"

@@ -32,7 +32,7 @@ def fit(
     checkpoints = (
         None if options.checkpoint is None else Checkpoints(model, backend, state, given, options, team)
     )
-    resumed = checkpoints and checkpoints.resume()
+    resumed = checkpoints and checkpoints.resume(given)
     if resumed and resumed.history.stop_reason:
         network.publish(resumed.state)
         return resumed.history

@@ -82,7 +82,11 @@ class Training:
         )
         self._team.require_same({"engine": history.engine}, is_alike)
         self._state = self._driver.start
-        self._calls = calls_now(model.architecture, model.loss) if options.callback else []
+        self._calls = self._calls_now()
+
+    def _calls_now(self) -> list[str | None]:
+        """Only a callback can change the user's formulas during a fit."""
+        return calls_now(self._model.architecture, self._model.loss) if self._options.callback else []
 
     def run(self) -> History:
         history = self._history
@@ -248,8 +252,7 @@ class Training:
 
     def _follow_callback(self) -> bool:
         """Take up the weights that a callback has set on any rank, and changes to the user's formulas."""
-        state, model = self._network.read(), self._model
-        calls = calls_now(model.architecture, model.loss) if self._options.callback else []
+        state, calls = self._network.read(), self._calls_now()
         changes = self._team.share("changes", (state is not self._state, calls != self._calls))
         if not any(map(any, changes)):
             return False

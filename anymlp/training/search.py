@@ -118,18 +118,17 @@ class Search:
     @property
     def message(self) -> str | None:
         """Where no step helps, a smooth network is at a minimum. One with kinks may only be at a kink."""
-        architecture = self._model.architecture
-        is_exact = abs(self._point.loss) < _EXACT_FIT * float(np.finfo(architecture.dtype).eps) ** 2
-        if self._point.stop_reason == "stalled" and not is_exact:
-            layers = zip(
-                (*architecture.activations, architecture.output.source), architecture.sizes[1:], strict=True
-            )
-            for activation, width in layers:
-                if isinstance(activation, Activation) and may_have_kink(activation, width):
-                    return (
-                        f"no step lowers the loss, but a kink of {activation.name!r} can cause that "
-                        "far from a minimum: use a smooth activation, such as 'tanh'"
-                    )
+        architecture, point = self._model.architecture, self._point
+        if point.stop_reason != "stalled":
+            return None
+        if abs(point.loss) < _EXACT_FIT * float(np.finfo(architecture.dtype).eps) ** 2:
+            return None
+        for activation, width in architecture.layer_functions:
+            if isinstance(activation, Activation) and may_have_kink(activation, width):
+                return (
+                    f"no step lowers the loss, but a kink of {activation.name!r} can cause that "
+                    "far from a minimum: use a smooth activation, such as 'tanh'"
+                )
         return None
 
     @property
