@@ -28,7 +28,7 @@ def real(
     return number
 
 
-def whole(name: str, value: Any, *, at_least: int = 1) -> int:
+def integer(name: str, value: Any, *, at_least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if int(value) < at_least:

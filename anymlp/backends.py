@@ -342,13 +342,13 @@ def device_sum(
             _COMMUNICATORS[group] = nccl.NcclCommunicator(len(gpus), key, rank)
     communicator = _COMMUNICATORS[group]
 
-    def add_up(array: Array) -> None:
+    def all_reduce(array: Array) -> None:
         kind = nccl.NCCL_FLOAT32 if array.dtype == np.float32 else nccl.NCCL_FLOAT64
         with backend.active():
             start, stream = array.data.ptr, cuda.get_current_stream().ptr
             communicator.allReduce(start, start, array.size, kind, nccl.NCCL_SUM, stream)
 
-    return add_up
+    return all_reduce
 
 
 def over_rows(reduce: Callable[..., Array], x: Array) -> Array:

@@ -11,14 +11,17 @@ import numpy as np
 
 from . import arguments, backends
 from .backends import Array, Backend, Namespace
-from .data.examples import check_examples, open_beside, open_inputs
+from .compiler.graph import NotCompilable
+from .data.checks import check_examples, open_beside, open_inputs
+from .data.inputs import USE_JACOBIAN
 from .data.randomness import Stream, random_stream
-from .data.source import USE_JACOBIAN
 from .data.weights import read_weights
+from .distributed import join
+from .export.graph import prediction_graph
+from .export.onnx import to_onnx
 from .files import container
 from .files.container import Contents, PathLike
 from .files.networks import network_contents, read_network
-from .files.onnx import to_onnx
 from .files.pickles import pickled, unpickled
 from .formulas.activations import Activation, ActivationName
 from .formulas.architecture import Architecture, Parameters, describe, initial_parameters
@@ -27,7 +30,6 @@ from .formulas.scaling import Scaling, exact_dtype
 from .solvers.base import GradientSolver
 from .solvers.search import SearchSolver
 from .state import State
-from .team import join
 from .training import chaining, evaluation, fitting
 from .training.history import History
 from .training.loop import StateHolder
@@ -122,7 +124,7 @@ class MLP:
     def member(self, index: int) -> Self:
         """A copy of one member, as a plain network."""
         count, backend = self._require_members(), self._backend
-        if not -count <= arguments.whole("index", index, at_least=-count) < count:
+        if not -count <= arguments.integer("index", index, at_least=-count) < count:
             raise IndexError(f"there is no member {index} among {count}")
         state = self._state.moved(lambda array: backend.copy(array[int(index), ...]))
         return self._assemble(
@@ -377,7 +379,11 @@ class MLP:
         dtype = (
             exact_dtype(self.dtype, scaling.inputs) if input_dtype is None else host.float_name(input_dtype)
         )
-        container.replace_file(path, to_onnx(architecture, parameters, scaling, dtype))
+        try:
+            model = to_onnx(*prediction_graph(architecture, parameters, scaling, dtype))
+        except NotCompilable as error:
+            raise ValueError(f"this network cannot be exported to ONNX: {error}") from error
+        container.replace_file(path, model)
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
@@ -426,7 +432,7 @@ def load(
         raise TypeError(f"activations must be a list of anymlp.Activation, not {activations!r}")
     place = backends.find(backend, device)
     contents = container.read(os.fspath(path))
-    with container.making_sense(path):
+    with container.wrap_load_errors(path):
         return from_contents(contents, place, own)
 
 
@@ -456,4 +462,4 @@ def widened(network: MLP) -> MLP:
 def _seed(seed: int | None) -> int:
     if seed is None:
         return int(np.random.default_rng().integers(2**63))
-    return arguments.whole("seed", seed, at_least=0)
+    return arguments.integer("seed", seed, at_least=0)

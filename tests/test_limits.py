@@ -113,8 +113,8 @@ def test_absurd_depth_is_refused(sizes):
 
 def test_given_weights_have_the_same_limit_but_a_saved_network_opens(tmp_path, monkeypatch):
     anymlp.MLP([2, 2, 1], members=4).save(tmp_path / "net")
-    monkeypatch.setattr(architecture, "MOST_MEMBERS", 3)
-    monkeypatch.setattr(architecture, "MOST_LAYERS", 1)
+    monkeypatch.setattr(architecture, "MAX_MEMBERS", 3)
+    monkeypatch.setattr(architecture, "MAX_LAYERS", 1)
     assert anymlp.load(tmp_path / "net").members == 4
     assert anymlp.MLP.from_weights([np.ones((3, 1, 2))], [np.ones((3, 1))]).members == 3
     with pytest.raises(ValueError, match="members must be at most 3"):

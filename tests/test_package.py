@@ -9,13 +9,14 @@ LAYERS = [
     "approximation",
     "network",
     "training",
+    "export",
     "files",
     "state",
     "data",
     "solvers",
     "formulas",
     "compiler",
-    "team",
+    "distributed",
     "backends",
 ]
 LAYERS += ["cgroups", "trees", "schemas", "arguments"]

@@ -13,7 +13,7 @@ from .. import arguments
 from ..formulas.scaling import Scale, to_scaled, to_user
 
 Floats = NDArray[np.float64]
-_MOST_INPUTS = 64
+_MAX_INPUTS = 64
 _WIDE_RATIO = 100  # of a range's ends, from which it is also checked on a log scale
 
 
@@ -28,8 +28,8 @@ def _smallest_magnitude(low: float, high: float) -> float:
 class Box:
     def __init__(self, domain: Any, random: np.random.Generator) -> None:
         pairs = np.array(domain, object, ndmin=2)
-        if pairs.ndim != 2 or pairs.shape[1] != 2 or not 0 < len(pairs) <= _MOST_INPUTS:
-            raise ValueError(f"domain must have a pair (low, high) for each of 1 to {_MOST_INPUTS} inputs")
+        if pairs.ndim != 2 or pairs.shape[1] != 2 or not 0 < len(pairs) <= _MAX_INPUTS:
+            raise ValueError(f"domain must have a pair (low, high) for each of 1 to {_MAX_INPUTS} inputs")
         for index, (low, high) in enumerate(pairs):
             low = arguments.real(f"the low end of domain[{index}]", low)
             arguments.real(f"the high end of domain[{index}]", high, above=low)

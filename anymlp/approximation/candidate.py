@@ -14,7 +14,7 @@ from .box import Floats
 from .function import Samples
 from .growth import Layers, grow
 
-_MOST_ITERATIONS = 300
+_MAX_ITERATIONS = 300
 _WINDOW, _FALL = 15, 0.8  # a fit ends when so many iterations leave more than this share of the loss
 
 
@@ -60,7 +60,7 @@ class Candidate:
             x,
             y,
             solver=solver,
-            epochs=_MOST_ITERATIONS,
+            epochs=_MAX_ITERATIONS,
             time_limit=max(seconds, 1e-9),
             callback=is_done,
             progress=False,

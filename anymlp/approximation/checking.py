@@ -11,13 +11,13 @@ from .function import FULL_CHECK_PER_INPUT, Function, Samples
 from .suspects import apart, sharpest_bends, steepest_points
 
 _POOL_PER_INPUT = 4000
-_FEWEST_FRESH = 100  # times the square of the inputs
-_MOST_CORNERS = 1024
+_MIN_FRESH = 100  # times the square of the inputs
+_MAX_CORNERS = 1024
 _CLIMBERS_PER_INPUT, _TRIES, _CLIMBS = 16, 6, 14
 _CANDIDATES = 2000
 _SHARE_ACROSS_DECADES = 0.25
-MOST_DOUBT = 2.0  # the factor on the error that a check with few points has found
-_BENDS_PER_INPUT, _MOST_BENDS, _BEND_CLIMBS = 2, 8, 8
+MAX_DOUBT = 2.0  # the factor on the error that a check with few points has found
+_BENDS_PER_INPUT, _MAX_BENDS, _BEND_CLIMBS = 2, 8, 8
 _RIPPLE_REACHES = (0.005, 0.3)  # in unit coordinates
 
 
@@ -39,7 +39,7 @@ class Checker:
 
     def __init__(self, f: Function) -> None:
         self._f, box = f, f.box
-        corners = f(box.corners(max(2, f.affordable(_MOST_CORNERS, 0.1))))
+        corners = f(box.corners(max(2, f.affordable(_MAX_CORNERS, 0.1))))
         self._corners = len(corners.x)
         self.pool = corners.joined(self._fresh(f.affordable(_POOL_PER_INPUT * box.inputs, 0.3)))
         self.units = np.ones((1, corners.y.shape[1]))  # in which each output's errors are measured
@@ -59,12 +59,12 @@ class Checker:
         inputs, budget = self._f.box.inputs, self._f.for_checking
         if budget == FULL_CHECK_PER_INPUT * inputs:
             return 1.0
-        return MOST_DOUBT if budget / 2 >= max(_FEWEST_FRESH * inputs**2, fitted) else math.inf
+        return MAX_DOUBT if budget / 2 >= max(_MIN_FRESH * inputs**2, fitted) else math.inf
 
     @property
     def most_fitted(self) -> float:
         """The most points that a network can be fitted to, if a check is to vouch for it."""
-        return self._f.for_checking / 2 if self.doubt(0) == MOST_DOUBT else math.inf
+        return self._f.for_checking / 2 if self.doubt(0) == MAX_DOUBT else math.inf
 
     def glance(self, network: MLP, training: Samples) -> Verdict:
         """A check that costs few evaluations, and vouches for nothing."""
@@ -78,21 +78,21 @@ class Checker:
         budget, doubt = self._f.for_checking // 2, self.doubt(len(training.x))
         bends, left = self._at_bends(network, training, budget, share=0.5 if doubt > 1 else 0.0)
         samples = self.pool.joined(bends)
-        if len(bends.x) and self.errors(network, bends).max() > goal / min(doubt, MOST_DOUBT):
+        if len(bends.x) and self.errors(network, bends).max() > goal / min(doubt, MAX_DOUBT):
             self.pool = samples
             return self._search(network, training, samples, 0)
         samples = samples.joined(self._fresh(budget))
         if doubt > 1 and goal < math.inf:
             left = left * 2 // 3  # the rest is for the last network's check
         verdict = self._search(network, training, samples, left, effort=4 if doubt == 1 else 1)
-        if doubt > 1 and verdict.highest * MOST_DOUBT <= goal and (left := self._f.for_checking // 2):
+        if doubt > 1 and verdict.highest * MAX_DOUBT <= goal and (left := self._f.for_checking // 2):
             ripples = self._around(bends.joined(verdict.peaks), left * 2 // 3)
             samples = samples.joined(verdict.peaks).joined(ripples)
             verdict = self._search(network, training, samples, left - len(ripples.x))
         # What only the fresh points have shown must not be forgotten.
         self.pool = (self.pool if doubt == 1 else samples).joined(verdict.peaks)
         bound = verdict.highest * doubt if doubt < math.inf else math.inf
-        return verdict._replace(bound=bound, is_met=verdict.highest * min(doubt, MOST_DOUBT) <= goal)
+        return verdict._replace(bound=bound, is_met=verdict.highest * min(doubt, MAX_DOUBT) <= goal)
 
     def _search(
         self, network: MLP, training: Samples, samples: Samples, budget: int, effort: int = 1
@@ -132,7 +132,7 @@ class Checker:
         """
         box, allowed = self._f.box, int(share * budget)
         count = min(
-            allowed, _BENDS_PER_INPUT * box.inputs, _MOST_BENDS, 1 + allowed // (_TRIES * _BEND_CLIMBS)
+            allowed, _BENDS_PER_INPUT * box.inputs, _MAX_BENDS, 1 + allowed // (_TRIES * _BEND_CLIMBS)
         )
         if not count:
             return training.at(slice(0)), budget

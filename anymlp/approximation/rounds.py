@@ -16,7 +16,7 @@ from ..schemas import Saved, Schema
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
 from .box import Box
 from .candidate import Candidate
-from .checking import MOST_DOUBT, Checker, Verdict
+from .checking import MAX_DOUBT, Checker, Verdict
 from .function import Function
 
 _DEFAULT_TOLERANCE = 1e-6  # of each output's size
@@ -24,12 +24,12 @@ _MARGIN = 0.9  # it goes on to this share of the tolerance, because the error is
 _GROWTH = 1.4  # of the parameters, in a round
 _POINTS_PER_PARAMETER = 4
 _PEAKINESS = 10.0  # a fit may end when its root mean square error is this far below the tolerance
-_MOST_SCARCE_PEAKINESS = 100.0  # with few points, a higher peak lies between them, where no fit helps
+_MAX_SCARCE_PEAKINESS = 100.0  # with few points, a higher peak lies between them, where no fit helps
 _RACE_PARAMETERS = 200  # only the better depth grows past it
 _DEPTH_BONUS = 10  # on its loss: the deeper one gains more from later units
 _STALLED_ROUNDS, _STALLED_PARAMETERS = 6, 400
 _ROUNDING, _NEAR_ROUNDING = 1e-14, 1e-10  # of the values: no fit gets below the first
-_FEWEST_EVALUATIONS = 32
+_MIN_EVALUATIONS = 32
 
 
 class Round(NamedTuple):
@@ -96,16 +96,16 @@ def approximate(
     arguments.function("f", f)
     tolerance = None if tolerance is None else arguments.real("tolerance", tolerance, above=0)
     unit = find_activation(arguments.choice("activation", activation, ("tanh", "sigmoid")))
-    box = Box(domain, np.random.default_rng(arguments.whole("seed", seed, at_least=0)))
+    box = Box(domain, np.random.default_rng(arguments.integer("seed", seed, at_least=0)))
     depths = (
-        [1, 2][: box.inputs] if hidden_layers is None else [arguments.whole("hidden_layers", hidden_layers)]
+        [1, 2][: box.inputs] if hidden_layers is None else [arguments.integer("hidden_layers", hidden_layers)]
     )
     most_units = (
-        math.inf if max_units is None else arguments.whole("max_units", max_units, at_least=depths[0])
+        math.inf if max_units is None else arguments.integer("max_units", max_units, at_least=depths[0])
     )
     most_evaluations = math.inf
     if max_evaluations is not None:
-        most_evaluations = arguments.whole("max_evaluations", max_evaluations, at_least=_FEWEST_EVALUATIONS)
+        most_evaluations = arguments.integer("max_evaluations", max_evaluations, at_least=_MIN_EVALUATIONS)
     function = Function(f, box, most_evaluations, started + arguments.real("time_limit", time_limit, above=0))
     return _Search(function, tolerance, unit, depths, most_units, started).run()
 
@@ -195,7 +195,7 @@ class _Search:
             network = candidate.fit(self._training, goal / self._reach / self._peakiness, f.seconds_to_fit)
             verdict = self._checker.glance(network, self._training)
             doubt = self._checker.doubt(len(self._training.x))
-            if verdict.highest * min(doubt, MOST_DOUBT) <= goal:
+            if verdict.highest * min(doubt, MAX_DOUBT) <= goal:
                 verdict = self._checker.check(network, self._training, goal)
                 if not verdict.is_met and self._checker.doubt(len(self._training.x)) == math.inf:
                     f.keep_less_for_checking()  # no later check can vouch for a network
@@ -203,7 +203,7 @@ class _Search:
             self._peakiness = max(_PEAKINESS, 4 * verdict.highest / typical if typical else 0)
             self._add_points(verdict, typical)
             if doubt > 1:  # points are scarce, so those that have shown an error are put to use
-                self._peakiness = min(self._peakiness, _MOST_SCARCE_PEAKINESS)
+                self._peakiness = min(self._peakiness, _MAX_SCARCE_PEAKINESS)
                 self._training = self._training.joined(self._checker.give_up(network, 3 * typical))
             if verdict.is_met or verdict.highest < 30 * typical or f.seconds_to_fit <= 0:
                 break

@@ -10,7 +10,7 @@ class NotCompilable(Exception):
 
 
 @dataclass(frozen=True)
-class Free:
+class DynamicDim:
     """A dimension whose length is given at run time, so that one program serves every length.
 
     With a capacity it is the number of rows in a step, from 1 to that capacity. Without one it is the
@@ -20,7 +20,7 @@ class Free:
     capacity: int | None = None
 
 
-Dim = int | Free
+Dim = int | DynamicDim
 Shape = tuple[Dim, ...]
 
 

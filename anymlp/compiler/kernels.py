@@ -67,7 +67,7 @@ class Loop:
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
+class Matmul:
     """A matrix product. It reads `(..., rows, depth)` and `(..., depth, columns)`."""
 
     shape: Shape
@@ -85,7 +85,7 @@ class Gather:
     writes: tuple[Access, ...]
 
 
-Kernel = Loop | Product | Gather
+Kernel = Loop | Matmul | Gather
 
 
 class Plan(NamedTuple):
@@ -126,6 +126,6 @@ class Hazards(Generic[Use]):
 def work(kernel: Kernel) -> int:
     """A rough cost, in floating-point operations of a product that would take as long."""
     elements = math.prod(map(capacity, kernel.shape))
-    if isinstance(kernel, Product):
+    if isinstance(kernel, Matmul):
         return 2 * elements * capacity(kernel.depth)
     return elements * (16 + 2 * len(kernel.body) if isinstance(kernel, Loop) else 16)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from .graph import ELEMENTWISE, REDUCTIONS, SOURCES, VIEWS, Free, Graph, Node, Role, Shape, capacity
-from .kernels import Access, Buffer, Gather, Instruction, Kernel, Loop, Plan, Product, Store
+from .graph import ELEMENTWISE, REDUCTIONS, SOURCES, VIEWS, DynamicDim, Graph, Node, Role, Shape, capacity
+from .kernels import Access, Buffer, Gather, Instruction, Kernel, Loop, Matmul, Plan, Store
 
 Item = TypeVar("Item")
 
@@ -87,7 +87,7 @@ class _Planner:
         node = self.nodes[members[0]]
         if node.op == "matmul":
             reads = tuple(_align(self._access(arg), node.shape) for arg in node.args)
-            return Product(node.shape, reads, (self._access(members[0]),), self.nodes[node.args[0]].shape[-1])
+            return Matmul(node.shape, reads, (self._access(members[0]),), self.nodes[node.args[0]].shape[-1])
         if node.op == "take":
             table, indices = map(self._access, node.args)
             column = indices._replace(strides=(*indices.strides, 0))
@@ -190,7 +190,7 @@ def _view(node: Node, source_shape: Shape, source: Access) -> Access:
 
 
 def _is_column(shape: Shape) -> bool:
-    return len(shape) == 1 and isinstance(shape[0], Free)
+    return len(shape) == 1 and isinstance(shape[0], DynamicDim)
 
 
 def _as_matrix(shape: Shape) -> Shape:

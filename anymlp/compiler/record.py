@@ -14,7 +14,7 @@ from .graph import (
     ELEMENTWISE,
     VIEWS,
     Dim,
-    Free,
+    DynamicDim,
     Graph,
     Node,
     NotCompilable,
@@ -60,7 +60,7 @@ class Recorder:
         for before, after in zip(carried, updates, strict=True):
             if (before.shape, before.dtype) != (after.shape, _NAMES[after.dtype]):
                 raise NotCompilable("a carried array changed its shape or dtype")
-        if not all(result.ndim and isinstance(result.shape[0], Free) for result in results):
+        if not all(result.ndim and isinstance(result.shape[0], DynamicDim) for result in results):
             raise NotCompilable("a result must have one row for each row of the step")
         # Each output has memory of its own, so each needs a node of its own that computes it.
         outputs: list[int] = []
@@ -153,7 +153,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def _computable(shape: Shape) -> Shape:
-    if len(shape) > 1 and isinstance(shape[-1], Free):
+    if len(shape) > 1 and isinstance(shape[-1], DynamicDim):
         raise NotCompilable("it computes along the rows of a batch")
     for dim in shape:
         capacity(dim)
@@ -210,7 +210,7 @@ def reduce(op: str, x: Tensor, axis: int) -> Tensor:
         return x
     if axis == x.ndim - 1 and isinstance(x.shape[axis], int):
         return x.recorder.add(op, [x], _computable((*x.shape[:-1], 1)), x.dtype)
-    if op == "max" and isinstance(x.shape[axis], Free):
+    if op == "max" and isinstance(x.shape[axis], DynamicDim):
         raise NotCompilable("it takes a maximum across the rows of a batch")
     if op == "max":
         return swap_axes(reduce(op, swap_axes(x, axis, -1), -1), axis, -1)
@@ -258,7 +258,7 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
     if shape == x.shape:
         return x
     if [dim for dim in shape if dim != 1] != [dim for dim in x.shape if dim != 1]:
-        if any(isinstance(dim, Free) for dim in (*shape, *x.shape)):
+        if any(isinstance(dim, DynamicDim) for dim in (*shape, *x.shape)):
             raise NotCompilable("it reshapes the rows of a batch")
         shape = np.broadcast_to(0, [*map(capacity, x.shape)]).reshape([*map(capacity, shape)]).shape
         x = copy(x) if x.op in VIEWS | {"input"} else x
@@ -280,7 +280,7 @@ def _index(x: Tensor, key: tuple[Any, ...]) -> Tensor:
         dim: Any = next(dims)
         if item == slice(None):
             layout.append((0, 1))
-        elif isinstance(dim, Free):
+        elif isinstance(dim, DynamicDim):
             raise NotCompilable("it picks among the rows of a batch")
         else:
             picked = range(dim)[item] if isinstance(item, slice) else range(range(dim)[item], dim)[:1]

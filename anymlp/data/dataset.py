@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backends import Array, Backend
+from ..distributed import Communicator
 from ..formulas.objective import Batch
 from ..formulas.scaling import Scale
-from ..team import Team
 from .randomness import Shuffler, row_numbers
 
 Rows = NDArray[np.int32]
@@ -40,7 +40,7 @@ Blocks = Generator[Block, None, None]
 class Whole(NamedTuple):
     """The set that the ranks of a team hold between them."""
 
-    team: Team
+    team: Communicator
     counts: tuple[int, ...]  # of each rank's rows
     mean_weight: Any  # as the user gave them
 

@@ -9,26 +9,26 @@ import numpy as np
 
 from .. import backends, trees
 from ..backends import Array, Backend
+from ..distributed import Communicator
 from ..formulas.architecture import Architecture
 from ..formulas.losses import BuiltInLoss, Likelihood, Loss
 from ..formulas.objective import Batch
 from ..formulas.outputs import exp_limit
 from ..formulas.scaling import Scale, Scaling, exact_dtype, on_logits, to_scaled
-from ..team import Team
+from .checks import Examples, fits_in_memory
 from .dataset import Dataset, Resident, Rows, Tables, Whole
-from .examples import Examples, fits_in_memory
 from .holders import Sparse, is_on_disk
-from .source import Source
+from .inputs import InputArray
 from .streaming import Streamed
 
-_MOST_ELEMENTS_TO_LOAD = 2**24  # of a file
+_MAX_ELEMENTS_TO_LOAD = 2**24  # of a file
 
 
 def scale_at(site: Backend, scale: Scale | None) -> Scale | None:
     return trees.map_leaves(lambda row: site.put(row, site.widest_float), scale)
 
 
-def require_scalable(source: Source, scale: Scale | None, dtype: str) -> None:
+def require_scalable(source: InputArray, scale: Scale | None, dtype: str) -> None:
     """Name an entry that is not finite, as it stands or once it is scaled."""
     extremes = np.array(source.require_finite(dtype))[:, None]
     with np.errstate(all="ignore"):
@@ -39,7 +39,7 @@ def require_scalable(source: Source, scale: Scale | None, dtype: str) -> None:
             )
 
 
-def _require_reachable(y: Source, scale: Scale | None, dtype: str) -> None:
+def _require_reachable(y: InputArray, scale: Scale | None, dtype: str) -> None:
     reach = math.exp(exp_limit(np, dtype)) * (scale.deviation if scale else np.ones(1))
     if y.extremes[1] > reach.min():
         y.find(lambda values: values > reach, f"in {dtype}, this exp output trains up to {reach.min():.1g}")
@@ -67,11 +67,13 @@ class Preparation:
         if architecture.output.kind == "exp":
             _require_reachable(examples.y, scaling.targets, self._dtype)
 
-    def dataset(self, team: Team, rows: Rows | None = None, weights: Source | None = None) -> Dataset:
+    def dataset(
+        self, team: Communicator, rows: Rows | None = None, weights: InputArray | None = None
+    ) -> Dataset:
         """These rows, or all, with the examples' own weights unless others are given."""
         weights = weights or self._examples.weights
         count = self._examples.x.rows if rows is None else len(rows)
-        counts = tuple(team.share("rows", count))
+        counts = tuple(team.all_gather("rows", count))
         mean_weight = 1.0 if weights is None else _total_weight(weights, rows, team) / sum(counts)
         whole = Whole(team, counts, mean_weight)
 
@@ -95,12 +97,12 @@ class Preparation:
             return True
         elements = x.rows * (x.width + y.width)
         if is_on_disk(x.array) or is_on_disk(y.array):
-            return elements > _MOST_ELEMENTS_TO_LOAD
+            return elements > _MAX_ELEMENTS_TO_LOAD
         if backend.is_numpy and self._is_ready(x, self._scaling.inputs) and x.array.flags.c_contiguous:
             return False
         return not fits_in_memory(elements, np.dtype(self._dtype).itemsize, backend)
 
-    def _is_ready(self, source: Source, scale: Scale | None) -> bool:
+    def _is_ready(self, source: InputArray, scale: Scale | None) -> bool:
         return (
             not scale
             and source.site.holds(source.array)
@@ -124,7 +126,7 @@ class Preparation:
     def _resident(self) -> tuple[Array, Array]:
         """The inputs and the targets on the backend. Inputs that need no change are used where they lie."""
 
-        def whole(source: Source, convert: Callable[[Array], Array]) -> Array:
+        def whole(source: InputArray, convert: Callable[[Array], Array]) -> Array:
             return source.site.join((convert(block) for _, block in source.blocks()), source.rows)
 
         x, y = self._examples.x, self._examples.y
@@ -135,7 +137,7 @@ class Preparation:
         self,
         rows: Rows | None,
         whole: Whole,
-        weights: Source | None,
+        weights: InputArray | None,
         relative: Callable[[Array], Array],
     ) -> Streamed:
         backend, host, x = self._backend, backends.host(), self._examples.x
@@ -161,7 +163,7 @@ class Preparation:
         return Streamed(backend, rows, whole, example, sources, conversions)
 
 
-def row_weights(weights: Source | None, rows: Rows | None, place: slice) -> Array:
+def row_weights(weights: InputArray | None, rows: Rows | None, place: slice) -> Array:
     """The weights at this place, as float64, with 0 for what is not among `rows`."""
     length = place.stop - place.start
     found = np.ones((length, 1)) if weights is None else weights.array[place, :].astype(np.float64)
@@ -173,7 +175,7 @@ def row_weights(weights: Source | None, rows: Rows | None, place: slice) -> Arra
     return found * chosen
 
 
-def _total_weight(weights: Source, rows: Rows | None, team: Team) -> Any:
+def _total_weight(weights: InputArray, rows: Rows | None, team: Communicator) -> Any:
     """A float, or a vector with one for each member."""
     totals = np.sum([row_weights(weights, rows, place).sum(axis=0) for place, _ in weights.blocks()], axis=0)
     totals = team.total(totals)

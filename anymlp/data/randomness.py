@@ -6,7 +6,7 @@ import numpy as np
 
 from ..backends import Array, Backend
 
-_MOST_ROWS_TO_SHUFFLE_AFRESH = 2**12
+_MAX_ROWS_TO_SHUFFLE_AFRESH = 2**12
 _FEISTEL_ROUNDS = 3
 
 
@@ -37,7 +37,7 @@ class Shuffler:
     def order(self, count: int, epoch: int, backend: Backend) -> Array:
         """A permutation of `count` numbers, as int32 on the backend."""
         random = self.stream(epoch)
-        if count <= _MOST_ROWS_TO_SHUFFLE_AFRESH:
+        if count <= _MAX_ROWS_TO_SHUFFLE_AFRESH:
             return backend.put(random.permutation(count), "int32")
         # The host shuffles more slowly than a GPU trains. One permutation with its values turned round by
         # a random amount is as good, and puts a row among new neighbours each time.

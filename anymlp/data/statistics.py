@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from .. import backends
 from ..backends import Array, Backend
 from ..formulas.scaling import Scale
-from .source import Source
+from .inputs import InputArray
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -64,7 +64,7 @@ def merge_two(a: Summary, b: Summary) -> Summary:
 
 
 def summarise(
-    source: Source,
+    source: InputArray,
     weights_at: Callable[[slice], Floats] | None = None,
     transform: Callable[[Backend, Array], Array] | None = None,
 ) -> Summary | None:

@@ -13,15 +13,15 @@ import numpy as np
 from .. import backends, trees
 from ..backends import Array
 from ..formulas.objective import Batch
+from .checks import elements_in_a_block
 from .dataset import Block, Blocks, Dataset, Rows
-from .examples import elements_in_a_block
 from .holders import Sparse, is_on_disk
+from .inputs import InputArray
 from .randomness import Shuffler
-from .source import Source
 
 _WINDOW_ELEMENTS = {"dense": 2**24, "sparse": 2**21}
-_MOST_WINDOW_ROWS = 2**20
-_MOST_STRETCHES, _FEWEST_STRETCHES = 256, 16  # of the file, in one window
+_MAX_WINDOW_ROWS = 2**20
+_MAX_STRETCHES, _MIN_STRETCHES = 256, 16  # of the file, in one window
 
 Window = tuple[list[Rows], Rows]  # the rows to read, and the order to visit them in
 
@@ -36,7 +36,7 @@ class Streamed(Dataset):
     def _window_rows(self) -> int:
         kind = "sparse" if isinstance(self.sources.x.array, Sparse) else "dense"
         elements = min(_WINDOW_ELEMENTS[kind], elements_in_a_block(self.backend))
-        return min(int(elements) // (self.sources.x.width + self.sources.y.width), _MOST_WINDOW_ROWS)
+        return min(int(elements) // (self.sources.x.width + self.sources.y.width), _MAX_WINDOW_ROWS)
 
     def blocks(self, shuffler: Shuffler | None = None, epoch: int = 0, multiple: int = 1) -> Blocks:
         is_sparse = isinstance(self.sources.x.array, Sparse)
@@ -76,8 +76,8 @@ class Streamed(Dataset):
     def _mixed(self, size: int, multiple: int, random: np.random.Generator) -> Iterator[Window]:
         """A window takes a stretch from each part of the file, so a sorted file is spread evenly."""
         chunk_rows = getattr(self.sources.x.array, "chunk_rows", 1)
-        length = chunk_rows * math.ceil(size / _MOST_STRETCHES / chunk_rows)
-        length = min(length, math.ceil(size / _FEWEST_STRETCHES))
+        length = chunk_rows * math.ceil(size / _MAX_STRETCHES / chunk_rows)
+        length = min(length, math.ceil(size / _MIN_STRETCHES))
         rounds = math.ceil(self.count / size)
         starts = np.arange(math.ceil(self.count / length / rounds) * rounds) * length
         # Windows are equally long, to a batch. A short last one would end each epoch on one part of the file.
@@ -110,7 +110,7 @@ class Streamed(Dataset):
         return Block(self.example._replace(columns=columns, ids=ids), order)
 
 
-def _fill(buffer: Array, source: Source, stretches: list[Rows], convert: Any) -> None:
+def _fill(buffer: Array, source: InputArray, stretches: list[Rows], convert: Any) -> None:
     done = 0
     for rows in stretches:
         is_run = rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all()

@@ -6,7 +6,7 @@ from typing import Any
 from .. import backends
 from ..backends import Backend
 from ..formulas.architecture import Parameters, member_count, stack_members
-from .source import open_source
+from .inputs import open_array
 
 
 def read_weights(weights: Sequence[Any], biases: Sequence[Any]) -> tuple[Parameters, list[int], Backend, str]:
@@ -21,8 +21,8 @@ def read_weights(weights: Sequence[Any], biases: Sequence[Any]) -> tuple[Paramet
     with backend.active():
         if getattr(weights[0], "ndim", None) == 3:
             return _read_members(weights, biases)
-        matrices = [open_source(f"weights[{i}]", array, backend) for i, array in enumerate(weights)]
-        vectors = [open_source(f"biases[{i}]", array, backend) for i, array in enumerate(biases)]
+        matrices = [open_array(f"weights[{i}]", array, backend) for i, array in enumerate(weights)]
+        vectors = [open_array(f"biases[{i}]", array, backend) for i, array in enumerate(biases)]
         # Lists have no dtype of their own, so they follow the arrays.
         given = zip((*matrices, *vectors), (*weights, *biases), strict=True)
         dtypes = {source.float_dtype for source, array in given if hasattr(array, "dtype")}

@@ -1,1 +1,1 @@
-"""Networks on disk: the saved format, which docs/files.md describes, and the ONNX export."""
+"""Networks on disk, in the format that docs/files.md describes."""

@@ -140,7 +140,7 @@ def read(path: PathLike) -> Contents:
     """The verified contents."""
     import safetensors
 
-    with making_sense(path):
+    with wrap_load_errors(path):
         if Path(path).exists() and not Path(path).is_file():
             raise ValueError("it is a folder or a device")
         open(path, "rb").close()  # safetensors says "No such file" whatever the reason
@@ -159,7 +159,7 @@ def read(path: PathLike) -> Contents:
 
 
 @contextlib.contextmanager
-def making_sense(path: PathLike) -> Iterator[None]:
+def wrap_load_errors(path: PathLike) -> Iterator[None]:
     """What goes wrong in here, with a file's contents, becomes a ValueError that names the file."""
     try:
         yield

@@ -107,7 +107,7 @@ def read_network(
         )
         raise ValueError(f"it needs your own activation {name!r}: {problem}, as activations=[...]")
 
-    sizes = [arguments.whole("a size", size) for size in saved["sizes"]]
+    sizes = [arguments.integer("a size", size) for size in saved["sizes"]]
     if max(sizes) > max(tensor.size for tensor in contents.tensors.values()):
         raise ValueError(f"it claims the sizes {sizes}, but holds no such weights")
     activations = [activation(*layer) for layer in zip(saved["activations"], sizes[1:-1], strict=True)]
@@ -163,7 +163,7 @@ def read_state(contents: Contents, saved: dict[str, Any], prefix: str, architect
     scaling, summaries = _read_scaling(contents, prefix, architecture, saved["loss"])
     return State(
         parameters,
-        seed=arguments.whole("seed", saved["seed"], at_least=0),
+        seed=arguments.integer("seed", saved["seed"], at_least=0),
         scaling=None if arguments.flag("will_scale", saved["will_scale"]) else scaling,
         summaries=summaries,
         columns=_columns(saved["columns"], sizes[0]),
@@ -226,7 +226,7 @@ def _text(value: Any) -> str:
 
 
 def _counter(value: Any) -> int:
-    count = arguments.whole("a count", value, at_least=0)
+    count = arguments.integer("a count", value, at_least=0)
     if count >= 2**62:
         raise ValueError("it claims an absurd count")
     return count

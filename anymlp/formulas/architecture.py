@@ -58,14 +58,14 @@ class Architecture(NamedTuple):
 
 
 # Each member and each layer takes some work in Python, however small it is.
-MOST_MEMBERS, MOST_LAYERS = 100_000, 10_000
+MAX_MEMBERS, MAX_LAYERS = 100_000, 10_000
 
 
 def member_count(members: Any) -> int:
     """The checked number of members."""
-    count = arguments.whole("members", members)
-    if count > MOST_MEMBERS:
-        raise ValueError(f"members must be at most {MOST_MEMBERS:,}, not {count:,}")
+    count = arguments.integer("members", members)
+    if count > MAX_MEMBERS:
+        raise ValueError(f"members must be at most {MAX_MEMBERS:,}, not {count:,}")
     return count
 
 
@@ -80,10 +80,10 @@ def describe(
     """An architecture from a user's arguments. Limits on its size spare one that was saved: it must open."""
     if isinstance(sizes, str | set | dict) or not isinstance(sizes, Iterable):
         raise TypeError(f"sizes must be a list such as [inputs, hidden, outputs], not {sizes!r}")
-    first = itertools.islice(sizes, None if is_saved else MOST_LAYERS + 2)
-    checked = tuple(arguments.whole(f"sizes[{layer}]", size) for layer, size in enumerate(first))
-    if len(checked) - 1 > MOST_LAYERS and not is_saved:
-        raise ValueError(f"sizes must give at most {MOST_LAYERS:,} layers after the inputs")
+    first = itertools.islice(sizes, None if is_saved else MAX_LAYERS + 2)
+    checked = tuple(arguments.integer(f"sizes[{layer}]", size) for layer, size in enumerate(first))
+    if len(checked) - 1 > MAX_LAYERS and not is_saved:
+        raise ValueError(f"sizes must give at most {MAX_LAYERS:,} layers after the inputs")
     if len(checked) < 2:
         raise ValueError(f"sizes must give at least the inputs and the outputs, not {list(checked)}")
     hidden = len(checked) - 2
@@ -102,7 +102,7 @@ def describe(
         dtype,
         None
         if members is None
-        else arguments.whole("members", members)
+        else arguments.integer("members", members)
         if is_saved
         else member_count(members),
     )

@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from .. import backends
 from ..backends import Array
-from ..data.examples import require_same_columns
+from ..data.checks import require_same_columns
 from ..data.holders import column_names
 from ..formulas import fingerprints
 from ..formulas.activations import Activation, find_activation

@@ -12,9 +12,9 @@ from sklearn.utils.validation import validate_data
 
 from .. import backends
 from ..backends import Array
-from ..data.examples import require_weights
+from ..data.checks import require_weights
 from ..data.holders import is_missing, require_no_mask, require_no_times
-from ..data.source import USE_TWO_COLUMNS, open_source, require_no_tracer
+from ..data.inputs import USE_TWO_COLUMNS, open_array, require_no_tracer
 from ..training.history import DivergenceError
 
 Random = np.random.Generator | np.random.RandomState
@@ -83,7 +83,7 @@ def complete(name: str, data: Any, are_labels: bool = False) -> NDArray[Any]:
     if not are_labels or array.dtype.kind == "c":
         _require_plain(name, array)
     if array.ndim in (1, 2) and array.size and (array.dtype.kind == "f" or not are_labels):
-        open_source(name, array, backends.host()).require_finite("float64")
+        open_array(name, array, backends.host()).require_finite("float64")
     return array
 
 
@@ -93,7 +93,7 @@ def check_weights(weights: Any, rows: int, name: str = "sample_weight") -> NDArr
     found = complete(name, np.full(rows, weights) if np.isscalar(weights) else weights).astype(np.float64)
     if found.shape != (rows,):
         raise ValueError(f"{name} must have the shape ({rows},), not {found.shape}")
-    require_weights(open_source(name, found, backends.host()), "float64")
+    require_weights(open_array(name, found, backends.host()), "float64")
     return found
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 
-from ..data.examples import require_same_columns
+from ..data.checks import require_same_columns
 from ..data.holders import column_names
 from .inputs import check_weights, complete, on_host
 

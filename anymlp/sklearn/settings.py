@@ -57,9 +57,9 @@ def check(settings: Settings) -> None:
     if not _uses_evidence(settings):
         arguments.real("alpha", settings.alpha, at_least=0)
     if not (isinstance(settings.batch_size, str) and settings.batch_size == "auto"):
-        arguments.whole("batch_size", settings.batch_size)
+        arguments.integer("batch_size", settings.batch_size)
     if settings.n_iter_no_change != math.inf:
-        arguments.whole("n_iter_no_change", settings.n_iter_no_change)
+        arguments.integer("n_iter_no_change", settings.n_iter_no_change)
     arguments.real("learning_rate_init", settings.learning_rate_init, above=0)
     arguments.real("momentum", settings.momentum, at_least=0, at_most=1)
     for name in ("power_t", "tol"):
@@ -67,7 +67,7 @@ def check(settings: Settings) -> None:
     for name in ("validation_fraction", "beta_1", "beta_2"):
         arguments.real(name, getattr(settings, name), at_least=0, below=1)
     for name in ("max_iter", "max_fun"):
-        arguments.whole(name, getattr(settings, name))
+        arguments.integer(name, getattr(settings, name))
     for name in ("warm_start", "nesterovs_momentum", "early_stopping", "standardize"):
         arguments.flag(name, getattr(settings, name))
 
@@ -101,7 +101,7 @@ def batch_and_penalty(settings: Settings, rows: int, mean_weight: float) -> tupl
 
 def hidden_sizes(sizes: Any) -> list[int]:
     listed = list(sizes) if hasattr(sizes, "__iter__") else [sizes]
-    return [arguments.whole("hidden_layer_sizes", size) for size in listed]
+    return [arguments.integer("hidden_layer_sizes", size) for size in listed]
 
 
 def hidden_activations(activation: Any, layers: int) -> list[Activation]:

@@ -32,10 +32,10 @@ class LBFGS(SearchSolver):
         return 2 * self.memory
 
     def check(self) -> None:
-        arguments.whole("memory", self.memory)
+        arguments.integer("memory", self.memory)
         arguments.real("tolerance", self.tolerance, at_least=0)
         if self.max_evaluations is not None:
-            arguments.whole("max_evaluations", self.max_evaluations)
+            arguments.integer("max_evaluations", self.max_evaluations)
 
     def step(self, problem: Problem, point: Point) -> Point:
         xp, w, memory = problem.backend.xp, point.w, point.memory[-self.moment_count :]

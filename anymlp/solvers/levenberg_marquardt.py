@@ -17,9 +17,9 @@ from .search import Point, Problem, SearchSolver
 
 _BLOCK_ELEMENTS = 2**21  # of the Jacobian
 _PROBE = 0.1  # the share of a step over which its second derivative is measured
-_MOST_ACCELERATION = 1.5  # times the step's length
+_MAX_ACCELERATION = 1.5  # times the step's length
 _OUTPUT_DAMPING = 0.1  # of the step's damping. With none, the output weights grow until rounding rules
-_MOST_DAMPING = 1e4
+_MAX_DAMPING = 1e4
 _NORMAL_EQUATIONS_DAMPING = 2  # times the dtype's epsilon: below it, their rounding outweighs the damping
 _FIRST_PENALTY, _PENALTY_GROWTH = 1e-6, 1.3  # the first is a share of the trace of JᵀJ
 
@@ -43,9 +43,9 @@ class LevenbergMarquardt(SearchSolver):
     uses_gradient: ClassVar[bool] = False
 
     def check(self) -> None:
-        arguments.real("damping", self.damping, above=0, below=_MOST_DAMPING)
+        arguments.real("damping", self.damping, above=0, below=_MAX_DAMPING)
         arguments.flag("evidence", self.evidence)
-        arguments.whole("max_parameters", self.max_parameters)
+        arguments.integer("max_parameters", self.max_parameters)
 
     def check_task(self, architecture: Architecture, loss: Loss, l2: float) -> None:
         super().check_task(architecture, loss, l2)
@@ -69,7 +69,7 @@ class LevenbergMarquardt(SearchSolver):
         if self.evidence:
             here.l2 = here.evident_penalty(point.numbers.get("l2"))
         chosen, growth = {"l2": here.l2} if self.evidence else {}, 2.0
-        while damping < _MOST_DAMPING:
+        while damping < _MAX_DAMPING:
             w, error, ratio = here.trial(damping * here.size)
             if ratio > 0:  # Nielsen's rule: the better the linear model foresaw the fall, the less damping
                 damping = max(damping * max(0.2, 1 - (2 * min(ratio, 1) - 1) ** 3), here.epsilon**2)
@@ -138,7 +138,7 @@ class _Iteration:
         if not self.epsilon * self.error < foreseen < math.inf:
             return w, math.nan, 0.0
         acceleration = self._acceleration(s, inverse)
-        if float(acceleration @ acceleration) < _MOST_ACCELERATION**2 * float(s @ s):
+        if float(acceleration @ acceleration) < _MAX_ACCELERATION**2 * float(s @ s):
             s = s + 0.5 * acceleration
         new = xp.astype(self._with_best_output_layer(w + s, _OUTPUT_DAMPING * mu), self._own_dtype)
         error = self._problem.loss(new)

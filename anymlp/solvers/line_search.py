@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _DECREASE, _CURVATURE = 1e-4, 0.9
-_MOST_TRIALS = 25
+_MAX_TRIALS = 25
 _MARGIN = 0.1  # a new trial keeps this share of the interval from both ends
 
 
@@ -22,7 +22,7 @@ def strong_wolfe(evaluate: Callable[[float], Trial], start: Trial, length: float
     `best` is the lowest trial that has fallen enough. Once `bound` is known, a minimum lies between the two.
     """
     best, bound = start, None
-    for _ in range(_MOST_TRIALS):
+    for _ in range(_MAX_TRIALS):
         trial, previous = evaluate(length), best
         has_fallen = trial.value <= start.value + _DECREASE * length * start.slope
         if not (has_fallen and trial.value < best.value and math.isfinite(trial.slope)):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from array_api_compat import device
 
 from ..backends import Array, Backend, to_host, triangular_factor
-from ..team import Team
+from ..distributed import Communicator
 
 Inverse = Callable[[Array], Array]
 
@@ -18,7 +18,7 @@ class Linear(ABC):
     """A square matrix that stands for all the team's rows, each divided by √`rows`. r can be a matrix."""
 
     def __init__(
-        self, backend: Backend, team: Team, blocks: Iterable[Array], unknowns: int, rows: int
+        self, backend: Backend, team: Communicator, blocks: Iterable[Array], unknowns: int, rows: int
     ) -> None:
         self._backend, self._xp, self._n = backend, backend.xp, unknowns
         self._matrix = self._mean(functools.reduce(self._add_rows, blocks, None), team, rows)
@@ -27,7 +27,7 @@ class Linear(ABC):
     def _add_rows(self, matrix: Array | None, block: Array) -> Array: ...
 
     @abstractmethod
-    def _mean(self, matrix: Array, team: Team, rows: int) -> Array: ...
+    def _mean(self, matrix: Array, team: Communicator, rows: int) -> Array: ...
 
     @abstractmethod
     def gram(self) -> Array:
@@ -64,7 +64,7 @@ class NormalEquations(Linear):
     def _add_rows(self, matrix: Array | None, block: Array) -> Array:
         return block.mT @ block if matrix is None else matrix + block.mT @ block
 
-    def _mean(self, matrix: Array, team: Team, rows: int) -> Array:
+    def _mean(self, matrix: Array, team: Communicator, rows: int) -> Array:
         return team.total(matrix) / rows
 
     def gram(self) -> Array:
@@ -87,9 +87,9 @@ class Triangle(Linear):
     def _add_rows(self, matrix: Array | None, block: Array) -> Array:
         return triangular_factor(self._xp, block if matrix is None else self._xp.concat([matrix, block]))
 
-    def _mean(self, matrix: Array, team: Team, rows: int) -> Array:
+    def _mean(self, matrix: Array, team: Communicator, rows: int) -> Array:
         if team.size > 1:
-            factors = team.share("factors", to_host(matrix))
+            factors = team.all_gather("factors", to_host(matrix))
             matrix = functools.reduce(self._add_rows, map(self._backend.put, factors))
         return matrix / math.sqrt(rows)
 

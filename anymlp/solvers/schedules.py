@@ -76,7 +76,7 @@ class StepDecay(Schedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        arguments.whole("every", self.every)
+        arguments.integer("every", self.every)
         arguments.real("factor", self.factor, at_least=0, at_most=1)
 
     def rates(self, steps: Steps, total: int) -> Rates:

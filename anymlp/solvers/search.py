@@ -7,11 +7,11 @@ from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from ..backends import Array, Backend
+from ..distributed import Communicator
 from ..formulas.architecture import Architecture
 from ..formulas.losses import Loss
 from ..formulas.objective import Batch
 from ..schemas import Saved
-from ..team import Team
 from ..trees import Layout
 
 
@@ -21,7 +21,7 @@ class Problem(Protocol):
     backend: Backend
     architecture: Architecture
     layout: Layout
-    team: Team
+    team: Communicator
     rows: int  # of the whole team
     l2: float
     has_target_weights: bool  # the outputs then weight their rows differently

@@ -6,8 +6,8 @@ import numpy as np
 
 from .. import arguments, backends, trees
 from ..backends import Array, Backend
+from ..data.inputs import InputArray
 from ..data.preparation import require_scalable, scale_at
-from ..data.source import Source
 from ..formulas.architecture import GROUPS, Architecture, Parameters
 from ..formulas.objective import add_gradients
 from ..formulas.propagation import backward, error_at_inputs, forward, gradients
@@ -20,7 +20,7 @@ from .pacing import rows_at_once
 
 
 def pass_back(
-    architecture: Architecture, backend: Backend, state: State, x: Source, errors: Source
+    architecture: Architecture, backend: Backend, state: State, x: InputArray, errors: InputArray
 ) -> tuple[Array, Parameters]:
     """dE/dx in the user's units, and the gradient by the scaled parameters. `errors` are dE/da."""
     if architecture.members:

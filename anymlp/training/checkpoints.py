@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import arguments
 from ..backends import Backend
+from ..distributed import Communicator
 from ..files import container
 from ..files.container import Contents
 from ..files.networks import describe_architecture, network_contents, read_state, state_parts
@@ -19,7 +20,6 @@ from ..formulas.losses import BuiltInLoss
 from ..schemas import as_json
 from ..solvers.base import GradientSolver
 from ..state import State
-from ..team import Team
 from . import identity
 from .datasets import Given
 from .history import History
@@ -47,7 +47,7 @@ Finish = Callable[[State, EarlyStopping | None], State]
 
 class Checkpoints:
     def __init__(
-        self, model: Model, backend: Backend, state: State, given: Given, options: Options, team: Team
+        self, model: Model, backend: Backend, state: State, given: Given, options: Options, team: Communicator
     ) -> None:
         """Only the team's first rank reads and writes the file."""
         self._path, self._team = Path(options.checkpoint or ""), team
@@ -55,7 +55,7 @@ class Checkpoints:
         self._model, self._start = model, state
         self._identity: dict[str, Any] = {
             "settings": identity.settings_identity(model, backend, options, given),
-            "data": " ".join(team.share("digests", identity.data_identity(given))),
+            "data": " ".join(team.all_gather("digests", identity.data_identity(given))),
             "start": identity.start_identity(state),
             "drawn": state.is_drawn,
         }
@@ -65,10 +65,10 @@ class Checkpoints:
 
     def resume(self, given: Given) -> Standing | None:
         """Where this fit stood, if it has run before. Its history has a stop reason if nothing remains."""
-        contents = self._team.from_first("the checkpoint", self._read)
+        contents = self._team.broadcast("the checkpoint", self._read)
         if contents is None:
             return None
-        with container.making_sense(self._path):
+        with container.wrap_load_errors(self._path):
             contents = _upgraded(contents, not isinstance(self._model.loss, BuiltInLoss))
             difference = self._difference(contents, given)
             standing = None if difference else self._standing(contents)

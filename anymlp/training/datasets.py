@@ -7,15 +7,15 @@ from numpy.typing import NDArray
 
 from .. import arguments, backends
 from ..backends import Backend
+from ..data.checks import Columns, Examples, check_examples, require_reachable_labels
 from ..data.dataset import Dataset, Rows
-from ..data.examples import Columns, Examples, check_examples, require_reachable_labels
 from ..data.holders import require_no_mask
+from ..data.inputs import open_array
 from ..data.preparation import Preparation, row_weights
 from ..data.randomness import Stream, random_stream
-from ..data.source import open_source
+from ..distributed import Communicator
 from ..formulas.scaling import Scaling
 from ..state import State
-from ..team import Team
 from .scaling import Statistics, better_start, with_loss_scale, with_scaling
 from .steps import Model
 
@@ -81,7 +81,13 @@ def _check_mask(validation: Any, rows: int, members: int | None) -> NDArray[np.b
 
 
 def make_datasets(
-    model: Model, backend: Backend, state: State, given: Given, solver: Any, rescale: bool | None, team: Team
+    model: Model,
+    backend: Backend,
+    state: State,
+    given: Given,
+    solver: Any,
+    rescale: bool | None,
+    team: Communicator,
 ) -> tuple[Model, tuple[Dataset, Dataset | None], State]:
     """The model with its loss's scale, the training and validation sets, and the state with its scaling.
 
@@ -95,8 +101,8 @@ def make_datasets(
         # Members share their batches, so each has the weight 0 on the rows that are not its own.
         weights = row_weights(examples.weights, None, slice(0, examples.x.rows))
         name = "the sample weight, under this validation,"
-        examples = examples._replace(weights=open_source(name, weights * ~validation, backend))
-        validation_weights = open_source(name, weights * validation, backend)
+        examples = examples._replace(weights=open_array(name, weights * ~validation, backend))
+        validation_weights = open_array(name, weights * validation, backend)
     elif isinstance(validation, np.ndarray):
         training_rows, validation_rows = _rows_where(~validation), _rows_where(validation)
     statistics, before = Statistics(examples, training_rows, team), state

@@ -18,10 +18,10 @@ from ..solvers.base import GradientSolver
 from ..solvers.schedules import Steps, rates_at
 from ..state import State
 from .drivers import Settled
-from .engines import MOST_STEPS
+from .engines import MAX_STEPS
 from .members import for_members
 from .options import Options
-from .pacing import room_for, rows_at_once, steps_at_once
+from .pacing import next_power_of_two, rows_at_once, steps_at_once
 from .runners import Accumulator, gradient_accumulator, make_runner, require_one_piece
 from .steps import Learning, Model, Numbers, Sums
 
@@ -70,10 +70,10 @@ class Descent:
         numbers = self._numbers(np.zeros(1, np.int64), float(self._batch_size), 0.0)
         example: tuple[Any, ...]
         self._accumulate: Accumulator | None = None
-        most_rows = rows_at_once(model.architecture, backend)
-        require_one_piece(model, whole.team, self._batch_size, most_rows, "batches")
-        if self._batch_size <= most_rows and whole.team.size == 1:
-            rows = min(options.batch_size or most_rows, room_for(data.count), most_rows)
+        max_rows = rows_at_once(model.architecture, backend)
+        require_one_piece(model, whole.team, self._batch_size, max_rows, "batches")
+        if self._batch_size <= max_rows and whole.team.size == 1:
+            rows = min(options.batch_size or max_rows, next_power_of_two(data.count), max_rows)
             example = (carry, (None, self._input_rates), data.example, numbers)
         else:
             share = math.ceil(self._batch_size * data.count / whole.rows)
@@ -115,7 +115,9 @@ class Descent:
             planned = [(self._next_numbers(stop - start), self.last_rate) for start, stop in batches]
             # A function of the step may depend on the shard, and nothing else would show it.
             rates = np.array([rate for _, rate in planned])
-            if not all(np.allclose(rates, theirs, 1e-12, 0) for theirs in whole.team.share("rates", rates)):
+            if not all(
+                np.allclose(rates, theirs, 1e-12, 0) for theirs in whole.team.all_gather("rates", rates)
+            ):
                 raise ValueError(
                     f"all ranks need the same rates, but theirs differ before step {self._steps}"
                 )
@@ -135,7 +137,7 @@ class Descent:
     @property
     def is_far_ahead(self) -> bool:
         """A long epoch settles now and then, to bound what a rollback loses and what float32 sums."""
-        return self._steps - self._settled_steps >= MOST_STEPS
+        return self._steps - self._settled_steps >= MAX_STEPS
 
     def settle(self) -> Settled:
         carry: Learning = self._runner.carry()

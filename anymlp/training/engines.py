@@ -8,8 +8,8 @@ import numpy as np
 
 from .. import arguments, backends, trees
 from ..backends import Array, Backend, Namespace
-from ..compiler.graph import Free, Graph, NotCompilable, Role
-from ..compiler.machine import Machine
+from ..compiler.executable import Executable
+from ..compiler.graph import DynamicDim, Graph, NotCompilable, Role
 from ..compiler.namespace import make_graph
 from ..compiler.record import Recorder
 from ..data.dataset import Tables
@@ -18,7 +18,7 @@ from ..formulas.objective import is_zero
 from ..trees import Layout
 
 ENGINES = ("auto", "array", "compiled")
-MOST_STEPS = 4096  # in one run
+MAX_STEPS = 4096  # in one run
 _STEPS_BETWEEN_FLUSHES = 32
 
 # step(xp, carry, parameters, tables, rows, numbers) -> carry. The step changes only the carry. `parameters`
@@ -66,17 +66,17 @@ def choose(engine: str, backend: Backend, build: Callable[[bool], Built]) -> tup
         return build(False), "array", str(error)
 
 
-def make_machine(graph: Graph, backend: Backend, tf32: bool, most_steps: int = 1) -> Machine:
+def make_executable(graph: Graph, backend: Backend, tf32: bool, max_steps: int = 1) -> Executable:
     if backend.is_numpy:
         try:
-            from ..compiler.cpu.machine import CpuMachine  # loads LLVM
+            from ..compiler.cpu.executable import CpuExecutable  # loads LLVM
         except (ImportError, OSError, MemoryError) as error:  # the last is how ctypes reports a ban on code
             raise NotCompilable(f"llvmlite cannot be loaded: {error!r}") from error
-        return CpuMachine(graph, most_steps)
+        return CpuExecutable(graph, max_steps)
     from ..compiler.cuda.device import open_device
-    from ..compiler.cuda.machine import CudaMachine
+    from ..compiler.cuda.executable import CudaExecutable
 
-    return CudaMachine(graph, open_device(backend.device.id), most_steps, tf32=tf32)
+    return CudaExecutable(graph, open_device(backend.device.id), max_steps, tf32=tf32)
 
 
 class ArrayRunner:
@@ -168,7 +168,7 @@ class CompiledRunner:
                 )
 
             def table(x: Any) -> Any:
-                return recorder.input(Role.FIXED, (Free(), x.shape[1]), x.dtype)
+                return recorder.input(Role.FIXED, (DynamicDim(), x.shape[1]), x.dtype)
 
             def fixed(tree: Any) -> Any:
                 return trees.map_leaves(lambda x: array(Role.FIXED, x), tree)
@@ -178,12 +178,12 @@ class CompiledRunner:
                 trees.map_leaves(lambda x: array(Role.CARRIED, x), carry),
                 fixed(parameters),
                 tables and Tables(*trees.map_leaves(table, tables[:2]), *fixed(tables[2:])),
-                recorder.input(Role.STREAM, (Free(batch_size),), "int32"),
+                recorder.input(Role.STREAM, (DynamicDim(batch_size),), "int32"),
                 trees.map_leaves(number, numbers),
             )
             return recorder.graph(trees.leaves(new_carry))
 
-        self._machine = make_machine(make_graph(graph), backend, architecture.tf32, MOST_STEPS)
+        self._machine = make_executable(make_graph(graph), backend, architecture.tf32, MAX_STEPS)
         self._live = trees.with_leaves(carry, map(self._machine.peek, itertools.count()))
         self._current: list[Array] = []  # the last snapshot, while the machine still holds the same values
 

@@ -6,13 +6,13 @@ import numpy as np
 
 from .. import backends, trees
 from ..backends import Backend
-from ..data.examples import Examples
+from ..data.checks import Examples
 from ..data.preparation import Preparation, scale_at
+from ..distributed import ALONE
 from ..formulas.architecture import Architecture, Parameters
 from ..formulas.objective import with_penalty
 from ..formulas.scaling import Scale, Scaling, between, fold, on_logits
 from ..state import State
-from ..team import ALONE
 from .runners import gradient_accumulator, require_one_pass
 from .steps import Model, Numbers
 

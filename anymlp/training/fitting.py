@@ -4,8 +4,8 @@ import warnings
 from typing import Any
 
 from ..backends import Backend, to_host
+from ..distributed import Communicator
 from ..formulas.fingerprints import is_alike
-from ..team import Team
 from .checkpoints import Checkpoints, Standing
 from .datasets import check_data, make_datasets
 from .history import DivergenceWarning, History
@@ -21,14 +21,14 @@ def fit(
     network: StateHolder,
     data: tuple[Any, ...],
     options: Options,
-    team: Team,
+    team: Communicator,
 ) -> History:
     """`data` is X, y, the sample weights, the target weights and the validation."""
     state = network.read()
     given = check_data(model, backend, state, data[:4], data[4])
     if team.size > 1:
         team.require_same(team_identity(model, backend, options, given), is_alike)
-        state = team.from_first("the start", lambda: state.moved(to_host)).moved(backend.put)
+        state = team.broadcast("the start", lambda: state.moved(to_host)).moved(backend.put)
     checkpoints = (
         None if options.checkpoint is None else Checkpoints(model, backend, state, given, options, team)
     )

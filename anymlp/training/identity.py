@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import backends
 from ..backends import Array, Backend
-from ..data.examples import Examples
+from ..data.checks import Examples
 from ..files.container import digest
 from ..files.networks import describe_architecture, state_parts
 from ..formulas import fingerprints

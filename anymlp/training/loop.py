@@ -109,7 +109,7 @@ class Training:
             if self._checkpoints:
                 self._checkpoints.flush()
         final = self._final(self._state, self._stopping)
-        self._adopt(final._replace(diverged=self._team.from_first("failed members", lambda: final.diverged)))
+        self._adopt(final._replace(diverged=self._team.broadcast("failed members", lambda: final.diverged)))
         return history
 
     def _final(self, state: State, stopping: EarlyStopping | None) -> State:
@@ -146,7 +146,7 @@ class Training:
     def _settle(self) -> Losses:
         settled = self._driver.settle()
         # Unlike processors round differently, and the ranks must not part over that.
-        settled = settled._replace(losses=self._team.share("losses", settled.losses)[0])
+        settled = settled._replace(losses=self._team.all_gather("losses", settled.losses)[0])
         state = settled.state._replace(diverged=self._state.diverged)
         if state.diverged or not settled.is_finite:
             state = self._without_failures(settled._replace(state=state))
@@ -239,7 +239,7 @@ class Training:
         if self._team.size > 1:
             self._team.require_same({"solver": as_json(options.solver)}, is_alike)
         has_changed = self._follow_callback()
-        if any(self._team.share("the callback", asks_to_stop)):
+        if any(self._team.all_gather("the callback", asks_to_stop)):
             return "callback"
         if own_reason and not has_changed:
             self._history.message = message
@@ -253,7 +253,7 @@ class Training:
     def _follow_callback(self) -> bool:
         """Take up the weights that a callback has set on any rank, and changes to the user's formulas."""
         state, calls = self._network.read(), self._calls_now()
-        changes = self._team.share("changes", (state is not self._state, calls != self._calls))
+        changes = self._team.all_gather("changes", (state is not self._state, calls != self._calls))
         if not any(map(any, changes)):
             return False
         if state.summaries is not self._state.summaries:
@@ -262,7 +262,7 @@ class Training:
             )
         if self._team.size > 1:
             offered = None if state is self._state else state.moved(to_host)
-            if first := next(filter(None, self._team.share("the callback's weights", offered)), None):
+            if first := next(filter(None, self._team.all_gather("the callback's weights", offered)), None):
                 state = first.moved(self._backend.put)
         self._put_on_engine(state._replace(run=self._state.run))
         self._adopt(self._state)
@@ -273,7 +273,7 @@ class Training:
     def _is_out_of_time(self) -> bool:
         limit = self._options.time_limit
         return limit is not None and any(
-            self._team.share("the time", time.monotonic() - self._options.started >= limit)
+            self._team.all_gather("the time", time.monotonic() - self._options.started >= limit)
         )
 
 

@@ -57,7 +57,7 @@ class Options:
         architecture = model.architecture
         self.solver = find_solver("adam" if self.solver is None else self.solver)
         self.check_solver(architecture.members)
-        self.epochs = arguments.whole("epochs", self.epochs)
+        self.epochs = arguments.integer("epochs", self.epochs)
         self.shuffle = arguments.flag("shuffle", self.shuffle)
         self.rescale = arguments.flag("rescale", self.rescale)
         self.l2 = arguments.each(self.l2, lambda value: arguments.real("l2", value, at_least=0))
@@ -69,9 +69,9 @@ class Options:
         arguments.choice("reduction", self.reduction, REDUCTIONS)
         arguments.choice("engine", self.engine, ENGINES)
         if self.batch_size is not None:
-            self.batch_size = arguments.whole("batch_size", self.batch_size)
+            self.batch_size = arguments.integer("batch_size", self.batch_size)
         if self.patience is not None:
-            self.patience = arguments.whole("patience", self.patience)
+            self.patience = arguments.integer("patience", self.patience)
         if self.time_limit is not None:
             self.time_limit = arguments.real("time_limit", self.time_limit, above=0)
         if self.callback is not None:

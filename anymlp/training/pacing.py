@@ -8,11 +8,11 @@ import numpy as np
 from .. import backends
 from ..backends import Backend
 from ..formulas.architecture import Architecture
-from .engines import MOST_STEPS
+from .engines import MAX_STEPS
 
 _UNIT_WORK = 200  # an activation and its derivative take about as long as this many operations of a product
 _UPDATE_WORK = 100  # likewise for updating one parameter
-_FEWEST_ROWS = 256  # below it, products lose speed
+_MIN_ROWS = 256  # below it, products lose speed
 _ARRAY_STEPS = 32
 _DEVICE_CAPACITIES = (32, 256, 2048, 16384)  # a program's memory grows with its capacity
 
@@ -29,12 +29,12 @@ def _row_work(architecture: Architecture) -> int:
 def rows_at_once(architecture: Architecture, backend: Backend) -> int:
     """The most rows to push through the network together. A larger batch is taken in pieces."""
     work, activations = _budget(backend)
-    return max(_FEWEST_ROWS, min(2 * work // _row_work(architecture), activations // architecture.unit_count))
+    return max(_MIN_ROWS, min(2 * work // _row_work(architecture), activations // architecture.unit_count))
 
 
 def rows_in_a_pass(architecture: Architecture, backend: Backend) -> int:
     """The rows in a step of a compiled forward pass. One program then serves data of any length."""
-    enough = 2048 if backend.on_host else max(_FEWEST_ROWS, min(2**16, 2**25 // architecture.unit_count))
+    enough = 2048 if backend.on_host else max(_MIN_ROWS, min(2**16, 2**25 // architecture.unit_count))
     return min(enough, rows_at_once(architecture, backend))
 
 
@@ -45,7 +45,7 @@ def rows_to_compile_for(rows: int, backend: Backend, most: int) -> int:
     return next((capacity for capacity in _DEVICE_CAPACITIES if rows <= capacity < most), most)
 
 
-def room_for(rows: int) -> int:
+def next_power_of_two(rows: int) -> int:
     """A power of two, so that folds of slightly different sizes share a program."""
     return 1 << (rows - 1).bit_length()
 
@@ -53,7 +53,7 @@ def room_for(rows: int) -> int:
 def steps_at_once(architecture: Architecture, backend: Backend, batch_size: int, compiled: bool) -> int:
     """The steps to take before Python looks up again."""
     step_work = batch_size * _row_work(architecture) + _UPDATE_WORK * architecture.parameter_count
-    return max(1, min(MOST_STEPS if compiled else _ARRAY_STEPS, _budget(backend)[0] // step_work))
+    return max(1, min(MAX_STEPS if compiled else _ARRAY_STEPS, _budget(backend)[0] // step_work))
 
 
 def require_memory(architecture: Architecture, backend: Backend, purpose: str, copies: int) -> None:

@@ -7,13 +7,13 @@ import numpy as np
 
 from .. import trees
 from ..backends import Array, Backend, Namespace
-from ..compiler.graph import Free, Graph, Role
-from ..compiler.machine import Machine
+from ..compiler.executable import Executable
+from ..compiler.graph import DynamicDim, Graph, Role
 from ..compiler.namespace import make_graph
 from ..compiler.record import Recorder
-from ..data.examples import elements_in_a_block
+from ..data.checks import elements_in_a_block
+from ..data.inputs import InputArray
 from ..data.preparation import require_scalable, scale_at
-from ..data.source import Source
 from ..formulas.architecture import Architecture, Parameters
 from ..formulas.fingerprints import calls_now, own_activations
 from ..formulas.propagation import input_slopes, logits, member_outputs, outputs
@@ -69,9 +69,9 @@ class Predictor:
         self._result_dtype = exact_dtype(
             architecture.dtype, None if question == "jacobian" else self._scaling.targets
         )
-        self._idle_machines: dict[tuple[int, str], list[Machine]] = {}
+        self._idle_machines: dict[tuple[int, str], list[Executable]] = {}
 
-    def __call__(self, x: Source, engine: str) -> Array:
+    def __call__(self, x: InputArray, engine: str) -> Array:
         blocks, _, _ = engines.choose(engine, self._backend, lambda compiled: self._blocks(x, compiled))
         result = x.site.join(blocks, x.rows)
         if x.origin.is_numpy or not x.site.is_numpy:
@@ -81,7 +81,7 @@ class Predictor:
     def _dtype_at(self, site: Backend) -> str:
         return self._result_dtype if site.has_float64 else "float32"
 
-    def _blocks(self, x: Source, compiled: bool) -> Iterator[Array]:
+    def _blocks(self, x: InputArray, compiled: bool) -> Iterator[Array]:
         rows = min(x.rows, self._block_rows)
         if self._backend.is_cupy and rows * self._row_elements > _SMALL_BLOCK:
             rows = int(np.clip(elements_in_a_block(self._backend) // self._row_elements, 1, rows))
@@ -94,10 +94,10 @@ class Predictor:
         try:
             machine = idle.pop()
         except IndexError:
-            machine = self._make_machine(*key)
+            machine = self._make_executable(*key)
         return self._compiled_blocks(x, rows, machine, idle)
 
-    def _array_blocks(self, x: Source, rows: int) -> Iterator[Array]:
+    def _array_blocks(self, x: InputArray, rows: int) -> Iterator[Array]:
         site, backend, dtype = x.site, self._backend, self._architecture.dtype
         scaling = Scaling(*(scale_at(site, scale) for scale in self._scaling))
         for _, block in x.blocks(rows):
@@ -110,7 +110,7 @@ class Predictor:
             yield result
 
     def _compiled_blocks(
-        self, x: Source, rows: int, machine: Machine, idle: list[Machine]
+        self, x: InputArray, rows: int, machine: Executable, idle: list[Executable]
     ) -> Iterator[Array]:
         on_cpu = self._backend.is_numpy
         for place, block in x.blocks(rows):
@@ -121,19 +121,19 @@ class Predictor:
                 idle.append(machine)
             yield result if on_cpu else x.site.put(result)
 
-    def _make_machine(self, step_rows: int, input_dtype: str) -> Machine:
+    def _make_executable(self, step_rows: int, input_dtype: str) -> Executable:
         architecture, fixed = self._architecture, (self._parameters, self._scaling)
 
         def graph(xp: Namespace, recorder: Recorder) -> Graph:
             parameters, scaling = trees.map_leaves(
                 lambda a: recorder.input(Role.FIXED, a.shape, a.dtype), fixed
             )
-            x = recorder.input(Role.STREAM, (Free(step_rows), architecture.sizes[0]), input_dtype)
+            x = recorder.input(Role.STREAM, (DynamicDim(step_rows), architecture.sizes[0]), input_dtype)
             probes = recorder.input(Role.CARRIED, (), architecture.dtype)
             scaled, probe = _checked_inputs(xp, x, scaling.inputs, architecture.dtype)
             result = self._formula(xp, architecture, parameters, scaled)
             return recorder.graph([probes + probe], [self._to_user(xp, result, scaling, self._result_dtype)])
 
-        machine = engines.make_machine(make_graph(graph), self._backend, architecture.tf32)
+        machine = engines.make_executable(make_graph(graph), self._backend, architecture.tf32)
         machine.bind([self._backend.put(array) for array in trees.leaves(fixed)])
         return machine

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from .. import backends, trees
 from ..backends import Array, Backend
 from ..data.dataset import Blocks, Dataset
+from ..distributed import Communicator
 from ..formulas.architecture import Parameters
 from ..formulas.losses import BuiltInLoss
 from ..formulas.tracing import mixes_rows
-from ..team import Team
 from .engines import ArrayRunner, CompiledRunner, Runner, Step
-from .pacing import room_for, rows_at_once, rows_in_a_pass, steps_at_once
+from .pacing import next_power_of_two, rows_at_once, rows_in_a_pass, steps_at_once
 from .steps import Model, Numbers, Sums
 
 
@@ -27,23 +27,23 @@ def make_runner(
     return ArrayRunner(backend, step, batch_size, model.architecture.dtype)
 
 
-def require_one_piece(model: Model, team: Team, rows: int, most_rows: int, what: str) -> None:
+def require_one_piece(model: Model, team: Communicator, rows: int, max_rows: int, what: str) -> None:
     """Refuse to split rows that a user's loss ties together: its value would depend on the pieces."""
     loss, outputs = model.loss, model.architecture.sizes[-1]
-    if isinstance(loss, BuiltInLoss) or (rows <= most_rows and team.size == 1):
+    if isinstance(loss, BuiltInLoss) or (rows <= max_rows and team.size == 1):
         return
     if mixes_rows(loss.value, 2, outputs) or mixes_rows(loss.gradient, 2, outputs):
         raise ValueError(
             f"the loss {loss.name!r} combines rows, as a sum over axis 0 does, so it takes {what} of up to "
-            f"{most_rows:,} rows in one process. This one has {rows:,}: use fewer rows, or let each row's "
+            f"{max_rows:,} rows in one process. This one has {rows:,}: use fewer rows, or let each row's "
             "terms depend on that row alone"
         )
 
 
 def require_one_pass(model: Model, data: Dataset, what: str) -> None:
     """The same for a whole set, which an `Accumulator` takes in passes."""
-    most_rows = rows_in_a_pass(model.architecture, data.backend)
-    require_one_piece(model, data.whole.team, data.whole.rows, most_rows, what)
+    max_rows = rows_in_a_pass(model.architecture, data.backend)
+    require_one_piece(model, data.whole.team, data.whole.rows, max_rows, what)
 
 
 class Accumulator:
@@ -56,12 +56,12 @@ class Accumulator:
         compiled: bool,
         step: Step,
         example: tuple[Any, Any, Any],
-        most_rows: int,
+        max_rows: int,
     ) -> None:
-        """`example` has the sum of no rows, parameters and numbers. `most_rows` guides the compiler."""
+        """`example` has the sum of no rows, parameters and numbers. `max_rows` guides the compiler."""
         architecture, backend, (self._zeros, parameters, numbers) = model.architecture, data.backend, example
         if compiled:
-            rows = min(rows_in_a_pass(architecture, backend), room_for(most_rows))
+            rows = min(rows_in_a_pass(architecture, backend), next_power_of_two(max_rows))
         else:
             rows = rows_at_once(architecture, backend)
         self._team, self._backend = data.whole.team, backend
@@ -80,7 +80,7 @@ class Accumulator:
     def announce(self, count: int) -> None:
         """Tell the team of so many calls of `announced`."""
         if self._team.size > 1:
-            self._team.announce(count, self._flat_example)
+            self._team.expect_all_reduces(count, self._flat_example)
 
     @functools.cached_property
     def _flat_example(self) -> Array:
@@ -98,7 +98,7 @@ class Accumulator:
                         wait_for_device()
                     self._runner.run(order[start : min(start + self._burst, order.shape[0])], numbers)
         if self._team.size > 1:
-            self._runner.load_flat(self._team.add_up(self._runner.flat()))
+            self._runner.load_flat(self._team.all_reduce(self._runner.flat()))
         return self._runner.peek()
 
     def on_host(self, parameters: Parameters, blocks: Blocks) -> NDArray[np.float64]:
@@ -107,11 +107,11 @@ class Accumulator:
 
 
 def gradient_accumulator(
-    model: Model, data: Dataset, parameters: Parameters, numbers: Numbers, compiled: bool, most_rows: int
+    model: Model, data: Dataset, parameters: Parameters, numbers: Numbers, compiled: bool, max_rows: int
 ) -> Accumulator:
     """E and its gradient, apart from any update."""
     zeros = Sums(model.no_loss(data.backend), trees.map_leaves(data.backend.xp.zeros_like, parameters))
-    return Accumulator(model, data, compiled, model.add_gradient, (zeros, parameters, numbers), most_rows)
+    return Accumulator(model, data, compiled, model.add_gradient, (zeros, parameters, numbers), max_rows)
 
 
 def loss_accumulator(model: Model, data: Dataset, parameters: Parameters, compiled: bool) -> Accumulator:

@@ -10,11 +10,12 @@ import numpy as np
 from .. import backends, trees
 from ..backends import Array, Backend
 from ..data import statistics
+from ..data.checks import Examples
 from ..data.dataset import Dataset, Rows
-from ..data.examples import Examples
+from ..data.inputs import InputArray
 from ..data.preparation import row_weights
-from ..data.source import Source
 from ..data.statistics import FURTHEST_INPUT, Flags, Summary, input_scale, merge, merge_two, where
+from ..distributed import Communicator
 from ..formulas.activations import BuiltIn
 from ..formulas.architecture import Architecture, Parameters
 from ..formulas.fingerprints import calls_now
@@ -23,7 +24,6 @@ from ..formulas.propagation import forward
 from ..formulas.scaling import Scale, Scaling, between, fold, on_logits
 from ..formulas.tracing import call_on_matrices
 from ..state import State, Summaries
-from ..team import Team
 from .runners import loss_accumulator
 from .steps import Model
 
@@ -39,7 +39,7 @@ Summarise = Callable[..., Summary]  # takes `statistics.summarise`'s transform, 
 class Statistics:
     """Summaries of the rows that one fit trains on, over all ranks."""
 
-    def __init__(self, examples: Examples, rows: Rows | None, team: Team) -> None:
+    def __init__(self, examples: Examples, rows: Rows | None, team: Communicator) -> None:
         self.examples, self._rows, self._team = examples, rows, team
 
     def of_inputs(self, transform: Any = None) -> Summary:
@@ -48,14 +48,14 @@ class Statistics:
     def of_targets(self, transform: Any = None) -> Summary:
         return self._summary(self.examples.y, self.examples.target_weights, transform)
 
-    def robust_scale(self, source: Source) -> Scale:
+    def robust_scale(self, source: InputArray) -> Scale:
         """The medians of the first block of rows, and deviations that its outliers have no part in."""
         low, middle, high = np.quantile(
             backends.to_host(next(source.blocks())[1]), [0.1, 0.5, 0.9], axis=0, keepdims=True
         ).astype(float)
-        return self._team.share("a robust scale", Scale(middle, high / 2 - low / 2))[0]
+        return self._team.all_gather("a robust scale", Scale(middle, high / 2 - low / 2))[0]
 
-    def _summary(self, source: Source, entry_weights: Source | None, transform: Any) -> Summary:
+    def _summary(self, source: InputArray, entry_weights: InputArray | None, transform: Any) -> Summary:
         weights, rows = self.examples.weights, self._rows
 
         def weights_at(place: slice) -> Any:
@@ -64,7 +64,7 @@ class Statistics:
 
         is_weighted = weights or entry_weights or rows is not None
         own = statistics.summarise(source, weights_at if is_weighted else None, transform)
-        if not (total := merge(self._team.share("statistics", own))):
+        if not (total := merge(self._team.all_gather("statistics", own))):
             raise ValueError("sample_weight is 0 for every row to train on")
         return total
 
@@ -110,7 +110,7 @@ def _with_first_scaling(
     """The weights are a start in scaled units, so here they stay as they are."""
     kind, parameters = architecture.output.kind, state.parameters
 
-    def summary(summarise: Summarise, source: Source) -> Summary:
+    def summary(summarise: Summarise, source: InputArray) -> Summary:
         found = summarise()
         if is_stream and found.rows.min() >= _FEW_ROWS:  # a wild value would set the scale of all to come
             scale = data.robust_scale(source)
@@ -171,7 +171,7 @@ def better_start(model: Model, data: Dataset, solver: Any, before: State, after:
         return after
     accumulator = loss_accumulator(model, data, after.parameters, False)
     kept, old = (accumulator.on_host(each.parameters, data.blocks()).sum() for each in (after, before))
-    if data.whole.team.share("the start", kept <= old)[0]:
+    if data.whole.team.all_gather("the start", kept <= old)[0]:
         return after
     return after._replace(parameters=before.parameters)
 

@@ -50,7 +50,7 @@ class WholeSet:
             return self.rows * self.architecture.sizes[-1]
         xp, batches = self.backend.xp, self.batches(_ROWS_TO_COUNT)
         own = sum(int(xp.count_nonzero(batch.target_weights)) for batch in batches)
-        return sum(self.team.share("targets", own))
+        return sum(self.team.all_gather("targets", own))
 
     def loss(self, w: Array) -> float:
         self.evaluations += 1

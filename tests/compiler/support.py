@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from anymlp.compiler.cpu.machine import CpuMachine
+from anymlp.compiler.cpu.executable import CpuExecutable
 from anymlp.compiler.cuda.schedules import Limits
 from anymlp.compiler.graph import ELEMENTWISE, Role
 from anymlp.compiler.namespace import _DERIVED, Namespace
@@ -22,7 +22,7 @@ def record(function, *arrays):
 
 
 def compiled(function, *arrays):
-    machine = CpuMachine(record(function, *arrays))
+    machine = CpuExecutable(record(function, *arrays))
     machine.bind(arrays)
     machine.run([np.zeros(1, np.int32)])
     return machine.snapshot()[0]

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import anymlp
-from anymlp.compiler.cpu import machine
+from anymlp.compiler.cpu import executable
 from anymlp.compiler.cpu.bundles import make_phases
 from anymlp.compiler.cpu.driver import generate
 from anymlp.compiler.cpu.target import host
@@ -46,7 +46,7 @@ def test_a_chain_of_1400_operations(function):
 
 @pytest.mark.parametrize(("members", "cores"), [(None, 1), (None, 2), (2, 2)])
 def test_a_deep_network_trains_as_on_arrays(monkeypatch, members, cores):
-    monkeypatch.setattr(machine, "core_count", lambda: cores)
+    monkeypatch.setattr(executable, "core_count", lambda: cores)
 
     def trained(engine):
         net = anymlp.MLP([4, *[24] * 26, 1], members=members, dtype="float64", seed=0)
@@ -70,7 +70,7 @@ def step_graph(monkeypatch):
             anymlp.MLP([4, *[16] * depth, 1], members=members).fit(X, X[:, 0], engine="compiled")
         return found[-1]
 
-    monkeypatch.setattr(engines, "make_machine", keep)
+    monkeypatch.setattr(engines, "make_executable", keep)
     return recorded
 
 

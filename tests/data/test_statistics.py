@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 
 import anymlp
 from anymlp import backends
-from anymlp.data.source import open_source
+from anymlp.data.inputs import open_array
 from anymlp.data.statistics import summarise
 from tests.support import r_squared
 
@@ -15,7 +15,7 @@ def test_blocks_add_up_to_the_weighted_statistics(unit):
     X = random.exponential(size=(70_000, 3)) + np.array([0, 1e7, -5])
     weights = random.integers(3, size=70_000).astype(float)
     X[weights == 0] = 1e30
-    summary = summarise(open_source("X", X * unit, backends.host()), lambda place: weights[place])
+    summary = summarise(open_array("X", X * unit, backends.host()), lambda place: weights[place])
     repeated = X.repeat(weights.astype(int), axis=0)
     expected = [repeated.mean(axis=0), repeated.std(axis=0), repeated.min(axis=0), repeated.max(axis=0)]
     assert_allclose(np.concatenate(summary[2:6]) / unit, expected, rtol=1e-8)

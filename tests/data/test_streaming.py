@@ -9,13 +9,13 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
-from anymlp.data import examples, preparation, streaming
+from anymlp.data import checks, preparation, streaming
 from tests.support import parameters
 
 
 @pytest.fixture
 def small_windows(monkeypatch):
-    monkeypatch.setattr(preparation, "_MOST_ELEMENTS_TO_LOAD", 0)
+    monkeypatch.setattr(preparation, "_MAX_ELEMENTS_TO_LOAD", 0)
     monkeypatch.setattr(streaming, "_WINDOW_ELEMENTS", {"dense": 2000, "sparse": 200})
 
 
@@ -107,7 +107,7 @@ def test_a_large_file_is_never_whole_in_memory(tmp_path, monkeypatch):
 def test_an_array_too_large_to_copy_is_streamed(fast_setup, linear, monkeypatch):
     results = []
     for share in (1, 0):
-        monkeypatch.setattr(examples, "_SHARE_OF_MEMORY", share)
+        monkeypatch.setattr(checks, "_SHARE_OF_MEMORY", share)
         net = fast_setup.net([3, 4, 1])
         fast_setup.fit(net, *linear[:2], epochs=2, batch_size=8, shuffle=False)
         results.append(parameters(net))

@@ -15,6 +15,6 @@ def quick(monkeypatch):
     """One short stage, without compiling."""
     fit = anymlp.MLP.fit
     monkeypatch.setattr(stages, "_stages", lambda rows, losses: [stages.Stage((32,), "silu", 12, 0.0)])
-    monkeypatch.setattr(stages, "_MOST_EPOCHS", 2)
+    monkeypatch.setattr(stages, "_MAX_EPOCHS", 2)
     monkeypatch.setattr(stages, "_RATE", 0.05)
     monkeypatch.setattr(anymlp.MLP, "fit", lambda *given, **options: fit(*given, engine="array", **options))

@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose
 
 import anymlp
 from anymlp import LevenbergMarquardt
+from anymlp.distributed import ALONE
 from anymlp.formulas.objective import Batch
 from anymlp.formulas.residuals import bend_gradient, residuals_and_slopes
 from anymlp.solvers.linear import NormalEquations, Triangle
-from anymlp.team import ALONE
 from anymlp.trees import Layout
 from tests.support import flat, parameters
 

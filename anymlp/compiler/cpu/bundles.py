@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from ..kernels import Access, Hazards, Kernel, Plan, Product, work
+from ..kernels import Access, Hazards, Kernel, Matmul, Plan, work
 from ..stages import Stage, make_stages
 
 _LEAST_BALANCE = 0.8
@@ -21,7 +21,7 @@ class Phase(NamedTuple):
 
 def make_phases(plan: Plan, threads: int, work_to_share: int) -> list[Phase]:
     """Bundles alternate with the kernels that all slices share. Each phase needs only earlier ones."""
-    leads = (k.shape[0] for k in plan.kernels if isinstance(k, Product) and len(k.shape) == 3)
+    leads = (k.shape[0] for k in plan.kernels if isinstance(k, Matmul) and len(k.shape) == 3)
     count = next((lead for lead in leads if isinstance(lead, int) and lead > 1), 0)
     is_small = count and sum(map(work, plan.kernels)) < count * work_to_share
     if not count or not (is_small or count / threads >= _LEAST_BALANCE * math.ceil(count / threads)):

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from ..graph import Dim, Free, Role, capacity
+from ..executable import aligned
+from ..graph import Dim, DynamicDim, Role, capacity
 from ..kernels import Buffer, Gather, Kernel, Loop, Plan, work
-from ..machine import aligned
 from ..stages import Chain, Stage, by_rows
 from .bundles import keeps_to_slice, make_phases
 from .gathers import emit_gather
@@ -129,7 +129,7 @@ class _Driver:
                 self._emit_chain(chain, start, stop, math.ceil(capacity(rows) / self.threads))
 
     def _length(self, dim: Dim) -> Value | int:
-        return self.rows if isinstance(dim, Free) else dim
+        return self.rows if isinstance(dim, DynamicDim) else dim
 
     def _emit_chain(
         self, chain: Chain, start: Value | int, stop: Value | int, share: int, one_slice: Value | None = None

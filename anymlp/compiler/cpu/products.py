@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from ..graph import capacity
-from ..kernels import Product
+from ..kernels import Matmul
 from .ir import KINDS, SIZES, Module
 from .narrow import emit_columns, emit_dots, product_function
 from .packing import emit_pack
@@ -34,7 +34,7 @@ def _thrashes(stride_bytes: int, count: int) -> bool:
     return count * min(spacing, abs(stride_bytes)) > _FIRST_LEVEL_BYTES // 2
 
 
-def emit_product(module: Module, product: Product, target: Target, most_rows: int) -> ProductCode:
+def emit_product(module: Module, product: Matmul, target: Target, max_rows: int) -> ProductCode:
     kind = KINDS[product.writes[0].buffer.dtype]
     rows, columns = map(capacity, product.shape[-2:])
     lanes, depth = target.vector_bytes // SIZES[kind], product.depth
@@ -44,14 +44,14 @@ def emit_product(module: Module, product: Product, target: Target, most_rows: in
             return ProductCode(*emit_dots(module, kind, target, (depth, columns), row_stride, right))
         if row_stride == 1:
             return ProductCode(*emit_columns(module, kind, target, columns, depth_stride, right))
-    return _emit_tiled(module, kind, product, target, most_rows)
+    return _emit_tiled(module, kind, product, target, max_rows)
 
 
-def _emit_tiled(module: Module, kind: str, product: Product, target: Target, most_rows: int) -> ProductCode:
+def _emit_tiled(module: Module, kind: str, product: Matmul, target: Target, max_rows: int) -> ProductCode:
     size, columns, whole_depth = SIZES[kind], capacity(product.shape[-1]), capacity(product.depth)
     (row_stride, left_stride), (right_stride, column_stride) = (read.strides[-2:] for read in product.reads)
     column_stride = 1 if columns == 1 else column_stride
-    tiles = choose_tiles(most_rows, columns, target.vector_bytes // size, target)
+    tiles = choose_tiles(max_rows, columns, target.vector_bytes // size, target)
     tile, width = tiles[0], tiles[0].padded_columns
     block_depth = _even_share(whole_depth, _DEPTH_BLOCK)
     panels = math.ceil(columns / tile.columns)
@@ -60,14 +60,14 @@ def _emit_tiled(module: Module, kind: str, product: Product, target: Target, mos
     right = Layout(1, 1, right_stride)
     crowded = _thrashes(right_stride * size, block_depth)
     packed_depth = block_depth + 1  # the spare line keeps groups from sharing cache sets
-    if column_stride != 1 or (most_rows > 2 * tile.rows and panels > 1 and crowded):
+    if column_stride != 1 or (max_rows > 2 * tile.rows and panels > 1 and crowded):
         right = Layout(packed_depth, 1, width, packed=True)
     left = Layout(row_stride, row_stride, left_stride)
     if row_stride == 1 and panels > 2 and _thrashes(left_stride * size, block_depth):
         left = Layout(packed_depth, 1, tile.rows, packed=True)
         tiles = [each._replace(rows=tile.rows) for each in tiles]
     right_room = right.packed * block_panels * width * packed_depth
-    left_room = left.packed * (most_rows + TALLEST) * packed_depth
+    left_room = left.packed * (max_rows + TALLEST) * packed_depth
 
     code, left_start, right_start, out, rows, depth_now, scratch = product_function(module, kind)
     with code.loop(0, depth_now if whole_depth > block_depth else 1, block_depth) as done:

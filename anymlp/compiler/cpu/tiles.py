@@ -11,7 +11,7 @@ from .ir import Function, Module
 from .target import Target
 
 TALLEST = 8  # each row of a tile keeps its address in a register
-_MOST_VECTORS = 8
+_MAX_VECTORS = 8
 _ELEMENTS_AHEAD = 128
 
 
@@ -50,7 +50,7 @@ def choose_tiles(rows: int, columns: int, lanes: int, target: Target) -> list[Ti
         rest = columns % width
         return columns // width * best(width).cycles(rows) + (best(rest).cycles(rows) if rest else 0)
 
-    width = min((min(count * lanes, columns) for count in range(1, _MOST_VECTORS + 1)), key=cycles)
+    width = min((min(count * lanes, columns) for count in range(1, _MAX_VECTORS + 1)), key=cycles)
     return [best(width), best(columns % width)] if columns % width else [best(width)]
 
 

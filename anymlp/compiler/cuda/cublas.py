@@ -7,8 +7,8 @@ from ctypes import c_int, c_longlong, c_size_t, c_void_p
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..graph import Free, Role, capacity
-from ..kernels import Access, Buffer, Kernel, Plan, Product
+from ..graph import DynamicDim, Role, capacity
+from ..kernels import Access, Buffer, Kernel, Matmul, Plan
 from ..plan import copy_kernel
 
 _MAX_WORKSPACE_BYTES = 32 * 2**20  # what NVIDIA recommends for the H100
@@ -45,7 +45,7 @@ class Matrix(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    product: Product
+    product: Matmul
     left: Matrix
     right: Matrix
     out: Matrix
@@ -63,7 +63,7 @@ class Gemm(NamedTuple):
 
 def as_gemm(kernel: Kernel) -> Gemm | None:
     """None for what cuBLAS cannot do."""
-    if not isinstance(kernel, Product) or any(isinstance(dim, Free) for dim in kernel.shape[:-3]):
+    if not isinstance(kernel, Matmul) or any(isinstance(dim, DynamicDim) for dim in kernel.shape[:-3]):
         return None
     rows, columns, depth = map(capacity, (*kernel.shape[-2:], kernel.depth))
     left, right = _matrix(kernel.reads[0], rows, depth), _matrix(kernel.reads[1], depth, columns)
@@ -127,7 +127,7 @@ class Cublas:
     def multiply(self, gemm: Gemm, address: Callable[[Access], int], step_rows: int, tf32: bool) -> None:
         """cuBLAS is column-major, so it is asked for outᵀ = rightᵀ leftᵀ. One call takes one leading axis."""
         dims = (*gemm.product.shape, gemm.product.depth)
-        *stack, rows, columns, depth = (step_rows if isinstance(dim, Free) else dim for dim in dims)
+        *stack, rows, columns, depth = (step_rows if isinstance(dim, DynamicDim) else dim for dim in dims)
         dtype, batch = gemm.out.access.buffer.dtype, stack[-1:]
         scalar, data_type, compute_type = _FORMATS[dtype]
         one, zero = scalar(1), scalar(0)

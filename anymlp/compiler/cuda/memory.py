@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..graph import Free, Role
+from ..executable import lay_out
+from ..graph import DynamicDim, Role
 from ..kernels import Buffer, Plan
-from ..machine import lay_out
 from .expressions import TYPES
 from .nests import is_number
 from .operands import VECTOR_BYTES
@@ -64,7 +64,9 @@ class Memory:
     def length(self, table: Buffer) -> str:
         """C++ for the number of a table's rows."""
         return (
-            f"control[{self._words[table] + 1}]" if isinstance(table.shape[0], Free) else str(table.shape[0])
+            f"control[{self._words[table] + 1}]"
+            if isinstance(table.shape[0], DynamicDim)
+            else str(table.shape[0])
         )
 
     def step_stride(self, buffer: Buffer) -> int:
@@ -82,4 +84,4 @@ class Memory:
 
     def is_long(self, buffer: Buffer) -> bool:
         """Whether indices into a buffer can overflow 32 bits. A table's row is found in 64 bits anyway."""
-        return Free() not in buffer.shape and buffer.nbytes // buffer.itemsize >= 2**31
+        return DynamicDim() not in buffer.shape and buffer.nbytes // buffer.itemsize >= 2**31

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import Dim, Free, Role, Shape, capacity
-from ..kernels import Access, Buffer, Gather, Kernel, Loop, Plan, Product
+from ..graph import Dim, DynamicDim, Role, Shape, capacity
+from ..kernels import Access, Buffer, Gather, Kernel, Loop, Matmul, Plan
 from ..plan import dense_strides
 
 _MIN_ROWS_TO_TILE = 8  # a flatter matrix is cut along its columns
@@ -19,7 +19,7 @@ _MIN_COLUMNS_TO_TILE = 64
 
 
 @dataclass(frozen=True)
-class Shares(Free):
+class Shares(DynamicDim):
     """The number of blocks that add up a sum over the rows: one for each tile, up to the capacity."""
 
     tile: int = 1
@@ -52,7 +52,7 @@ class Nest:
     def reduced_axis(self) -> int | None:
         kernel = self.kernel
         reduces = isinstance(kernel, Loop) and any(store.reduction for store in kernel.stores)
-        return len(self.dims) - 1 if reduces or isinstance(kernel, Product) else None
+        return len(self.dims) - 1 if reduces or isinstance(kernel, Matmul) else None
 
     @property
     def row_axis(self) -> int | None:
@@ -82,7 +82,7 @@ class Nest:
         def fits(dim: Dim, stride: int, target: int) -> bool:
             if not dense[target] or stride % dense[target]:
                 return False
-            if isinstance(dim, Free) or isinstance(shape[target], Free):
+            if isinstance(dim, DynamicDim) or isinstance(shape[target], DynamicDim):
                 return dim == shape[target] and stride == dense[target]
             return 0 <= start[target] + stride // dense[target] * (dim - 1) < capacity(shape[target])
 
@@ -105,7 +105,7 @@ class Nest:
 
 
 def is_rows(dim: Dim) -> bool:
-    return type(dim) is Free
+    return type(dim) is DynamicDim
 
 
 def is_number(buffer: Buffer) -> bool:
@@ -114,7 +114,7 @@ def is_number(buffer: Buffer) -> bool:
 
 
 def as_nest(kernel: Kernel) -> Nest:
-    if isinstance(kernel, Product):
+    if isinstance(kernel, Matmul):
         (left, right), (out,) = kernel.reads, kernel.writes
         reads = (
             left._replace(strides=(*left.strides[:-1], 0, left.strides[-1])),
@@ -174,7 +174,7 @@ def with_tile_axis(nest: Nest) -> Nest:
     return replace(nest, tile_axis=columns if is_long and is_flat else rows)
 
 
-def in_shares(product: Product, shares: Shares) -> tuple[Product, Product]:
+def in_shares(product: Matmul, shares: Shares) -> tuple[Matmul, Matmul]:
     """A sum over the rows as two products: each block writes its share, and then the shares are added."""
     (out,), (*leading, columns) = product.writes, product.shape
     buffer = Buffer((shares, *out.buffer.shape), out.buffer.dtype)
@@ -184,5 +184,5 @@ def in_shares(product: Product, shares: Shares) -> tuple[Product, Product]:
     stacked = Access(buffer, 0, (*out.strides[:-1], dense_strides(buffer.shape)[0], out.strides[-1]))
     return (
         replace(product, writes=(out._replace(buffer=buffer),)),
-        Product((*leading, 1, columns), (ones, stacked), (out._replace(strides=strides),), shares),
+        Matmul((*leading, 1, columns), (ones, stacked), (out._replace(strides=strides),), shares),
     )

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ..graph import NotCompilable, capacity
-from ..kernels import Kernel, Plan, Product, work
+from ..kernels import Kernel, Matmul, Plan, work
 from .cublas import as_gemm, with_own_operands
 from .grouping import Stage, make_stages
 from .nests import (
@@ -87,7 +87,7 @@ def _tiled(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
     is_large = plan.step_rows * _members(plan) >= _TILES[-1] * limits.processors
     attempts = [(tile, Keep.ALL) for tile in _TILES]
     attempts += [(tile, Keep.ROWS) for tile in _TILES if is_forced or (is_large and tile >= _MIN_RELOAD_TILE)]
-    factors = (access.buffer for k in plan.kernels if isinstance(k, Product) for access in k.reads)
+    factors = (access.buffer for k in plan.kernels if isinstance(k, Matmul) for access in k.reads)
     matrices = [buffer for buffer in factors if not any(map(is_rows, buffer.shape))]
     if any(buffer.nbytes > limits.shared_bytes * _members(plan) for buffer in matrices):
         return None
@@ -128,7 +128,7 @@ def _tiles_for_each_block(plan: Plan, tile: int, blocks: int) -> int:
 
 def _suits_library(kernel: Kernel) -> bool:
     """A call of cuBLAS cuts a launch in two, so small products stay. So do sums, which tf32 would round."""
-    if not isinstance(kernel, Product) or any(is_number(access.buffer) for access in kernel.reads):
+    if not isinstance(kernel, Matmul) or any(is_number(access.buffer) for access in kernel.reads):
         return False
     rows, columns, depth = map(capacity, (*kernel.shape[-2:], kernel.depth))
     if is_rows(kernel.depth):  # cuBLAS can do it beside the rest of the step
@@ -146,7 +146,7 @@ def _over_tiles(
     shares = Shares(math.ceil(plan.step_rows / (tile * _tiles_for_each_block(plan, tile, blocks))), tile)
     kernels: list[Kernel] = []
     for kernel in plan.kernels:
-        if isinstance(kernel, Product) and kernel not in by_library and as_nest(kernel).sums_rows:
+        if isinstance(kernel, Matmul) and kernel not in by_library and as_nest(kernel).sums_rows:
             kernels += in_shares(kernel, shares)
         else:
             kernels.append(kernel)
@@ -168,7 +168,7 @@ def _tiles_without_rows(group: Sequence[Nest]) -> tuple[int, int]:
     extent = capacity(first.dims[first.tile_axis])
     members = [1 if nest.member_axis is None else capacity(nest.dims[nest.member_axis]) for nest in group]
     # An element of a loop weighs as much as eight terms of a sum, so each thread gets about one vector.
-    costs = [math.prod(map(capacity, n.dims)) * (2 if isinstance(n.kernel, Product) else 16) for n in group]
+    costs = [math.prod(map(capacity, n.dims)) * (2 if isinstance(n.kernel, Matmul) else 16) for n in group]
     tile = math.ceil(
         _BLOCK_WORK * extent / max(cost / count for cost, count in zip(costs, members, strict=True))
     )

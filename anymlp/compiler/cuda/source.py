@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from ..executable import aligned
 from ..graph import Dim, Role
-from ..kernels import Access, Buffer, Gather, Instruction, Loop, Product, Store
-from ..machine import aligned
+from ..kernels import Access, Buffer, Gather, Instruction, Loop, Matmul, Store
 from ..plan import dense_strides
 from .expressions import TYPES, instruction_count, literal
 from .loops import Code, gather_code, loop_code
@@ -129,7 +129,7 @@ class _TaskWriter:
         part = self.part(nest)
         if isinstance(nest.kernel, Gather):
             return gather_code(part, self.read_once(self.memory.length(nest.reads[1].buffer), self.constants))
-        if not isinstance(nest.kernel, Product):
+        if not isinstance(nest.kernel, Matmul):
             return loop_code(part)
         if nest.epilogue:
             epilogue = self.part(nest.epilogue, nest.writes[0].buffer)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import Dim, Free, Role, capacity
-from ..kernels import Access, Buffer, Gather, Loop, Product
-from ..machine import aligned
+from ..executable import aligned
+from ..graph import Dim, DynamicDim, Role, capacity
+from ..kernels import Access, Buffer, Gather, Loop, Matmul
 from ..plan import copy_kernel, dense_strides
 from .expressions import instruction_count
 from .grouping import Use, dependencies
@@ -70,7 +70,7 @@ class Task:
 
     def blocks(self, rows: int) -> int:
         """The blocks that a step of so many rows needs."""
-        extent = rows if isinstance(self.extent, Free) else self.extent
+        extent = rows if isinstance(self.extent, DynamicDim) else self.extent
         return self.members * min(self.max_blocks, math.ceil(extent / self.tile))
 
     def part(self, nest: Nest) -> list[int]:
@@ -118,7 +118,7 @@ def _with_epilogues(task: Task, group: Sequence[Nest], private: Collection[Buffe
     nests = dict(enumerate(group))
     for position, product in enumerate(group):
         out = product.writes[0].buffer
-        if isinstance(product.kernel, Product) and out in private and len(readers[out]) == 1:
+        if isinstance(product.kernel, Matmul) and out in private and len(readers[out]) == 1:
             (later,) = readers[out]
             changed = {access.buffer for nest in group[position : later + 1] for access in nest.writes}
             is_movable = not any(access.buffer in changed for access in product.reads)
@@ -217,7 +217,7 @@ def _lasting(task: Task) -> tuple[dict[Buffer, Slot], set[Buffer]]:
             is_number(buffer)
             or buffer.role in (Role.STREAM, Role.SCALAR)
             or (buffer in written and buffer.role is not Role.CARRIED)
-            or any(isinstance(dim, Free) for dim in buffer.shape)
+            or any(isinstance(dim, DynamicDim) for dim in buffer.shape)
             or any(isinstance(nest.kernel, Gather) for nest, _ in uses)
             or any(_moves(access, nest.tile_axis) for nest, access in uses)
         ):
@@ -234,7 +234,7 @@ def _moves(access: Access, axis: int | None) -> bool:
 
 
 def _factors(nest: Nest) -> list[Buffer]:
-    return [access.buffer for access in nest.reads] if isinstance(nest.kernel, Product) else []
+    return [access.buffer for access in nest.reads] if isinstance(nest.kernel, Matmul) else []
 
 
 def _copy(source: Buffer, target: Buffer, slot: Slot) -> Nest:

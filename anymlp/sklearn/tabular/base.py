@@ -29,7 +29,7 @@ from .rows import Rows, check_groups, gather
 from .settings import check_settings, describe_settings, read_settings, without_rows
 from .stages import Trainer
 
-_FEWEST_ROWS = 4
+_MIN_ROWS = 4
 _DENSE_ELEMENTS = 2**23  # of the inputs: no more than these are made once and kept during the fit
 _FITTED = ("_model", "networks_", "classes_", "columns_", "n_features_in_", "feature_names_in_")
 M = TypeVar("M", Classification, Regression)
@@ -96,8 +96,8 @@ class BaseTabular(BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
 
     def _read(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> tuple[Rows, Splits]:
         table = Table(X)
-        if table.rows < _FEWEST_ROWS:
-            raise ValueError(f"X has n_samples={table.rows}, but a fit needs {_FEWEST_ROWS} rows")
+        if table.rows < _MIN_ROWS:
+            raise ValueError(f"X has n_samples={table.rows}, but a fit needs {_MIN_ROWS} rows")
         weights, groups = check_weights(sample_weight, table.rows), check_groups(groups, table.rows)
         y = self._targets(y, table.rows, weights)
         splits = check_splits(self.cv, self.members, X, y, groups)
@@ -171,7 +171,7 @@ class BaseTabular(BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
     def load(cls, path: PathLike, backend: str = "numpy") -> Self:
         """The model that `save` wrote, on this backend. A file that is not whole raises ValueError."""
         contents, place = container.read(path), backends.find(backend)
-        with container.making_sense(path):
+        with container.wrap_load_errors(path):
             model, settings = saving.from_file(cls._KIND, contents, place)
             estimator = cls(**read_settings(settings), backend=backend)
         estimator._adopt(model)

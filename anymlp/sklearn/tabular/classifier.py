@@ -14,7 +14,7 @@ from ..inputs import check_targets, check_weights
 from ..labels import class_numbers, find_classes, with_class_weights
 from ..scoring import Classifier
 from .base import BaseTabular, Trial, encoded
-from .encoding import MOST_EFFECTS
+from .encoding import MAX_EFFECTS
 from .entities import Ids, effective_rows
 from .features import Floats
 from .model import Blend, Classification
@@ -22,7 +22,7 @@ from .rows import Rows
 from .saving import CLASSIFIER
 from .stages import Task, Trainer, stop_jointly
 
-_MOST_CLASSES = 1000
+_MAX_CLASSES = 1000
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -45,8 +45,8 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
     def _targets(self, y: Any, rows: int, weights: Floats | None) -> NDArray[Any]:
         y = column_or_1d(check_targets(self, y, rows, None))
         self.classes_ = find_classes(y)
-        if len(self.classes_) > _MOST_CLASSES:
-            raise ValueError(f"y has {len(self.classes_):,} classes, but the limit is {_MOST_CLASSES:,}")
+        if len(self.classes_) > _MAX_CLASSES:
+            raise ValueError(f"y has {len(self.classes_):,} classes, but the limit is {_MAX_CLASSES:,}")
         check_weights(with_class_weights(self.class_weight, y, self.classes_, weights), rows, "class_weight")
         return class_numbers(y, self.classes_)
 
@@ -65,7 +65,7 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
     def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> Classification:
         labels, weights = rows.y, self._weights(rows)
         totals = np.bincount(labels, weights, minlength=max(2, len(self.classes_)))
-        commonest = np.argsort(-totals)[: min(len(totals) - 1, MOST_EFFECTS)]
+        commonest = np.argsort(-totals)[: min(len(totals) - 1, MAX_EFFECTS)]
         encoding, _, inputs, held_out = encoded(rows, labels[:, None] == commonest, folds)
         start = np.log(np.maximum(totals / totals.sum(), 1e-9))
         jointly = stop_jointly(rows.owners.entities, held_out.shape[1])

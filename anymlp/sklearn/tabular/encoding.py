@@ -14,9 +14,9 @@ from .columns import CATEGORIES, EMPTY, TIMES, ZONED_TIMES, Column, Table
 from .features import Encoder, Floats, Numeric, calendar, fit_numerics, level_effects
 from .rows import Rows
 
-MOST_EFFECTS = 8  # targets, for each category
-_MOST_BINS, _MOST_RAMPS = 24, 2048  # in a column, and in all together
-_MOST_FLAGS = 64
+MAX_EFFECTS = 8  # targets, for each category
+_MAX_BINS, _MAX_RAMPS = 24, 2048  # in a column, and in all together
+_MAX_FLAGS = 64
 _SAMPLE_ROWS = 2**14
 _BLOCK_ELEMENTS = 2**18  # of the inputs that are made at a time: they stay in the cache
 _MANY_ROWS, _UNLIKELY = 20, 1e-3  # a warning needs more rows, and a smaller chance that they are as usual
@@ -104,7 +104,7 @@ class Encoding(NamedTuple):
         """`targets` has a column for each number to predict."""
         weights, count = privacy.bounded(rows.weights, len(folds)), len(folds)
         targets = targets - np.average(targets, axis=0, weights=weights)
-        bins = int(np.clip(min(_MOST_RAMPS // len(rows.columns), count // 8), 2, _MOST_BINS))
+        bins = int(np.clip(min(_MAX_RAMPS // len(rows.columns), count // 8), 2, _MAX_BINS))
         numbers = [_numbers(column.kind, column.values) for column in rows.columns]
         numerics = iter(fit_numerics([*itertools.chain(*numbers)], bins, rows.owners))
         columns, parts = [], []
@@ -180,7 +180,7 @@ def _fit_levels(
     places = np.full(len(counts), len(order), np.int32)
     places[order] = np.arange(len(order))
     codes, levels = places[column.values], [column.levels[i] for i in order.tolist()]
-    flagged = min(_MOST_FLAGS, len(levels))
+    flagged = min(_MAX_FLAGS, len(levels))
     has_others = bool(owners.share_any(codes[None] >= flagged)[0])
     if len(levels) + has_others < 2:
         return Known(EMPTY), Parts([])

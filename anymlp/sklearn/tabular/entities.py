@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .columns import CATEGORIES, NUMBERS, Column
-from .privacy import FEWEST_ROWS
+from .privacy import MIN_ROWS
 
 Ids = NDArray[np.intp]  # a number from 0 for each row
 _FINE = 16  # a column with more distinct values can tell entities apart
-_FEWEST_ENTITIES = 8
-_FEWEST_ANSWERS = 3  # with fewer columns of few values, equal rows are a lookup table and no copies
+_MIN_ENTITIES = 8
+_MIN_ANSWERS = 3  # with fewer columns of few values, equal rows are a lookup table and no copies
 # How many times more often than by chance a row must occur to be a copy: if it occurs a few times, or else.
 _SUSPECT, _FEW_COPIES, _CERTAIN = 4, 10, 200
 # Agreement is 0 by chance and 1 if it never fails.
@@ -130,7 +130,7 @@ def find_copies(columns: list[Coded], target: Coded, has_measurements: bool) -> 
     sizes = np.bincount(copies)
     if len(sizes) == rows:
         return np.arange(rows)
-    is_fine, has_answers = len(target.counts) > _FINE, len(columns) >= _FEWEST_ANSWERS
+    is_fine, has_answers = len(target.counts) > _FINE, len(columns) >= _MIN_ANSWERS
     if has_answers and len(sizes) > _FINE and np.gcd.reduce(sizes) > 1 and not has_measurements:
         return copies  # the whole table was repeated
     expected = np.full(rows, float(rows))
@@ -143,7 +143,7 @@ def find_copies(columns: list[Coded], target: Coded, has_measurements: bool) -> 
     is_telling = (is_fine and target.is_measured) or _agreement(target, _pairs(cells)) > _MOSTLY
     # Among targets that seldom repeat, one that many equal rows have to themselves is a single row's.
     has_own_target = (target.counts[target.codes] == sizes[copies]) & (2 * len(target.counts) > rows)
-    is_repeated = has_own_target & (sizes[copies] >= FEWEST_ROWS)
+    is_repeated = has_own_target & (sizes[copies] >= MIN_ROWS)
     return _only(
         copies, is_repeated | ((is_suspect | (others > _CERTAIN * expected)) & (agrees | is_telling))
     )
@@ -158,9 +158,7 @@ def find_entities(
     `columns` are those of the table's, `read`, in which values repeat.
     """
     rows, is_numeric = len(y), y.dtype.kind == "f"
-    fine = [
-        column for column in columns if len(column.counts) >= _FEWEST_ENTITIES and column.chance < _VARIED
-    ]
+    fine = [column for column in columns if len(column.counts) >= _MIN_ENTITIES and column.chance < _VARIED]
     seeds = [column for column in fine if 2 * (column.counts == 1).sum() < rows]
     for seed in sorted(seeds, key=lambda column: column.chance)[:_SEEDS]:
         ids, fixed = _fingerprint(seed, fine)

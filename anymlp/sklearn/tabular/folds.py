@@ -13,7 +13,7 @@ from ..inputs import Random
 from .entities import Ids
 from .rows import Rows
 
-_MOST_SPLITS, _MOST_FOLDS, _MOST_TRIALS = 1000, 16, 5
+_MAX_SPLITS, _MAX_FOLDS, _MAX_TRIALS = 1000, 16, 5
 
 
 class Splits(NamedTuple):
@@ -42,13 +42,13 @@ TRAIN, TEST = 1, 2
 def check_splits(cv: Any, members: int, X: Any, y: NDArray[Any], groups: Ids | None) -> Splits:
     """Splits that test each row once, and train on all the others, become the folds. Others become trials."""
     if cv is None or isinstance(cv, numbers.Number):
-        return Splits(members if cv is None else arguments.whole("cv", cv, at_least=2))
+        return Splits(members if cv is None else arguments.integer("cv", cv, at_least=2))
     folds, tested, is_partition = np.zeros(len(y), np.intp), np.zeros(len(y), np.intp), True
-    trials: deque[NDArray[np.int8]] = deque(maxlen=_MOST_TRIALS)
+    trials: deque[NDArray[np.int8]] = deque(maxlen=_MAX_TRIALS)
     count = 0
     for count, (train, test) in enumerate(check_cv(cv).split(X, y, groups), 1):
-        if count > _MOST_SPLITS:
-            raise ValueError(f"cv makes more than {_MOST_SPLITS:,} splits: use one that makes fewer")
+        if count > _MAX_SPLITS:
+            raise ValueError(f"cv makes more than {_MAX_SPLITS:,} splits: use one that makes fewer")
         roles = np.zeros(len(y), np.int8)
         try:
             roles[train] += TRAIN
@@ -63,7 +63,7 @@ def check_splits(cv: Any, members: int, X: Any, y: NDArray[Any], groups: Ids | N
     if not count:
         raise ValueError("cv makes no splits. A generator of splits serves only one fit: pass a list")
     if is_partition and (tested == 1).all():
-        return Splits(members, folds if count <= _MOST_FOLDS else folds % members)
+        return Splits(members, folds if count <= _MAX_FOLDS else folds % members)
     return Splits(members, trials=np.array(trials))
 
 

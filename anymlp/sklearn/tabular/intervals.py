@@ -18,11 +18,11 @@ from .columns import EMPTY
 from .encoding import Features, Known
 from .entities import effective_rows
 from .features import Floats, Numeric, encode, fit_numerics
-from .privacy import FEWEST_ROWS, Owners
+from .privacy import MIN_ROWS, Owners
 from .stages import Stage, Task, Trainer, held_out_logits, predicted_logits, with_steps
 
-_MOST_ELEMENTS = 2**23  # of the features that it learns from
-_FEWEST_QUANTILES, _MOST_QUANTILES = 4, 999
+_MAX_ELEMENTS = 2**23  # of the features that it learns from
+_MIN_QUANTILES, _MAX_QUANTILES = 4, 999
 _STAGE, _STEPS = Stage((32,), "silu", 1, 0.1), 400
 _BINS, _OTHER_RATES, _MEMBERS = 8, 0.1, 4
 _ROWS_TO_TRUST, _CHOICES_PER_MEMBER = 50, 3
@@ -51,7 +51,7 @@ class Noise(NamedTuple):
     def fit(cls, task: Task, predicted: Floats, trainer: Trainer, owners: Owners) -> "Noise":
         rows, inputs = task.features.shape
         independent = effective_rows(owners.entities, task.y - predicted)
-        picked = slice(0, rows, math.ceil(rows * inputs / _MOST_ELEMENTS))
+        picked = slice(0, rows, math.ceil(rows * inputs / _MAX_ELEMENTS))
         errors, (prediction,) = (task.y - predicted)[picked], fit_numerics([predicted], _BINS, owners)
         weights = None if task.weights is None else task.weights[picked]
         features = np.hstack([task.features[picked], encode(prediction, predicted[picked])])
@@ -73,11 +73,11 @@ class Noise(NamedTuple):
         relative = optimism * errors / _scale(trust * held_out_logits(network, task))
         weights = privacy.bounded(weights, len(errors))
         deviation = float(privacy.rounded(np.sqrt(np.average(relative**2, weights=weights))))
-        count = min(int(min(len(errors), independent)) // FEWEST_ROWS, _MOST_QUANTILES)
+        count = min(int(min(len(errors), independent)) // MIN_ROWS, _MAX_QUANTILES)
         return cls(network, prediction, _smooth_quantiles(relative, weights, count), deviation, trust)
 
     def scales(self, features: Any, predicted: Floats) -> Floats:
-        step = max(1, _MOST_ELEMENTS // features.shape[1])
+        step = max(1, _MAX_ELEMENTS // features.shape[1])
         places = (slice(start, start + step) for start in range(0, len(predicted), step))
         blocks = (np.hstack([features[place], encode(self.prediction, predicted[place])]) for place in places)
         return np.concatenate(
@@ -97,7 +97,7 @@ def _scale(logits: Floats) -> Floats:
 
 def _smooth_quantiles(errors: Floats, weights: Floats, count: int) -> Floats:
     """Each is a rounded mean of the errors around it, and no row's own. Too few errors get a set shape."""
-    if count < _FEWEST_QUANTILES:
+    if count < _MIN_QUANTILES:
         mean = np.average(errors, weights=weights)
         deviation = np.sqrt(np.average((errors - mean) ** 2, weights=weights))
         return privacy.rounded(mean + deviation * stdtrit(_TAIL, np.arange(1, 20) / 20))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-FEWEST_ROWS = 5  # that must share a level or a number for a model to keep it
+MIN_ROWS = 5  # that must share a level or a number for a model to keep it
 _PHASE = 0.381966011250105  # of the grid that blurs a number: no round number lies on it
 _STEPS = 256  # to which a statistic is rounded, for each unit of its scale
 
@@ -25,8 +25,8 @@ class Owners(NamedTuple):
             return np.bincount(held.ravel(), minlength=count)
 
         # A few large entities, such as hospitals, cannot be five to each value.
-        fewest_entities = np.clip((self.entities.max() + 1) // 4, 2, FEWEST_ROWS)
-        return (holders(self.copies) >= FEWEST_ROWS) & (holders(self.entities) >= fewest_entities)
+        fewest_entities = np.clip((self.entities.max() + 1) // 4, 2, MIN_ROWS)
+        return (holders(self.copies) >= MIN_ROWS) & (holders(self.entities) >= fewest_entities)
 
     def share_any(self, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """For each line of `chosen`, (lines, rows), whether enough rows are True in it."""
@@ -57,16 +57,16 @@ def quantiles(values: NDArray[Any], bins: int, owners: Owners) -> tuple[NDArray[
     places = np.arange(len(distinct))
     first_common = np.minimum.reduceat(np.where(is_common, places, len(places)), first[:, 0])[:, None]
     last_common = np.maximum.reduceat(np.where(is_common, places, -1), first[:, 0])[:, None]
-    margin = np.where(last_common < 0, np.clip((last - first + 1 - FEWEST_ROWS) // 3, 0, 2), 2)
+    margin = np.where(last_common < 0, np.clip((last - first + 1 - MIN_ROWS) // 3, 0, 2), 2)
     low, high = np.minimum(first + margin, first_common), np.maximum(last - margin, last_common)
 
     shares = np.r_[0.25, 0.5, 0.75, np.linspace(0, 1, bins + 1)]
     picked = np.take_along_axis(ranked, np.rint(shares * last_row).astype(np.intp), axis=1)
     picked[:, 3:] = np.where(high - low <= bins, low + np.arange(bins + 1), picked[:, 3:])  # each of a few
     picked = np.clip(picked, low, high)
-    start = np.clip(picked - FEWEST_ROWS // 2, low, np.maximum(low, high - FEWEST_ROWS + 1))
+    start = np.clip(picked - MIN_ROWS // 2, low, np.maximum(low, high - MIN_ROWS + 1))
     with np.errstate(all="ignore"):
-        width = distinct[np.minimum(start + FEWEST_ROWS - 1, high)] - distinct[start]
+        width = distinct[np.minimum(start + MIN_ROWS - 1, high)] - distinct[start]
         step = 2 ** np.ceil(np.log2(width))
         cells = distinct[picked] / step - _PHASE
         cells = np.where(
@@ -88,5 +88,5 @@ def bounded(weights: NDArray[Any] | None, rows: int) -> NDArray[Any]:
     """Weights with the mean 1 for a statistic that is kept, so bounded that it is no few rows' own."""
     if weights is None:
         return np.ones(rows)
-    weights = np.minimum(weights, np.sort(weights)[-min(FEWEST_ROWS, rows)])
+    weights = np.minimum(weights, np.sort(weights)[-min(MIN_ROWS, rows)])
     return weights / weights.mean()

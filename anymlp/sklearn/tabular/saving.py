@@ -136,7 +136,7 @@ def _read_column(contents: Contents, index: int, saved: Any) -> Known:
         return known
     name = f"columns.{index}.levels"
     levels = _list(json.loads(contents.tensor(name, (contents.tensors[name].size,), "uint8").tobytes()), 1)
-    flagged = arguments.whole("flagged", rest[0], at_least=0)
+    flagged = arguments.integer("flagged", rest[0], at_least=0)
     if not _are_distinct(levels, str | None) or flagged > len(levels):
         raise ValueError(f"its column {index} needs levels that are distinct texts, and one for each flag")
     effects = contents.tensor(f"columns.{index}.effects", (len(levels) + 1, len(numerics)), "float64")
@@ -218,7 +218,7 @@ def _read_regression(
 
 def _read_drift(saved: Any, numerics: list[Numeric]) -> Drift:
     relative, absolute, clock, horizon = _fields(saved, "relative absolute clock horizon")
-    if clock is not None and not len(numerics[arguments.whole("clock", clock, at_least=0)].edges):
+    if clock is not None and not len(numerics[arguments.integer("clock", clock, at_least=0)].edges):
         raise ValueError("its clock has no range")
     return Drift(
         arguments.real("relative", relative, at_least=0, at_most=_LARGEST_FACTOR),

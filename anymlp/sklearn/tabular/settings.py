@@ -25,10 +25,10 @@ _SAVED = ("time_limit", "members", "cv", "random_state", "loss", "class_weight")
 
 def check_settings(settings: Mapping[str, Any]) -> float:
     """Raises for a wrong one among those given. Returns the seconds that a fit may take."""
-    arguments.whole("members", settings.get("members", 2), at_least=2)
+    arguments.integer("members", settings.get("members", 2), at_least=2)
     cv = settings.get("cv")
     if isinstance(cv, numbers.Number):
-        arguments.whole("cv", cv, at_least=2)
+        arguments.integer("cv", cv, at_least=2)
     elif isinstance(cv, str) or not (cv is None or hasattr(cv, "split") or np.iterable(cv)):
         raise TypeError(f"cv must be a splitter, a list of (train, test) or a number of folds, not {cv!r}")
     loss, output = loss_with_output(settings.get("loss", "squared_error"))
@@ -96,6 +96,6 @@ def read_settings(saved: dict[str, Any]) -> dict[str, Any]:
     if isinstance(found.get("cv"), list):
         raise ValueError("its cv is a list")
     if found.get("random_state") is not None:
-        arguments.whole("random_state", found["random_state"], at_least=0)
+        arguments.integer("random_state", found["random_state"], at_least=0)
     check_settings(found)
     return found

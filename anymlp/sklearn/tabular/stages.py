@@ -21,13 +21,13 @@ from ...training.history import History
 from .features import Floats
 
 _RATE, _START = 8e-3, 0.1  # the first layer starts small, so that useless inputs stay out of it
-_FULL_EPOCHS_ROWS, _MOST_EPOCHS = 8000, 300
+_FULL_EPOCHS_ROWS, _MAX_EPOCHS = 8000, 300
 _ENTITIES_TO_STOP_ALONE = 32  # in a fold
 _FULL_RATE_INPUTS = 4096  # with more, a step of each weight would together throw a unit far off
 _PRECISE_STEPS = 3000
 _SAMPLE_ROWS = 256
 _BLOCK_ELEMENTS = 2**22
-_WEIGHTS_PER_SECOND, _FEWEST_UNITS = 2e6, 4  # what a core sets up and trains for a few steps
+_WEIGHTS_PER_SECOND, _MIN_UNITS = 2e6, 4  # what a core sets up and trains for a few steps
 _ROWS_TO_COMPILE = 20_000  # of a prediction
 _CLEAR_SIGNAL = 0.1  # the loss left, as a share of the loss with no model, below which precision pays
 
@@ -174,7 +174,7 @@ def _train(network: MLP, task: Task, stage: Stage, rates: Floats, seconds: float
 
 def _affordable(stage: Stage, inputs: int, seconds: float) -> Stage:
     """Narrower, if the time is too short even to set up its first layer for all its members' `inputs`."""
-    units = int(np.clip(seconds * _WEIGHTS_PER_SECOND / inputs, _FEWEST_UNITS, stage.hidden[0]))
+    units = int(np.clip(seconds * _WEIGHTS_PER_SECOND / inputs, _MIN_UNITS, stage.hidden[0]))
     return (
         stage
         if inputs * stage.hidden[0] < _WEIGHTS_PER_SECOND / 4
@@ -189,7 +189,7 @@ def _batch_size(rows: int) -> int:
 
 def with_steps(stage: Stage, steps: int, rows: int) -> Stage:
     """With more epochs, if it needs them to take so many steps."""
-    return stage._replace(epochs=max(stage.epochs, min(_MOST_EPOCHS, steps * _batch_size(rows) // rows)))
+    return stage._replace(epochs=max(stage.epochs, min(_MAX_EPOCHS, steps * _batch_size(rows) // rows)))
 
 
 def _work(stage: Stage, inputs: int) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .privacy import FEWEST_ROWS
+from .privacy import MIN_ROWS
 
 Texts = Sequence[str | None]
 NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.ASCII | re.IGNORECASE)
@@ -74,7 +74,7 @@ def spelled(texts: Texts, counts: NDArray[Any], label: str, *, was_table: bool) 
     """
     present = [text for text in texts if text is not None]
     counts = counts[[text is not None for text in texts]]
-    is_repeated = counts[counts >= FEWEST_ROWS].sum() >= _REPEATED * counts.sum()
+    is_repeated = counts[counts >= MIN_ROWS].sum() >= _REPEATED * counts.sum()
     if not present or _are_codes(present, is_repeated):
         return None
     if was_table and not _strays(present, NUMBER):

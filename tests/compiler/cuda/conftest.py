@@ -23,9 +23,11 @@ def schedule(request, device, monkeypatch):
 @pytest.fixture
 def graphs(monkeypatch):
     """Collects what NumPy networks record, at the sizes that a GPU would get. The CPU does the work."""
-    found, make_machine = [], engines.make_machine
+    found, make_executable = [], engines.make_executable
     monkeypatch.setattr(Backend, "on_host", False)
-    monkeypatch.setattr(engines, "make_machine", lambda *args: found.append(args[0]) or make_machine(*args))
+    monkeypatch.setattr(
+        engines, "make_executable", lambda *args: found.append(args[0]) or make_executable(*args)
+    )
     return found
 
 

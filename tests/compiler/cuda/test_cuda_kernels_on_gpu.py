@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
-from anymlp.compiler.cuda.machine import CudaMachine
-from anymlp.compiler.graph import Free, Role
+from anymlp.compiler.cuda.executable import CudaExecutable
+from anymlp.compiler.graph import DynamicDim, Role
 from anymlp.compiler.namespace import Namespace
 from anymlp.compiler.record import Recorder, take
 from anymlp.formulas.activations import ACTIVATIONS
@@ -126,7 +126,7 @@ def test_products_are_exact_on_whole_numbers(cupy, device, schedule, shape, turn
 
 
 def compiled(cupy, device, function, *arrays, tf32=False):
-    machine = CudaMachine(record(function, *arrays), device, tf32=tf32)
+    machine = CudaExecutable(record(function, *arrays), device, tf32=tf32)
     machine.bind([*map(cupy.asarray, arrays)])
     machine.run([cupy.zeros(1, np.int32)])
     return machine.snapshot()[0].get()
@@ -154,8 +154,10 @@ ACROSS_ROWS = {
 @pytest.mark.parametrize("name", ACROSS_ROWS)
 def test_formulas_that_mix_the_rows_of_a_step(cupy, device, schedule, name):
     recorder, x = Recorder(), np.random.default_rng(0).standard_normal((67, 3))
-    result = ACROSS_ROWS[name](Namespace(recorder), recorder.input(Role.STREAM, (Free(40), 3), "float64"))
-    (found,) = CudaMachine(recorder.graph([], [result]), device).run([cupy.asarray(x)])
+    result = ACROSS_ROWS[name](
+        Namespace(recorder), recorder.input(Role.STREAM, (DynamicDim(40), 3), "float64")
+    )
+    (found,) = CudaExecutable(recorder.graph([], [result]), device).run([cupy.asarray(x)])
     expected = [ACROSS_ROWS[name](np, step) for step in (x[:40], x[40:])]
     assert_allclose(found.get(), np.concatenate(expected), atol=1e-12)
 
@@ -191,10 +193,10 @@ def test_divergence_is_seen(schedule, linear):
 def test_an_index_outside_its_table_is_reported(cupy, device, schedule, index):
     recorder = Recorder()
     inputs = (
-        recorder.input(Role.FIXED, (Free(), 2), "float64"),
-        recorder.input(Role.STREAM, (Free(2),), "int32"),
+        recorder.input(Role.FIXED, (DynamicDim(), 2), "float64"),
+        recorder.input(Role.STREAM, (DynamicDim(2),), "int32"),
     )
-    machine = CudaMachine(recorder.graph([], [take(*inputs)]), device)
+    machine = CudaExecutable(recorder.graph([], [take(*inputs)]), device)
     machine.bind([cupy.eye(2)])
     assert_array_equal(machine.run([cupy.array([1, 0, 1], np.int32)])[0].get(), np.eye(2)[[1, 0, 1]])
     assert machine.read([]) == ([], True)

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import anymlp
 from anymlp.compiler.cuda import device as cuda_device
 from anymlp.compiler.cuda.device import Device
-from anymlp.compiler.cuda.machine import CudaMachine
+from anymlp.compiler.cuda.executable import CudaExecutable
 from anymlp.training import pacing
 from tests.support import parameters
 
@@ -43,8 +43,8 @@ def occupy(cupy):
 
 
 def test_cuda_is_the_default_for_every_call(cupy, monkeypatch):
-    runs, run = [], CudaMachine.run
-    monkeypatch.setattr(CudaMachine, "run", lambda *args: runs.append(1) or run(*args))
+    runs, run = [], CudaExecutable.run
+    monkeypatch.setattr(CudaExecutable, "run", lambda *args: runs.append(1) or run(*args))
     net = anymlp.MLP([3, 4, 3], members=2, backend="cupy")
     history = net.fit(Y[:20], Y[:20], epochs=1)
     assert (history.engine, history.engine_reason) == ("compiled", None)
@@ -138,7 +138,7 @@ def test_cuda_takes_a_new_rate_between_replays(cupy):
 
 def test_cuda_queues_an_epoch_without_waiting_for_the_device(cupy, occupy, monkeypatch):
     """A kernel that spins for a second must still be running when the next epoch has been queued."""
-    events, still_spinning, read = [], [], CudaMachine.read
+    events, still_spinning, read = [], [], CudaExecutable.read
 
     def watched_read(machine, scalars):
         still_spinning.append(bool(events) and not events.pop().done)
@@ -149,7 +149,7 @@ def test_cuda_queues_an_epoch_without_waiting_for_the_device(cupy, occupy, monke
             occupy(1)
             events.append(cupy.cuda.get_current_stream().record())
 
-    monkeypatch.setattr(CudaMachine, "read", watched_read)
+    monkeypatch.setattr(CudaExecutable, "read", watched_read)
     trained(epochs=4, callback=before_the_last)
     assert still_spinning == [False, False, False, True]
 
@@ -157,7 +157,7 @@ def test_cuda_queues_an_epoch_without_waiting_for_the_device(cupy, occupy, monke
 @pytest.mark.parametrize("solver", [anymlp.Adam(), anymlp.LBFGS()], ids=["steps", "sums"])
 def test_cuda_host_stays_within_two_runs_of_the_device(cupy, occupy, monkeypatch, solver):
     """Or else the time limit, Ctrl-C and the bar would follow the queue."""
-    events, unfinished, run = [], [], CudaMachine.run
+    events, unfinished, run = [], [], CudaExecutable.run
 
     def slow_run(*args):
         unfinished.append(sum(not event.done for event in events[:-1]))
@@ -165,7 +165,7 @@ def test_cuda_host_stays_within_two_runs_of_the_device(cupy, occupy, monkeypatch
         run(*args)
         events.append(cupy.cuda.get_current_stream().record())
 
-    monkeypatch.setattr(CudaMachine, "run", slow_run)
+    monkeypatch.setattr(CudaExecutable, "run", slow_run)
     monkeypatch.setattr(pacing, "_budget", lambda backend: (1, 1))
     anymlp.MLP([3, 3], backend="cupy").fit(np.tile(Y, (2, 1)), np.tile(Y, (2, 1)), epochs=1, solver=solver)
     assert len(unfinished) > 7
@@ -194,8 +194,8 @@ def test_cuda_takes_a_step_in_two_parts_without_copying_each_array(cupy, monkeyp
     views, loads = [], []
     monkeypatch.setattr(pacing, "_budget", lambda backend: (10**12, 1))
     for name, calls in (("_view", views), ("load", loads)):
-        method = getattr(CudaMachine, name)
-        monkeypatch.setattr(CudaMachine, name, lambda *args, m=method, c=calls: c.append(1) or m(*args))
+        method = getattr(CudaExecutable, name)
+        monkeypatch.setattr(CudaExecutable, name, lambda *args, m=method, c=calls: c.append(1) or m(*args))
 
     def copies(batch_size):
         views.clear(), loads.clear()

@@ -11,11 +11,11 @@ from ..backends import Backend
 from ..formulas.architecture import Architecture
 from ..formulas.losses import BuiltInLoss, Likelihood, Loss
 from .holders import is_on_disk
-from .source import Source, open_source
+from .inputs import InputArray, open_array
 
 _SUM_TOLERANCE = 0.01  # probabilities that were rounded, or held as float16, miss 1 by about this much
 _SHARE_OF_MEMORY = 0.25  # the most that one copy of the data may take
-_MOST_ROWS = 2**31 - 1  # rows are numbered in int32
+_MAX_ROWS = 2**31 - 1  # rows are numbered in int32
 
 Columns = tuple[str, ...] | None  # the names in a frame
 
@@ -23,18 +23,18 @@ Columns = tuple[str, ...] | None  # the names in a frame
 class Examples(NamedTuple):
     """Checked data, still in the user's units. It lies where the user keeps it, or on the network's GPU."""
 
-    x: Source
-    y: Source
+    x: InputArray
+    y: InputArray
     labelled: bool  # y is a column of class numbers
-    weights: Source | None  # on the host
-    target_weights: Source | None = None  # on the host, with an entry for each row and output
+    weights: InputArray | None  # on the host
+    target_weights: InputArray | None = None  # on the host, with an entry for each row and output
 
 
 def open_inputs(
     data: Any, architecture: Architecture, backend: Backend, columns: Columns, name: str = "X"
-) -> Source:
+) -> InputArray:
     """Check all but the values. `columns` are the names that the network was fitted with."""
-    x = open_source(name, data, backend)
+    x = open_array(name, data, backend)
     inputs = architecture.sizes[0]
     if x.was_vector and inputs > 1:
         if x.rows != inputs:
@@ -70,8 +70,8 @@ def check_examples(
     `columns` are the names that the network knows for X and for y.
     """
     x = open_inputs(data[0], architecture, backend, columns[0], f"{prefix}X")
-    if x.rows > _MOST_ROWS:
-        raise ValueError(f"{x.name} has {x.rows:,} rows, but the limit is {_MOST_ROWS:,}")
+    if x.rows > _MAX_ROWS:
+        raise ValueError(f"{x.name} has {x.rows:,} rows, but the limit is {_MAX_ROWS:,}")
     may_have_gaps = data[3] is not None and isinstance(data[1], np.ma.MaskedArray)
     targets = data[1].astype(float).filled(np.nan) if may_have_gaps else data[1]
     y, target_weights = open_beside(x, f"{prefix}y", targets, backend), None
@@ -103,7 +103,7 @@ def elements_in_a_block(backend: Backend) -> float:
     return 2 ** int(math.log2(max(1, _SHARE_OF_MEMORY * backend.available_memory() / 16)))
 
 
-def _suits_upload(x: Source, y: Source, backend: Backend, dtype: str) -> bool:
+def _suits_upload(x: InputArray, y: InputArray, backend: Backend, dtype: str) -> bool:
     """A GPU checks, summarises and scales the data far sooner than the host would."""
     on_host = [source for source in (x, y) if source.site.is_numpy]
     if not (backend.is_cupy and on_host):
@@ -114,9 +114,9 @@ def _suits_upload(x: Source, y: Source, backend: Backend, dtype: str) -> bool:
     return fits_in_memory(x.rows * (x.width + y.width), itemsize, backend)
 
 
-def open_beside(x: Source, name: str, data: Any, backend: Backend) -> Source:
+def open_beside(x: InputArray, name: str, data: Any, backend: Backend) -> InputArray:
     """An argument with a row for each of X. Beside a single row, that may be a vector or a number."""
-    source = open_source(name, [data] if x.rows == 1 and np.isscalar(data) else data, backend)
+    source = open_array(name, [data] if x.rows == 1 and np.isscalar(data) else data, backend)
     if source.was_vector and x.rows == 1 < source.rows:
         source = source.as_one_row(data)
     if source.rows != x.rows:
@@ -124,7 +124,7 @@ def open_beside(x: Source, name: str, data: Any, backend: Backend) -> Source:
     return source
 
 
-def _check_targets(y: Source, architecture: Architecture, loss: Loss) -> bool:
+def _check_targets(y: InputArray, architecture: Architecture, loss: Loss) -> bool:
     """Returns whether `y` holds labels."""
     outputs, kind, xp = architecture.sizes[-1], architecture.output.kind, y.site.xp
     labelled = y.width == 1 and outputs > 1 and kind in ("softmax", "sigmoid")
@@ -156,7 +156,7 @@ def _check_targets(y: Source, architecture: Architecture, loss: Loss) -> bool:
     return False
 
 
-def _is_whole(y: Source) -> bool:
+def _is_whole(y: InputArray) -> bool:
     return not any(y.site.xp.any(block != y.site.xp.round(block)) for _, block in y.blocks())
 
 
@@ -170,7 +170,7 @@ def require_reachable_labels(examples: Examples, architecture: Architecture, los
         )
 
 
-def _weights(source: Source, members: int | None) -> Source:
+def _weights(source: InputArray, members: int | None) -> InputArray:
     if source.width not in (1, members):
         allowed = f"one number, or {members} with one for each member," if members else "one number"
         raise ValueError(f"{source.name} must have {allowed} for each row, not {source.width}")
@@ -178,7 +178,7 @@ def _weights(source: Source, members: int | None) -> Source:
     return source.on_host()
 
 
-def require_weights(source: Source, dtype: str) -> None:
+def require_weights(source: InputArray, dtype: str) -> None:
     low, high = source.require_finite(dtype)
     if low < 0:
         source.refuse(lambda values: values < 0, "a weight cannot be negative")
@@ -186,11 +186,13 @@ def require_weights(source: Source, dtype: str) -> None:
         raise ValueError(f"{source.name} is zero for every row")
 
 
-def _target_weights(name: str, data: Any, y: Source, architecture: Architecture, backend: Backend) -> Source:
+def _target_weights(
+    name: str, data: Any, y: InputArray, architecture: Architecture, backend: Backend
+) -> InputArray:
     rows, outputs = y.rows, architecture.sizes[-1]
     if architecture.output.kind == "softmax":
         raise ValueError(f"a softmax ties its outputs together, so use sample_weight in place of {name}")
-    source = open_source(name, data, backend).on_host()
+    source = open_array(name, data, backend).on_host()
     if source.was_vector and source.rows == outputs:
         source = source.as_one_row(data)
     elif (source.rows, source.width) != (rows, outputs):
@@ -202,7 +204,7 @@ def _target_weights(name: str, data: Any, y: Source, architecture: Architecture,
     return dataclasses.replace(source, array=np.broadcast_to(source.array[0:rows, :], (rows, outputs)))
 
 
-def _with_gaps_filled(y: Source, target_weights: Source) -> Source:
+def _with_gaps_filled(y: InputArray, target_weights: InputArray) -> InputArray:
     """A target of weight 0 may be NaN or a sentinel. It becomes a real one, which every loss can take."""
     if y.width != target_weights.width or target_weights.array.all():
         return y

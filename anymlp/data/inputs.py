@@ -22,7 +22,7 @@ _STORED_READS = (2**20, 2**24)  # the fewest and the most elements to ask of a f
 
 
 @dataclass(eq=False)
-class Source:
+class InputArray:
     """A matrix of real numbers in any dtype and layout. It is never changed, and never converted whole."""
 
     name: str
@@ -48,17 +48,17 @@ class Source:
             return "float32" if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else "float64"
         return "float32" if dtype == xp.float32 else self.site.widest_float
 
-    def as_one_row(self, data: Any) -> "Source":
+    def as_one_row(self, data: Any) -> "InputArray":
         """A vector, read as a single example. `data`, as the user gave it, may name its entries."""
         row = self.array[0 : self.rows, :].mT
         return replace(self, array=row, columns=entry_names(data), was_vector=False)
 
-    def on_host(self) -> "Source":
+    def on_host(self) -> "InputArray":
         if self.site.is_numpy:
             return self
         return replace(self, array=backends.to_host(self.array), site=backends.host())
 
-    def uploaded(self, gpu: Backend) -> "Source":
+    def uploaded(self, gpu: Backend) -> "InputArray":
         """A host array on the GPU, in the dtype and the order in which it lies, so the host only copies."""
         array = self.array
         if not self.site.is_numpy:
@@ -135,7 +135,7 @@ def require_no_tracer(name: str, data: Any) -> None:
         )
 
 
-def open_source(name: str, data: Any, backend: Backend) -> Source:
+def open_array(name: str, data: Any, backend: Backend) -> InputArray:
     """Check the kind and the rank of `data`, for a network on `backend`. A vector becomes a column."""
     require_no_tracer(name, data)
     origin = site = backends.of(data)
@@ -158,10 +158,10 @@ def open_source(name: str, data: Any, backend: Backend) -> Source:
     if shape[0] == 0:
         raise ValueError(f"{name} has no rows")
     matrix = array[:, None] if array.ndim == 1 else array
-    return _require_real(Source(name, matrix, site, origin, column_names(data), len(shape) == 1))
+    return _require_real(InputArray(name, matrix, site, origin, column_names(data), len(shape) == 1))
 
 
-def _require_real(source: Source) -> Source:
+def _require_real(source: InputArray) -> InputArray:
     name, array = source.name, source.array
     if not source.site.is_numpy:
         if source.site.xp.isdtype(array.dtype, "complex floating"):

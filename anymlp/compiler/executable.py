@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .graph import Free, Role, capacity
+from .graph import DynamicDim, Role, capacity
 from .kernels import Buffer, Plan
 
 Array = Any  # of NumPy or CuPy
@@ -32,13 +32,13 @@ def lay_out(
     return spans, end
 
 
-class Machine(ABC):
+class Executable(ABC):
     """A program with memory of its own. It serves one caller at a time; machines share their code."""
 
-    def __init__(self, xp: Any, plan: Plan, spans: dict[Buffer, slice], nbytes: int, most_steps: int) -> None:
-        """`most_steps` bounds the steps of one run, if the plan has scalar inputs."""
+    def __init__(self, xp: Any, plan: Plan, spans: dict[Buffer, slice], nbytes: int, max_steps: int) -> None:
+        """`max_steps` bounds the steps of one run, if the plan has scalar inputs."""
         self._xp, self._plan, self._spans, self._step_rows = xp, plan, spans, plan.step_rows
-        self._most_rows = most_steps * self._step_rows if plan.inputs[Role.SCALAR] else math.inf
+        self._max_rows = max_steps * self._step_rows if plan.inputs[Role.SCALAR] else math.inf
         self._bound: dict[Buffer, Array] | None = None if plan.inputs[Role.FIXED] else {}
         self._memory = self._allocate(nbytes)
         carried = plan.inputs[Role.CARRIED]
@@ -110,8 +110,8 @@ class Machine(ABC):
         rows = len(streams[0])
         if self._bound is None:
             raise ValueError("the fixed inputs are not bound")
-        if not 0 < rows <= self._most_rows:
-            raise ValueError(f"a run takes 1 to {self._most_rows} rows, not {rows}")
+        if not 0 < rows <= self._max_rows:
+            raise ValueError(f"a run takes 1 to {self._max_rows} rows, not {rows}")
         arrays = dict(zip(self._plan.inputs[Role.STREAM], streams, strict=True))
         for buffer, array in arrays.items():
             self._verify(array, buffer, rows)
@@ -125,7 +125,7 @@ class Machine(ABC):
         if not isinstance(array, self._xp.ndarray):
             raise TypeError(f"this compiled code cannot read a {type(array)}")
         shape = buffer.shape
-        if shape and isinstance(shape[0], Free) and array.ndim:
+        if shape and isinstance(shape[0], DynamicDim) and array.ndim:
             shape = (len(array) if rows is None else rows, *shape[1:])
         if array.shape != shape or array.dtype != buffer.dtype:
             raise ValueError(f"compiled for {buffer.dtype} {shape}, but given {array.dtype} {array.shape}")

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..executable import Array, Executable
 from ..graph import Graph
 from ..kernels import Access, Buffer
-from ..machine import Array, Machine
 from .cublas import Gemm
 from .device import Device
 from .operands import THREADS
@@ -19,20 +19,20 @@ _STEPS_IN_A_GRAPH = 16  # a replay takes the host about as long as a small step 
 _KEPT_GRAPHS = 16
 
 
-class CudaMachine(Machine):
-    def __init__(self, graph: Graph, device: Device, most_steps: int = 1, *, tf32: bool = False) -> None:
+class CudaExecutable(Executable):
+    def __init__(self, graph: Graph, device: Device, max_steps: int = 1, *, tf32: bool = False) -> None:
         self._program = program = make_program(graph, device.limits, tf32, device.schedule)
         self._device, self._kernels, memory = device, device.kernels(program), program.memory
         if program.gemms:
             self._cublas = device.open_cublas()
-        super().__init__(device.cupy, program.plan, memory.spans, memory.nbytes, most_steps)
+        super().__init__(device.cupy, program.plan, memory.spans, memory.nbytes, max_steps)
         self._workspaces: dict[bool, Array] = {}  # for cuBLAS on the first and on the second branch
         for gemm, is_aside, _ in program.step:
             if isinstance(gemm, Gemm):
                 branch = is_aside and program.is_replayed
                 if gemm.workspace_bytes > len(self._workspaces.get(branch, ())):
                     self._workspaces[branch] = self._allocate(gemm.workspace_bytes)
-        self._control = self._allocate(memory.control_bytes(most_steps)) if program.is_replayed else None
+        self._control = self._allocate(memory.control_bytes(max_steps)) if program.is_replayed else None
         self._external: dict[Buffer, Array] = {}
         self._graphs: dict[tuple[int, ...], Any] = {}
 

@@ -1,7 +1,7 @@
-"""The processes of one fit. Whatever fails in one of them ends all of them, and leaves none waiting.
+"""The processes (MPI ranks) of one fit. A failure in one of them ends all, and leaves none waiting.
 
-There are two kinds of exchange. `share` is one in which any rank can report a failure. `add_up` is a bare
-all-reduce, announced beforehand: a rank that fails still takes part in those, and then reports.
+There are two kinds of exchange. In `all_gather`, any rank can report a failure. `all_reduce` has no room for
+that, so it is declared beforehand: a rank that fails still takes part in those declared, and then reports.
 """
 
 import contextlib
@@ -18,38 +18,38 @@ from . import backends
 from .backends import Array, Backend
 
 
-class Team:
+class Communicator:
     """A process that works alone."""
 
     rank, size = 0, 1
 
-    def share(self, topic: Any, value: Any = None) -> list[Any]:
+    def all_gather(self, topic: Any, value: Any = None) -> list[Any]:
         """Every rank's value. All ranks must come to the same topic."""
         return [value]
 
-    def announce(self, count: int, like: Array) -> None:
-        """So many calls of `add_up` follow, on arrays like this one, with no `share` between them."""
+    def expect_all_reduces(self, count: int, like: Array) -> None:
+        """Declare how many all-reduces of such an array follow, so that a failing rank can join them."""
 
-    def add_up(self, array: Array) -> Array:
+    def all_reduce(self, array: Array) -> Array:
         """The sum over the ranks. It may overwrite the array."""
         return array
 
     def total(self, array: Array) -> Array:
-        self.announce(1, array)
-        return self.add_up(array)
+        self.expect_all_reduces(1, array)
+        return self.all_reduce(array)
 
-    def from_first(self, topic: str, make: Callable[[], Any]) -> Any:
-        return self.share(topic, None if self.rank else make())[0]
+    def broadcast(self, topic: str, make: Callable[[], Any]) -> Any:
+        return self.all_gather(topic, None if self.rank else make())[0]
 
     def require_same(self, settings: dict[str, Any], is_alike: Callable[[Any, Any], bool]) -> None:
-        first, *others = self.share("settings", settings)
+        first, *others = self.all_gather("settings", settings)
         for (rank, other), name in itertools.product(enumerate(others, 1), first):
             if not is_alike(first[name], other.get(name)):
                 values = f"rank 0 has {first[name]} and rank {rank} has {other.get(name)}"
                 raise ValueError(f"all ranks need the same {name}, but {values}")
 
 
-ALONE = Team()
+ALONE = Communicator()
 
 
 class _Failure(NamedTuple):
@@ -57,7 +57,7 @@ class _Failure(NamedTuple):
     message: str
 
 
-class _Ranks(Team):
+class _Ranks(Communicator):
     def __init__(self, comm: Any, backend: Backend) -> None:
         from mpi4py import MPI
 
@@ -67,7 +67,7 @@ class _Ranks(Team):
         self._like: Array = None
         self.on_device: Callable[[Array], None] | None = None
 
-    def share(self, topic: Any, value: Any = None) -> list[Any]:
+    def all_gather(self, topic: Any, value: Any = None) -> list[Any]:
         if self.is_interrupted:
             raise KeyboardInterrupt
         messages = self._comm.allgather((topic, value))
@@ -82,11 +82,11 @@ class _Ranks(Team):
             )
         return [value for _, value in messages]
 
-    def announce(self, count: int, like: Array) -> None:
-        self.share(f"{count} sums of {tuple(like.shape)} {like.dtype}")
+    def expect_all_reduces(self, count: int, like: Array) -> None:
+        self.all_gather(f"{count} sums of {tuple(like.shape)} {like.dtype}")
         self._owed, self._like = count, like
 
-    def add_up(self, array: Array) -> Array:
+    def all_reduce(self, array: Array) -> Array:
         if self.on_device and self._backend.holds(array):
             self._owed -= 1
             self.on_device(array)
@@ -101,14 +101,14 @@ class _Ranks(Team):
             return
         with self._backend.active():  # or the array would land on another GPU, and go through MPI
             while self._owed:
-                self.add_up(self._like * math.nan)
+                self.all_reduce(self._like * math.nan)
         kinds = (KeyboardInterrupt, ValueError, TypeError, MemoryError, OSError)
         kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
         self._comm.allgather((None, _Failure(kind, f"{type(error).__name__}: {error}")))
 
 
 @contextlib.contextmanager
-def join(comm: Any, backend: Backend) -> Iterator[Team]:
+def join(comm: Any, backend: Backend) -> Iterator[Communicator]:
     """The team of an mpi4py communicator, or of this process alone."""
     if comm is not None and not hasattr(comm, "Allreduce"):
         raise TypeError(f"comm must be an mpi4py communicator such as MPI.COMM_WORLD, not {comm!r}")
@@ -118,9 +118,9 @@ def join(comm: Any, backend: Backend) -> Iterator[Team]:
     team = _Ranks(comm, backend)
     with _interrupts_deferred(team):
         try:
-            team.on_device = backends.device_sum(backend, team.rank, team.share)
+            team.on_device = backends.device_sum(backend, team.rank, team.all_gather)
             yield team
-            team.share("the end")
+            team.all_gather("the end")
         except BaseException as error:
             team.report(error)
             raise
@@ -128,7 +128,7 @@ def join(comm: Any, backend: Backend) -> Iterator[Team]:
 
 @contextlib.contextmanager
 def _interrupts_deferred(team: _Ranks) -> Iterator[None]:
-    """Ctrl-C waits for the next `share`. In the middle of an exchange, it would put the ranks out of step."""
+    """Delay Ctrl-C until the next `all_gather`: within an exchange it would put the ranks out of step."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield

@@ -5,16 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import trees
-from ..backends import Namespace
-from ..compiler.graph import Free, Graph, Node, NotCompilable, Role, Shape
-from ..compiler.namespace import make_graph
-from ..compiler.record import Recorder
-from ..formulas.architecture import Architecture, Parameters
-from ..formulas.propagation import outputs
-from ..formulas.scaling import Scale, Scaling, exact_dtype, fold, to_scaled, to_user
+from ..compiler.graph import DynamicDim, Graph, Node, NotCompilable, Role, Shape
 
-_OPSET, _IR_VERSION, _MOST_BYTES = 17, 8, 2**31 - 2**20
+_OPSET, _IR_VERSION, _MAX_BYTES = 17, 8, 2**31 - 2**20
 
 _SAME = "abs acos acosh add asin asinh atan atanh ceil cos cosh equal exp floor greater less log pow round"
 _NAMES = {op: op.capitalize() for op in f"{_SAME} sin sinh sqrt tan tanh where".split()} | {
@@ -50,52 +43,15 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
 }
 
 
-def to_onnx(architecture: Architecture, parameters: Parameters, scaling: Scaling, input_dtype: str) -> bytes:
-    """`parameters` are on the host."""
+def to_onnx(graph: Graph, arrays: list[Any]) -> bytes:
+    """Translate a graph, whose fixed inputs have these values."""
     try:
         import onnx
     except ImportError as error:
         raise ImportError("to_onnx needs the package onnx: install anymlp's 'onnx' extra") from error
-    output_dtype = exact_dtype(architecture.dtype, scaling.targets)
-    if architecture.dtype == "float32":
-        parameters, scaling = _with_float32_scaling(parameters, scaling, input_dtype)
-    arrays = trees.leaves((parameters, scaling))
-    if sum(array.nbytes for array in arrays) > _MOST_BYTES:
+    if sum(array.nbytes for array in arrays) > _MAX_BYTES:
         raise ValueError("an ONNX file holds at most 2 GB, and this network is larger")
-
-    def forward(xp: Namespace, recorder: Recorder) -> Graph:
-        fixed, scales = trees.map_leaves(
-            lambda a: recorder.input(Role.FIXED, a.shape, a.dtype), (parameters, scaling)
-        )
-        x = recorder.input(Role.STREAM, (Free(2), architecture.sizes[0]), input_dtype)
-        result = outputs(xp, architecture, fixed, to_scaled(xp, x, scales.inputs, architecture.dtype))
-        return recorder.graph([], [to_user(xp, result, scales.targets, output_dtype)])
-
-    try:
-        return _Writer(onnx, make_graph(forward), arrays).model()
-    except NotCompilable as error:
-        raise ValueError(f"this network cannot be exported to ONNX: {error}") from error
-
-
-def _with_float32_scaling(
-    parameters: Parameters, scaling: Scaling, input_dtype: str
-) -> tuple[Parameters, Scaling]:
-    """The same network with each scale in float32, if that is enough: many runtimes lack float64."""
-    inputs, targets = scaling.inputs, scaling.targets
-    if inputs and input_dtype == "float32" and (narrow := _in_float32(inputs)):
-        # What rounding takes from the means goes into the first layer's biases.
-        rest = Scale((inputs.mean - narrow.mean) / inputs.deviation, np.ones_like(inputs.deviation))
-        parameters = trees.map_leaves(lambda a: np.asarray(a, np.float32), fold(parameters, Scaling(rest)))
-        inputs = narrow
-    return parameters, Scaling(inputs, targets and (_in_float32(targets) or targets))
-
-
-def _in_float32(scale: Scale) -> Scale | None:
-    """None if a column's offset needs more digits than float32 has, or its size lies outside that range."""
-    with np.errstate(over="ignore", under="ignore"):
-        narrow = Scale(*(array.astype(np.float32) for array in scale))
-    fits = np.isfinite(narrow.mean).all() and np.allclose(narrow.deviation, scale.deviation, 1e-7, 0)
-    return narrow if fits and exact_dtype("float32", scale) == "float32" else None
+    return _Writer(onnx, graph, arrays).model()
 
 
 class _Writer:
@@ -139,8 +95,8 @@ class _Writer:
         return name
 
     def _shape(self, shape: Shape) -> str:
-        rows = self._op("Shape", "X", end=1) if any(isinstance(dim, Free) for dim in shape) else ""
-        dims = [rows if isinstance(dim, Free) else self._constant([dim]) for dim in shape]
+        rows = self._op("Shape", "X", end=1) if any(isinstance(dim, DynamicDim) for dim in shape) else ""
+        dims = [rows if isinstance(dim, DynamicDim) else self._constant([dim]) for dim in shape]
         return self._op("Concat", *dims, axis=0) if dims else self._constant([])
 
     def _translate(self, node: Node, args: list[str]) -> str:

@@ -10,9 +10,9 @@ import threadpoolctl
 from numpy.testing import assert_array_equal
 
 import anymlp
-from anymlp.compiler.cpu import jit, machine, threads
+from anymlp.compiler.cpu import executable, jit, threads
 from anymlp.compiler.cpu.target import Target
-from anymlp.compiler.graph import Free, Role
+from anymlp.compiler.graph import DynamicDim, Role
 from anymlp.compiler.record import Recorder, take
 from anymlp.training import engines
 from tests.support import parameters, run_python
@@ -33,7 +33,7 @@ def cores(monkeypatch):
     monkeypatch.setattr(threads, "_blas_libraries", list)
 
     def pretend(count):
-        for module in (threads, machine):
+        for module in (threads, executable):
             monkeypatch.setattr(module, "core_count", lambda: count)
 
     return pretend
@@ -102,9 +102,9 @@ def test_the_floating_point_mode_is_left_as_it_was():
     ids=["AVX-512", "Windows", "Arm", "Apple"],
 )
 def test_a_step_compiles_for_other_processors(monkeypatch, target, sign):
-    graphs, make = [], engines.make_machine
+    graphs, make = [], engines.make_executable
     monkeypatch.setattr(
-        engines, "make_machine", lambda graph, *args: graphs.append(graph) or make(graph, *args)
+        engines, "make_executable", lambda graph, *args: graphs.append(graph) or make(graph, *args)
     )
     net = anymlp.MLP([67, 90, 70, 3], activation=["sine", "gelu"], output="softmax")
     net.fit(X, X[:, :3].argmax(axis=1), epochs=1, dropout=0.1)
@@ -126,10 +126,10 @@ def test_a_step_compiles_for_other_processors(monkeypatch, target, sign):
 def test_arrays_are_verified_before_they_are_read(table, rows, error):
     recorder = Recorder()
     inputs = (
-        recorder.input(Role.FIXED, (Free(), 2), "float64"),
-        recorder.input(Role.STREAM, (Free(4),), "int32"),
+        recorder.input(Role.FIXED, (DynamicDim(), 2), "float64"),
+        recorder.input(Role.STREAM, (DynamicDim(4),), "int32"),
     )
-    runner = machine.CpuMachine(recorder.graph([], [take(*inputs)]))
+    runner = executable.CpuExecutable(recorder.graph([], [take(*inputs)]))
 
     def run(table, rows):
         runner.bind([table])

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..executable import Executable, lay_out
 from ..graph import Graph, Role
 from ..kernels import Buffer, Gather
-from ..machine import Machine, lay_out
 from .jit import compile_graph
 from .target import CACHE_LINE
 from .teamwork import COUNTER_SPACING
@@ -19,17 +19,17 @@ from .threads import core_count, thread_limit
 _WORK_TO_START_THREADS = 30_000_000  # a thread takes about 0.1 ms to start
 
 
-class CpuMachine(Machine):
-    def __init__(self, graph: Graph, most_steps: int = 1) -> None:
+class CpuExecutable(Executable):
+    def __init__(self, graph: Graph, max_steps: int = 1) -> None:
         self._program = program = compile_graph(graph, core_count())
         plan, source = program.plan, program.source
         working = [
-            (buffer, buffer.nbytes * (most_steps if buffer.role else 1))
+            (buffer, buffer.nbytes * (max_steps if buffer.role else 1))
             for buffer in source.buffers
             if buffer.role in (None, Role.SCALAR) and buffer not in plan.results
         ]
         spans, end = lay_out(plan, working, CACHE_LINE)
-        super().__init__(np, plan, spans, end + source.threads * source.scratch_bytes, most_steps)
+        super().__init__(np, plan, spans, end + source.threads * source.scratch_bytes, max_steps)
         self._slots = {buffer: slot for slot, buffer in enumerate(source.buffers)}
         self._lookups = [[read.buffer for read in k.reads] for k in plan.kernels if isinstance(k, Gather)]
         self._scalars = [

@@ -1,0 +1,1 @@
+"""A network's `predict` in other languages."""
