@@ -1,14 +1,20 @@
 """Multi-layer perceptrons from one set of Array API formulas, compiled for speed."""
 
 from .approximation import Approximation, approximate
-from .backends import BackendUnavailable
-from .formulas.activations import Activation, leaky_relu, sigmoid
+from .approximation.rounds import Round
+from .backends import BackendUnavailable, OutOfDeviceMemory
+from .formulas.activations import Activation, leaky_relu, sigmoid, sine
+from .formulas.layers import Activate, Dense, Dropout, Fourier, Layer, LayerNorm, ParameterSpec, Residual
 from .formulas.losses import Loss, huber, quantile
-from .network import MLP, load
+from .inference import LayerTrace
+from .loading import load
+from .network import MLP
 from .solvers.adam import Adam
+from .solvers.base import GradientSolver, Point, Problem, SearchSolver
 from .solvers.lbfgs import LBFGS
 from .solvers.levenberg_marquardt import LevenbergMarquardt
-from .solvers.schedules import CosineDecay, ExponentialDecay, InverseDecay, StepDecay
+from .solvers.muon import Muon
+from .solvers.schedules import CosineDecay, ExponentialDecay, InverseDecay, Schedule, StepDecay
 from .solvers.sgd import SGD
 from .training.history import DivergenceError, DivergenceWarning, History
 
@@ -18,18 +24,35 @@ __all__ = [
     "LBFGS",
     "MLP",
     "SGD",
+    "Activate",
     "Activation",
     "Adam",
     "Approximation",
     "BackendUnavailable",
     "CosineDecay",
+    "Dense",
     "DivergenceError",
     "DivergenceWarning",
+    "Dropout",
     "ExponentialDecay",
+    "Fourier",
+    "GradientSolver",
     "History",
     "InverseDecay",
+    "Layer",
+    "LayerNorm",
+    "LayerTrace",
     "LevenbergMarquardt",
     "Loss",
+    "Muon",
+    "OutOfDeviceMemory",
+    "ParameterSpec",
+    "Point",
+    "Problem",
+    "Residual",
+    "Round",
+    "Schedule",
+    "SearchSolver",
     "StepDecay",
     "approximate",
     "huber",
@@ -37,4 +60,5 @@ __all__ = [
     "load",
     "quantile",
     "sigmoid",
+    "sine",
 ]

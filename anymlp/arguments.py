@@ -17,8 +17,8 @@ def real(
     above: float = -math.inf,
     below: float = math.inf,
 ) -> float:
-    """A finite Python float. A NumPy scalar would widen float32 arrays."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    """Return a finite Python float: a NumPy scalar would widen float32 arrays."""
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {value!r}")
     number = float(value)
     if not (at_least <= number <= at_most and above < number < below):
@@ -29,7 +29,7 @@ def real(
 
 
 def integer(name: str, value: Any, *, at_least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if int(value) < at_least:
         raise ValueError(f"{name} must be at least {at_least}, not {value!r}")
@@ -37,7 +37,7 @@ def integer(name: str, value: Any, *, at_least: int = 1) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
@@ -54,7 +54,9 @@ def function(name: str, value: Any) -> None:
 
 
 def each(value: Any, check: Callable[[Any], Any]) -> Any:
-    """One checked value or, for a list or a vector, a tuple of them."""
+    """Check one value or, for a list or a vector, each entry. Entries come back as a tuple."""
+    if type(value) is float:
+        return check(value)
     if getattr(value, "ndim", None) == 1 and hasattr(value, "tolist"):  # on any device
         value = value.tolist()
     return tuple(map(check, value)) if isinstance(value, list | tuple) else check(value)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import itertools
 import math
 import os
 import platform
@@ -109,6 +110,19 @@ class Backend:
             return importlib.import_module("jax").default_matmul_precision("highest")
         return _on_gpu(self.device.id) if self.is_cupy else contextlib.nullcontext()
 
+    @contextlib.contextmanager
+    def computing(self, waits: bool = False) -> Iterator[None]:
+        """Like `active`, without NumPy's warnings: what is not finite is found, and reported by name.
+
+        With `waits`, all results are complete at the end, so that any stream may read them next.
+        """
+        with self.active(), np.errstate(all="ignore"):
+            try:
+                yield
+            finally:
+                if waits:
+                    self.finish()
+
     def put(self, array: Array, dtype: str | None = None) -> Array:
         """An array from anywhere, as one of this backend. It may share memory with the original."""
         if self.is_numpy:
@@ -141,18 +155,24 @@ class Backend:
             return self.put(self.xp.astype(array, wanted, copy=True))
 
     def join(self, blocks: Iterable[Array], rows: int) -> Array:
-        """Blocks of rows as one array. NumPy and CuPy keep only one block beside the result."""
-        remaining: Iterator[Array] = iter(blocks)
-        first = next(remaining)
-        done = first.shape[0]
-        if done == rows:
+        """Concatenate blocks that have so many rows between them."""
+        return self.join_each(([block] for block in blocks), rows)[0]
+
+    def join_each(self, groups: Iterable[Iterable[Array]], rows: int) -> list[Array]:
+        """Concatenate the first blocks of all groups, the second ones, and so on.
+
+        NumPy and CuPy keep only one group beside the results.
+        """
+        remaining = iter(groups)
+        first = list(next(remaining))
+        if first[0].shape[0] == rows:
             return first
         if not (self.is_numpy or self.is_cupy):
-            return self.xp.concat([first, *remaining])
-        joined = self.xp.empty((rows, *first.shape[1:]), dtype=first.dtype)
-        joined[:done] = first
-        for block in remaining:
-            joined[done : done + len(block)] = block
+            return [self.xp.concat(blocks) for blocks in zip(first, *remaining, strict=True)]
+        joined, done = [self.xp.empty((rows, *block.shape[1:]), dtype=block.dtype) for block in first], 0
+        for group in itertools.chain([first], remaining):
+            for whole, block in zip(joined, group, strict=True):
+                whole[done : done + len(block)] = block
             done += len(block)
         return joined
 
@@ -366,6 +386,11 @@ def over_rows(reduce: Callable[..., Array], x: Array) -> Array:
             else compat.array_namespace(x).concat([groups, x[..., whole:, :]], axis=-2)
         )
     return reduce(x, axis=-2, keepdims=True)
+
+
+def nan_unless_finite(xp: Namespace, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
+    """Sum to 0 where all entries are finite, and to NaN elsewhere. Such sums add up without a transfer."""
+    return xp.sum(x * 0, axis=axis)
 
 
 def triangular_factor(xp: Namespace, matrix: Array) -> Array:

@@ -9,7 +9,7 @@ import itertools
 import math
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,22 +19,22 @@ from .backends import Array, Backend
 
 
 class Communicator:
-    """A process that works alone."""
+    """The collective operations of one fit. This base class is a process that works alone."""
 
     rank, size = 0, 1
 
     def all_gather(self, topic: Any, value: Any = None) -> list[Any]:
-        """Every rank's value. All ranks must come to the same topic."""
+        """Return every rank's value. All ranks must come to the same topic."""
         return [value]
 
     def expect_all_reduces(self, count: int, like: Array) -> None:
         """Declare how many all-reduces of such an array follow, so that a failing rank can join them."""
 
     def all_reduce(self, array: Array) -> Array:
-        """The sum over the ranks. It may overwrite the array."""
+        """Return the sum over the ranks, in an all-reduce that was declared. It may overwrite the array."""
         return array
 
-    def total(self, array: Array) -> Array:
+    def sum(self, array: Array) -> Array:
         self.expect_all_reduces(1, array)
         return self.all_reduce(array)
 
@@ -108,33 +108,45 @@ class _Ranks(Communicator):
 
 
 @contextlib.contextmanager
-def join(comm: Any, backend: Backend) -> Iterator[Communicator]:
-    """The team of an mpi4py communicator, or of this process alone."""
-    if comm is not None and not hasattr(comm, "Allreduce"):
-        raise TypeError(f"comm must be an mpi4py communicator such as MPI.COMM_WORLD, not {comm!r}")
-    if comm is None or comm.Get_size() == 1:
+def connect(mpi_comm: Any, backend: Backend) -> Iterator[Communicator]:
+    """Wrap an mpi4py communicator for the length of one fit."""
+    if not hasattr(mpi_comm, "Allreduce"):
+        raise TypeError(f"comm must be an mpi4py communicator such as MPI.COMM_WORLD, not {mpi_comm!r}")
+    if mpi_comm.Get_size() == 1:
         yield ALONE
         return
-    team = _Ranks(comm, backend)
-    with _interrupts_deferred(team):
+    comm = _Ranks(mpi_comm, backend)
+    with _interrupts_deferred(comm):
         try:
-            team.on_device = backends.device_sum(backend, team.rank, team.all_gather)
-            yield team
-            team.all_gather("the end")
+            comm.on_device = backends.device_sum(backend, comm.rank, comm.all_gather)
+            yield comm
+            comm.all_gather("the end")
         except BaseException as error:
-            team.report(error)
+            comm.report(error)
             raise
 
 
 @contextlib.contextmanager
-def _interrupts_deferred(team: _Ranks) -> Iterator[None]:
+def _interrupts_deferred(comm: _Ranks) -> Iterator[None]:
     """Delay Ctrl-C until the next `all_gather`: within an exchange it would put the ranks out of step."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
-    signal.signal(signal.SIGINT, lambda *_: setattr(team, "is_interrupted", True))
+    signal.signal(signal.SIGINT, lambda *_: setattr(comm, "is_interrupted", True))
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def rows_taken(counts: Sequence[int], rank: int, done: int) -> int:
+    """Return how many of its rows a rank has given to the batches, when all together have given `done`.
+
+    Each rank takes its share, rounded down, of what the ranks before it have left. So the shares add up to
+    `done`, never shrink, and end at each rank's count.
+    """
+    total = sum(counts)
+    for count in counts[:rank]:
+        done, total = done - done * count // total, total - count
+    return done * counts[rank] // total

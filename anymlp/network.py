@@ -1,58 +1,103 @@
-"""The network: it checks its arguments, holds its state, and delegates the work."""
+"""The network as users see it: `MLP` checks its arguments, holds the model, and delegates the work."""
 
-import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from . import arguments, backends
+from . import arguments, backends, inference, parameters
 from .backends import Array, Backend, Namespace
 from .compiler.graph import NotCompilable
-from .data.checks import check_examples, open_beside, open_inputs
-from .data.inputs import USE_JACOBIAN
+from .data.checks import check_examples, open_beside, open_inputs, require_memory
+from .data.inputs import USE_JACOBIAN, InputArray
 from .data.randomness import Stream, random_stream
-from .data.weights import read_weights
-from .distributed import join
+from .distributed import ALONE, connect
+from .engines import Engine, EngineName
 from .export.graph import prediction_graph
 from .export.onnx import to_onnx
 from .files import container
 from .files.container import Contents, PathLike
-from .files.networks import network_contents, read_network
-from .files.pickles import pickled, unpickled
-from .formulas.activations import Activation, ActivationName
-from .formulas.architecture import Architecture, Parameters, describe, initial_parameters
+from .files.networks import OwnLayer, check_own_formulas, network_contents, read_network
+from .formulas.activations import Activation
+from .formulas.architecture import (
+    Activations,
+    Architecture,
+    check_depth,
+    check_sizes,
+    make_architecture,
+    stack_of_layers,
+)
+from .formulas.initialization import initial_parameters
+from .formulas.layers import Layer, Parameters
 from .formulas.losses import Loss, find_loss
-from .formulas.scaling import Scaling, exact_dtype
-from .solvers.base import GradientSolver
-from .solvers.search import SearchSolver
-from .state import State
-from .training import chaining, evaluation, fitting
+from .formulas.objective import Examples, Objective
+from .formulas.own_layers import GuardedLayer, require_independent_rows
+from .formulas.scaling import Scaling
+from .inference import Evaluator, LayerTrace, Query
+from .state import Model, State
+from .training import gradients
+from .training.fit import fit
 from .training.history import History
-from .training.loop import StateHolder
-from .training.options import REDUCTIONS, Options
-from .training.pacing import require_memory
-from .training.prediction import Predictor
-from .training.steps import Model
+from .training.options import REDUCTIONS, Options, Reduction, Solver
 
-Activations = str | Activation | Sequence[str | Activation]
+FloatName = Literal["float32", "float64"]
+_STATE_COPIES = 9  # of the parameters, under Adam: the state, the engine's copy of it, and the next state
 
 
 class MLP:
     """A multi-layer perceptron.
 
-    sizes: the number of inputs, of units in each hidden layer, and of outputs.
-    activation: for the hidden layers, a name or an `Activation`, or a list with one for each.
-    output: "identity", "sigmoid", "softmax", "exp", or any activation.
-    standardize: whether the first fit learns to scale the inputs, and the targets of an identity output.
-    members: makes it that many networks, which train at once and whose outputs are averaged.
-    backend, device: "numpy", "cupy", "torch", "jax" or an Array API namespace, and one of its devices.
-    dtype: "float32" or "float64".
-    tf32: lets the compiled CUDA engine round the factors of float32 products to 10 bits, for speed.
-    seed: fixes the initial weights, the order of the batches and dropout, on every backend and engine.
+    Each hidden layer computes z = W x + c and a = f(z). For other stacks of layers, see `from_layers`.
+
+    Parameters
+    ----------
+    sizes : list of int
+        The number of inputs, of units in each hidden layer, and of outputs.
+    activation : str, Activation or list of them, default "relu"
+        For all hidden layers, or one for each. The names are "relu", "leaky_relu", "tanh", "sigmoid",
+        "silu", "gelu", "softplus", "sine" and "identity".
+    output : str or Activation, default "identity"
+        The function after the last layer: "softmax" for classes, "sigmoid" for yes or no, "exp" for counts,
+        or any activation.
+    layer_norm : bool, default False
+        Whether each hidden layer normalizes z before its activation, as `LayerNorm` does.
+    residual : bool, default False
+        Whether each hidden layer that is as wide as the hidden layer before it adds its input to its output.
+    encoding : Layer, optional
+        A layer between the scaled inputs and the first hidden layer, such as `Fourier`.
+    standardize : bool, default True
+        Whether the first fit learns to scale the inputs, and the targets of an identity or exp output.
+    members : int, optional
+        Makes it an ensemble of so many networks, which train at once and whose outputs are averaged.
+    backend : str or namespace, default "numpy"
+        "numpy", "cupy", "torch", "jax", or any Array API namespace.
+    device : optional
+        One of the backend's devices. By default it is the current one.
+    dtype : {"float32", "float64"}, default "float32"
+    tf32 : bool, default False
+        Lets the compiled CUDA engine round the factors of float32 matmuls to 10 bits, for speed.
+    seed : int, optional
+        Fixes the initial weights, the order of the batches and dropout, on every backend and engine. By
+        default each network draws its own.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If an argument is wrong, or the network would not fit in memory.
+    BackendUnavailable
+        If the backend's library or hardware is missing.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> X, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
+    >>> net = anymlp.MLP([2, 16, 2], output="softmax", seed=0)
+    >>> history = net.fit(X, y, epochs=500)
+    >>> net.predict(X).argmax(axis=1).tolist()
+    [0, 1, 1, 0]
     """
 
     def __init__(
@@ -61,28 +106,27 @@ class MLP:
         *,
         activation: Activations = "relu",
         output: str | Activation = "identity",
+        layer_norm: bool = False,
+        residual: bool = False,
+        encoding: Layer | None = None,
         standardize: bool = True,
         members: int | None = None,
         backend: str | Namespace = "numpy",
         device: Any = None,
-        dtype: Any = "float32",
+        dtype: FloatName | Any = "float32",
         tf32: bool = False,
         seed: int | None = None,
     ) -> None:
-        place = backends.find(backend, device)
-        architecture = describe(sizes, activation, output, place.float_name(dtype), members)
-        scaling = None if arguments.flag("standardize", standardize) else Scaling()
-        require_memory(architecture, place, "hold", copies=3)  # the values are drawn in float64
-        is_unseeded, seed = seed is None, _seed(seed)
-        parameters = initial_parameters(architecture, functools.partial(random_stream, seed, Stream.START))
-        state = State(parameters, seed, scaling, is_unseeded=is_unseeded, is_drawn=True)
-        self._set_up(architecture, place, state.moved(place.put))
-        self.tf32 = tf32
+        found, checked = backends.find(backend, device), check_sizes(sizes)
+        extras = arguments.flag("layer_norm", layer_norm), arguments.flag("residual", residual), encoding
+        layers = stack_of_layers(checked, activation, *extras)
+        architecture = make_architecture(checked[0], layers, output, found.float_name(dtype), members, tf32)
+        self._set_up(architecture, found, _new_state(architecture, found, standardize, seed))
 
     def _set_up(self, architecture: Architecture, backend: Backend, state: State) -> None:
         backend.finish()  # the network may be used on another stream next
-        self._architecture, self._backend, self._state = architecture, backend, state
-        self._predictors: dict[str, Predictor] = {}
+        self._model = Model(architecture, backend, state)
+        self._evaluators: dict[str, Evaluator] = {}
         self._fit_locks: dict[int, threading.RLock] = {}  # by process: a fork may copy a lock that is held
 
     @classmethod
@@ -90,6 +134,51 @@ class MLP:
         network = cls.__new__(cls)
         network._set_up(architecture, backend, state)
         return network
+
+    @classmethod
+    def from_layers(
+        cls,
+        inputs: int,
+        layers: Sequence[Layer],
+        *,
+        output: str | Activation = "identity",
+        standardize: bool = True,
+        members: int | None = None,
+        backend: str | Namespace = "numpy",
+        device: Any = None,
+        dtype: FloatName | Any = "float32",
+        tf32: bool = False,
+        seed: int | None = None,
+    ) -> Self:
+        """Make a network from a list of layers, which may include your own.
+
+        Parameters
+        ----------
+        inputs : int
+            The number of input columns.
+        layers : list of Layer
+            In the order in which they run. A layer that is listed twice gets parameters of its own each time.
+        output, standardize, members, backend, device, dtype, tf32, seed
+            As for `MLP`.
+
+        Returns
+        -------
+        MLP
+
+        Raises
+        ------
+        TypeError, ValueError
+            If an argument is wrong, or a layer of your own breaks the rules of `Layer`.
+
+        Examples
+        --------
+        >>> from anymlp import MLP, Activate, Dense, LayerNorm
+        >>> MLP.from_layers(4, [Dense(32), LayerNorm(), Activate("gelu"), Dense(3)], output="softmax").sizes
+        (4, 32, 3)
+        """
+        found, inputs = backends.find(backend, device), arguments.integer("inputs", inputs)
+        architecture = make_architecture(inputs, check_depth(layers), output, found.float_name(dtype), members, tf32)
+        return cls._assemble(architecture, found, _new_state(architecture, found, standardize, seed))
 
     @classmethod
     def from_weights(
@@ -100,36 +189,117 @@ class MLP:
         activation: Activations = "relu",
         output: str | Activation = "identity",
         standardize: bool = False,
+        input_scale: tuple[Any, Any] | None = None,
+        target_scale: tuple[Any, Any] | None = None,
+        backend: str | Namespace | None = None,
+        device: Any = None,
+        dtype: FloatName | Any = None,
+        tf32: bool = False,
         seed: int | None = None,
     ) -> Self:
-        """A network with copies of these weights, each (outputs, inputs), and biases, each (outputs,).
+        """Make a plain network with copies of these weights and biases.
 
-        It takes the arrays' namespace, device and dtype, and does no scaling. Arrays with one more axis
-        in front make members. With `standardize`, they are a start in scaled units: the first fit learns a
-        scaling around them.
+        Parameters
+        ----------
+        weights : list of arrays of shape (outputs, inputs)
+            One for each layer, input side first. Arrays with one more axis in front make members.
+        biases : list of arrays of shape (outputs,)
+        activation, output, tf32, seed
+            As for `MLP`.
+        standardize : bool, default False
+            If True, the weights are a start in scaled units, and the first fit learns a scaling around them.
+        input_scale, target_scale : pair of arrays of shape (columns,), optional
+            ``(mean, deviation)``, if the weights were trained on ``(values - mean) / deviation``. The network
+            then takes and gives the unscaled values. `target_scale` needs an identity output.
+        backend, device, dtype : optional
+            By default they are those of the arrays.
+
+        Returns
+        -------
+        MLP
+
+        Raises
+        ------
+        TypeError, ValueError
+            If the shapes do not fit together, or a value is not finite.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> anymlp.MLP.from_weights([[[2.0, -1.0]]], [[0.5]]).predict([[3, 1]]).tolist()
+        [[5.5]]
         """
-        parameters, sizes, backend, dtype = read_weights(weights, biases)
-        scaling = None if arguments.flag("standardize", standardize) else Scaling()
-        state = State(parameters, _seed(seed), scaling, is_unseeded=seed is None)
-        first = parameters["weights"][0]
-        architecture = describe(sizes, activation, output, dtype, first.shape[0] if first.ndim == 3 else None)
-        return cls._assemble(architecture, backend, state)
+        given, sizes, found, own_dtype = parameters.read_weights(weights, biases)
+        first = given["weights.0"]
+        layers, members = stack_of_layers(check_sizes(sizes), activation), first.shape[0] if first.ndim == 3 else None
+        architecture = make_architecture(sizes[0], layers, output, own_dtype, members, tf32)
+        scaling = parameters.read_scaling(architecture, standardize, input_scale, target_scale)
+        network = cls._assemble(architecture, found, State(given, _seed(seed), scaling, is_unseeded=seed is None))
+        return network if backend is device is dtype is None else network.to(backend, device, dtype=dtype)
 
-    def to(self, backend: str | Namespace, device: Any = None) -> Self:
-        """A copy on another backend or device. It trains on exactly as this network would."""
-        place = backends.find(backend, device)
-        place.float_name(self.dtype)
-        return self._assemble(self._architecture, place, self._state.moved(place.copy))
+    def to(self, backend: str | Namespace | None = None, device: Any = None, *, dtype: FloatName | Any = None) -> Self:
+        """Make a copy on another backend or device, or in another dtype. It trains on as this one would.
+
+        Parameters
+        ----------
+        backend, device, dtype : optional
+            As for `MLP`. By default they stay the same, but a named backend takes its current device.
+
+        Returns
+        -------
+        MLP
+
+        Raises
+        ------
+        ValueError
+            If the device lacks the dtype, or a value overflows it.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> anymlp.MLP([3, 8, 1]).to(dtype="float64").dtype
+        'float64'
+        """
+        architecture, found = self._model.architecture, self._model.backend
+        if backend is not None or device is not None:
+            found = backends.find(found.xp if backend is None else backend, device)
+        name = found.float_name(self.dtype if dtype is None else dtype)
+        with np.errstate(over="ignore"):
+            state = self._model.state.moved(lambda array: found.copy(array, name))
+        if name != self.dtype:
+            architecture, state = architecture.replace(dtype=name), state._replace(run=None, is_drawn=False)
+            if name == "float32":
+                parameters.require_finite(state.arrays, found, "this network's parameters or optimizer state")
+        return self._assemble(architecture, found, state)
 
     def member(self, index: int) -> Self:
-        """A copy of one member, as a plain network."""
-        count, backend = self._require_members(), self._backend
+        """Make a copy of one member, as a network without members.
+
+        Parameters
+        ----------
+        index : int
+
+        Returns
+        -------
+        MLP
+
+        Raises
+        ------
+        IndexError, ValueError
+            If there is no such member, or there are none.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> anymlp.MLP([3, 8, 1], members=4).member(0).weights[0].shape
+        (8, 3)
+        """
+        count, backend = self._require_members(), self._model.backend
         if not -count <= arguments.integer("index", index, at_least=-count) < count:
             raise IndexError(f"there is no member {index} among {count}")
-        state = self._state.moved(lambda array: backend.copy(array[int(index), ...]))
-        return self._assemble(
-            self._architecture._replace(members=None), backend, state._replace(diverged=(), run=None)
-        )
+        state = self._model.state.moved(lambda array: backend.copy(array[int(index), ...]))
+        architecture = self._model.architecture.replace(members=None)
+        return self._assemble(architecture, backend, state._replace(diverged=(), run=None))
 
     def _require_members(self) -> int:
         if self.members is None:
@@ -138,89 +308,145 @@ class MLP:
 
     @property
     def members(self) -> int | None:
-        return self._architecture.members
+        """The number of networks in the ensemble, or None for a single one."""
+        return self._model.architecture.members
 
     @property
     def diverged(self) -> tuple[int, ...]:
         """The members that failed in the last fit, and that the average leaves out."""
-        return self._state.diverged
+        return self._model.state.diverged
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return self._architecture.sizes
+        """The number of inputs, and then of the outputs of each layer that has weights."""
+        return self._model.architecture.sizes
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        """The layers, as `from_layers` takes them."""
+        return self._model.architecture.layers
 
     @property
     def activations(self) -> tuple[str, ...]:
-        """The name of each hidden layer's. As an argument, it brings the activation's settings along."""
-        return tuple(map(ActivationName, self._architecture.activations))
+        """The name of each hidden activation. As an argument, a name brings its settings along."""
+        return tuple(activation.as_name() for activation in self._model.architecture.activations)
 
     @property
     def output(self) -> str:
-        return self._architecture.output.name
+        """The name of the output function."""
+        return self._model.architecture.output.name
 
     @property
     def dtype(self) -> str:
-        return self._architecture.dtype
+        """The parameters' dtype, "float32" or "float64"."""
+        return self._model.architecture.dtype
 
     @property
     def tf32(self) -> bool:
-        return self._architecture.tf32
+        """Whether the compiled CUDA engine may round the factors of float32 matmuls. It can be set."""
+        return self._model.architecture.tf32
 
     @tf32.setter
     def tf32(self, allowed: bool) -> None:
-        self._architecture = self._architecture._replace(tf32=arguments.flag("tf32", allowed))
-        self._predictors = {}
+        architecture = self._model.architecture.replace(tf32=arguments.flag("tf32", allowed))
+        self._model.set_architecture(architecture)
 
     @property
     def backend(self) -> str:
-        return self._backend.name
+        """The name of the array library that holds the parameters."""
+        return self._model.backend.name
 
     @property
     def device(self) -> Any:
-        return self._backend.device
+        """The backend's device that holds the parameters."""
+        return self._model.backend.device
 
     @property
     def weights(self) -> list[Array]:
-        """Copies of each layer's W, (outputs, inputs), in the user's units, input side first."""
-        return self._user_parameters()[0]
+        """Copies of each dense layer's W, of shape (outputs, inputs), input side first.
+
+        The scaling is folded into the first and the last layer, where those are dense, so that they take and
+        give your own units. With members, each array has their axis in front.
+        """
+        return self._weights_and_biases()[0]
 
     @property
     def biases(self) -> list[Array]:
-        """Copies of each layer's c, (outputs,), in the user's units, input side first."""
-        return self._user_parameters()[1]
+        """Copies of each dense layer's c, of shape (outputs,), in the units of `weights`."""
+        return self._weights_and_biases()[1]
 
-    def _user_parameters(self) -> tuple[list[Array], list[Array]]:
-        with self._computing():
-            parameters = evaluation.user_parameters(self._architecture, self._backend, self._state)
-            return self._public(parameters, self._backend)
+    def _weights_and_biases(self) -> tuple[list[Array], list[Array]]:
+        model = self._model
+        with model.backend.computing():
+            return parameters.as_lists(model, parameters.in_user_units(model)[0], model.backend)
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        """Copies of the parameters of all layers, by name, as training sees them: in scaled units.
+
+        A name is the layer's own, numbered through the network, as in ``"weights.0"`` and ``"gains.1"``.
+        """
+        return {name: self._model.backend.copy(array) for name, array in self._model.state.parameters.items()}
 
     def set_weights(self, weights: Sequence[Array], biases: Sequence[Array]) -> None:
-        """Take copies of these, shaped like `weights` and `biases`. The scaling stays; the moments do not."""
-        given, sizes, _, _ = read_weights(weights, biases)
-        members = given["weights"][0].shape[:-2]
-        if (tuple(sizes), tuple(members)) != (self.sizes, self._architecture.leading_shape):
-            found = f"{members[0]} members of " if members else ""
-            raise ValueError(f"these weights make {found}the sizes {sizes}, but the network is {self!r}")
-        with self._changing():
-            state = self._require_scaling("set_weights")._replace(solver=None, diverged=())
-            state = evaluation.with_user_parameters(self._architecture, self._backend, state, given)
-        self._publish(state._replace(run=None, is_drawn=False))
+        """Replace the dense layers' weights and biases. The scaling stays, and the optimizer state is dropped.
 
-    def _require_scaling(self, purpose: str) -> State:
-        """The first fit changes what the weights mean, if it learns a scaling around them."""
-        if self._state.scaling is None:
+        Parameters
+        ----------
+        weights, biases : list of arrays
+            In the shapes and units of the attributes `weights` and `biases`. They are copied.
+
+        Raises
+        ------
+        ValueError
+            If a shape is wrong, a value is not finite, or the first fit has yet to learn the scaling.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> net = anymlp.MLP([2, 1], standardize=False)
+        >>> net.set_weights([[[2.0, -1.0]]], [[0.5]])
+        >>> net.predict([[3, 1]]).tolist()
+        [[5.5]]
+        """
+        with self._model.backend.computing(waits=True):
+            state = parameters.with_weights(self._model, weights, biases, repr(self))
+        self._require_scaling("set_weights")
+        self._replace_parameters(state)
+
+    def set_parameters(self, values: Mapping[str, Array]) -> None:
+        """Replace some parameters, or all. The optimizer state is dropped.
+
+        Parameters
+        ----------
+        values : dict of arrays
+            With names, shapes and units as in `parameters`. They are copied.
+
+        Raises
+        ------
+        ValueError
+            If a name or a shape is wrong, or a value is not finite.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> net = anymlp.MLP([3, 2, 1], layer_norm=True)
+        >>> net.set_parameters({"gains.0": [[0.5, 0.5]]})
+        """
+        with self._model.backend.computing(waits=True):
+            state = parameters.with_parameters(self._model, values)
+        self._replace_parameters(state)
+
+    def _replace_parameters(self, state: State) -> None:
+        self._model.state = state._replace(solver=None, diverged=(), run=None, is_drawn=False)
+
+    def _require_scaling(self, purpose: str) -> None:
+        """Raise unless the scaling is fixed. Until then, the first fit will change what the weights mean."""
+        if self._model.state.scaling is None:
             raise ValueError(
                 f"{purpose} needs a network whose scaling is settled: fit it first, or make it with "
                 "standardize=False or from_weights"
             )
-        return self._state
-
-    def _public(self, parameters: Parameters, place: Backend) -> tuple[list[Array], list[Array]]:
-        dtype = exact_dtype(self.dtype, *self._state.scaling or ()) if place.has_float64 else "float32"
-        return (
-            [place.copy(weights.mT, dtype) for weights in parameters["weights"]],
-            [place.copy(bias[..., 0, :], dtype) for bias in parameters["biases"]],
-        )
 
     def fit(
         self,
@@ -228,11 +454,11 @@ class MLP:
         y: Any,
         *,
         loss: str | Loss | None = None,
-        solver: str | GradientSolver | SearchSolver | None = None,
+        solver: str | Solver | None = None,
         epochs: int = 100,
         batch_size: int | None = 128,
         shuffle: bool = True,
-        reduction: str = "mean",
+        reduction: Reduction = "mean",
         sample_weight: Any = None,
         target_weight: Any = None,
         l2: float | Sequence[float] = 0.0,
@@ -245,84 +471,285 @@ class MLP:
         time_limit: float | None = None,
         callback: Callable[[History], Any] | None = None,
         progress: bool | None = None,
-        engine: str = "auto",
+        engine: EngineName = "auto",
         checkpoint: PathLike | None = None,
         comm: Any = None,
     ) -> History:
-        """Train on X, (rows, inputs), and y: (rows, outputs), (rows,) for one output, or class labels.
+        """Train the network.
 
-        A second fit goes on from the weights, the scaling, the random stream and the solver's moments.
+        A second fit goes on from the weights, the scaling and the random stream, and from the optimizer
+        state if its solver is of the same kind.
 
-        loss: a name or a `Loss`; by default the output's own.
-        solver: by default `Adam(1e-3)`. "adam", "sgd", "lbfgs" and "lm" stand for one with its defaults. For
-            the last two, an epoch is one iteration over all rows, whatever the batch size.
-        batch_size: None for all rows in each step.
-        reduction: whether a step descends the "mean" of its rows' losses or their "sum".
-        sample_weight: a number for each row, or for each row and member.
-        target_weight: a factor on each output's terms of the loss, (outputs,), or on each target's, (rows,
-            outputs). A target of weight 0 is left out of the loss and the scaling, and may be NaN.
-        l2: adds l2 / 2 · ΣW² to the mean loss. Members can have one each.
-        dropout: the share of hidden units to drop, or a list with a share for each hidden layer.
-        input_rates: a factor on the rate of each input's weights, (inputs,) or (members, inputs).
-        validation: (X, y), with sample_weight and target_weight after them if wished, or the rows to hold
-            out, as a share or as booleans. Booleans of shape (rows, members) give each member its own fold.
-        rescale: whether a later fit adds its rows to the scaling's statistics, as a stream of data needs.
-            A trained network's function stays the same when its scaling changes.
-        patience: stop after this many epochs in which the validation loss (or else the training loss) has
-            not fallen by more than `min_improvement`, and keep the best epoch's weights.
-        time_limit: in seconds.
-        callback: called with the history after each epoch; it stops the fit by returning True.
-        progress: whether to show a bar; by default only for long fits on a terminal or in a notebook.
-        engine: "compiled", "array", or "auto" for the compiled one where it can be used.
-        checkpoint: a file that the fit saves itself to. The same call goes on from it after any crash.
-        comm: an mpi4py communicator. Each rank passes its own rows, and `batch_size` counts those of all.
+        Parameters
+        ----------
+        X : array-like of shape (rows, inputs)
+            An array, list, frame, sparse matrix or file-backed array.
+        y : array-like of shape (rows, outputs) or (rows,)
+            The targets or, for a softmax or several sigmoid outputs, class labels from 0.
+        loss : str or Loss, optional
+            By default it is "cross_entropy" for softmax, "poisson" for exp, and else "squared_error". The
+            other names are "absolute_error", "huber", "quantile" and "binary_cross_entropy".
+        solver : str, GradientSolver or SearchSolver, optional
+            The optimizer, by default ``Adam(1e-3)``. "adam", "sgd", "muon", "lbfgs" and "lm" stand for one
+            with its defaults. For the last two, an epoch is one iteration over all rows.
+        epochs : int, default 100
+        batch_size : int or None, default 128
+            None takes all rows in each step.
+        shuffle : bool, default True
+            Whether each epoch takes the rows in a new order.
+        reduction : {"mean", "sum"}, default "mean"
+            What a step makes of its rows' losses.
+        sample_weight : array-like of shape (rows,) or (rows, members), optional
+        target_weight : array-like of shape (outputs,) or (rows, outputs), optional
+            A factor on each term of the loss. A target of weight 0 is left out of the loss and the scaling,
+            and may be NaN.
+        l2 : float or list of float, default 0
+            Adds ``l2 / 2 * ΣW²`` to the mean loss, both in scaled units. Members can have one each.
+        dropout : float or list of float, default 0
+            The share of hidden units to drop, or one for each hidden layer or `Dropout` layer.
+        input_rates : array-like of shape (inputs,) or (members, inputs), optional
+            A factor on the learning rate of each input's weights.
+        validation : tuple, float or array-like of bool, optional
+            ``(X, y)``, with sample_weight and target_weight after them if wished; or the rows to hold out, as
+            a share or as booleans. Booleans of shape (rows, members) give each member its own fold.
+        rescale : bool, default False
+            Whether a later fit adds its rows to the scaling's statistics, as a stream of data needs. A
+            trained network's function stays the same when its scaling changes.
+        patience : int, optional
+            Stop after so many epochs in which the validation loss, or else the training loss, has not
+            improved, and keep the best epoch's weights.
+        min_improvement : float, default 0
+            The fall of the loss that counts as an improvement.
+        time_limit : float, optional
+            In seconds.
+        callback : callable, optional
+            It gets the `History` after each epoch, and stops the fit by returning True.
+        progress : bool, optional
+            Whether to show a bar. By default only long fits do, on a terminal or in a notebook.
+        engine : {"auto", "compiled", "array"}, default "auto"
+            "auto" takes the compiled engine wherever it can be used.
+        checkpoint : str or path-like, optional
+            A file that the fit saves itself to. The same call goes on from it after any crash.
+        comm : mpi4py communicator, optional
+            Each rank passes its own rows, and `batch_size` counts those of all ranks.
+
+        Returns
+        -------
+        History
+
+        Raises
+        ------
+        TypeError, ValueError
+            If an argument is wrong, as when the data has NaN or a wrong shape. The network is unchanged.
+        DivergenceError
+            If the loss stops being finite. The network keeps its last finite weights.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> import numpy as np
+        >>> X = np.random.default_rng(0).normal(size=(500, 2))
+        >>> net = anymlp.MLP([2, 32, 1], seed=0)
+        >>> history = net.fit(X, X[:, 0] * X[:, 1], solver=anymlp.Adam(0.01), validation=0.2, patience=10)
+        >>> min(history.validation_loss) < 0.02
+        True
         """
-        # The arguments that are not data pass on under their own names.
-        settings = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
-        with join(comm, self._backend) as team:
-            model = Model(self._architecture, find_loss(loss, self._architecture.output))
-            options = Options(model, **settings)
-            # The state, the engine's copy of it, and the next state.
-            require_memory(self._architecture, self._backend, "train", 3 * (1 + options.solver.moment_count))
-            with self._fit_locks.setdefault(os.getpid(), threading.RLock()), self._changing():
-                data = (X, y, sample_weight, target_weight, validation)
-                holder = StateHolder(lambda: self._state, self._publish)
-                return fitting.fit(model, self._backend, holder, data, options, team)
+        model = self._model
 
-    def _publish(self, state: State) -> None:
-        self._state, self._predictors = state, {}
+        def run(communicator: Any) -> History:
+            objective = self._objective(loss)
+            options = Options(
+                objective,
+                solver=solver,
+                epochs=epochs,
+                batch_size=batch_size,
+                shuffle=shuffle,
+                reduction=reduction,
+                l2=l2,
+                dropout=dropout,
+                input_rates=input_rates,
+                rescale=rescale,
+                patience=patience,
+                min_improvement=min_improvement,
+                time_limit=time_limit,
+                callback=callback,
+                progress=progress,
+                engine=engine,
+                checkpoint=checkpoint,
+            )
+            require_memory(model.architecture, model.backend, "train", _STATE_COPIES)
+            with self._fit_locks.setdefault(os.getpid(), threading.RLock()), model.backend.computing(waits=True):
+                given = Examples(X, y, sample_weight, target_weight)
+                return fit(model, objective, given, validation, options, communicator)
 
-    def predict(self, X: Any, *, engine: str = "auto") -> Array:
-        """The output layer's activations, (rows, outputs), in the kind of array that came in."""
-        return self._answer("outputs", X, engine)
+        if comm is None:
+            return run(ALONE)
+        with connect(comm, model.backend) as communicator:  # a wrong argument on one rank must end all
+            return run(communicator)
 
-    def logits(self, X: Any, *, engine: str = "auto") -> Array:
-        """The last layer's z, before the output function, (rows, outputs). Members' are averaged."""
-        return self._answer("logits", X, engine)
+    def _objective(self, loss: str | Loss | None) -> Objective:
+        return Objective(self._model.architecture, find_loss(loss, self._model.architecture.output))
 
-    def predict_members(self, X: Any, *, engine: str = "auto") -> Array:
-        """Each member's outputs, (members, rows, outputs)."""
+    def _engine(self, name: str) -> Engine:
+        return self._model.engines[arguments.choice("engine", name, self._model.engines)]
+
+    def predict(self, X: Any, *, engine: EngineName = "auto") -> Array:
+        """Compute the network's outputs. With members, they are averaged.
+
+        Parameters
+        ----------
+        X : array-like of shape (rows, inputs), or (inputs,) for one row
+        engine : {"auto", "compiled", "array"}, default "auto"
+
+        Returns
+        -------
+        array of shape (rows, outputs)
+            In the kind of array that came in.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If X has a wrong shape, other columns than in the fit, or a value that is not a finite number.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> anymlp.MLP([2, 8, 3]).predict([[0.5, 1.0]]).shape
+        (1, 3)
+        """
+        return self._evaluate(inference.OUTPUTS, X, engine)
+
+    def logits(self, X: Any, *, engine: EngineName = "auto") -> Array:
+        """Compute the last layer's z, before the output function. With members, it is averaged.
+
+        Parameters
+        ----------
+        X, engine
+            As for `predict`.
+
+        Returns
+        -------
+        array of shape (rows, outputs)
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> anymlp.MLP.from_weights([[[1.0], [-1.0]]], [[0, 0]], output="softmax").logits([[3]]).tolist()
+        [[3.0, -3.0]]
+        """
+        return self._evaluate(inference.LOGITS, X, engine)
+
+    def predict_members(self, X: Any, *, engine: EngineName = "auto") -> Array:
+        """Compute each member's outputs.
+
+        Parameters
+        ----------
+        X, engine
+            As for `predict`.
+
+        Returns
+        -------
+        array of shape (members, rows, outputs)
+
+        Raises
+        ------
+        ValueError
+            If the network has no members.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> anymlp.MLP([2, 8, 3], members=4).predict_members([[0.5, 1.0]]).shape
+        (4, 1, 3)
+        """
         self._require_members()
-        by_rows = self._answer("members", X, engine)
+        by_rows = self._evaluate(inference.MEMBER_OUTPUTS, X, engine)
         return backends.of(by_rows).xp.permute_dims(by_rows, (1, 0, 2))
 
-    def jacobian(self, X: Any, *, engine: str = "auto") -> Array:
-        """The derivative of each of `predict`'s outputs by each input, (rows, outputs, inputs)."""
-        return self._answer("jacobian", X, engine)
+    def jacobian(self, X: Any, *, engine: EngineName = "auto") -> Array:
+        """Compute the derivative of each of `predict`'s outputs by each input.
 
-    def _answer(self, question: str, X: Any, engine: str) -> Array:
-        if question != "jacobian" and backends.tracks_gradient(X):
+        Parameters
+        ----------
+        X, engine
+            As for `predict`.
+
+        Returns
+        -------
+        array of shape (rows, outputs, inputs)
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> anymlp.MLP.from_weights([[[2.0, -1.0]]], [[0.5]]).jacobian([[3, 1]]).tolist()
+        [[[2.0, -1.0]]]
+        """
+        return self._evaluate(inference.JACOBIAN, X, engine)
+
+    def _evaluate(self, query: Query, X: Any, engine: str) -> Array:
+        if query is not inference.JACOBIAN and backends.tracks_gradient(X):
             raise TypeError(
                 f"X requires a gradient, but PyTorch's autograd cannot see into anymlp: {USE_JACOBIAN}. "
                 "For the values alone, pass X.detach()"
             )
-        predictor, state = self._predictors.get(question), self._state
-        with self._backend.active():
-            if predictor is None or predictor.state is not state:
-                self._predictors[question] = predictor = Predictor(
-                    question, self._architecture, self._backend, state
-                )
-            return predictor(open_inputs(X, self._architecture, self._backend, state.columns), engine)
+        with self._model.backend.active():
+            return self._evaluator(query)(self._engine(engine), self._open(X))[0][0]
+
+    def _evaluator(self, query: Query) -> Evaluator:
+        evaluator = self._evaluators.get(query.name)
+        if evaluator is None or evaluator.state is not self._model.state:
+            self._evaluators[query.name] = evaluator = Evaluator(self._model, query)
+        return evaluator
+
+    def _open(self, X: Any) -> InputArray:
+        return open_inputs(X, self._model.architecture, self._model.backend, self._model.state.columns)
+
+    def trace(
+        self, X: Any, y: Any = None, *, loss: str | Loss | None = None, engine: EngineName = "auto"
+    ) -> list[LayerTrace]:
+        """Show what each dense layer computes for each row: z, a and, given targets, δ = dE/dz.
+
+        All are in the units of `weights`. So in a plain network the gradient of E by a layer's W is
+        ``delta.T @ x``, where x is the `a` of the layer before. The `a` of the last hidden layer is an
+        embedding of the rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (rows, inputs)
+        y : array-like, optional
+            Targets or labels, as for `fit`.
+        loss : str or Loss, optional
+            As for `fit`. E is its sum over the rows, in your own units.
+        engine : {"auto", "compiled", "array"}, default "auto"
+
+        Returns
+        -------
+        list of LayerTrace
+            One for each dense layer, input side first.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If X or y is wrong, as for `fit`.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> net = anymlp.MLP.from_weights([[[2.0], [-1.0]], [[1.0, 1.0]]], [[0, 0], [0]])
+        >>> hidden, last = net.trace([[3]], [5])
+        >>> hidden.z.tolist(), hidden.a.tolist(), last.delta.tolist(), hidden.delta.tolist()
+        ([[6.0, -3.0]], [[6.0, 0.0]], [[1.0]], [[1.0, 0.0]])
+        """
+        objective = self._objective(loss)
+        with self._model.backend.computing():
+            if y is None:
+                return inference.trace(self._model, self._engine(engine), objective, self._open(X), None)
+            examples = self._check(Examples(X, y), objective)
+            return inference.trace(self._model, self._engine(engine), objective, examples.x, examples.y)
+
+    def _check(self, given: Examples[Any], objective: Objective) -> Examples[InputArray]:
+        state = self._model.state
+        return check_examples(given, objective, self._model.backend, (state.columns, state.target_columns))
 
     def loss_and_gradient(
         self,
@@ -330,133 +757,309 @@ class MLP:
         y: Any,
         *,
         loss: str | Loss | None = None,
-        reduction: str = "mean",
+        reduction: Reduction = "mean",
         sample_weight: Any = None,
         target_weight: Any = None,
         l2: float = 0.0,
+        engine: EngineName = "auto",
     ) -> tuple[Any, list[Array], list[Array]]:
-        """The loss, and its derivatives by `weights` and by `biases`, all in the user's units.
+        """Compute the loss, and its derivatives by `weights` and by `biases`, all in your own units.
 
-        With members, the loss is a vector and the derivatives have a leading axis.
+        Parameters
+        ----------
+        X, y, loss, reduction, sample_weight, target_weight, engine
+            As for `fit`.
+        l2 : float, default 0
+            Adds ``l2 / 2 * ΣW²`` to the mean loss. Unlike in `fit`, both are in your own units.
+
+        Returns
+        -------
+        loss : float, or ndarray of shape (members,)
+        by_weights, by_biases : list of arrays
+            Shaped like `weights` and `biases`.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If an argument is wrong, as for `fit`.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> loss, by_weights, by_biases = anymlp.MLP.from_weights([[[2.0]]], [[0.0]]).loss_and_gradient([3], [5])
+        >>> loss, by_weights[0].tolist(), by_biases[0].tolist()
+        (0.5, [[3.0]], [1.0])
         """
-        model = Model(self._architecture, find_loss(loss, self._architecture.output))
-        arguments.choice("reduction", reduction, REDUCTIONS)
-        l2 = arguments.real("l2", l2, at_least=0)
-        state = self._state
-        with self._computing():
-            data, columns = (X, y, sample_weight, target_weight), (state.columns, state.target_columns)
-            examples = check_examples(data, self._architecture, model.loss, self._backend, columns)
-            value, gradient = evaluation.loss_and_gradient(
-                model, self._backend, state, examples, reduction, l2
-            )
-            return value, *self._public(gradient, examples.x.origin)
+        with self._model.backend.computing():
+            given, folded = Examples(X, y, sample_weight, target_weight), parameters.in_user_units(self._model)
+            value, gradient, caller = self._loss_and_gradient(given, *folded, loss, reduction, l2, engine)
+            return value, *parameters.as_lists(self._model, gradient, caller)
 
-    def backward(self, X: Any, output_gradient: Any, *, solver: str | GradientSolver | None = None) -> Array:
-        """dE/dX, (rows, inputs), from dE/d`predict(X)`. It lets one network feed another, or any formula.
+    def parameter_gradients(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        loss: str | Loss | None = None,
+        reduction: Reduction = "mean",
+        sample_weight: Any = None,
+        target_weight: Any = None,
+        engine: EngineName = "auto",
+    ) -> tuple[Any, dict[str, Array]]:
+        """Compute the loss in your own units, and its derivatives by `parameters`, for layers of any kind.
 
-        With a solver, the network also takes one step down the gradient of E.
+        Parameters
+        ----------
+        X, y, loss, reduction, sample_weight, target_weight, engine
+            As for `fit`.
+
+        Returns
+        -------
+        loss : float, or ndarray of shape (members,)
+        gradients : dict of arrays
+            With the names and shapes of `parameters`, but for constants.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If an argument is wrong, as for `fit`.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> loss, gradients = anymlp.MLP([1, 2, 1], layer_norm=True).parameter_gradients([3], [5])
+        >>> gradients["gains.0"].shape
+        (1, 2)
         """
-        state, backend = self._state, self._backend
-        with self._computing() if solver is None else self._changing():
-            x = open_inputs(X, self._architecture, backend, state.columns)
-            errors = open_beside(x, "output_gradient", output_gradient, backend)
-            by_inputs, gradient = chaining.pass_back(self._architecture, backend, state, x, errors)
-            if solver is not None:
-                self._publish(chaining.descend(backend, self._require_scaling("a step"), gradient, solver))
+        state, given = self._model.state, Examples(X, y, sample_weight, target_weight)
+        with self._model.backend.computing():
+            inside = state.parameters, state.scaling or Scaling()
+            value, gradient, caller = self._loss_and_gradient(given, *inside, loss, reduction, 0.0, engine)
+            return value, {name: caller.put(array) for name, array in gradient.items()}
+
+    def _loss_and_gradient(
+        self, given: Examples[Any], at: Parameters, scaling: Scaling, loss: str | Loss | None, reduction: str, l2: float, engine: str
+    ) -> tuple[Any, Parameters, Backend]:
+        objective = self._objective(loss)
+        reduction, l2 = arguments.choice("reduction", reduction, REDUCTIONS), arguments.real("l2", l2, at_least=0)
+        examples = self._check(given, objective)
+        found = gradients.loss_and_gradient(self._engine(engine), objective, at, scaling, examples, reduction, l2)
+        return *found, examples.x.caller_backend
+
+    def backward(
+        self, X: Any, output_gradient: Any, *, solver: str | Solver | None = None, engine: EngineName = "auto"
+    ) -> Array:
+        """Pass a gradient back from the outputs to the inputs, so that this network can feed any formula.
+
+        Parameters
+        ----------
+        X : array-like of shape (rows, inputs)
+        output_gradient : array-like of shape (rows, outputs)
+            The derivative of your own E by ``predict(X)``.
+        solver : str or GradientSolver, optional
+            If it is given, the network also takes one step down the gradient of E. A schedule then counts
+            the steps that this kind of solver has taken.
+        engine : {"auto", "compiled", "array"}, default "auto"
+
+        Returns
+        -------
+        array of shape (rows, inputs)
+            dE/dX, before any step.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If an argument is wrong, or a step is asked of members, or before the first fit has learned the
+            scaling.
+        DivergenceError
+            If the step would make the weights NaN or infinite. The network is unchanged.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> anymlp.MLP.from_weights([[[2.0, -1.0]]], [[0.5]]).backward([[3, 1]], [[10]]).tolist()
+        [[20.0, -10.0]]
+        """
+        model, chosen = self._model, self._engine(engine)
+        with model.backend.computing(waits=solver is not None):
+            x = self._open(X)
+            grad = open_beside(x, "output_gradient", output_gradient, model.backend)
+            if grad.width != model.architecture.outputs:
+                wanted = (x.rows, model.architecture.outputs)
+                raise ValueError(f"{grad.name} must have the shape {wanted}, not {(grad.rows, grad.width)}")
+            grad.require_finite(self.dtype)
+            if solver is None:
+                return self._evaluator(inference.BACKWARD)(chosen, x, grad)[0][0]
+            if self.members:
+                raise ValueError("a step of backward needs a network without members")
+            self._require_scaling("a step")
+            rule, evaluator = gradients.find_gradient_solver(solver), self._evaluator(inference.BACKWARD_WITH_GRADIENT)
+            (by_inputs,), gradient = evaluator(chosen, x, grad)
+            assert gradient
+            model.state = gradients.descend(model, chosen, evaluator.state, gradient, rule)
         return by_inputs
 
     def save(self, path: PathLike, *, solver_state: bool = True) -> None:
-        """Write one safetensors file, atomically. Without the solver's state it is about a third the size."""
-        container.write(path, to_contents(self, arguments.flag("solver_state", solver_state)))
+        """Write the network to one safetensors file, atomically. `anymlp.load` opens it.
 
-    def to_onnx(self, path: PathLike, *, input_dtype: Any = None) -> None:
-        """Write `predict` as an ONNX model from "X" to "y", for any number of rows.
+        Parameters
+        ----------
+        path : str or path-like
+        solver_state : bool, default True
+            Whether to keep the optimizer state. Without Adam's, the file is about a third the size.
 
-        Its input has the network's dtype, unless a column's offset is too large for float32.
+        Raises
+        ------
+        OSError
+            If the path cannot be written. An earlier file there is unchanged.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> anymlp.MLP([3, 8, 1]).save("model.safetensors")
         """
-        host, scaling = backends.host(), self._state.scaling or Scaling()
-        architecture, parameters = evaluation.averaged(self._architecture, host, self._state.moved(host.put))
-        dtype = (
-            exact_dtype(self.dtype, scaling.inputs) if input_dtype is None else host.float_name(input_dtype)
-        )
+        container.write(path, self._contents(solver_state))
+
+    def _contents(self, solver_state: bool) -> Contents:
+        model = self._model
+        state = model.state if arguments.flag("solver_state", solver_state) else model.state._replace(solver=None)
+        return network_contents(model.architecture, model.backend, state)
+
+    def to_dict(self, *, solver_state: bool = True) -> dict[str, Any]:
+        """Return all that `save` writes, for a file or a store of your own. `from_dict` takes it back.
+
+        Parameters
+        ----------
+        solver_state : bool, default True
+            Whether to keep the optimizer state.
+
+        Returns
+        -------
+        dict
+            The format's ``"version"``, the ``"content"`` as plain JSON data, and the ``"tensors"``, a dict
+            of NumPy arrays.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> anymlp.MLP.from_dict(anymlp.MLP([3, 8, 1]).to_dict()).sizes
+        (3, 8, 1)
+        """
+        content, tensors = self._contents(solver_state)
+        copies = {name: np.array(array) for name, array in tensors.items()}
+        return {"version": container.VERSION, "content": content, "tensors": copies}
+
+    @classmethod
+    def from_dict(
+        cls,
+        saved: Mapping[str, Any],
+        backend: str | Namespace = "numpy",
+        device: Any = None,
+        *,
+        activations: Iterable[Activation] = (),
+        layers: Iterable[OwnLayer] = (),
+    ) -> Self:
+        """Make a network from what `to_dict` has returned, in this release or an earlier one.
+
+        Parameters
+        ----------
+        saved : dict
+        backend, device, activations, layers
+            As for `anymlp.load`.
+
+        Returns
+        -------
+        MLP
+
+        Raises
+        ------
+        ValueError
+            If it is of a newer format, or needs a formula of yours that is not given.
+
+        Examples
+        --------
+        See `to_dict`.
+        """
+        found = backends.find(backend, device)
+        return cls._assemble(*_read(saved, found, *check_own_formulas(activations, layers)))
+
+    def to_onnx(self, path: PathLike, *, input_dtype: FloatName | Any = None) -> None:
+        """Write `predict` as an ONNX model from "X" to "y", for any number of rows, scaling included.
+
+        Parameters
+        ----------
+        path : str or path-like
+        input_dtype : {"float32", "float64"}, optional
+            By default it is the network's, or float64 if a column's offset is too large for float32.
+
+        Raises
+        ------
+        ImportError
+            If the package onnx is missing.
+        ValueError
+            If a formula of your own cannot be recorded, or uses an operation that ONNX lacks.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> anymlp.MLP([3, 8, 1]).to_onnx("model.onnx")
+        """
         try:
-            model = to_onnx(*prediction_graph(architecture, parameters, scaling, dtype))
+            exported = to_onnx(*prediction_graph(self._model, input_dtype))
         except NotCompilable as error:
             raise ValueError(f"this network cannot be exported to ONNX: {error}") from error
-        container.replace_file(path, model)
-
-    @contextlib.contextmanager
-    def _computing(self) -> Iterator[None]:
-        """Results that are not finite are found and reported by name, so NumPy need not warn of them."""
-        with self._backend.active(), np.errstate(all="ignore"):
-            yield
-
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
-        """Like `_computing`, and the new state is complete at the end, since any stream may read it next."""
-        with self._computing():
-            try:
-                yield
-            finally:
-                self._backend.finish()
+        container.replace_file(path, exported)
 
     def __repr__(self) -> str:
-        names = list(self.activations)
-        activation = f"activation={names[0] if len(set(names)) == 1 else names!r}, " if names else ""
+        architecture, names = self._model.architecture, list(self.activations)
+        if architecture.is_plain:
+            activation = f"activation={names[0] if len(set(names)) == 1 else names!r}, " if names else ""
+            start = f"MLP({list(self.sizes)}, {activation}"
+        else:
+            start = f"MLP.from_layers({architecture.inputs}, {list(self.layers)}, "
         members = f"members={self.members}, " if self.members else ""
-        return (
-            f"MLP({list(self.sizes)}, {activation}output={self.output!r}, {members}"
-            f"backend={self.backend!r}, dtype={self.dtype!r})"
-        )
+        return f"{start}output={self.output!r}, {members}backend={self.backend!r}, dtype={self.dtype!r})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self._assemble(self._architecture, self._backend, self._state.moved(self._backend.copy))
+        return self.to()
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickled(self._architecture, self._backend, self._state)
+        """A pickle holds what a saved file holds, so that it too opens in later releases."""
+        architecture, (content, tensors) = self._model.architecture, self._contents(solver_state=True)
+        return {
+            "version": container.VERSION,
+            "content": content,
+            "tensors": tensors,
+            "activations": [activation for activation, _ in architecture.own_activations],
+            "layers": [guarded.layer for guarded in architecture.own_layers],
+            "backend": self._model.backend.address(),
+        }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._set_up(*unpickled(saved))
+        container.require_known_version(saved["version"])
+        backend = backends.find_again(saved["backend"], saved["content"]["network"]["dtype"])
+        self._set_up(*_read(saved, backend, saved["activations"], saved.get("layers", [])))
 
 
-def load(
-    path: PathLike,
-    backend: str | Namespace = "numpy",
-    device: Any = None,
-    *,
-    activations: Iterable[Activation] = (),
-) -> MLP:
-    """The network in a saved file or a checkpoint. `activations` are those of your own that it uses."""
-    own = [activations] if isinstance(activations, Activation) else list(activations)
-    if not all(isinstance(each, Activation) for each in own):
-        raise TypeError(f"activations must be a list of anymlp.Activation, not {activations!r}")
-    place = backends.find(backend, device)
-    contents = container.read(os.fspath(path))
-    with container.wrap_load_errors(path):
-        return from_contents(contents, place, own)
+def _new_state(architecture: Architecture, backend: Backend, standardize: bool, seed: int | None) -> State:
+    scaling = None if arguments.flag("standardize", standardize) else Scaling()
+    require_memory(architecture, backend, "hold", copies=3)  # the values are drawn in float64
+    number = _seed(seed)
+    drawn = initial_parameters(architecture, functools.partial(random_stream, number, Stream.START))
+    for placed in architecture.placed:
+        if isinstance(placed.layer, GuardedLayer):
+            start = {own: drawn[name][0] if architecture.members else drawn[name] for own, name in placed.names.items()}
+            require_independent_rows(placed.layer, start, backend, architecture.dtype)
+    return State(drawn, number, scaling, is_unseeded=seed is None, is_drawn=True).moved(backend.put)
 
 
-def to_contents(network: MLP, solver_state: bool) -> Contents:
-    state = network._state if solver_state else network._state._replace(solver=None)
-    return network_contents(network._architecture, network._backend, state)
-
-
-def from_contents(contents: Contents, backend: Backend, activations: Iterable[Activation] = ()) -> MLP:
-    architecture, state = read_network(contents, activations, backend)
+def _read(
+    saved: Mapping[str, Any], backend: Backend, activations: list[Activation], layers: list[OwnLayer]
+) -> tuple[Architecture, Backend, State]:
+    container.require_known_version(saved["version"])
+    architecture, state = read_network(Contents(saved["content"], saved["tensors"]), activations, layers, backend)
     backend.float_name(architecture.dtype)
-    return MLP._assemble(architecture, backend, state.moved(backend.put))
-
-
-def with_scaling(network: MLP, scaling: Scaling) -> MLP:
-    """A network that was fitted to scaled data, as one that takes and gives the user's units."""
-    state = network._state._replace(scaling=scaling, solver=None)
-    return MLP._assemble(network._architecture, network._backend, state)
-
-
-def widened(network: MLP) -> MLP:
-    """The same function on the host, in float64."""
-    state = network._state._replace(solver=None).moved(lambda array: backends.to_host(array).astype(float))
-    return MLP._assemble(network._architecture._replace(dtype="float64"), backends.host(), state)
+    return architecture, backend, state.moved(backend.copy)
 
 
 def _seed(seed: int | None) -> int:

@@ -29,15 +29,25 @@ class Schema:
         return {self.attributes.get(name, name): value for name, value in {**self.added, **saved}.items()}
 
     def described(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """As JSON, without added fields at their old values, so that it equals what an older file holds."""
-        found = {name: as_json(value) for name, value in self.saved(values).items()}
-        return {name: v for name, v in found.items() if name not in self.added or v != self.added[name]}
+        """Return attributes as JSON, under their saved names."""
+        return self.without_defaults({name: as_json(value) for name, value in self.saved(values).items()})
+
+    def without_defaults(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Drop added fields that have their old values, so that the rest equals what an older file holds."""
+        return {name: v for name, v in saved.items() if name not in self.added or v != self.added[name]}
 
 
 class Saved:
     """A class that is pickled by its schema. Pickles also name its module, which must stay importable."""
 
     _schema: ClassVar[Schema] = Schema("", "")
+    _kind: ClassVar[str]  # the class's saved name. A user's own class goes by its Python name
+    _is_built_in: ClassVar[bool]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._is_built_in = "_schema" in vars(cls)
+        cls._kind = cls._schema.kind if cls._is_built_in else cls.__name__
 
     def __getstate__(self) -> dict[str, Any]:
         return self._schema.saved(vars(self))
@@ -46,18 +56,14 @@ class Saved:
         vars(self).update(self._schema.restored(saved))
 
 
-def kind_of(value: Saved) -> str:
-    """The saved name of an object's class. A user's own class goes by its Python name."""
-    return value._schema.kind if "_schema" in vars(type(value)) else type(value).__name__
-
-
 def as_json(value: Any) -> Any:
-    """A setting, such as a solver, as plain data. Of a function it only says that it is one."""
+    """Turn a setting, such as a solver, into plain data. Of a function it only says that it is one."""
     if dataclasses.is_dataclass(value) or isinstance(value, Saved):
-        names = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+        has_fields = "__dataclass_fields__" in vars(type(value))  # a plain subclass may have more attributes
+        names = [field.name for field in dataclasses.fields(value)] if has_fields else []
         settings = {name: getattr(value, name) for name in names or vars(value) if not name.startswith("_")}
         if isinstance(value, Saved):
-            return {"kind": kind_of(value)} | value._schema.described(settings)
+            return {"kind": value._kind} | value._schema.described(settings)
         return {"kind": type(value).__name__} | as_json(settings)
     if isinstance(value, Mapping):
         return {str(name): as_json(each) for name, each in value.items()}

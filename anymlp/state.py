@@ -1,34 +1,55 @@
-"""All that a network has learned. A state is never changed: training replaces it, whole, with a new one."""
+"""All that a network has learned, and the model that holds it."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import trees
-from .backends import Array, Namespace
+from .backends import Array, Backend
+from .data.statistics import Flags as Flags
 from .data.statistics import Summary
-from .formulas.architecture import Parameters
+from .engines import make_engines
+from .formulas.architecture import Architecture
+from .formulas.layers import Parameters
 from .formulas.scaling import Scaling
-from .schemas import kind_of
-from .solvers.base import GradientSolver, Moments
+from .solvers.base import ParameterState
 
 
 class SolverState(NamedTuple):
+    """The optimizer state. A later fit goes on from it if its solver is of the same kind."""
+
     kind: str
     steps: int
-    moments: Moments
-    numbers: Mapping[str, float] = {}
+    by_parameter: dict[str, ParameterState]  # a gradient solver's, for each trained parameter
+    iterates: Parameters | None = None  # where its steps have led, if the network's parameters are an average
+    vectors: tuple[Array, ...] = ()  # a search solver's memory
+    scalars: Mapping[str, float] = {}
+    is_verified: bool = False  # a solver has stepped with it in this process, so it has that solver's shapes
+
+    @property
+    def arrays(self) -> tuple[dict[str, ParameterState], Parameters | None, tuple[Array, ...]]:
+        return self.by_parameter, self.iterates, self.vectors
+
+    def with_arrays(self, arrays: tuple[Any, Any, Any]) -> "SolverState":
+        return SolverState(self.kind, self.steps, *arrays, self.scalars, self.is_verified)
+
+
+# Among a solver's scalars:
+EVALUATIONS = "evaluations"  # of the loss. Only a search solver's state has it, and always does
+AVERAGED_STEPS = "averaged steps"
 
 
 class Summaries(NamedTuple):
-    """What the scaling was made from."""
+    """The statistics that the scaling was made from."""
 
     inputs: Summary
     targets: Summary | None
-    loss: str | None = None  # names the last loss of the user's own, by its calls
+    loss: str | None = None  # names the last loss of the user's own, by its digests
     loss_gradients: Summary | None = None  # that loss's, by outputs that lie at the targets' mean
 
 
 class State(NamedTuple):
+    """A state is never changed: training replaces it, whole, with a new one."""
+
     parameters: Parameters  # in scaled units
     seed: int
     scaling: Scaling | None  # on the host; None until the first fit has learned it
@@ -44,18 +65,42 @@ class State(NamedTuple):
     is_unseeded: bool = False  # the same program would draw another seed each time
     is_drawn: bool = False  # the parameters are those that the seed gave
 
-    def solver_state(self, kind: str) -> SolverState | None:
-        """What a solver of this kind can go on from."""
-        return self.solver if self.solver and self.solver.kind == kind else None
+    @property
+    def arrays(self) -> tuple[Parameters, Any]:
+        """All arrays that live on the backend, as a tree."""
+        return self.parameters, self.solver and self.solver.arrays
 
-    def gradient_solver_state(self, xp: Namespace, solver: GradientSolver) -> SolverState:
-        """The last solver's state if it has this one's kind and shapes, or else a new state."""
-        new = SolverState(kind_of(solver), 0, solver.initial_moments(xp, self.parameters))
-        known = self.solver_state(new.kind) or new
-        shapes = [[array.shape for array in trees.leaves(each.moments)] for each in (known, new)]
-        return known if shapes[0] == shapes[1] else new
+    def with_arrays(self, arrays: tuple[Parameters, Any]) -> "State":
+        return self._replace(parameters=arrays[0], solver=self.solver and self.solver.with_arrays(arrays[1]))
+
+    def with_members_of(self, other: "State", flags: Flags, backend: Backend) -> "State":
+        """Return this state, with the parameters and optimizer state of `other` in the flagged members."""
+        if flags.all():
+            return self._replace(parameters=other.parameters, solver=other.solver)
+        if not flags.any():
+            return self
+        xp, mask = backend.xp, backend.put(flags)
+
+        def mixed(theirs: Any, ours: Any) -> Any:
+            pairs = zip(trees.leaves(theirs), trees.leaves(ours), strict=True)
+            chosen = (xp.where(xp.reshape(mask, (-1, *[1] * (a.ndim - 1))), a, b) for a, b in pairs)
+            return trees.with_leaves(ours, chosen)
+
+        if trees.form(other.arrays, type) != trees.form(self.arrays, type):  # a callback has changed the solver
+            return self._replace(parameters=mixed(other.parameters, self.parameters), solver=None)
+        return self.with_arrays(mixed(other.arrays, self.arrays))
 
     def moved(self, move: Callable[[Array], Array]) -> "State":
-        """The same state with `move` applied to each array that lives on the backend."""
-        solver = self.solver and self.solver._replace(moments=trees.map_leaves(move, self.solver.moments))
-        return self._replace(parameters=trees.map_leaves(move, self.parameters), solver=solver)
+        """Return the same state with `move` applied to each array that lives on the backend."""
+        return self.with_arrays(trees.map_leaves(move, self.arrays))
+
+
+class Model:
+    """What an `MLP` is made of, for the code that trains it, evaluates it and saves it."""
+
+    def __init__(self, architecture: Architecture, backend: Backend, state: State) -> None:
+        self.backend, self.state = backend, state
+        self.set_architecture(architecture)
+
+    def set_architecture(self, architecture: Architecture) -> None:
+        self.architecture, self.engines = architecture, make_engines(self.backend, architecture.tf32)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 Tree = TypeVar("Tree")
@@ -34,22 +34,29 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
 
 def with_leaves(tree: Tree, new_leaves: Iterable[Any]) -> Tree:
-    """A tree of the same form that holds other leaves."""
+    """Return a tree of the same form that holds other leaves."""
     remaining = iter(new_leaves)
     return map_leaves(lambda _: next(remaining), tree)
 
 
-class Layout:
-    """Between trees of one form and vectors of all their numbers."""
+def form(tree: Any, describe: Callable[[Any], Hashable]) -> Hashable:
+    """Return the tree's structure, with a description of each leaf, as something hashable."""
+    if isinstance(tree, tuple | dict):
+        return tuple([form(child, describe) for child in (tree.values() if isinstance(tree, dict) else tree)])
+    return None if tree is None else describe(tree)
+
+
+class Flattener:
+    """Converts between trees of one form and vectors of all their numbers."""
 
     def __init__(self, xp: Any, tree: Any) -> None:
         self._xp, self._shapes = xp, [array.shape for array in leaves(tree)]
         self._form = map_leaves(lambda _: 0, tree)
         self._places = list(itertools.pairwise([0, *itertools.accumulate(map(math.prod, self._shapes))]))
 
-    def join(self, tree: Any, leading: tuple[int, ...] = ()) -> Any:
-        return self._xp.concat([self._xp.reshape(array, (*leading, -1)) for array in leaves(tree)], axis=-1)
+    def flatten(self, tree: Any) -> Any:
+        return self._xp.concat([self._xp.reshape(array, (-1,)) for array in leaves(tree)])
 
-    def split(self, vector: Any) -> Any:
+    def unflatten(self, vector: Any) -> Any:
         pairs = zip(self._places, self._shapes, strict=True)
         return with_leaves(self._form, (self._xp.reshape(vector[a:b], shape) for (a, b), shape in pairs))

@@ -5,13 +5,17 @@ from tests.support import ROOT, run_python
 # Each part may import only those after it.
 LAYERS = [
     "__init__",
+    "loading",
     "sklearn",
     "approximation",
     "network",
     "training",
     "export",
     "files",
+    "inference",
+    "parameters",
     "state",
+    "engines",
     "data",
     "solvers",
     "formulas",

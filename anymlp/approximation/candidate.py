@@ -7,7 +7,7 @@ import numpy as np
 
 from ..formulas.activations import Activation
 from ..formulas.scaling import Scaling, to_scaled
-from ..network import MLP, with_scaling
+from ..network import MLP
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
 from ..training.history import History
 from .box import Floats
@@ -67,5 +67,8 @@ class Candidate:
             engine="array",  # each round has other shapes, and the linear algebra takes the time
         )
         self._layers, self.loss = Layers(plain.weights, plain.biases), history.loss[-1]
-        self.network = with_scaling(plain, self._scaling)
+        inputs, targets = (scale and (scale.mean[0], scale.deviation[0]) for scale in self._scaling)
+        self.network = MLP.from_weights(
+            *self._layers, activation=self._activation, input_scale=inputs, target_scale=targets, seed=0
+        )
         return self.network

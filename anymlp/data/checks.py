@@ -6,11 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import backends
+from numpy.typing import NDArray
+
+from .. import arguments, backends
 from ..backends import Backend
 from ..formulas.architecture import Architecture
 from ..formulas.losses import BuiltInLoss, Likelihood, Loss
-from .holders import is_on_disk
+from ..formulas.objective import Examples, Objective
+from ..distributed import Communicator
+from ..formulas.tracing import mixes_rows
+from ..formulas.scaling import Scale, to_scaled
+from .inputs import is_on_disk, require_no_mask
 from .inputs import InputArray, open_array
 
 _SUM_TOLERANCE = 0.01  # probabilities that were rounded, or held as float16, miss 1 by about this much
@@ -18,16 +24,7 @@ _SHARE_OF_MEMORY = 0.25  # the most that one copy of the data may take
 _MAX_ROWS = 2**31 - 1  # rows are numbered in int32
 
 Columns = tuple[str, ...] | None  # the names in a frame
-
-
-class Examples(NamedTuple):
-    """Checked data, still in the user's units. It lies where the user keeps it, or on the network's GPU."""
-
-    x: InputArray
-    y: InputArray
-    labelled: bool  # y is a column of class numbers
-    weights: InputArray | None  # on the host
-    target_weights: InputArray | None = None  # on the host, with an entry for each row and output
+Validation = Examples[InputArray] | NDArray[np.bool_] | float | None  # other rows, a mask or a share
 
 
 def open_inputs(
@@ -35,7 +32,7 @@ def open_inputs(
 ) -> InputArray:
     """Check all but the values. `columns` are the names that the network was fitted with."""
     x = open_array(name, data, backend)
-    inputs = architecture.sizes[0]
+    inputs = architecture.inputs
     if x.was_vector and inputs > 1:
         if x.rows != inputs:
             raise ValueError(
@@ -58,37 +55,114 @@ def require_same_columns(name: str, columns: Columns, expected: Columns) -> None
 
 
 def check_examples(
-    data: tuple[Any, Any, Any, Any],
-    architecture: Architecture,
-    loss: Loss,
-    backend: Backend,
-    columns: tuple[Columns, Columns],
-    prefix: str = "",
-) -> Examples:
-    """Check X, y, the sample weights and the target weights. `prefix` goes before their names in errors.
+    given: Examples[Any], objective: Objective, backend: Backend, columns: tuple[Columns, Columns], prefix: str = ""
+) -> Examples[InputArray]:
+    """Check X, y and their weights. They stay in the user's units, where they lie or on the network's GPU.
 
-    `columns` are the names that the network knows for X and for y.
+    `columns` are the names that the network knows for X and for y. `prefix` goes before names in errors.
     """
-    x = open_inputs(data[0], architecture, backend, columns[0], f"{prefix}X")
+    architecture = objective.architecture
+    x = open_inputs(given.x, architecture, backend, columns[0], f"{prefix}X")
     if x.rows > _MAX_ROWS:
         raise ValueError(f"{x.name} has {x.rows:,} rows, but the limit is {_MAX_ROWS:,}")
-    may_have_gaps = data[3] is not None and isinstance(data[1], np.ma.MaskedArray)
-    targets = data[1].astype(float).filled(np.nan) if may_have_gaps else data[1]
-    y, target_weights = open_beside(x, f"{prefix}y", targets, backend), None
+    may_have_gaps = given.target_weights is not None and isinstance(given.y, np.ma.MaskedArray)
+    targets = given.y.astype(float).filled(np.nan) if may_have_gaps else given.y
+    y, weights, target_weights = open_beside(x, f"{prefix}y", targets, backend), None, None
     require_same_columns(y.name, y.columns, columns[1])
-    if data[3] is not None:
-        target_weights = _target_weights(f"{prefix}target_weight", data[3], y, architecture, backend)
+    if given.target_weights is not None:
+        name = f"{prefix}target_weight"
+        target_weights = _target_weights(name, given.target_weights, y, architecture, backend)
         y = _with_gaps_filled(y, target_weights)
-    if _suits_upload(x, y, backend, architecture.dtype):
+    if backend.is_cupy and _suits_upload(x, y, backend, architecture.dtype):
         x, y = x.uploaded(backend), y.uploaded(backend)
-    labelled = _check_targets(y, architecture, loss)
-    weights = (
-        None
-        if data[2] is None
-        else _weights(open_beside(x, f"{prefix}sample_weight", data[2], backend), architecture.members)
-    )
+    _check_targets(y, architecture, objective.loss)
+    if given.sample_weights is not None:
+        weights = open_beside(x, f"{prefix}sample_weight", given.sample_weights, backend)
+        weights = _sample_weights(weights, architecture.members)
     x.require_finite(architecture.dtype)
-    return Examples(x, y, labelled, weights, target_weights)
+    return Examples(x, y, weights, target_weights)
+
+
+def check_fit_data(
+    given: Examples[Any], validation: Any, objective: Objective, backend: Backend, columns: tuple[Columns, Columns]
+) -> tuple[Examples[InputArray], Validation, tuple[Columns, Columns]]:
+    """Check all data of a fit. Returns the examples, the validation, and the column names to remember."""
+    architecture = objective.architecture
+    examples = check_examples(given, objective, backend, columns)
+    _require_reachable_labels(examples.y, objective)
+    # A single target cannot be swapped with another, so it may have any name.
+    columns = columns[0] or examples.x.columns, columns[1] or (examples.y.columns if examples.y.width > 1 else None)
+    if validation is None:
+        return examples, None, columns
+    if _holds_examples(validation):
+        held_out = Examples(*validation)
+        if held_out.target_weights is None and np.shape(given.target_weights) == (architecture.outputs,):
+            held_out = held_out._replace(target_weights=given.target_weights)  # it holds for any rows
+        validation = check_examples(held_out, objective, backend, columns, "validation ")
+        _require_reachable_labels(validation.y, objective)
+    elif isinstance(validation, tuple | list) or getattr(validation, "ndim", 0) > 0:
+        validation = _check_mask(validation, examples.x.rows, architecture.members)
+    else:
+        validation = arguments.real("validation, as a share,", validation, at_least=0, below=1) or None
+    return examples, validation, columns
+
+
+def _holds_examples(validation: Any) -> bool:
+    """Whether it is (X, y, ...), and no list of booleans or of rows of them."""
+    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3, 4):
+        return False
+    rows = [each if isinstance(each, tuple | list) else [each] for each in validation]
+    return not all(isinstance(entry, bool | np.bool_) for row in rows for entry in row)
+
+
+def _check_mask(validation: Any, rows: int, members: int | None) -> NDArray[np.bool_]:
+    require_no_mask("validation", validation)
+    try:
+        mask: NDArray[Any] = backends.to_host(validation)
+    except ValueError:  # rows of unequal length
+        mask = np.empty(0)
+    if mask.dtype != bool or mask.shape not in ((rows,), (rows, members)):
+        raise ValueError(
+            "validation must be (X, y), (X, y, sample_weight), (X, y, sample_weight, target_weight), a share "
+            f"of the rows, or {rows} booleans that are True for the rows to hold out"
+            + (f", or a ({rows}, {members}) array with a column for each member" if members else "")
+        )
+    return mask
+
+
+def require_scalable(source: InputArray, scale: Scale | None, dtype: str) -> None:
+    """Refuse an entry that is not finite, as it stands or once it is scaled."""
+    extremes = np.array(source.require_finite(dtype))[:, None]
+    with np.errstate(all="ignore"):
+        if scale is not None and not np.isfinite(to_scaled(np, extremes, scale, dtype)).all():
+            source.refuse_any(
+                lambda values: ~np.isfinite(to_scaled(np, values, scale, dtype)),
+                f"that is so far from the data that set the scaling that it overflows {dtype} when scaled",
+            )
+
+
+def require_one_piece(objective: Objective, comm: Communicator, rows: int, max_rows: int, what: str) -> None:
+    """Refuse to split rows that a user's loss ties together: its value would depend on the pieces."""
+    loss, outputs = objective.loss, objective.architecture.outputs
+    if isinstance(loss, BuiltInLoss) or (rows <= max_rows and comm.size == 1):
+        return
+    if mixes_rows(loss.value, 2, outputs) or mixes_rows(loss.gradient, 2, outputs):
+        raise ValueError(
+            f"the loss {loss.name!r} combines rows, as a sum over axis 0 does, so it takes {what} of up to "
+            f"{max_rows:,} rows in one process. This one has {rows:,}: use fewer rows, or let each row's "
+            "terms depend on that row alone"
+        )
+
+
+def require_memory(architecture: Architecture, backend: Backend, purpose: str, copies: int) -> None:
+    """Refuse a network whose parameters, taken so many times, cannot fit in memory."""
+    needed = architecture.parameter_count * np.dtype(architecture.dtype).itemsize * copies
+    available = min(backend.memory(), backends.host_memory())
+    if needed > available:
+        raise ValueError(
+            f"sizes {list(architecture.sizes)} make {architecture.parameter_count:,} parameters, which take "
+            f"{needed // 10**6:,} MB to {purpose}, but there are only {available / 1e6:,.0f} MB of memory"
+        )
 
 
 def fits_in_memory(elements: int, itemsize: int, backend: Backend) -> bool:
@@ -97,16 +171,16 @@ def fits_in_memory(elements: int, itemsize: int, backend: Backend) -> bool:
 
 
 def elements_in_a_block(backend: Backend) -> float:
-    """The most that a block of host data may bring to a GPU. A few blocks are there at once, as float64."""
+    """Return the most that a block of host data may bring to a GPU. A few are there at once, as float64."""
     if not backend.is_cupy:
         return math.inf
     return 2 ** int(math.log2(max(1, _SHARE_OF_MEMORY * backend.available_memory() / 16)))
 
 
 def _suits_upload(x: InputArray, y: InputArray, backend: Backend, dtype: str) -> bool:
-    """A GPU checks, summarises and scales the data far sooner than the host would."""
-    on_host = [source for source in (x, y) if source.site.is_numpy]
-    if not (backend.is_cupy and on_host):
+    """Whether to move the data to the GPU at once, which checks and scales it far sooner than the host."""
+    on_host = [source for source in (x, y) if source.backend.is_numpy]
+    if not on_host:
         return False
     if not all(isinstance(source.array, np.ndarray) and not is_on_disk(source.array) for source in on_host):
         return False
@@ -115,7 +189,7 @@ def _suits_upload(x: InputArray, y: InputArray, backend: Backend, dtype: str) ->
 
 
 def open_beside(x: InputArray, name: str, data: Any, backend: Backend) -> InputArray:
-    """An argument with a row for each of X. Beside a single row, that may be a vector or a number."""
+    """Open an argument that has a row for each of X. Beside a single row, that may be a vector or a number."""
     source = open_array(name, [data] if x.rows == 1 and np.isscalar(data) else data, backend)
     if source.was_vector and x.rows == 1 < source.rows:
         source = source.as_one_row(data)
@@ -124,9 +198,8 @@ def open_beside(x: InputArray, name: str, data: Any, backend: Backend) -> InputA
     return source
 
 
-def _check_targets(y: InputArray, architecture: Architecture, loss: Loss) -> bool:
-    """Returns whether `y` holds labels."""
-    outputs, kind, xp = architecture.sizes[-1], architecture.output.kind, y.site.xp
+def _check_targets(y: InputArray, architecture: Architecture, loss: Loss) -> None:
+    outputs, kind, xp = architecture.outputs, architecture.output.kind, y.backend.xp
     labelled = y.width == 1 and outputs > 1 and kind in ("softmax", "sigmoid")
     if y.width != outputs and not labelled:
         hint = " (class labels need output='softmax')" if y.width == 1 else ""
@@ -138,7 +211,7 @@ def _check_targets(y: InputArray, architecture: Architecture, loss: Loss) -> boo
                 lambda labels: (labels < 0) | (labels >= outputs) | (labels != np.round(labels)),
                 f"each label must be a whole number from 0 to {outputs - 1}",
             )
-        return True
+        return
     largest = loss.largest_target if isinstance(loss, Likelihood) else math.inf
     if isinstance(loss, Likelihood) and (low < 0 or high > largest):
         allowed = "between 0 and 1" if largest == 1 else "0 or more"
@@ -146,31 +219,30 @@ def _check_targets(y: InputArray, architecture: Architecture, loss: Loss) -> boo
             lambda v: (v < 0) | (v > largest), f"the targets of the loss {loss.name!r} must be {allowed}"
         )
     if isinstance(loss, Likelihood) and kind == "softmax":
-        for place, block in y.blocks():
+        for span, block in y.blocks():
             sums = backends.to_host(xp.sum(block, axis=1))
             for row in np.flatnonzero(abs(sums - 1) > _SUM_TOLERANCE):
                 raise ValueError(
-                    f"row {place.start + row} of {y.name} sums to {sums[row]:g}, but the targets of the "
+                    f"row {span.start + row} of {y.name} sums to {sums[row]:g}, but the targets of the "
                     f"loss {loss.name!r} must be labels, or rows that sum to 1"
                 )
-    return False
 
 
 def _is_whole(y: InputArray) -> bool:
-    return not any(y.site.xp.any(block != y.site.xp.round(block)) for _, block in y.blocks())
+    return not any(y.backend.xp.any(block != y.backend.xp.round(block)) for _, block in y.blocks())
 
 
-def require_reachable_labels(examples: Examples, architecture: Architecture, loss: Loss) -> None:
-    """Classes called 1 and 2, or -1 and 1, would train a sigmoid output to always give one of them."""
-    y, (low, high) = examples.y, examples.y.extremes
-    is_plain_sigmoid = architecture.output.kind == "sigmoid" and isinstance(loss, BuiltInLoss)
-    if is_plain_sigmoid and not examples.labelled and (low < 0 or high > 1) and _is_whole(y):
+def _require_reachable_labels(y: InputArray, objective: Objective) -> None:
+    """Refuse classes called 1 and 2, or -1 and 1: they would train a sigmoid output to always give one."""
+    architecture, (low, high) = objective.architecture, y.extremes
+    is_plain_sigmoid = architecture.output.kind == "sigmoid" and isinstance(objective.loss, BuiltInLoss)
+    if is_plain_sigmoid and y.width == architecture.outputs and (low < 0 or high > 1) and _is_whole(y):
         y.refuse(
             lambda v: (v < 0) | (v > 1), "a sigmoid output lies between 0 and 1, so call the classes 0 and 1"
         )
 
 
-def _weights(source: InputArray, members: int | None) -> InputArray:
+def _sample_weights(source: InputArray, members: int | None) -> InputArray:
     if source.width not in (1, members):
         allowed = f"one number, or {members} with one for each member," if members else "one number"
         raise ValueError(f"{source.name} must have {allowed} for each row, not {source.width}")
@@ -189,7 +261,7 @@ def require_weights(source: InputArray, dtype: str) -> None:
 def _target_weights(
     name: str, data: Any, y: InputArray, architecture: Architecture, backend: Backend
 ) -> InputArray:
-    rows, outputs = y.rows, architecture.sizes[-1]
+    rows, outputs = y.rows, architecture.outputs
     if architecture.output.kind == "softmax":
         raise ValueError(f"a softmax ties its outputs together, so use sample_weight in place of {name}")
     source = open_array(name, data, backend).on_host()
@@ -205,7 +277,7 @@ def _target_weights(
 
 
 def _with_gaps_filled(y: InputArray, target_weights: InputArray) -> InputArray:
-    """A target of weight 0 may be NaN or a sentinel. It becomes a real one, which every loss can take."""
+    """Replace each target of weight 0, which may be NaN or a sentinel, by one that every loss can take."""
     if y.width != target_weights.width or target_weights.array.all():
         return y
     y, counts = y.on_host(), target_weights.array > 0

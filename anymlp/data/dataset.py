@@ -1,102 +1,217 @@
-"""Examples as training reads them: a block at a time, on the network's backend."""
+"""Examples as training reads them: scaled, on the network's backend, a block at a time."""
 
-import functools
-from abc import ABC, abstractmethod
-from collections.abc import Generator
+import math
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import backends, trees
 from ..backends import Array, Backend
 from ..distributed import Communicator
-from ..formulas.objective import Batch
-from ..formulas.scaling import Scale
-from .randomness import Shuffler, row_numbers
+from ..formulas.activations import exp_limit
+from ..formulas.losses import BuiltInLoss, Likelihood
+from ..formulas.objective import Examples, Objective
+from ..formulas.scaling import Scale, Scaling, exact_dtype, on_logits, to_scaled
+from .checks import Validation, fits_in_memory, require_scalable
+from .inputs import InputArray, Rows, SparseReader, is_on_disk, open_array, row_weights
+from .randomness import Shuffler, Stream, random_stream, row_numbers
+from .streaming import Streamer
 
-Rows = NDArray[np.int32]
+_MAX_ELEMENTS_TO_LOAD = 2**24  # of a file
+_SPLIT_ROWS = 2**20  # a share is drawn from so many rows at a time
 
-
-class Tables(NamedTuple):
-    """Arrays on the backend from which a step gathers its batch."""
-
-    columns: Batch  # over a dataset's rows, the weights have the mean 1
-    ids: Array | None = None  # a column of the rows' numbers, if they are not their places here
-    input_scale: Scale | None = None  # if the step is to scale the inputs
-    loss_units: Scale | None = None  # if the loss takes the user's units, in which the targets then are
-
-
-class Block(NamedTuple):
-    """Tables, and the places of their rows in the order to visit them."""
-
-    tables: Tables
-    order: Array
-
-
-Blocks = Generator[Block, None, None]
-
-
-class Whole(NamedTuple):
-    """The set that the ranks of a team hold between them."""
-
-    team: Communicator
-    counts: tuple[int, ...]  # of each rank's rows
-    mean_weight: Any  # as the user gave them
-
-    @property
-    def rows(self) -> int:
-        return sum(self.counts)
+# Each block is tables of examples, and the indices of their rows in the order to visit them.
+Blocks = Generator[tuple[Examples[Array], Array], None, None]
+Convert = Callable[[Array], Array]
+Subset = tuple[Rows | None, InputArray | None]  # some rows, or all, and their sample weights
 
 
 @dataclass(eq=False)
-class Dataset(ABC):
-    """This process's rows."""
+class Dataset:
+    """This process's rows of a training or validation set. Their sample weights have the mean 1."""
 
     backend: Backend
-    rows: Rows | None  # None for all
-    whole: Whole
-    example: Tables  # has the form of every block's tables
+    comm: Communicator
+    tables: Examples[Array]  # all examples or, if they are streamed, one row that shows their form
+    units: Scaling  # the scaling that the tables have not had, on the backend
+    rows: Rows | None  # those of the tables that belong to this set; None for all
+    counts: Sequence[int]  # of each rank's rows
+    mean_weight: float | NDArray[np.float64]  # as the user gave them; a vector has one for each member
+    streamer: Streamer | None
 
-    @property
-    def count(self) -> int:
-        return self.whole.counts[self.whole.team.rank]
+    def __post_init__(self) -> None:
+        self.count, self.total = self.counts[self.comm.rank], sum(self.counts)
+        self._placed_rows: Array = None
 
-    @abstractmethod
     def blocks(self, shuffler: Shuffler | None = None, epoch: int = 0, multiple: int = 1) -> Blocks:
-        """One pass over the rows: in order, or in the order of this epoch.
+        """Make one pass over the rows: in order, or in the order of this epoch.
 
         Each block but the last has a multiple of `multiple` rows. It is valid until the next is asked for.
         """
-
-
-class Resident(Dataset):
-    """All of it lies ready on the backend."""
-
-    @functools.cached_property
-    def _placed_rows(self) -> Array:
-        return row_numbers(self.count, self.backend) if self.rows is None else self.backend.put(self.rows)
-
-    def blocks(self, shuffler: Shuffler | None = None, epoch: int = 0, multiple: int = 1) -> Blocks:
-        if shuffler is None:
-            order = self._placed_rows
+        if self.streamer:
+            yield from self.streamer.blocks(shuffler, epoch, multiple)
         else:
-            order = shuffler.order(self.count, epoch, self.backend)
-            order = order if self.rows is None else self.backend.xp.take(self._placed_rows, order)
-        yield Block(self.example, order)
+            yield self.tables, self.order(shuffler, epoch)
+
+    def order(self, shuffler: Shuffler | None, epoch: int) -> Array:
+        """Return the indices of one epoch's rows, in tables that are not streamed."""
+        backend = self.backend
+        if shuffler is not None and self.rows is None:
+            return shuffler.order(self.count, epoch, backend)
+        if self._placed_rows is None:
+            self._placed_rows = row_numbers(self.count, backend) if self.rows is None else backend.put(self.rows)
+        if shuffler is None:
+            return self._placed_rows
+        return backend.xp.take(self._placed_rows, shuffler.order(self.count, epoch, backend))
 
 
-class Cursor:
-    """Cuts one pass into portions of any length."""
+def split(examples: Examples[InputArray], validation: Validation, seed: int, backend: Backend) -> list[Subset]:
+    """Return the subset of the examples to train on and, if some of them are held out, that subset too."""
+    if isinstance(validation, float):
+        validation = _draw_mask(examples, validation, random_stream(seed, Stream.VALIDATION))
+    if not isinstance(validation, np.ndarray):
+        return [(None, examples.sample_weights)]
+    if validation.ndim == 1:
+        return [(_rows_where(mask), examples.sample_weights) for mask in (~validation, validation)]
+    # Members share their batches, so each has the weight 0 on the rows that are not its own.
+    weights = row_weights(examples.sample_weights, None, slice(0, examples.x.rows))
+    name = "the sample weight, under this validation,"
+    return [(None, open_array(name, weights * mask, backend)) for mask in (~validation, validation)]
 
-    def __init__(self, blocks: Blocks) -> None:
-        self._blocks, self._used = blocks, 0
-        self._block: Block | None = None
 
-    def take(self, count: int) -> Blocks:
-        while count:
-            if self._block is None or self._used == self._block.order.shape[0]:
-                self._block, self._used = next(self._blocks), 0
-            start, self._used = self._used, min(self._used + count, self._block.order.shape[0])
-            count -= self._used - start
-            yield self._block._replace(order=self._block.order[start : self._used])
+def _draw_mask(examples: Examples[InputArray], share: float, random: np.random.Generator) -> NDArray[np.bool_]:
+    """Pick a share of the rows whose weight is not 0."""
+    mask = np.zeros(examples.x.rows, bool)
+    for start in range(0, len(mask), _SPLIT_ROWS):
+        span = slice(start, min(start + _SPLIT_ROWS, len(mask)))
+        weights = row_weights(examples.sample_weights, None, span)
+        counting = random.permutation(np.flatnonzero(weights.any(axis=1)))
+        mask[start + counting[: max(1, round(share * len(counting)))]] = True
+    return mask
+
+
+def _rows_where(mask: NDArray[np.bool_]) -> Rows:
+    if not mask.any():
+        raise ValueError(f"validation must leave some of the {len(mask)} rows to train on, and hold out some")
+    starts = range(0, len(mask), _SPLIT_ROWS)
+    return np.concatenate([np.flatnonzero(mask[i : i + _SPLIT_ROWS]).astype(np.int32) + i for i in starts])
+
+
+def make_datasets(
+    examples: Examples[InputArray],
+    subsets: Sequence[Subset],
+    scaling: Scaling,
+    objective: Objective,
+    backend: Backend,
+    comm: Communicator,
+    *,
+    in_user_units: bool = False,
+) -> list[Dataset]:
+    """Make a dataset of each subset. They share one scaled copy of the examples, if that fits in memory.
+
+    Inputs are scaled in one of three places: here, once, if they fit; within each step, if they are streamed;
+    or as each window is read, if they are streamed to a backend without float64. With `in_user_units`, and
+    under a user's own loss, the targets stay as they are, and the outputs are unscaled to meet them.
+    """
+    architecture, loss, (x, y) = objective.architecture, objective.loss, examples[:2]
+    dtype, is_labelled = architecture.dtype, y.width != architecture.outputs
+    target_dtype, output_units = "int32" if is_labelled else dtype, None
+    if scaling.targets and (in_user_units or not isinstance(loss, BuiltInLoss)):
+        target_dtype = exact_dtype(dtype, scaling.targets) if backend.has_float64 else dtype
+        output_units = scale_on(backend, on_logits(scaling, architecture.output.kind).targets, target_dtype)
+        scaling = scaling._replace(targets=None)
+    require_scalable(x, scaling.inputs, dtype)
+    require_scalable(y, scaling.targets, dtype)
+    if architecture.output.kind == "exp":
+        _require_reachable(y, scaling.targets, dtype)
+    # δ = softmax(z) - y needs rows that sum to exactly 1.
+    normalises = not is_labelled and isinstance(loss, Likelihood) and loss.output == "softmax"
+
+    is_streamed = _must_stream(x, y, scaling.inputs, dtype, backend)
+    in_step = is_streamed and backend.has_float64  # it costs next to nothing there
+    units = Scaling(scale_on(backend, scaling.inputs) if in_step else None, output_units)
+    y = y.on_host() if is_streamed else y
+    convert_x = _scaler(x.backend, scaling.inputs, dtype)
+    convert_y = _scaler(y.backend, scaling.targets, target_dtype, normalises)
+    if not is_streamed:
+        inputs = backend.put(x.array if _is_ready(x, scaling.inputs, dtype) else x.converted(convert_x))
+        targets = backend.put(y.converted(convert_y))
+        target_weights = examples.target_weights and backend.put(examples.target_weights.array, dtype)
+
+    def dataset(rows: Rows | None, weights: InputArray | None) -> Dataset:
+        count, streamer = x.rows if rows is None else len(rows), None
+        counts = comm.all_gather("rows", count)
+        mean_weight = 1.0 if weights is None else _total_weight(weights, rows, comm) / sum(counts)
+
+        def relative(values: Array) -> Array:
+            return (values.astype(np.float64) / mean_weight).astype(dtype)
+
+        if is_streamed:
+            sources = Examples(x, y, weights, examples.target_weights)
+            unchanged = _scaler(backends.host(), None, x.float_dtype if units.inputs else dtype)
+            conversions = (convert_x if scaling.inputs and not in_step else unchanged, convert_y, relative)
+            streamer = Streamer(sources, (*conversions, _scaler(backends.host(), None, dtype)), rows, backend)
+            tables = streamer.first_row
+        else:
+            table = weights and backend.put(relative(weights.array[0 : weights.rows, :]))
+            tables = Examples(inputs, targets, table, target_weights)
+        return Dataset(backend, comm, tables, units, rows, counts, mean_weight, streamer)
+
+    return [dataset(*subset) for subset in subsets]
+
+
+def scale_on(backend: Backend, scale: Scale | None, dtype: str | None = None) -> Scale | None:
+    """Put a host scale on a backend, by default in its widest float dtype."""
+    if backend.is_numpy and dtype is None:
+        return scale
+    return trees.map_leaves(lambda row: backend.put(row, dtype or backend.widest_float), scale)
+
+
+def _scaler(backend: Backend, scale: Scale | None, dtype: str, normalises: bool = False) -> Convert:
+    xp, placed, wanted = backend.xp, scale_on(backend, scale), backend.dtype(dtype)
+
+    def convert(block: Array) -> Array:
+        block = to_scaled(xp, block, placed, wanted)
+        return block / xp.sum(block, axis=1, keepdims=True) if normalises else block
+
+    return convert
+
+
+def _is_ready(x: InputArray, scale: Scale | None, dtype: str) -> bool:
+    """Whether inputs need no change, and so can be used where they lie."""
+    return not scale and x.backend.holds(x.array) and x.array.dtype == x.backend.dtype(dtype)
+
+
+def _must_stream(x: InputArray, y: InputArray, scale: Scale | None, dtype: str, backend: Backend) -> bool:
+    if not x.backend.is_numpy:
+        return False
+    if isinstance(x.array, SparseReader):
+        return True
+    elements = x.rows * (x.width + y.width)
+    if is_on_disk(x.array) or is_on_disk(y.array):
+        return elements > _MAX_ELEMENTS_TO_LOAD
+    if backend.is_numpy and _is_ready(x, scale, dtype) and x.array.flags.c_contiguous:
+        return False
+    return not fits_in_memory(elements, np.dtype(dtype).itemsize, backend)
+
+
+def _require_reachable(y: InputArray, scale: Scale | None, dtype: str) -> None:
+    reach = math.exp(exp_limit(np, dtype)) * (scale.deviation if scale else np.ones(1))
+    if y.extremes[1] > reach.min():
+        reason = f"in {dtype}, this exp output trains up to {reach.min():.1g}"
+        y.refuse_any(lambda values: values > reach, reason)
+
+
+def _total_weight(weights: InputArray, rows: Rows | None, comm: Communicator) -> Any:
+    """Return the sum over all ranks: a float, or a vector with one for each member."""
+    totals = np.sum([row_weights(weights, rows, span).sum(axis=0) for span, _ in weights.blocks()], axis=0)
+    totals = comm.sum(totals)
+    for member in np.flatnonzero(~((totals > 0) & (totals < np.inf))):
+        whose = f" of member {member}" if weights.width > 1 else ""
+        raise ValueError(
+            f"{weights.name}{whose} sums to {totals[member]:g} over the rows to train or to validate on"
+        )
+    return totals if weights.width > 1 else totals.item()

@@ -1,17 +1,19 @@
-"""One array argument of the user's, and the block reader through which everything reads it."""
+"""Opens the user's arrays, lists, frames and files, so that all else reads them alike: in blocks of rows."""
 
 import functools
+import mmap
 import numbers
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import backends
 from ..backends import Array, Backend
-from .holders import Stored, column_names, entry_names, is_missing, open_holder
 
 _HOST_BLOCK = 2**16  # elements: a block and its temporaries stay in cache
 _DEVICE_BLOCK = 2**25
@@ -19,6 +21,9 @@ _GPU_DTYPES = "?efd" + np.typecodes["AllInteger"]
 USE_JACOBIAN = "net.jacobian(X) gives the derivatives, and net.backward(X, gradient) passes a gradient back"
 USE_TWO_COLUMNS = "Complex data not supported: give the real and the imaginary part a column each"
 _STORED_READS = (2**20, 2**24)  # the fewest and the most elements to ask of a file at a time
+_TIMES = re.compile("date|time|duration|period", re.IGNORECASE)
+
+Rows = NDArray[np.int32]  # indices, in rising order
 
 
 @dataclass(eq=False)
@@ -27,8 +32,8 @@ class InputArray:
 
     name: str
     array: Array
-    site: Backend  # where `array` lies: on the host, or on the network's device
-    origin: Backend  # the kind of array that the user gave
+    backend: Backend  # where `array` lies: on the host, or on the network's device
+    caller_backend: Backend  # the kind of array that the user gave
     columns: tuple[str, ...] | None = None  # a frame's column names
     was_vector: bool = False
 
@@ -42,11 +47,11 @@ class InputArray:
 
     @property
     def float_dtype(self) -> str:
-        """The narrower of float32 and float64 that holds the values, as far as the site allows."""
-        xp, dtype = self.site.xp, self.array.dtype
-        if isinstance(dtype, np.dtype) and self.site.has_float64:
+        """The narrower of float32 and float64 that holds the values, as far as its backend allows."""
+        xp, dtype = self.backend.xp, self.array.dtype
+        if isinstance(dtype, np.dtype) and self.backend.has_float64:
             return "float32" if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else "float64"
-        return "float32" if dtype == xp.float32 else self.site.widest_float
+        return "float32" if dtype == xp.float32 else self.backend.widest_float
 
     def as_one_row(self, data: Any) -> "InputArray":
         """A vector, read as a single example. `data`, as the user gave it, may name its entries."""
@@ -54,25 +59,25 @@ class InputArray:
         return replace(self, array=row, columns=entry_names(data), was_vector=False)
 
     def on_host(self) -> "InputArray":
-        if self.site.is_numpy:
+        if self.backend.is_numpy:
             return self
-        return replace(self, array=backends.to_host(self.array), site=backends.host())
+        return replace(self, array=backends.to_host(self.array),  backend=backends.host())
 
     def uploaded(self, gpu: Backend) -> "InputArray":
         """A host array on the GPU, in the dtype and the order in which it lies, so the host only copies."""
         array = self.array
-        if not self.site.is_numpy:
+        if not self.backend.is_numpy:
             return self
         dtype = None if array.dtype.isnative and array.dtype.char in _GPU_DTYPES else self.float_dtype
         placed = gpu.put(array.T, dtype).T if array.flags.f_contiguous else gpu.put(array, dtype)
-        return replace(self, array=placed, site=gpu)
+        return replace(self, array=placed,  backend=gpu)
 
     def blocks(self, rows: int | None = None) -> Iterator[tuple[slice, Array]]:
-        """Consecutive blocks of rows, as contiguous floats on the site, each with its place."""
-        rows = rows or max(1, (_HOST_BLOCK if self.site.on_host else _DEVICE_BLOCK) // self.width)
+        """Yield consecutive blocks of rows, as contiguous floats on its backend, each with its span."""
+        rows = rows or max(1, (_HOST_BLOCK if self.backend.on_host else _DEVICE_BLOCK) // self.width)
         # A file is read many blocks at a time. The blocks stay the same, and so do sums over them.
         at_once = rows
-        if isinstance(self.array, Stored):
+        if isinstance(self.array, ChunkReader):
             wanted = int(np.clip(2 * self.array.chunk_rows * self.width, *_STORED_READS))
             at_once *= max(1, wanted // (rows * self.width))
         for first in range(0, self.rows, at_once):
@@ -80,25 +85,29 @@ class InputArray:
             for start in range(0, read.shape[0], rows):
                 stop = min(start + rows, read.shape[0])
                 block = read if at_once == rows else read[start:stop]
-                yield slice(first + start, first + stop), self.site.put(block, self.float_dtype)
+                yield slice(first + start, first + stop), self.backend.put(block, self.float_dtype)
 
-    def find(self, is_wrong: Callable[[Any], Any], reason: str) -> None:
+    def converted(self, convert: Callable[[Array], Array]) -> Array:
+        """Return one array of what `convert` makes of each block."""
+        return self.backend.join((convert(block) for _, block in self.blocks()), self.rows)
+
+    def refuse_any(self, is_wrong: Callable[[Any], Any], reason: str) -> None:
         """Raise an error about the first entry, if any, for which `is_wrong` holds. It gets NumPy rows."""
-        for place, block in self.blocks():
+        for span, block in self.blocks():
             values = backends.to_host(block)
             with np.errstate(all="ignore"):
                 found = np.argwhere(is_wrong(values))
             if len(found):
                 row, column = found[0].tolist()
-                where = self.place(place.start + row, column)
+                where = self.position(span.start + row, column)
                 raise ValueError(f"{self.name} has {_show(values[row, column])} {where}: {reason}")
 
     def refuse(self, is_wrong: Callable[[Any], Any], reason: str) -> NoReturn:
-        """Like `find`, when such an entry is known to be there."""
-        self.find(is_wrong, reason)
+        """Like `refuse_any`, when such an entry is known to be there."""
+        self.refuse_any(is_wrong, reason)
         raise ValueError(f"{self.name} changed while it was being read: {reason}")
 
-    def place(self, row: int, column: int) -> str:
+    def position(self, row: int, column: int) -> str:
         if self.was_vector:
             return f"in row {row}"
         return f"in row {row}, column {column}" + (f" ({self.columns[column]!r})" if self.columns else "")
@@ -106,7 +115,7 @@ class InputArray:
     @functools.cached_property
     def extremes(self) -> tuple[float, float]:
         """The smallest and the largest entry. Both are NaN if any entry is."""
-        xp = self.site.xp
+        xp = self.backend.xp
         ends = xp.stack([end(block) for _, block in self.blocks() for end in (xp.min, xp.max)])
         host_ends = backends.to_host(ends)
         return float(host_ends.min()), float(host_ends.max())
@@ -138,33 +147,33 @@ def require_no_tracer(name: str, data: Any) -> None:
 def open_array(name: str, data: Any, backend: Backend) -> InputArray:
     """Check the kind and the rank of `data`, for a network on `backend`. A vector becomes a column."""
     require_no_tracer(name, data)
-    origin = site = backends.of(data)
-    if origin.is_numpy:
-        array, shape = open_holder(name, data)
+    caller = home = backends.of(data)
+    if caller.is_numpy:
+        array, shape = _as_matrix_like(name, data)
     else:
         array, shape = backends.plain(data), data.shape
         held = backend.holds(array)
-        if not held and not origin.on_host:
+        if not held and not caller.on_host:
             raise ValueError(
-                f"{name} is on {origin}, but the network is on {backend}: "
+                f"{name} is on {caller}, but the network is on {backend}: "
                 f"move the data, or copy the network there with net.to(...)"
             )
         if held and (backend.has_float64 or array.dtype == backend.xp.float32):
-            site = backend
+            home = backend
         else:  # without float64, large integers would be rounded before they are scaled
-            array, site = backends.to_host(array), backends.host()
+            array, home = backends.to_host(array), backends.host()
     if len(shape) not in (1, 2):
         raise ValueError(f"{name} must have one row for each example, but its shape is {tuple(shape)}")
     if shape[0] == 0:
         raise ValueError(f"{name} has no rows")
     matrix = array[:, None] if array.ndim == 1 else array
-    return _require_real(InputArray(name, matrix, site, origin, column_names(data), len(shape) == 1))
+    return _require_real(InputArray(name, matrix, home, caller, column_names(data), len(shape) == 1))
 
 
 def _require_real(source: InputArray) -> InputArray:
     name, array = source.name, source.array
-    if not source.site.is_numpy:
-        if source.site.xp.isdtype(array.dtype, "complex floating"):
+    if not source.backend.is_numpy:
+        if source.backend.xp.isdtype(array.dtype, "complex floating"):
             raise TypeError(f"{name} must hold real numbers, not {array.dtype}. {USE_TWO_COLUMNS}")
     elif array.dtype == object and isinstance(array, np.ndarray):  # frames of mixed types, among others
         if not all(map(_is_number, set(map(type, array.flat)))):
@@ -175,7 +184,7 @@ def _require_real(source: InputArray) -> InputArray:
                         reason = (
                             USE_TWO_COLUMNS if isinstance(value, numbers.Complex) else "that is no number"
                         )
-                        raise TypeError(f"{name} has {value!r} {source.place(row, column)}: {reason}")
+                        raise TypeError(f"{name} has {value!r} {source.position(row, column)}: {reason}")
                     array[row, column] = np.nan
         try:
             return replace(source, array=array.astype(np.float64))
@@ -190,3 +199,120 @@ def _require_real(source: InputArray) -> InputArray:
 
 def _is_number(kind: type) -> bool:
     return kind is not np.timedelta64 and issubclass(kind, numbers.Real | np.bool_ | Decimal)
+
+
+def row_weights(weights: InputArray | None, rows: Rows | None, span: slice) -> Array:
+    """Return the sample weights of a span of rows, as float64, with 0 for what is not among `rows`."""
+    length = span.stop - span.start
+    found = np.ones((length, 1)) if weights is None else weights.array[span, :].astype(np.float64)
+    if rows is None:
+        return found
+    chosen = np.zeros((length, 1))
+    first, last = np.searchsorted(rows, np.array([span.start, span.stop], rows.dtype))
+    chosen[rows[first:last] - span.start] = 1
+    return found * chosen
+
+
+class RowReader:
+    """A host matrix that is never whole in memory. `[rows, :]` gives a slice or a list of rows as an array."""
+
+    ndim = 2
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class SparseReader(RowReader):
+    """A SciPy sparse matrix."""
+
+    def __init__(self, matrix: Any) -> None:
+        self._matrix = (matrix.reshape(-1, 1) if matrix.ndim == 1 else matrix).tocsr()
+        self.shape, self.dtype = self._matrix.shape, matrix.dtype
+
+    def __getitem__(self, key: tuple[Any, slice]) -> Any:
+        return self._matrix[key[0]].toarray()
+
+
+class ChunkReader(RowReader):
+    """An HDF5 or Zarr array. It is read by slices, which are quickest when they hold whole chunks."""
+
+    def __init__(self, array: Any) -> None:
+        self._array, self.dtype = array, array.dtype
+        self.shape = (*array.shape, 1)[:2]
+        self.chunk_rows = int(np.max(array.chunks[0])) if array.chunks else 1
+
+    def __getitem__(self, key: tuple[slice | NDArray[Any], slice]) -> Any:
+        rows = key[0]
+        if not isinstance(rows, slice):
+            return self[slice(rows.min(), rows.max() + 1), key[1]][rows - rows.min()]
+        return np.asarray(self._array[rows]).reshape(-1, self.shape[1])
+
+
+def is_on_disk(array: Any) -> bool:
+    while isinstance(array, (np.ndarray, memoryview)):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return isinstance(array, (mmap.mmap, ChunkReader))
+
+
+def column_names(data: Any) -> tuple[str, ...] | None:
+    """Return a frame's column names, unless they only count from 0."""
+    if type(data) is np.ndarray:
+        return None
+    labels = list(getattr(data, "column_names" if hasattr(data, "column_names") else "columns", ()))
+    return None if labels == list(range(len(labels))) else tuple(map(str, labels))
+
+
+def entry_names(row: Any) -> tuple[str, ...] | None:
+    """Return the column names of a row that was taken from a pandas frame."""
+    labels = list(row.index) if hasattr(row, "iloc") else []
+    return tuple(map(str, labels)) if any(isinstance(label, str) for label in labels) else None
+
+
+def is_missing(value: Any) -> bool:
+    """Whether this is None, NaN, NaT, pandas' NA or a masked entry."""
+    if hasattr(value, "__len__") and value is not np.ma.masked:
+        return False
+    is_self = value == value  # NaN and NaT are not, and the last two will not say
+    return value is None or not isinstance(is_self, bool | np.bool_) or not is_self
+
+
+def require_no_mask(name: str, data: Any) -> None:
+    """Refuse masked entries. NumPy would drop the mask, and use the values under it."""
+    if isinstance(data, list | tuple) and any(issubclass(k, np.ma.MaskedArray) for k in set(map(type, data))):
+        rows = [row for row, each in enumerate(data) if np.ma.is_masked(each)]
+    else:
+        rows = np.atleast_1d(data.mask).nonzero()[0].tolist() if isinstance(data, np.ma.MaskedArray) else []
+    if rows:
+        raise ValueError(f"{name} has a masked entry in row {rows[0]}: fill it or drop its row")
+
+
+def _as_matrix_like(name: str, data: Any) -> tuple[Any, tuple[int, ...]]:
+    """Return host data as something that takes `[rows, :]` if it is a matrix, and its shape."""
+    if type(data) is np.ndarray:
+        return data, data.shape
+    if isinstance(data, RowReader):
+        return data, data.shape
+    if hasattr(data, "tocsr"):
+        return SparseReader(data), data.shape
+    if hasattr(data, "chunks") and isinstance(getattr(data, "dtype", None), np.dtype) and data.shape:
+        return ChunkReader(data), data.shape
+    if data is None or isinstance(data, str | bytes | dict | set | Iterator) or not hasattr(data, "__len__"):
+        raise TypeError(f"{name} must be an array, a list or a frame, not {type(data).__name__}")
+    require_no_mask(name, data)
+    if hasattr(data, "columns") and "category" in require_no_times(name, data):
+        data = data.astype(object)  # or else a missing category would become a number
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"{name} must have rows of equal length: {error}") from error
+    except TypeError as error:
+        raise TypeError(f"{name} must be one array, and no list of a device's arrays: {error}") from error
+    return array, array.shape
+
+
+def require_no_times(name: str, frame: Any) -> list[str]:
+    """Refuse dates, which a frame would turn into its own ticks in silence. Returns the columns' types."""
+    kinds = [str(kind) for kind in (frame.dtypes if hasattr(frame, "dtypes") else frame.schema.types)]
+    for label, kind in zip(column_names(frame) or range(len(kinds)), kinds, strict=True):
+        if _TIMES.match(kind):
+            raise TypeError(f"column {label!r} of {name} holds {kind}: turn it into numbers first")
+    return kinds

@@ -72,26 +72,26 @@ def summarise(
 
     `weights_at` gives a weight for each row, or for each entry. A weight of 0 has no effect at all.
     """
-    site = source.site if source.site.has_float64 else backends.host()
+    backend = source.backend if source.backend.has_float64 else backends.host()
 
-    def of_block(place: slice, block: Array) -> Summary | None:
-        block, weights = site.put(block), weights_at(place) if weights_at else None
-        block = site.put(transform(site, block)) if transform else block
+    def of_block(span: slice, block: Array) -> Summary | None:
+        block, weights = backend.put(block), weights_at(span) if weights_at else None
+        block = backend.put(transform(backend, block)) if transform else block
         if weights is None or weights.ndim == 1:
-            return _of_block(site, block, weights)
+            return _of_block(backend, block, weights)
         empty = Summary._make(np.zeros((len(Summary._fields), 1, 1)))
-        columns = [_of_block(site, block[:, j : j + 1], each) or empty for j, each in enumerate(weights.T)]
+        columns = [_of_block(backend, block[:, j : j + 1], each) or empty for j, each in enumerate(weights.T)]
         return Summary._make(map(np.hstack, zip(*columns, strict=True)))
 
-    return merge(of_block(place, block) for place, block in source.blocks())
+    return merge(of_block(span, block) for span, block in source.blocks())
 
 
-def _of_block(site: Backend, block: Array, weights: Floats | None) -> Summary | None:
-    xp, weight = site.xp, float(block.shape[0]) if weights is None else weights.sum()
+def _of_block(backend: Backend, block: Array, weights: Floats | None) -> Summary | None:
+    xp, weight = backend.xp, float(block.shape[0]) if weights is None else weights.sum()
     if not weight:
         return None
     if weights is not None and not weights.all():
-        block, weights = xp.take(block, site.put(np.flatnonzero(weights)), axis=0), weights[weights > 0]
+        block, weights = xp.take(block, backend.put(np.flatnonzero(weights)), axis=0), weights[weights > 0]
     low, high = (xp.astype(backends.over_rows(end, block), xp.float64) for end in (xp.min, xp.max))
     # Measured from the middle and in units of the range, no square overflows, vanishes or cancels.
     reach = high / 2 - low / 2
@@ -99,9 +99,9 @@ def _of_block(site: Backend, block: Array, weights: Floats | None) -> Summary | 
     offsets -= low + reach
     offsets /= xp.where(reach > 0, reach, 1.0)
     if weights is None:
-        shares = xp.full((1, block.shape[0]), 1 / weight, dtype=xp.float64, device=site.device)
+        shares = xp.full((1, block.shape[0]), 1 / weight, dtype=xp.float64, device=backend.device)
     else:
-        shares = site.put(weights[None, :] / weight)
+        shares = backend.put(weights[None, :] / weight)
     shift = shares @ offsets
     offsets *= offsets
     deviation = reach * xp.sqrt(xp.maximum(shares @ offsets - shift * shift, 0.0))

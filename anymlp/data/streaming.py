@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from .. import backends, trees
-from ..backends import Array
-from ..formulas.objective import Batch
+from ..backends import Array, Backend
+from ..formulas.objective import Examples
 from .checks import elements_in_a_block
-from .dataset import Block, Blocks, Dataset, Rows
-from .holders import Sparse, is_on_disk
+from .inputs import Rows, SparseReader, is_on_disk
 from .inputs import InputArray
 from .randomness import Shuffler
 
@@ -26,20 +25,30 @@ _MAX_STRETCHES, _MIN_STRETCHES = 256, 16  # of the file, in one window
 Window = tuple[list[Rows], Rows]  # the rows to read, and the order to visit them in
 
 
-@dataclass(eq=False)
-class Streamed(Dataset):
-    sources: Batch  # on the host
-    conversions: Batch  # from each source's rows to its table's; None where a cast will do
-    _buffers: dict[int, list[Batch]] = field(default_factory=dict)
+class Streamer:
+    """Reads some rows of host examples, or all, in windows, and puts each on the backend."""
 
-    @functools.cached_property
-    def _window_rows(self) -> int:
-        kind = "sparse" if isinstance(self.sources.x.array, Sparse) else "dense"
-        elements = min(_WINDOW_ELEMENTS[kind], elements_in_a_block(self.backend))
-        return min(int(elements) // (self.sources.x.width + self.sources.y.width), _MAX_WINDOW_ROWS)
+    def __init__(
+        self,
+        sources: Examples[InputArray],
+        conversions: Sequence[Callable[[Array], Array]],
+        rows: Rows | None,
+        backend: Backend,
+    ) -> None:
+        """`conversions` lead from the rows of each source to those of its table."""
+        self.sources, self.conversions, self.rows, self.backend = sources, conversions, rows, backend
+        self.count = sources.x.rows if rows is None else len(rows)
+        kind = "sparse" if isinstance(sources.x.array, SparseReader) else "dense"
+        elements = min(_WINDOW_ELEMENTS[kind], elements_in_a_block(backend))
+        self._window_rows = min(int(elements) // (sources.x.width + sources.y.width), _MAX_WINDOW_ROWS)
+        self._buffers: dict[int, list[Examples[Array]]] = {}
+        pairs = zip(sources, conversions, strict=False)
+        first = [source and convert(np.ones((1, source.width))) for source, convert in pairs]
+        self.first_row = trees.map_leaves(backend.put, Examples._make([*first, np.zeros((1, 1), np.int32)]))
 
-    def blocks(self, shuffler: Shuffler | None = None, epoch: int = 0, multiple: int = 1) -> Blocks:
-        is_sparse = isinstance(self.sources.x.array, Sparse)
+    def blocks(self, shuffler: Shuffler | None, epoch: int, multiple: int) -> Iterator[tuple[Examples[Array], Array]]:
+        """Make one pass, as `Dataset.blocks` does."""
+        is_sparse = isinstance(self.sources.x.array, SparseReader)
         size = min(self.count, max(1, self._window_rows // multiple) * multiple)
         if size not in self._buffers:
             self._buffers[size] = [self._make_buffers(size) for _ in range(2)]
@@ -52,7 +61,7 @@ class Streamed(Dataset):
             windows = self._mixed(size, multiple, shuffler.stream(epoch))
         buffers = itertools.cycle(self._buffers[size])
 
-        def read_next() -> Block | None:
+        def read_next() -> tuple[Examples[Array], Array] | None:
             window = next(windows, None)
             return window and self._read(window, next(buffers))
 
@@ -65,8 +74,8 @@ class Streamed(Dataset):
                 finally:
                     self.backend.finish()  # the block's memory is about to be used again
 
-    def _make_buffers(self, size: int) -> Batch:
-        return trees.map_leaves(lambda table: self.backend.staging(size, table), self.example.columns)
+    def _make_buffers(self, size: int) -> Examples[Array]:
+        return trees.map_leaves(lambda table: self.backend.staging(size, table), self.first_row._replace(ids=None))
 
     def _in_order(self, size: int, places: Callable[[int, int], Rows]) -> Iterator[Window]:
         for start in range(0, self.count, size):
@@ -74,7 +83,7 @@ class Streamed(Dataset):
             yield [picked], np.arange(len(picked), dtype=np.int32)
 
     def _mixed(self, size: int, multiple: int, random: np.random.Generator) -> Iterator[Window]:
-        """A window takes a stretch from each part of the file, so a sorted file is spread evenly."""
+        """Shuffle a file. Each window takes a stretch from each part, so a sorted file is spread evenly."""
         chunk_rows = getattr(self.sources.x.array, "chunk_rows", 1)
         length = chunk_rows * math.ceil(size / _MAX_STRETCHES / chunk_rows)
         length = min(length, math.ceil(size / _MIN_STRETCHES))
@@ -95,26 +104,22 @@ class Streamed(Dataset):
                 stretches.append(stretch)
                 room -= len(stretch)
 
-    def _read(self, window: Window, buffers: Batch) -> Block:
+    def _read(self, window: Window, buffers: Examples[Array]) -> tuple[Examples[Array], Array]:
         stretches, order = window
         stretches = stretches if self.rows is None else [self.rows[stretch] for stretch in stretches]
-        for source, convert, buffer in zip(self.sources, self.conversions, buffers, strict=True):
+        for source, convert, buffer in zip(self.sources, self.conversions, buffers, strict=False):
             if source is not None:
                 _fill(buffer, source, stretches, convert)
-        host = (
-            trees.map_leaves(lambda buffer: buffer[: len(order)], buffers),
-            np.concatenate(stretches)[:, None],
-            order,
-        )
-        columns, ids, order = trees.with_leaves(host, self.backend.upload(trees.leaves(host)))
-        return Block(self.example._replace(columns=columns, ids=ids), order)
+        tables = trees.map_leaves(lambda buffer: buffer[: len(order)], buffers)
+        host = (tables._replace(ids=np.concatenate(stretches)[:, None]), order)
+        return trees.with_leaves(host, self.backend.upload(trees.leaves(host)))
 
 
-def _fill(buffer: Array, source: InputArray, stretches: list[Rows], convert: Any) -> None:
+def _fill(buffer: Array, source: InputArray, stretches: list[Rows], convert: Callable[[Array], Array]) -> None:
     done = 0
     for rows in stretches:
         is_run = rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all()
         values = source.array[slice(rows[0], rows[-1] + 1) if is_run else rows, :]
         with np.errstate(all="ignore"):
-            buffer[done : done + len(rows)] = convert(values) if convert else values
+            buffer[done : done + len(rows)] = convert(values)
         done += len(rows)

@@ -4,45 +4,44 @@ from typing import Any
 
 import numpy as np
 
-from .. import trees
-from ..backends import Namespace
-from ..compiler.graph import DynamicDim, Graph, Role
-from ..compiler.namespace import make_graph
-from ..compiler.record import Recorder
-from ..formulas.architecture import Architecture, Parameters
-from ..formulas.propagation import outputs
-from ..formulas.scaling import Scale, Scaling, exact_dtype, fold, to_scaled, to_user
+from .. import backends, trees
+from ..compiler.graph import Graph
+from ..engines import Operands, record
+from ..formulas.architecture import Architecture
+from ..formulas.layers import Parameters
+from ..formulas.scaling import Scale, Scaling, exact_dtype, fold
+from ..inference import OUTPUTS, Network, query_step, without_diverged
+from ..state import Model
 
 
-def prediction_graph(
-    architecture: Architecture, parameters: Parameters, scaling: Scaling, input_dtype: str
-) -> tuple[Graph, list[Any]]:
-    """Record `predict`. Returns the graph and the host arrays of its fixed inputs, in order."""
-    output_dtype = exact_dtype(architecture.dtype, scaling.targets)
-    if architecture.dtype == "float32":
-        parameters, scaling = _with_float32_scaling(parameters, scaling, input_dtype)
+def prediction_graph(model: Model, input_dtype: Any = None) -> tuple[Graph, list[Any]]:
+    """Record `predict`. Returns the graph, and the host arrays of its fixed inputs in order.
 
-    def forward(xp: Namespace, recorder: Recorder) -> Graph:
-        fixed, scales = trees.map_leaves(
-            lambda a: recorder.input(Role.FIXED, a.shape, a.dtype), (parameters, scaling)
-        )
-        x = recorder.input(Role.STREAM, (DynamicDim(2), architecture.sizes[0]), input_dtype)
-        result = outputs(xp, architecture, fixed, to_scaled(xp, x, scales.inputs, architecture.dtype))
-        return recorder.graph([], [to_user(xp, result, scales.targets, output_dtype)])
-
-    return make_graph(forward), trees.leaves((parameters, scaling))
+    By default its input has the network's dtype, unless a column's offset is too large for float32.
+    """
+    host, scaling = backends.host(), model.state.scaling or Scaling()
+    state = model.state._replace(solver=None).moved(host.put)
+    architecture, parameters = without_diverged(model.architecture, host, state)
+    dtype = architecture.dtype
+    input_dtype = exact_dtype(dtype, scaling.inputs) if input_dtype is None else host.float_name(input_dtype)
+    step = query_step(OUTPUTS, architecture, exact_dtype(dtype, scaling.targets))
+    if dtype == "float32":
+        parameters, scaling = _with_float32_scaling(architecture, parameters, scaling, input_dtype)
+    network, rows = Network(parameters, scaling), [np.zeros((1, architecture.inputs), input_dtype)]
+    return record(step, Operands(None, network, None, rows, None), 2, dtype), trees.leaves(network)
 
 
 def _with_float32_scaling(
-    parameters: Parameters, scaling: Scaling, input_dtype: str
+    architecture: Architecture, parameters: Parameters, scaling: Scaling, input_dtype: str
 ) -> tuple[Parameters, Scaling]:
-    """The same network with each scale in float32, if that is enough: many runtimes lack float64."""
+    """Return the same network with each scale in float32, if that is enough: many runtimes lack float64."""
     inputs, targets = scaling.inputs, scaling.targets
     if inputs and input_dtype == "float32" and (narrow := _in_float32(inputs)):
-        # What rounding takes from the means goes into the first layer's biases.
+        # What rounding takes from the means goes into the first layer's biases, if it has any.
         rest = Scale((inputs.mean - narrow.mean) / inputs.deviation, np.ones_like(inputs.deviation))
-        parameters = trees.map_leaves(lambda a: np.asarray(a, np.float32), fold(parameters, Scaling(rest)))
-        inputs = narrow
+        if architecture.input_map or abs(rest.mean).max() < np.finfo(np.float32).eps:
+            folded = fold(architecture, parameters, Scaling(rest))
+            parameters, inputs = trees.map_leaves(lambda a: np.asarray(a, np.float32), folded), narrow
     return parameters, Scaling(inputs, targets and (_in_float32(targets) or targets))
 
 

@@ -1,7 +1,7 @@
 """A network as JSON and named host arrays, and back. Nothing that is read is trusted."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,22 @@ from .. import arguments, backends
 from ..backends import Backend
 from ..data.statistics import Summary
 from ..formulas import fingerprints
-from ..formulas.activations import Activation, built_in
-from ..formulas.architecture import Architecture, describe
+from ..formulas.activations import Activation, built_in, find_output
+from ..formulas.architecture import Architecture, stack_of_layers
+from ..formulas.layers import BUILT_IN_LAYERS, Activate, Layer, Parameters, Residual
+from ..formulas.own_layers import GuardedLayer
 from ..formulas.scaling import Scale, Scaling
-from ..state import SolverState, State, Summaries
+from ..schemas import as_json
+from ..solvers.base import ParameterState
+from ..state import AVERAGED_STEPS, EVALUATIONS, SolverState, State, Summaries
+from ..trees import Flattener
 from .container import Contents
 
+OwnLayer = Layer | type[Layer]
 # The tensors of a scale and of a summary, by their saved names, in the order of the classes' fields.
 _SCALE = ("mean", "deviation")
 _SUMMARY = ("weight", "rows", "mean", "deviation", "low", "high", "nonzero")
+_WIDTH_TO_TRUST = 2**20  # a layer without weights may be wider than any tensor
 
 
 def network_contents(architecture: Architecture, backend: Backend, state: State) -> Contents:
@@ -28,15 +35,25 @@ def network_contents(architecture: Architecture, backend: Backend, state: State)
 
 
 def describe_architecture(architecture: Architecture, backend: Backend, like: Any = None) -> dict[str, Any]:
-    """With a saved architecture as `like`, the user's activations are described as they are there."""
+    """Describe a network's form. With a saved one as `like`, the user's activations take their form there."""
     forms = itertools.chain([*like["activations"], like["output"]] if like else [], itertools.repeat(()))
     *activations, output = (
         f if isinstance(f, str) else fingerprints.of_activation(f, width, backend, form)
-        for (f, width), form in zip(architecture.layer_functions, forms, strict=False)
+        for (f, width), form in zip(architecture.functions, forms, strict=False)
     )
+    own_layers = iter(architecture.own_layers)
+
+    def described(layer: Layer) -> dict[str, Any]:
+        if isinstance(layer, Residual):
+            return {"kind": "Residual", "layers": list(map(described, layer.layers))}
+        if not layer._is_built_in:
+            return fingerprints.of_layer(next(own_layers))
+        return {"kind": "Activate"} if isinstance(layer, Activate) else as_json(layer)
+
     return {
         "sizes": list(architecture.sizes),
         "activations": activations,
+        "layers": None if architecture.is_plain else list(map(described, architecture.layers)),
         "output": output,
         "dtype": architecture.dtype,
         "tf32": architecture.tf32,
@@ -44,17 +61,24 @@ def describe_architecture(architecture: Architecture, backend: Backend, like: An
     }
 
 
+def _moments(state: State) -> dict[str, ParameterState]:
+    """Return the solver's arrays by parameter. A file has a search solver's vectors cut up in that way too."""
+    if not (state.solver and state.solver.vectors):
+        return state.solver.by_parameter if state.solver else {}
+    flattener = Flattener(np, {name: state.parameters[name] for name in state.solver.by_parameter})
+    pieces = [flattener.unflatten(backends.to_host(vector)) for vector in state.solver.vectors]
+    return {name: tuple(each[name] for each in pieces) for name in state.solver.by_parameter}
+
+
 def state_parts(state: State, prefix: str = "") -> Contents:
-    tensors, counts, is_regular = {}, {}, True
-    for group, arrays in state.parameters.items():
-        for layer, array in enumerate(arrays):
-            name, moments = f"{group}.{layer}", state.solver.moments[group][layer] if state.solver else ()
-            tensors[name] = array
-            tensors |= {f"moments.{name}.{number}": moment for number, moment in enumerate(moments)}
-            is_regular &= all(
-                (moment.shape, moment.dtype) == (array.shape, array.dtype) for moment in moments
-            )
-            counts[name] = len(moments)
+    tensors, moments = {}, _moments(state)
+    for name, array in state.parameters.items():
+        tensors[name] = array
+        tensors |= {f"moments.{name}.{number}": each for number, each in enumerate(moments.get(name, ()))}
+    if state.solver and state.solver.iterates:
+        tensors |= {f"iterates.{name}": array for name, array in state.solver.iterates.items()}
+    counts = {name: len(arrays) for name, arrays in moments.items()}
+    is_regular = all(tuple(a.shape) == tuple(tensors[name].shape) for name, arrays in moments.items() for a in arrays)
     scaling, summaries = state.scaling or Scaling(), state.summaries
     records: dict[str, Any] = {"scaling.inputs": scaling.inputs, "scaling.targets": scaling.targets}
     if summaries:
@@ -66,8 +90,8 @@ def state_parts(state: State, prefix: str = "") -> Contents:
     solver = state.solver and {
         "kind": state.solver.kind,
         "steps": state.solver.steps,
-        "moments": counts["weights.0"] if is_regular and len({*counts.values()}) == 1 else counts,
-        "numbers": dict(state.solver.numbers),
+        "moments": max(counts.values()) if is_regular and len({*counts.values()}) == 1 else counts,
+        "numbers": dict(state.solver.scalars),
     }
     content = {
         "seed": state.seed,
@@ -84,79 +108,131 @@ def state_parts(state: State, prefix: str = "") -> Contents:
     return Contents(content, {prefix + name: backends.to_host(array) for name, array in tensors.items()})
 
 
+def check_own_formulas(activations: Any, layers: Any) -> tuple[list[Activation], list[OwnLayer]]:
+    """Check the activations and the layers that a user passes for a saved network."""
+    own = [activations] if isinstance(activations, Activation) else list(activations)
+    if not all(isinstance(each, Activation) for each in own):
+        raise TypeError(f"activations must be a list of anymlp.Activation, not {activations!r}")
+    own_layers = list(layers) if isinstance(layers, Iterable) else [layers]
+    if not all(issubclass(each if isinstance(each, type) else type(each), Layer) for each in own_layers):
+        raise TypeError(f"layers must be a list of anymlp.Layer, not {layers!r}")
+    return own, own_layers
+
+
 def read_network(
-    contents: Contents, given: Iterable[Activation], backend: Backend
+    contents: Contents, activations: Sequence[Activation], layers: Sequence[OwnLayer], backend: Backend
 ) -> tuple[Architecture, State]:
-    """The architecture and the state, on the host. `given` are the user's own activations."""
-    if "table" in contents.content:
-        raise ValueError(f"it holds a table's model: use {contents.content['table']['kind']}.load")
-    saved, own = contents.content["network"], list(given)
-
-    def activation(described: Any, width: Any) -> Any:
-        if isinstance(described, str):
-            return described
-        name = described["name"]
-        if "settings" in described:
-            return built_in(name, described["settings"])
-        namesakes = [each for each in own if each.name == name]
-        for each in namesakes:
-            if fingerprints.is_alike(fingerprints.of_activation(each, width, backend, described), described):
-                return each
-        problem = (
-            "the one that was passed is another function: pass the same" if namesakes else "pass it again"
-        )
-        raise ValueError(f"it needs your own activation {name!r}: {problem}, as activations=[...]")
-
+    """Return the architecture and the state, on the host. The user supplies any own activations and layers."""
+    saved = contents.content["network"]
     sizes = [arguments.integer("a size", size) for size in saved["sizes"]]
-    if max(sizes) > max(tensor.size for tensor in contents.tensors.values()):
+    largest = max(tensor.size for tensor in contents.tensors.values())
+
+    def activation(described: Any, width: int) -> Any:
+        return _read_activation(described, width, activations, backend)
+
+    def read_layers(described: Any, width: int, remaining: Iterator[Any]) -> tuple[list[Layer], int]:
+        found: list[Layer] = []
+        for each in described:
+            if "own" in each:
+                found.append(_read_own_layer(each, width, layers))
+            elif each["kind"] == "Activate":
+                found.append(Activate(activation(next(remaining, None), width)))
+            elif each["kind"] == "Residual":
+                found.append(Residual(read_layers(each["layers"], width, remaining)[0]))
+            else:
+                kind = BUILT_IN_LAYERS[each["kind"]]
+                found.append(kind(**kind._schema.restored({k: v for k, v in each.items() if k != "kind"})))
+            width = found[-1].output_width(width)
+            if width > max(largest, _WIDTH_TO_TRUST):
+                raise ValueError(f"it claims a layer of {width} units, but holds no such weights")
+        return found, width
+
+    if max(sizes) > (largest if saved.get("layers") is None else max(largest, _WIDTH_TO_TRUST)):
         raise ValueError(f"it claims the sizes {sizes}, but holds no such weights")
-    activations = [activation(*layer) for layer in zip(saved["activations"], sizes[1:-1], strict=True)]
-    dtype = arguments.choice("dtype", saved["dtype"], ("float32", "float64"))
-    architecture = describe(
-        sizes, activations, activation(saved["output"], sizes[-1]), dtype, saved["members"], is_saved=True
+    if saved.get("layers") is None:
+        hidden = [activation(*each) for each in zip(saved["activations"], sizes[1:-1], strict=True)]
+        stack = stack_of_layers(sizes, hidden)
+    else:
+        stack, _ = read_layers(saved["layers"], sizes[0], iter(saved["activations"]))
+    architecture = Architecture(
+        sizes[0],
+        stack,
+        find_output(activation(saved["output"], sizes[-1])),
+        arguments.choice("dtype", saved["dtype"], ("float32", "float64")),
+        None if saved["members"] is None else arguments.integer("members", saved["members"]),
+        arguments.flag("tf32", saved["tf32"]),
     )
-    architecture = architecture._replace(tf32=arguments.flag("tf32", saved["tf32"]))
     return architecture, read_state(contents, saved["state"], "", architecture)
+
+
+def _read_activation(described: Any, width: int, own: Sequence[Activation], backend: Backend) -> Any:
+    if isinstance(described, str):
+        return described
+    name = described["name"]
+    if "settings" in described:
+        return built_in(name, described["settings"])
+    namesakes = [each for each in own if each.name == name]
+    for each in namesakes:
+        if fingerprints.is_alike(fingerprints.of_activation(each, width, backend, described), described):
+            return each
+    raise ValueError(f"it needs your own activation {name!r}: {_advice(namesakes)}, as activations=[...]")
+
+
+def _read_own_layer(described: Any, width: int, own: Sequence[OwnLayer]) -> Layer:
+    kind, settings = described["own"], described["settings"]
+    shown = f"{kind}({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
+    namesakes = [each for each in own if each._kind == kind]
+    for each in namesakes:
+        try:
+            layer = each(**settings) if isinstance(each, type) else each
+        except TypeError as error:
+            raise ValueError(f"it needs your own layer {shown}, which cannot be made so: pass an instance") from error
+        try:
+            found = fingerprints.of_layer(GuardedLayer(layer, width))
+        except ValueError:  # this one belongs to another width
+            continue
+        if (found["settings"], found["calls"]) == (settings, described["calls"]):
+            return layer
+    raise ValueError(f"it needs your own layer {shown}: {_advice(namesakes)}, as layers=[...]")
+
+
+def _advice(namesakes: Sequence[Any]) -> str:
+    return "the one that was passed is another function: pass the same" if namesakes else "pass it again"
+
+
+def _read_solver(contents: Contents, saved: Any, prefix: str, architecture: Architecture) -> SolverState:
+    lead, counts = architecture.leading_shape, saved["moments"]
+
+    def moments(name: str, shape: tuple[int, ...]) -> ParameterState:
+        """One count for all says that they are shaped like the parameters. Otherwise each has its own."""
+        is_regular = not isinstance(counts, dict)
+        keys = (f"{prefix}moments.{name}.{i}" for i in range(_counter(counts if is_regular else counts[name])))
+        if is_regular:
+            return tuple(contents.tensor(key, lead + shape, architecture.dtype) for key in keys)
+        found = {key: contents.tensors[key] for key in keys}
+        return tuple(contents.tensor(key, lead + a.shape[len(lead) :], a.dtype.name) for key, a in found.items())
+
+    by_parameter = {name: moments(name, spec.shape) for name, spec in architecture.trained.items()}
+    scalars = {name: arguments.real(name, value) for name, value in saved["numbers"].items()}
+    solver = SolverState(_text(saved["kind"]), _counter(saved["steps"]), by_parameter, scalars=scalars)
+    if EVALUATIONS in scalars:
+        vectors = tuple(np.concatenate(pieces, axis=None) for pieces in zip(*by_parameter.values(), strict=True))
+        return solver._replace(by_parameter=dict.fromkeys(by_parameter, ()), vectors=vectors)
+    if AVERAGED_STEPS in scalars:
+        arguments.real(AVERAGED_STEPS, scalars[AVERAGED_STEPS], at_least=0)
+        return solver._replace(iterates=_read_parameters(contents, f"{prefix}iterates.", architecture.trained, architecture))
+    return solver
+
+
+def _read_parameters(contents: Contents, prefix: str, names: Iterable[str], architecture: Architecture) -> Parameters:
+    lead, specs = architecture.leading_shape, architecture.specs
+    return {name: contents.tensor(prefix + name, lead + specs[name].shape, architecture.dtype) for name in names}
 
 
 def read_state(contents: Contents, saved: dict[str, Any], prefix: str, architecture: Architecture) -> State:
     contents, saved = _upgraded(contents, saved, prefix)
-    lead, sizes = architecture.leading_shape, architecture.sizes
-    shapes = {
-        "weights": [(*lead, *pair) for pair in itertools.pairwise(sizes)],
-        "biases": [(*lead, 1, outputs) for outputs in sizes[1:]],
-    }
-
-    def by_group(read: Any) -> Any:
-        return {
-            group: tuple(itertools.starmap(read, ((f"{group}.{i}", s) for i, s in enumerate(shapes[group]))))
-            for group in shapes
-        }
-
-    def array(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        return contents.tensor(prefix + name, shape, architecture.dtype)
-
-    def moments(name: str, shape: tuple[int, ...]) -> tuple[NDArray[Any], ...]:
-        """One count for all says that they are shaped like the parameters. Otherwise each has its own."""
-        counts = saved["solver"]["moments"]
-        if not isinstance(counts, dict):
-            return tuple(array(f"moments.{name}.{i}", shape) for i in range(_counter(counts)))
-        found = {
-            key: contents.tensors[key]
-            for key in (f"{prefix}moments.{name}.{i}" for i in range(_counter(counts[name])))
-        }
-        return tuple(
-            contents.tensor(key, lead + a.shape[len(lead) :], a.dtype.name) for key, a in found.items()
-        )
-
-    parameters, solver = by_group(array), saved["solver"]
-    if solver is not None:
-        solver = SolverState(
-            _text(solver["kind"]),
-            _counter(solver["steps"]),
-            by_group(moments),
-            {name: arguments.real(name, value) for name, value in solver["numbers"].items()},
-        )
+    parameters, sizes = _read_parameters(contents, prefix, architecture.specs, architecture), architecture.sizes
+    solver = None if saved["solver"] is None else _read_solver(contents, saved["solver"], prefix, architecture)
     diverged = tuple(sorted(set(map(_counter, saved["diverged"]))))
     if not set(diverged) < set(range(architecture.members or 1)):
         raise ValueError(f"it claims that the members {diverged} diverged")
@@ -177,7 +253,7 @@ def read_state(contents: Contents, saved: dict[str, Any], prefix: str, architect
 
 
 def _upgraded(contents: Contents, saved: dict[str, Any], prefix: str) -> tuple[Contents, dict[str, Any]]:
-    """A state of format 1, in today's form. Its summaries had one weight for all columns, and no counts."""
+    """Convert a state of format 1, whose summaries had one weight for all columns, and no counts."""
     if "target_columns" in saved:
         return contents, saved
     tensors = dict(contents.tensors)
@@ -202,7 +278,7 @@ def _read_scaling(
             *(contents.tensor(name, (1, width), "float64", finite=finite) for name, finite in names.items())
         )
 
-    widths = {"inputs": architecture.sizes[0], "targets": architecture.sizes[-1]}
+    widths = {"inputs": architecture.inputs, "targets": architecture.outputs}
     scaling = Scaling(*(record(f"scaling.{side}", Scale, _SCALE, width) for side, width in widths.items()))
     inputs, targets = (
         record(f"summaries.{side}", Summary, _SUMMARY, width) for side, width in widths.items()

@@ -1,4 +1,4 @@
-"""Activations a = f(z), each beside its derivative."""
+"""Activations a = f(z) and output functions, each beside its derivative."""
 
 import math
 import numbers
@@ -14,10 +14,28 @@ from .tracing import call_on_matrices, trace
 
 @dataclass(frozen=True)
 class Activation(Saved):
-    """An elementwise function, written against the Array API namespace `xp`.
+    """An activation function of your own, with its derivative.
 
-    `value(xp, z)` is f(z). `derivative(xp, z, a)` is f'(z), and may use a = f(z). The initial weights of
-    its layer have the deviation `gain / sqrt(inputs)`.
+    Write both against the Array API namespace ``xp``. They then run on every backend and engine.
+
+    Parameters
+    ----------
+    name : str
+        Its name in messages and in saved files.
+    value : callable
+        ``value(xp, z)`` returns f(z), entry by entry.
+    derivative : callable
+        ``derivative(xp, z, a)`` returns f'(z), and may use ``a = f(z)``.
+    gain : float, default 1
+        A factor on the initial weights of the layer before it. Use √2 if it cuts off half of its inputs.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> softsign = anymlp.Activation(
+    ...     "softsign", lambda xp, z: z / (1 + xp.abs(z)), lambda xp, z, a: (1 - xp.abs(a)) ** 2
+    ... )
+    >>> net = anymlp.MLP([3, 16, 1], activation=softsign)
     """
 
     name: str
@@ -34,6 +52,10 @@ class Activation(Saved):
         arguments.function("an activation's value", self.value)
         arguments.function("an activation's derivative", self.derivative)
         arguments.real("gain", self.gain, above=0)
+
+    def as_name(self) -> str:
+        """Return its name, as text that stands for the whole activation when it is passed back in."""
+        return ActivationName(self)
 
 
 class BuiltIn:
@@ -99,7 +121,18 @@ def log_one_plus_exp(xp: Namespace, z: Array) -> Array:
 
 
 def sigmoid(threshold: float = 0.0) -> Activation:
-    """1 / (1 + exp(-(z - threshold)))."""
+    """Make the logistic activation 1 / (1 + exp(-(z - threshold))).
+
+    Parameters
+    ----------
+    threshold : float, default 0
+        The z at which it is one half.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> net = anymlp.MLP([2, 2, 1], activation=anymlp.sigmoid(0.5))
+    """
     threshold = arguments.real("threshold", threshold)
     return BuiltInActivation(
         "sigmoid",
@@ -127,7 +160,18 @@ def relu() -> Activation:
 
 
 def leaky_relu(slope: float = 0.01) -> Activation:
-    """z where it is positive, and `slope * z` elsewhere."""
+    """Make the activation that is z where z is positive, and ``slope * z`` elsewhere.
+
+    Parameters
+    ----------
+    slope : float, default 0.01
+        From 0 to 1.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> net = anymlp.MLP([3, 16, 1], activation=anymlp.leaky_relu(0.2))
+    """
     slope = arguments.real("slope", slope, at_least=0, at_most=1)
     return BuiltInActivation(
         "leaky_relu",
@@ -167,8 +211,33 @@ def softplus() -> Activation:
     )
 
 
-def sine() -> Activation:
-    return BuiltInActivation("sine", lambda xp, z: xp.sin(z), lambda xp, z, a: xp.cos(z), gain=math.sqrt(2))
+def sine(frequency: float | None = None) -> Activation:
+    """Make the activation sin(frequency · z), for signals with fine detail such as images and sound.
+
+    Parameters
+    ----------
+    frequency : float, optional
+        If it is given, the network starts as a SIREN does (Sitzmann et al., 2020, who use 30). Its first
+        layer then spans many periods, and the higher the frequency, the finer the detail that it can fit.
+        Without it, the activation is sin z, with the usual start.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> net = anymlp.MLP([2, 128, 128, 3], activation=anymlp.sine(frequency=30))
+    """
+    omega = 1.0 if frequency is None else arguments.real("frequency", frequency, above=0)
+
+    def times_omega(z: Array) -> Array:
+        return z if omega == 1 else omega * z
+
+    return BuiltInActivation(
+        "sine",
+        lambda xp, z: xp.sin(times_omega(z)),
+        lambda xp, z, a: times_omega(xp.cos(times_omega(z))),
+        {} if frequency is None else {"frequency": omega},
+        gain=math.sqrt(2) / omega,
+    )
 
 
 def identity() -> Activation:
@@ -211,17 +280,100 @@ def activate(xp: Namespace, activation: Activation, z: Array) -> Array:
     return conform(xp, evaluate(xp, activation, activation.value, z), z, f"the value of {activation.name!r}")
 
 
-def through_derivative(xp: Namespace, activation: Activation, z: Array, a: Array, error: Array) -> Array:
-    """The chain rule: from dE/da to dE/dz."""
-    slope = evaluate(xp, activation, activation.derivative, z, a)
-    if isinstance(slope, numbers.Real):
-        return error if slope == 1 else error * float(slope)
-    return error * conform(xp, slope, z, f"the derivative of {activation.name!r}")
+def activation_backward(xp: Namespace, activation: Activation, z: Array, a: Array, grad: Array) -> Array:
+    """Apply the chain rule: return dE/dz from `grad`, which is dE/da."""
+    derivative = evaluate(xp, activation, activation.derivative, z, a)
+    if isinstance(derivative, numbers.Real):
+        return grad if derivative == 1 else grad * float(derivative)
+    return grad * conform(xp, derivative, z, f"the derivative of {activation.name!r}")
 
 
 def conform(xp: Namespace, result: Array, like: Array, what: str) -> Array:
-    """A user's formula may widen the dtype or return booleans, but a wrong shape is a mistake."""
+    """Give the result of a user's formula the dtype of `like`. Raise if it has another shape."""
     shape = getattr(result, "shape", None)
     if shape != like.shape:
         raise ValueError(f"{what} must be an array of shape {tuple(like.shape)}, not {shape or result!r}")
     return result if result.dtype == like.dtype else xp.astype(result, like.dtype)
+
+
+@dataclass(frozen=True)
+class Output:
+    """The function after the last layer: softmax, exp, or any activation."""
+
+    source: str | Activation  # what the user asked for
+    kind: str | None  # a built-in's name; None for a user's activation, whatever it is called
+    value: Callable[[Namespace, Array], Array] = field(repr=False)
+    training_value: Callable[[Namespace, Array], Array] = field(repr=False)
+    # (xp, z, a, dE/da) -> dE/dz
+    backward: Callable[[Namespace, Array, Array, Array], Array] = field(repr=False)
+    training_backward: Callable[[Namespace, Array, Array, Array], Array] = field(repr=False)
+    default_loss: str = "squared_error"
+    threshold: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return self.source if isinstance(self.source, str) else self.source.as_name()
+
+
+def softmax_parts(xp: Namespace, z: Array) -> tuple[Array, Array, Array]:
+    """Return z less its largest entry, the exponentials of that, and their sum. None can overflow."""
+    shifted = z - xp.max(z, axis=-1, keepdims=True)
+    powers = xp.exp(shifted)
+    return shifted, powers, xp.sum(powers, axis=-1, keepdims=True)
+
+
+def softmax(xp: Namespace, z: Array) -> Array:
+    _, powers, total = softmax_parts(xp, z)
+    return powers / total
+
+
+def _softmax_backward(xp: Namespace, z: Array, a: Array, grad: Array) -> Array:
+    return a * (grad - xp.sum(grad * a, axis=-1, keepdims=True))
+
+
+def exp_limit(xp: Namespace, dtype: Any) -> float:
+    """Return the z above which training replaces exp by its tangent, so that a gradient's square is finite."""
+    return math.log(float(xp.finfo(dtype).max)) / 3
+
+
+def limited_exp_derivative(xp: Namespace, z: Array) -> Array:
+    return xp.exp(xp.minimum(z, exp_limit(xp, z.dtype)))
+
+
+def limited_exp(xp: Namespace, z: Array) -> Array:
+    return limited_exp_derivative(xp, z) * (1 + xp.maximum(z - exp_limit(xp, z.dtype), 0.0))
+
+
+_OUTPUTS_ONLY = {
+    "softmax": Output(
+        "softmax", "softmax", softmax, softmax, _softmax_backward, _softmax_backward, "cross_entropy"
+    ),
+    "exp": Output(
+        "exp",
+        "exp",
+        lambda xp, z: xp.exp(z),
+        limited_exp,
+        lambda xp, z, a, grad: grad * a,
+        lambda xp, z, a, grad: grad * limited_exp_derivative(xp, z),
+        "poisson",
+    ),
+}
+
+
+def find_output(output: str | Activation) -> Output:
+    if not isinstance(output, Activation | ActivationName):
+        arguments.choice("output", output, [*_OUTPUTS_ONLY, *ACTIVATIONS])
+        if output in _OUTPUTS_ONLY:
+            return _OUTPUTS_ONLY[output]
+    activation = find_activation(output)
+    kind, settings = (activation.name, activation.settings) if isinstance(activation, BuiltIn) else (None, {})
+
+    def value(xp: Namespace, z: Array) -> Array:
+        return activate(xp, activation, z)
+
+    def backward(xp: Namespace, z: Array, a: Array, grad: Array) -> Array:
+        return activation_backward(xp, activation, z, a, grad)
+
+    return Output(
+        activation, kind, value, value, backward, backward, threshold=settings.get("threshold", 0.0)
+    )

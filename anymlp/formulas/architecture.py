@@ -1,135 +1,223 @@
-"""A network's form, and the parameters that fill it."""
+"""A network's form: its layers in running order, and the names and shapes of their parameters."""
 
+import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .. import arguments
-from ..backends import Array, Namespace
-from .activations import Activation, find_activation
-from .outputs import Output, find_output
+from .activations import Activation, BuiltIn, Output, find_activation, find_output
+from .layers import (
+    Activate,
+    Dense,
+    Dropout,
+    Fourier,
+    Layer,
+    LayerNorm,
+    ParameterSpec,
+    Residual,
+    check_layers,
+)
+from .own_layers import GuardedLayer
 
-# Named groups of arrays. "weights" and "biases" have one array for each layer, input side first. Examples
-# are rows, so z = W x + c is computed as x Wᵀ + c, and it is Wᵀ, (inputs, outputs), that is kept. A bias
-# is a row, (1, outputs).
-Parameters = dict[str, tuple[Array, ...]]
-
-
-class Group(NamedTuple):
-    """How one group of parameters is trained."""
-
-    rate_factor: float = 1.0
-    penalty_factor: float = 1.0  # on L2 and on weight decay
-
-
-GROUPS = {"weights": Group(), "biases": Group(penalty_factor=0.0)}
-
-
-class Architecture(NamedTuple):
-    sizes: tuple[int, ...]
-    activations: tuple[Activation, ...]  # of the hidden layers
-    output: Output
-    dtype: str
-    members: int | None = None  # the length of every parameter's leading axis, if there is one
-    tf32: bool = False  # whether a GPU may round the factors of float32 products to 10 bits
-
-    @property
-    def leading_shape(self) -> tuple[int, ...]:
-        return (self.members,) if self.members else ()
-
-    @property
-    def layer_functions(self) -> list[tuple[str | Activation, int]]:
-        """Each layer's activation, or the name of the output function, with the layer's width."""
-        return list(zip((*self.activations, self.output.source), self.sizes[1:], strict=True))
-
-    @property
-    def parameter_count(self) -> int:
-        return (self.members or 1) * sum(
-            (inputs + 1) * outputs for inputs, outputs in itertools.pairwise(self.sizes)
-        )
-
-    @property
-    def unit_count(self) -> int:
-        """The numbers that one row makes on its way through the network."""
-        return self.sizes[0] + (self.members or 1) * sum(self.sizes[1:])
-
-
+Activations = str | Activation | Sequence[str | Activation]
 # Each member and each layer takes some work in Python, however small it is.
 MAX_MEMBERS, MAX_LAYERS = 100_000, 10_000
 
 
+class PlacedLayer(NamedTuple):
+    """A layer at its place in a network."""
+
+    layer: Layer  # a user's own is inside a `GuardedLayer`
+    inputs: int
+    outputs: int
+    names: dict[str, str]  # from the layer's name for each parameter to the network's
+    shortcut: int | None  # for a `Residual`, the index of the layer whose input it adds to its output
+    is_trained: bool  # whether it has a parameter that is no constant
+
+
+class Affine(NamedTuple):
+    """The names of a matrix and a row that a network applies as x @ matrix + row."""
+
+    matrix: str
+    row: str
+
+
+class Architecture:
+    """All about a network that training does not change. Treat it as immutable.
+
+    A parameter's name is the layer's own name for it, numbered through the network: weights.0, weights.1.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        layers: Sequence[Layer],
+        output: Output,
+        dtype: str,
+        members: int | None = None,
+        tf32: bool = False,
+    ) -> None:
+        self.inputs, self.layers, self.output = inputs, tuple(layers), output
+        self.dtype, self.members, self.tf32 = dtype, members, tf32
+        self.leading_shape = (members,) if members else ()  # of every parameter's array
+        self.placed, self.specs = _place(inputs, self.layers)
+        self.trained = {name: spec for name, spec in self.specs.items() if spec.role != "constant"}
+        if not self.trained:
+            raise ValueError("a network needs a layer with parameters to train, such as anymlp.Dense")
+        self.first_trained = next(index for index, each in enumerate(self.placed) if each.is_trained)
+        self.shortcuts: dict[int, list[int]] = {}  # from a layer's index to those that add its input
+        for index, each in enumerate(self.placed):
+            if each.shortcut is not None:
+                self.shortcuts.setdefault(each.shortcut, []).append(index)
+
+        self.outputs = self.placed[-1].outputs
+        self.with_weights = [index for index, each in enumerate(self.placed) if self._has_weights(each)]
+        self.sizes = (inputs, *(self.placed[index].outputs for index in self.with_weights[:-1]), self.outputs)
+        self.parameter_count = (members or 1) * sum(math.prod(spec.shape) for spec in self.specs.values())
+        # The numbers that one row makes on its way through the network.
+        widths = (each.outputs for each in self.placed if each.names and type(each.layer) is not Dropout)
+        self.unit_count = inputs + (members or 1) * sum(widths)
+
+        self.dense = [Affine(*each.names.values()) for each in self.placed if type(each.layer) is Dense]
+        self.dropouts = [each for each in self.placed if type(each.layer) is Dropout]
+        # Where a network starts or ends with an affine map, a change of units can be folded into that.
+        first, last = self.placed[0], self.placed[-1]
+        starts_affine = type(first.layer) in (Dense, Fourier) and 0 not in self.shortcuts
+        self.input_map = Affine(*first.names.values()) if starts_affine else None
+        self.output_map = self.dense[-1] if type(last.layer) is Dense else None
+
+        hidden = [(each.layer.activation, each.outputs) for each in self.placed if type(each.layer) is Activate]
+        self.activations = tuple(activation for activation, _ in hidden)
+        # Each activation, and then the output function or its name, with its width.
+        self.functions: list[tuple[str | Activation, int]] = [*hidden, (output.source, self.outputs)]
+        self.own_layers = [each.layer for each in self.placed if isinstance(each.layer, GuardedLayer)]
+        own = {(id(f), n): (f, n) for f, n in self.functions if not isinstance(f, str | BuiltIn)}
+        self.own_activations = list(own.values())
+        self.has_own_formulas = bool(self.own_layers or own)
+
+    def _has_weights(self, placed: PlacedLayer) -> bool:
+        return any(self.specs[name].is_weight for name in placed.names.values() if name in self.specs)
+
+    def replace(self, **changes: Any) -> "Architecture":
+        """Return the same layers with another dtype, number of members or tf32."""
+        settings = {"dtype": self.dtype, "members": self.members, "tf32": self.tf32} | changes
+        return Architecture(self.inputs, self.layers, self.output, **settings)
+
+    @functools.cached_property
+    def widened(self) -> "Architecture":
+        return self.replace(dtype="float64")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the sizes and the activations say all there is to say about the layers."""
+        hidden = len(self.activations)
+        return [type(each.layer) for each in self.placed] == [Dense, Activate, Dropout] * hidden + [Dense]
+
+
+def _place(inputs: int, layers: Sequence[Layer]) -> tuple[list[PlacedLayer], dict[str, ParameterSpec]]:
+    """Flatten the layers, and name their parameters. Those are grouped by the layers' names for them."""
+    placed: list[PlacedLayer] = []
+    groups: defaultdict[str, list[ParameterSpec]] = defaultdict(list)
+    masks = itertools.count()
+
+    def add(layer: Layer, width: int) -> int:
+        shortcut = None
+        if isinstance(layer, Residual):
+            shortcut, inner = len(placed), width
+            for each in layer.layers:
+                inner = add(each, inner)
+            if inner != width:
+                raise ValueError(f"a Residual must keep its width, but {layer!r} turns {width} into {inner}")
+        elif not layer._is_built_in:
+            layer = GuardedLayer(layer, width)
+        specs = layer.parameters(width)
+        names = {own: f"{own}.{len(groups[own])}" for own in specs}
+        for own, spec in specs.items():
+            groups[own].append(dataclasses.replace(spec, name=names[own]))
+        if type(layer) is Dropout:  # a training step puts its masks among the parameters
+            names = {"mask": f"dropout mask {next(masks)}"}
+        is_trained = any(spec.role != "constant" for spec in specs.values())
+        placed.append(PlacedLayer(layer, width, layer.output_width(width), names, shortcut, is_trained))
+        return placed[-1].outputs
+
+    for layer in layers:
+        inputs = add(layer, inputs)
+    specs = {spec.name: spec for group in groups.values() for spec in group}
+    for each in reversed(placed):
+        if last := [name for name in each.names.values() if name in specs and specs[name].is_weight]:
+            return placed, specs | {n: dataclasses.replace(specs[n], role="output_weight") for n in last}
+    return placed, specs
+
+
+def stack_of_layers(
+    sizes: Sequence[int],
+    activation: Activations,
+    layer_norm: bool = False,
+    residual: bool = False,
+    encoding: Layer | None = None,
+) -> list[Layer]:
+    """Make the layers that `MLP(sizes, ...)` stands for."""
+    hidden = len(sizes) - 2
+    if isinstance(activation, list | tuple):
+        activations = list(map(find_activation, activation))
+    else:
+        activations = [find_activation(activation)] * hidden  # type: ignore[arg-type]
+    if len(activations) != hidden:
+        raise ValueError(f"activation has {len(activations)} entries for {hidden} hidden layers")
+    if encoding is not None and not isinstance(encoding, Layer):
+        raise TypeError(f"encoding must be a layer, such as anymlp.Fourier(64, scale=3), not {encoding!r}")
+    layers = [] if encoding is None else [encoding]
+    for index, f in enumerate(activations, 1):
+        block = [Dense(sizes[index]), *[LayerNorm()] * layer_norm, Activate(f), Dropout()]
+        layers += [Residual(block)] if residual and index > 1 and sizes[index] == sizes[index - 1] else block
+    return [*layers, Dense(sizes[-1])]
+
+
+def check_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
+    if isinstance(sizes, str | set | dict) or not isinstance(sizes, Iterable):
+        raise TypeError(f"sizes must be a list such as [inputs, hidden, outputs], not {sizes!r}")
+    first = list(itertools.islice(sizes, MAX_LAYERS + 2))
+    if any(isinstance(size, Layer) for size in first):
+        raise TypeError("sizes must be numbers: MLP.from_layers(inputs, layers) takes a list of layers")
+    checked = tuple(arguments.integer(f"sizes[{layer}]", size) for layer, size in enumerate(first))
+    if len(checked) - 1 > MAX_LAYERS:
+        raise ValueError(f"sizes must give at most {MAX_LAYERS:,} layers after the inputs")
+    if len(checked) < 2:
+        raise ValueError(f"sizes must give at least the inputs and the outputs, not {list(checked)}")
+    return checked
+
+
+def check_depth(layers: Sequence[Layer]) -> tuple[Layer, ...]:
+    """Refuse too long a list of layers, counting those inside residual connections."""
+
+    def flattened(layers: Sequence[Layer]) -> Iterator[Layer]:
+        for layer in layers:
+            yield layer
+            yield from flattened(layer.layers) if isinstance(layer, Residual) else ()
+
+    checked = check_layers(layers)
+    if next(itertools.islice(flattened(checked), MAX_LAYERS, None), None):
+        raise ValueError(f"a network has at most {MAX_LAYERS:,} layers")
+    return checked
+
+
 def member_count(members: Any) -> int:
-    """The checked number of members."""
     count = arguments.integer("members", members)
     if count > MAX_MEMBERS:
         raise ValueError(f"members must be at most {MAX_MEMBERS:,}, not {count:,}")
     return count
 
 
-def describe(
-    sizes: Iterable[int],
-    activation: str | Activation | Sequence[str | Activation],
-    output: Any,
-    dtype: str,
-    members: int | None,
-    is_saved: bool = False,
+def make_architecture(
+    inputs: int, layers: Sequence[Layer], output: str | Activation, dtype: str, members: int | None = None, tf32: bool = False
 ) -> Architecture:
-    """An architecture from a user's arguments. Limits on its size spare one that was saved: it must open."""
-    if isinstance(sizes, str | set | dict) or not isinstance(sizes, Iterable):
-        raise TypeError(f"sizes must be a list such as [inputs, hidden, outputs], not {sizes!r}")
-    first = itertools.islice(sizes, None if is_saved else MAX_LAYERS + 2)
-    checked = tuple(arguments.integer(f"sizes[{layer}]", size) for layer, size in enumerate(first))
-    if len(checked) - 1 > MAX_LAYERS and not is_saved:
-        raise ValueError(f"sizes must give at most {MAX_LAYERS:,} layers after the inputs")
-    if len(checked) < 2:
-        raise ValueError(f"sizes must give at least the inputs and the outputs, not {list(checked)}")
-    hidden = len(checked) - 2
-    if isinstance(activation, list | tuple):
-        activations = tuple(map(find_activation, activation))
-    else:
-        activations = (find_activation(activation),) * hidden  # type: ignore[arg-type]
-    if len(activations) != hidden:
-        raise ValueError(f"activation has {len(activations)} entries for {hidden} hidden layers")
-    if output == "softmax" and checked[-1] == 1:
+    """Make a new network's architecture from a user's arguments."""
+    count = None if members is None else member_count(members)
+    architecture = Architecture(inputs, layers, find_output(output), dtype, count, arguments.flag('tf32', tf32))
+    if architecture.output.kind == "softmax" and architecture.outputs == 1:
         raise ValueError("a softmax of one output is always 1: use two outputs, or output='sigmoid'")
-    return Architecture(
-        checked,
-        activations,
-        find_output(output),
-        dtype,
-        None
-        if members is None
-        else arguments.integer("members", members)
-        if is_saved
-        else member_count(members),
-    )
-
-
-def initial_parameters(
-    architecture: Architecture, streams: Callable[[int], np.random.Generator]
-) -> Parameters:
-    """Uniform values, drawn on the host so that every backend starts alike. Each member has its stream."""
-    drawn = [_draw(architecture, streams(member)) for member in range(architecture.members or 1)]
-    return stack_members(np, drawn) if architecture.members else drawn[0]
-
-
-def stack_members(xp: Namespace, members: Sequence[Parameters]) -> Parameters:
-    by_group = {name: zip(*(member[name] for member in members), strict=True) for name in members[0]}
-    return {name: tuple(xp.stack(arrays) for arrays in layers) for name, layers in by_group.items()}
-
-
-def _draw(architecture: Architecture, random: np.random.Generator) -> Parameters:
-    weights, biases = [], []
-    for layer, (inputs, outputs) in enumerate(itertools.pairwise(architecture.sizes)):
-        if layer < len(architecture.activations):
-            deviation = architecture.activations[layer].gain / math.sqrt(inputs)
-            bias_reach = 1 / math.sqrt(inputs)  # so that the units do not all bend at the origin
-        else:
-            deviation, bias_reach = math.sqrt(2 / (inputs + outputs)), 0.0
-        reach = math.sqrt(3) * deviation
-        weights.append(random.uniform(-reach, reach, (inputs, outputs)).astype(architecture.dtype))
-        biases.append(random.uniform(-bias_reach, bias_reach, (1, outputs)).astype(architecture.dtype))
-    return {"weights": tuple(weights), "biases": tuple(biases)}
+    return architecture

@@ -9,16 +9,16 @@ from ..backends import Array, Namespace
 from .architecture import Architecture
 
 
-class Dropout(NamedTuple):
-    """One step's numbers. Each tuple has an entry for every hidden layer, None where nothing is dropped."""
+class DropoutScalars(NamedTuple):
+    """The numbers of one step. Each tuple has an entry for each `Dropout` layer, None where none is dropped."""
 
-    key: Any
-    thresholds: tuple[Any, ...]  # a unit is kept if its hash is at least this
-    factors: tuple[Any, ...]  # on the kept units, so that the mean stays the same
+    key: Array  # int32
+    thresholds: tuple[int | None, ...]  # a unit is kept if its hash is at least this
+    factors: tuple[float | None, ...]  # on the kept units, so that the mean stays the same
 
 
-def dropout_numbers(key: Any, rates: Sequence[float]) -> Dropout:
-    return Dropout(
+def dropout_scalars(key: Array, rates: Sequence[float]) -> DropoutScalars:
+    return DropoutScalars(
         key,
         tuple(int(rate * 2**32) - 2**31 if rate else None for rate in rates),
         tuple(1 / (1 - rate) if rate else None for rate in rates),
@@ -35,20 +35,19 @@ def scramble(h: Array) -> Array:
     return h ^ ((h >> 16) & 0xFFFF)
 
 
-def dropout_masks(xp: Namespace, dropout: Dropout, rows: Array, architecture: Architecture) -> list[Array]:
-    """For each hidden layer, the factor on each activation of the rows with this column of numbers."""
-    row_keys = scramble(rows + dropout.key)
-    masks: list[Array] = []
+def dropout_masks(
+    xp: Namespace, dropout: DropoutScalars, ids: Array, architecture: Architecture
+) -> dict[str, Array]:
+    """Return the factors of each `Dropout` layer that drops any units, for rows with this column of ids."""
+    row_keys, masks = scramble(ids + dropout.key), {}
     first_unit, dtype = 0, getattr(xp, architecture.dtype)
-    for width, threshold, factor in zip(
-        architecture.sizes[1:-1], dropout.thresholds, dropout.factors, strict=True
+    for placed, threshold, factor in zip(
+        architecture.dropouts, dropout.thresholds, dropout.factors, strict=True
     ):
-        count = width * (architecture.members or 1)
-        if threshold is None:
-            masks.append(None)
-        else:
-            units = xp.arange(first_unit, first_unit + count, dtype=xp.int32, device=device(rows))
-            units = xp.reshape(units, (*architecture.leading_shape, 1, width))
-            masks.append(xp.astype(scramble(row_keys + units) >= threshold, dtype) * factor)
+        count = placed.outputs * (architecture.members or 1)
+        if threshold is not None:
+            units = xp.arange(first_unit, first_unit + count, dtype=xp.int32, device=device(ids))
+            units = xp.reshape(units, (*architecture.leading_shape, 1, placed.outputs))
+            masks[placed.names["mask"]] = xp.astype(scramble(row_keys + units) >= threshold, dtype) * factor
         first_unit += count
     return masks

@@ -1,18 +1,21 @@
-"""Tells one activation or loss from another of the same name. A user's function itself cannot be saved.
+"""Tells one activation, loss or layer from another of the same name, since a function cannot be saved.
 
 A built-in one is known by its settings, and a user's by the digest of its calls and constants. Samples of its
 values stand in only where it cannot be traced, or where a file holds nothing else, as those of format 1 do.
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from .. import backends
-from ..backends import Array, Backend
+from ..backends import Array, Backend, Namespace
+from ..schemas import as_json
+from .own_layers import GuardedLayer
 from .activations import Activation, BuiltInActivation, activate
 from .architecture import Architecture
 from .losses import BuiltInLoss, Loss
@@ -20,11 +23,12 @@ from .tracing import trace
 
 Fingerprint = dict[str, Any]  # JSON
 _ACTIVATION_POINTS = np.array([[-3.0, -0.75, -0.125, 0.25, 1.0, 2.5, 9.0]])
+_MAX_SETTING_LENGTH = 100
 _FACTORS = (1, -1, 1e-3, 7, -7, 50, 1e3, -1e3, 1e6)  # on the points. Format 1 has only the first
 
 
 def of_activation(activation: Activation, width: int, backend: Backend, like: Any = ()) -> Fingerprint:
-    """For a layer of this width, and in the form of the fingerprint `like`, if one is given."""
+    """Describe an activation of this width, in the form of the fingerprint `like` if one is given."""
     if isinstance(activation, BuiltInActivation):
         return {"name": activation.name, "settings": activation.settings}
     found = None if "samples" in like else trace(activation.value, (2, width))
@@ -37,7 +41,7 @@ def of_activation(activation: Activation, width: int, backend: Backend, like: An
 def of_loss(loss: Loss, architecture: Architecture, backend: Backend, like: Any = ()) -> Fingerprint:
     if isinstance(loss, BuiltInLoss):
         return {"name": loss.name, "settings": loss.settings}
-    outputs = architecture.sizes[-1]
+    outputs = architecture.outputs
     digests = [_digest(formula, 2, outputs) for formula in (loss.value, loss.gradient)]
     if all(digests) and "samples" not in like:
         return {"name": loss.name, "calls": digests}
@@ -46,23 +50,50 @@ def of_loss(loss: Loss, architecture: Architecture, backend: Backend, like: Any 
     return {"name": loss.name, "samples": _samples(gradient, points, backend, architecture.dtype)}
 
 
-def own_activations(architecture: Architecture) -> list[tuple[Activation, int]]:
-    """The user's own, each with the width of a layer that has it."""
-    layers = architecture.layer_functions
-    own = [(f, n) for f, n in layers if isinstance(f, Activation) and not isinstance(f, BuiltInActivation)]
-    return list({(id(activation), width): (activation, width) for activation, width in own}.values())
+def of_layer(layer: GuardedLayer) -> Fingerprint:
+    """Describe a user's layer. Its plain settings let `load` make one from its class."""
+    named = as_json(layer.layer).items()
+    settings = {name: value for name, value in named if name != "kind" and _is_plain_setting(value)}
+    return {"own": layer.kind, "settings": settings, "calls": _layer_digest(layer, forward_only=True)}
 
 
-def calls_now(architecture: Architecture, loss: Loss | None = None) -> list[str | None]:
-    """The digests of all the user's formulas. They change when a constant that a formula reads does."""
+def _is_plain_setting(value: Any) -> bool:
+    if isinstance(value, list):
+        return len(value) <= _MAX_SETTING_LENGTH and all(map(_is_plain_setting, value))
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return value is None or (isinstance(value, int | str) and value != "function")
+
+
+def _layer_digest(layer: GuardedLayer, forward_only: bool = False) -> str | None:
+    def formula(xp: Namespace, x: Array, grad: Array, *arrays: Array) -> Any:
+        p = dict(zip(layer.specs, arrays, strict=True))
+        return layer.layer.forward(xp, p, x) if forward_only else layer.results(xp, p, x, grad)
+
+    found = trace(formula, (2, layer.inputs), (2, layer.outputs), *(s.shape for s in layer.specs.values()))
+    return found.digest if found else None
+
+
+def current_digests(architecture: Architecture, loss: Loss | None = None) -> list[str | None]:
+    """Return the digests of all the user's formulas. They change when a constant that a formula reads does.
+
+    None stands for a formula that cannot be traced.
+    """
     formulas = [
         (formula, arguments, width)
-        for activation, width in own_activations(architecture)
+        for activation, width in architecture.own_activations
         for formula, arguments in ((activation.value, 1), (activation.derivative, 2))
     ]
     if loss is not None and not isinstance(loss, BuiltInLoss):
-        formulas += [(formula, 2, architecture.sizes[-1]) for formula in (loss.value, loss.gradient)]
-    return [_digest(*formula) for formula in formulas]
+        formulas += [(formula, 2, architecture.outputs) for formula in (loss.value, loss.gradient)]
+    return [*(_digest(*formula) for formula in formulas), *map(_layer_digest, architecture.own_layers)]
+
+
+def program_key(architecture: Architecture, loss: Loss | None, *names: Hashable) -> Hashable | None:
+    """Name a program that runs one network's formulas and this loss. None if a user's cannot be traced."""
+    digests = current_digests(architecture, loss)
+    known = loss if isinstance(loss, BuiltInLoss) else None
+    return None if None in digests else (architecture.members, known, *digests, *names)
 
 
 def _digest(formula: Callable[..., Array], arguments: int, width: int) -> str | None:

@@ -10,15 +10,30 @@ from .. import arguments
 from ..backends import Array, Namespace
 from ..schemas import Saved, Schema
 from .activations import BuiltIn, conform, evaluate, log_one_plus_exp, logistic
-from .outputs import Output, limited_exp, limited_exp_slope, softmax, softmax_parts
+from .activations import Output, limited_exp, limited_exp_derivative, softmax, softmax_parts
 
 
 @dataclass(frozen=True)
 class Loss(Saved):
-    """A loss of the outputs `a` and the targets `y`, both (rows, outputs), written against `xp`.
+    """A loss of your own, with its gradient.
 
-    `value(xp, a, y)` gives a term for each row and output, or one for each row. `gradient(xp, a, y)` is the
-    derivative of the terms' sum by `a`. Both get `a` and `y` in your own units.
+    Write both against the Array API namespace ``xp``. They get the outputs ``a`` and the targets ``y``, each
+    of shape (rows, outputs), in your own units.
+
+    Parameters
+    ----------
+    name : str
+        Its name in messages and in checkpoints.
+    value : callable
+        ``value(xp, a, y)`` returns a term for each row and output, or one for each row.
+    gradient : callable
+        ``gradient(xp, a, y)`` returns the derivative of the terms' sum by ``a``, of shape (rows, outputs).
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> fourth = anymlp.Loss("fourth", lambda xp, a, y: (a - y) ** 4 / 4, lambda xp, a, y: (a - y) ** 3)
+    >>> history = anymlp.MLP([1, 8, 1]).fit([[0], [1]], [0, 1], loss=fourth, epochs=2)
     """
 
     name: str
@@ -63,9 +78,17 @@ def absolute_error() -> Loss:
 
 
 def huber(delta: float = 1.0) -> Loss:
-    """The squared error while |a - y| is within `delta`, and its tangent beyond.
+    """Make Huber's loss: the squared error while abs(a - y) is within `delta`, and its tangent beyond.
 
-    Where a network scales its targets, `delta` counts their deviations.
+    Parameters
+    ----------
+    delta : float, default 1
+        Where a network scales its targets, it counts their standard deviations.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> history = anymlp.MLP([1, 8, 1]).fit([[0], [1]], [0, 1], loss=anymlp.huber(0.5), epochs=2)
     """
     delta = arguments.real("delta", delta, above=0)
 
@@ -80,7 +103,18 @@ def huber(delta: float = 1.0) -> Loss:
 
 
 def quantile(level: float = 0.5) -> Loss:
-    """The pinball loss. It is smallest when a share `level` of the targets lies below the output."""
+    """Make the pinball loss, with which a network learns a quantile of the targets.
+
+    Parameters
+    ----------
+    level : float, default 0.5
+        The share of the targets that is to lie below the output.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> history = anymlp.MLP([1, 8, 1]).fit([[0], [1]], [0, 1], loss=anymlp.quantile(0.9), epochs=2)
+    """
     level = arguments.real("level", level, above=0, below=1)
 
     def gradient(xp: Namespace, a: Array, y: Array) -> Array:
@@ -112,7 +146,7 @@ def poisson() -> Loss:
     def value(xp: Namespace, z: Array, y: Array) -> Array:
         return y * (xp.log(xp.where(y > 0, y, 1.0)) - z) - y + limited_exp(xp, z)
 
-    return Likelihood("poisson", value, lambda xp, z, y: limited_exp_slope(xp, z) - y, "exp", math.inf)
+    return Likelihood("poisson", value, lambda xp, z, y: limited_exp_derivative(xp, z) - y, "exp", math.inf)
 
 
 LOSSES: dict[str, Callable[[], Loss]] = {
@@ -122,7 +156,7 @@ LOSSES: dict[str, Callable[[], Loss]] = {
 
 
 def loss_with_output(loss: str | Loss) -> tuple[Loss, str]:
-    """A loss, and the output that goes with it."""
+    """Return the loss, and the name of the output function that goes with it."""
     if not isinstance(loss, str | Loss):
         raise TypeError(f"loss must be a name or an anymlp.Loss, not {loss!r}")
     found = loss if isinstance(loss, Loss) else LOSSES[arguments.choice("loss", loss, LOSSES)]()
@@ -145,7 +179,7 @@ def _loss_input(xp: Namespace, output: Output, loss: Loss, z: Array) -> Array:
 def row_losses(
     xp: Namespace, output: Output, loss: Loss, z: Array, y: Array, target_weights: Array | None = None
 ) -> Array:
-    """Each row's share of E, as a column, from the last layer's z."""
+    """Return each row's share of E, as a column, from the last layer's z."""
     terms = evaluate(xp, loss, loss.value, _loss_input(xp, output, loss, z), y)
     shape = getattr(terms, "shape", None)
     if shape == z.shape[:-1]:
@@ -160,8 +194,8 @@ def row_losses(
     return xp.sum(terms, axis=-1, keepdims=True)
 
 
-def output_error(xp: Namespace, output: Output, loss: Loss, z: Array, y: Array) -> Array:
-    """δ = dE/dz for the last layer."""
+def output_delta(xp: Namespace, output: Output, loss: Loss, z: Array, y: Array) -> Array:
+    """Return δ = dE/dz of the last layer."""
     a = _loss_input(xp, output, loss, z)
-    error = conform(xp, evaluate(xp, loss, loss.gradient, a, y), z, f"the gradient of {loss.name!r}")
-    return error if isinstance(loss, Likelihood) else output.training_pull_back(xp, z, a, error)
+    grad = conform(xp, evaluate(xp, loss, loss.gradient, a, y), z, f"the gradient of {loss.name!r}")
+    return grad if isinstance(loss, Likelihood) else output.training_backward(xp, z, a, grad)

@@ -1,104 +1,131 @@
 """What training minimises: the weighted loss of a batch and the L2 penalty, with their gradients."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from array_api_compat import device
 
 from ..backends import Array, Namespace
-from .architecture import Architecture, Group, Parameters
-from .losses import Loss, output_error, row_losses
+from .architecture import Architecture
+from .dropout import DropoutScalars, dropout_masks
+from .layers import Parameters
+from .losses import Loss, output_delta, row_losses
 from .propagation import backward, forward, gradients
-from .scaling import Scale, to_user
+from .scaling import Scale, Scaling, to_scaled, to_user
+
+Matrix = TypeVar("Matrix")
+Scalar = float | Array  # a number of one step. With members, it may be an array with an entry for each
 
 
-class Batch(NamedTuple):
-    x: Array  # (rows, inputs)
-    y: Array  # (rows, outputs), or a column of integer labels
-    weights: Array | None  # a column, or one for each member on a leading axis
-    target_weights: Array | None = None  # (rows, outputs): a factor on each term of the loss
+class Examples(NamedTuple, Generic[Matrix]):
+    """Inputs, targets and their weights: matrices with a row for each example."""
+
+    x: Matrix  # (rows, inputs)
+    y: Matrix  # (rows, outputs), or a column of class labels
+    sample_weights: Matrix | None = None  # a column, or one for each member
+    target_weights: Matrix | None = None  # (rows, outputs): a factor on each term of the loss
+    ids: Matrix | None = None  # a column of numbers from which dropout makes each row's masks
 
 
-def is_zero(number: Any) -> bool:
+class LossAndGradient(NamedTuple):
+    loss: Scalar  # E, with an entry for each member
+    gradient: Parameters
+
+
+class GradientScalars(NamedTuple):
+    """The numbers on which the gradient of one batch depends. They are inputs of the compiled code."""
+
+    factor: Scalar  # the gradient is that of factor * E
+    dropout: DropoutScalars | None = None
+
+
+def is_zero(number: Scalar) -> bool:
     """Whether a term can be skipped. A recorded number never can: one program serves all its values."""
     return isinstance(number, float) and number == 0
 
 
 def targets_like(xp: Namespace, y: Array, z: Array) -> Array:
-    """Labels become one-hot rows."""
-    if y.dtype == z.dtype:
+    """Turn integer class labels into one-hot rows like `z`. Other targets stay as they are."""
+    if y.dtype != xp.int32:
         return y
     return xp.astype(y == xp.arange(z.shape[-1], dtype=y.dtype, device=device(y)), z.dtype)
 
 
-def _in_units(xp: Namespace, z: Array, units: Scale | None) -> Array:
-    """In the dtype of `units`, which is float64 where the targets have a large offset."""
+def gather(xp: Namespace, tables: Examples[Array], rows: Array) -> Examples[Array]:
+    """Pick a batch out of all examples. Members' sample weights move to a leading axis."""
+    x, y, weights, target_weights, ids = (t if t is None else xp.take(t, rows, axis=0) for t in tables)
+    if weights is not None and weights.shape[-1] > 1:
+        weights = weights.mT[..., None]
+    return Examples(x, y, weights, target_weights, rows[:, None] if ids is None else ids)
+
+
+class Objective(NamedTuple):
+    """A network's architecture with its loss.
+
+    The methods take `units`: the scaling that the batch has not had. They apply it to the inputs, and undo it
+    on the last layer's z, so that the loss compares outputs and targets in the user's units.
+    """
+
+    architecture: Architecture
+    loss: Loss
+    loss_scale: float = 1.0  # solvers see the loss divided by it
+
+    def value(self, xp: Namespace, parameters: Parameters, batch: Examples[Array], units: Scaling) -> Array:
+        """Return E, the sum of the weighted losses of the batch's rows."""
+        z = forward(xp, self.architecture, parameters, self.inputs(xp, batch, units))[-1]
+        z = in_units(xp, z, units.targets)
+        return self._total(xp, batch, z, targets_like(xp, batch.y, z))
+
+    def value_and_gradient(
+        self,
+        xp: Namespace,
+        parameters: Parameters,
+        batch: Examples[Array],
+        units: Scaling,
+        scalars: GradientScalars,
+    ) -> LossAndGradient:
+        """Return E, and the gradient of `scalars.factor * E`."""
+        architecture = self.architecture
+        if scalars.dropout:
+            parameters = {**parameters, **dropout_masks(xp, scalars.dropout, batch.ids, architecture)}
+        values = forward(xp, architecture, parameters, self.inputs(xp, batch, units))
+        z = in_units(xp, values[-1], units.targets)
+        y = targets_like(xp, batch.y, z)
+        delta = self.delta(xp, z, y, units.targets, scalars.factor)
+        delta = delta if batch.sample_weights is None else delta * batch.sample_weights
+        delta = delta if batch.target_weights is None else delta * batch.target_weights
+        total = self._total(xp, batch, z, y)
+        grads = backward(xp, architecture, parameters, values, delta)
+        return LossAndGradient(total, gradients(xp, architecture, parameters, values, grads))
+
+    def inputs(self, xp: Namespace, batch: Examples[Array], units: Scaling) -> Array:
+        return to_scaled(xp, batch.x, units.inputs, getattr(xp, self.architecture.dtype))
+
+    def delta(self, xp: Namespace, z: Array, y: Array, units: Scale | None, factor: Scalar) -> Array:
+        """Return the derivative of `factor * E` by the last layer's output, before `units` made it `z`."""
+        delta = output_delta(xp, self.architecture.output, self.loss, z, y) * factor
+        if units is None:
+            return delta
+        return xp.astype(delta * units.deviation, getattr(xp, self.architecture.dtype), copy=False)
+
+    def _total(self, xp: Namespace, batch: Examples[Array], z: Array, y: Array) -> Array:
+        losses = row_losses(xp, self.architecture.output, self.loss, z, y, batch.target_weights)
+        losses, weights = xp.astype(losses, getattr(xp, self.architecture.dtype), copy=False), batch.sample_weights
+        if weights is not None:
+            losses = xp.where(weights > 0, losses, 0.0) * weights  # a row that does not count may overflow
+        return xp.sum(losses, axis=(-2, -1))
+
+    def with_penalty(
+        self, xp: Namespace, parameters: Parameters, found: LossAndGradient, strength: Scalar, factor: Scalar
+    ) -> LossAndGradient:
+        """Add `strength / 2 · ΣW²` to E, and its derivative to the gradient of `factor * E`."""
+        weights = {n: parameters[n] for n, spec in self.architecture.trained.items() if spec.is_weight}
+        if is_zero(strength) or not weights:
+            return found
+        squares = sum(xp.sum(w * w, axis=(-2, -1), keepdims=True) for w in weights.values())
+        penalised = {name: found.gradient[name] + strength * factor * w for name, w in weights.items()}
+        return LossAndGradient(found.loss + (0.5 * strength * squares)[..., 0, 0], {**found.gradient, **penalised})
+
+
+def in_units(xp: Namespace, z: Array, units: Scale | None) -> Array:
+    """Undo a scale, in its own dtype: that is float64 where the targets have a large offset."""
     return z if units is None else to_user(xp, z, units, units.mean.dtype)
-
-
-def _total(xp: Namespace, architecture: Architecture, loss: Loss, batch: Batch, z: Array) -> Array:
-    losses = row_losses(xp, architecture.output, loss, z, targets_like(xp, batch.y, z), batch.target_weights)
-    losses, weights = xp.astype(losses, batch.x.dtype, copy=False), batch.weights
-    if weights is not None:
-        losses = xp.where(weights > 0, losses, 0.0) * weights  # a row that does not count may overflow
-    return xp.sum(losses, axis=(-2, -1))
-
-
-def batch_loss(
-    xp: Namespace,
-    architecture: Architecture,
-    loss: Loss,
-    parameters: Parameters,
-    batch: Batch,
-    units: Scale | None,
-) -> Array:
-    """E. With `units`, the loss compares outputs and targets in the user's units."""
-    z = _in_units(xp, forward(xp, architecture, parameters, batch.x)[-1].z, units)
-    return _total(xp, architecture, loss, batch, z)
-
-
-def batch_loss_and_gradient(
-    xp: Namespace,
-    architecture: Architecture,
-    loss: Loss,
-    parameters: Parameters,
-    batch: Batch,
-    units: Scale | None,
-    factor: Any,
-    masks: Sequence[Array] = (),
-) -> tuple[Array, Parameters]:
-    """E, and the gradient of `factor * E`."""
-    layers = forward(xp, architecture, parameters, batch.x, masks)
-    z = _in_units(xp, layers[-1].z, units)
-    batch = batch._replace(y=targets_like(xp, batch.y, z))  # once, for the gradient and the value
-    error = output_error(xp, architecture.output, loss, z, batch.y) * factor
-    error = error if units is None else xp.astype(error * units.deviation, batch.x.dtype, copy=False)
-    error = error if batch.weights is None else error * batch.weights
-    error = error if batch.target_weights is None else error * batch.target_weights
-    value = _total(xp, architecture, loss, batch, z)
-    return value, gradients(xp, layers, backward(xp, architecture, parameters, layers, error))
-
-
-def with_penalty(
-    xp: Namespace,
-    groups: Mapping[str, Group],
-    parameters: Parameters,
-    value: Array,
-    gradient: Parameters,
-    strength: Any,
-    factor: Any,
-) -> tuple[Array, Parameters]:
-    """Add `strength / 2 · ΣW²` to E, and its derivative to the gradient of `factor * E`."""
-    gradient = dict(gradient)
-    for name, arrays in parameters.items():
-        if (share := groups[name].penalty_factor) and strength is not None and not is_zero(strength):
-            squares = sum(xp.sum(w * w, axis=(-2, -1), keepdims=True) for w in arrays)
-            value = value + (0.5 * share * strength * squares)[..., 0, 0]
-            gradient[name] = tuple(
-                g + strength * factor * share * w for g, w in zip(gradient[name], arrays, strict=True)
-            )
-    return value, gradient
-
-
-def add_gradients(first: Parameters, second: Parameters) -> Parameters:
-    return {name: tuple(a + b for a, b in zip(first[name], second[name], strict=True)) for name in first}

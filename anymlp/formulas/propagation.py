@@ -1,97 +1,106 @@
-"""The forward pass and backpropagation."""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+"""The forward pass and backpropagation: two loops over the layers, and what follows from them."""
 
 from array_api_compat import device
 
-from ..backends import Array, Namespace, over_rows
-from .activations import activate, through_derivative
-from .architecture import Architecture, Parameters
+from ..backends import Array, Namespace
+from .architecture import Architecture, PlacedLayer
+from .layers import Parameters
 
 
-class Layer(NamedTuple):
-    """What the forward pass leaves for the backward pass. The last layer stops at z."""
-
-    x: Array  # (rows, inputs)
-    z: Array  # (rows, outputs)
-    a: Array | None = None
-    mask: Array | None = None  # dropout's factor on a
+def _own(placed: PlacedLayer, parameters: Parameters) -> Parameters:
+    """One layer's parameters, under its own names for them."""
+    return {own: parameters.get(name) for own, name in placed.names.items()}
 
 
-def forward(
-    xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array, masks: Sequence[Array] = ()
-) -> list[Layer]:
-    """z = W x + c and a = f(z), layer by layer."""
-    layers = []
-    for index, (weights, bias) in enumerate(zip(parameters["weights"], parameters["biases"], strict=True)):
-        z = x @ weights + bias
-        if index == len(architecture.activations):
-            layers.append(Layer(x, z))
-            break
-        a = activate(xp, architecture.activations[index], z)
-        mask = masks[index] if masks else None
-        layers.append(Layer(x, z, a, mask))
-        x = a if mask is None else a * mask
-    return layers
+def forward(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> list[Array]:
+    """Return the input of each layer, and then the output of the last: the logits z."""
+    values = [x]
+    for placed in architecture.placed:
+        y = placed.layer.forward(xp, _own(placed, parameters), values[-1])
+        values.append(y if placed.shortcut is None else y + values[placed.shortcut])
+    return values
+
+
+def backward(
+    xp: Namespace,
+    architecture: Architecture,
+    parameters: Parameters,
+    values: list[Array],
+    grad: Array,
+    to_inputs: bool = False,
+) -> list[Array]:
+    """Return dE/dv for each v of `forward`'s values, from `grad`, that of the last.
+
+    Unless `to_inputs` is set, it stops where no parameter needs more, and leaves None before that.
+    """
+    grads: list[Array] = [*[None] * len(architecture.placed), grad]
+    for index in reversed(range(0 if to_inputs else architecture.first_trained + 1, len(grads) - 1)):
+        placed = architecture.placed[index]
+        grad = placed.layer.backward(xp, _own(placed, parameters), values[index], values[index + 1], grad)
+        for end in architecture.shortcuts.get(index, ()):
+            grad = grad + grads[end + 1]
+        grads[index] = grad
+    return grads
+
+
+def gradients(
+    xp: Namespace, architecture: Architecture, parameters: Parameters, values: list[Array], grads: list[Array]
+) -> Parameters:
+    """Return dE/dp for each trained parameter p, summed over the rows."""
+    found = dict.fromkeys(architecture.trained)
+    for index, placed in enumerate(architecture.placed):
+        if placed.is_trained:
+            x, y, grad = values[index], values[index + 1], grads[index + 1]
+            for own, gradient in placed.layer.gradients(xp, _own(placed, parameters), x, y, grad).items():
+                found[placed.names[own]] = gradient
+    return found
+
+
+def add_gradients(first: Parameters, second: Parameters) -> Parameters:
+    return {name: first[name] + second[name] for name in first}
 
 
 def member_outputs(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
-    return architecture.output.value(xp, forward(xp, architecture, parameters, x)[-1].z)
-
-
-def logits(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
-    z = forward(xp, architecture, parameters, x)[-1].z
-    return xp.mean(z, axis=0) if architecture.members else z
+    return architecture.output.value(xp, forward(xp, architecture, parameters, x)[-1])
 
 
 def outputs(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
-    """The members' average, if there are members."""
+    """Return the network's outputs, (rows, outputs), averaged over any members."""
     each = member_outputs(xp, architecture, parameters, x)
     return xp.mean(each, axis=0) if architecture.members else each
 
 
-def backward(
-    xp: Namespace, architecture: Architecture, parameters: Parameters, layers: list[Layer], error: Array
+def logits(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
+    """Return the last layer's z, (rows, outputs), averaged over any members."""
+    z = forward(xp, architecture, parameters, x)[-1]
+    return xp.mean(z, axis=0) if architecture.members else z
+
+
+def backward_from_outputs(
+    xp: Namespace,
+    architecture: Architecture,
+    parameters: Parameters,
+    values: list[Array],
+    grad: Array,
+    to_inputs: bool = False,
 ) -> list[Array]:
-    """Each row's δ = dE/dz in every layer, from that of the last: δ_j = f'(z_j) Σ_k w_kj δ_k."""
-    errors = [error]
-    for index in reversed(range(len(layers) - 1)):
-        _, z, a, mask = layers[index]
-        error = error_at_inputs(parameters["weights"][index + 1], error)
-        error = error if mask is None else error * mask
-        error = through_derivative(xp, architecture.activations[index], z, a, error)
-        errors.append(error)
-    return errors[::-1]
+    """Like `backward`, but `grad` is the derivative by the outputs, after the output function."""
+    z, output = values[-1], architecture.output
+    delta = output.backward(xp, z, output.value(xp, z), grad)
+    return backward(xp, architecture, parameters, values, delta, to_inputs)
 
 
-def error_at_inputs(weights: Array, error: Array) -> Array:
-    """dE/dx of a layer, from its δ. For the first layer, that is the gradient by the network's inputs."""
-    return error @ weights.mT
-
-
-def gradients(xp: Namespace, layers: list[Layer], errors: list[Array]) -> Parameters:
-    """dE/dw_ji = Σ_rows δ_j x_i and dE/dc_j = Σ_rows δ_j."""
-    return {
-        "weights": tuple(layer.x.mT @ error for layer, error in zip(layers, errors, strict=True)),
-        "biases": tuple(over_rows(xp.sum, error) for error in errors),
-    }
-
-
-def errors_by_output(
-    xp: Namespace, architecture: Architecture, parameters: Parameters, layers: list[Layer]
-) -> tuple[Array, list[Array]]:
-    """The outputs a, and each layer's da/dz, with a new first axis that says of which output."""
-    z, count = layers[-1].z, architecture.sizes[-1]
-    a = architecture.output.value(xp, z)
+def unit_gradients(xp: Namespace, z: Array) -> Array:
+    """Return each output's derivative by all outputs, (outputs, *z.shape): a Jacobian starts from them."""
+    count = z.shape[-1]
     numbers = xp.arange(count, device=device(z))
     picks = xp.astype(xp.reshape(numbers, (count, *[1] * z.ndim)) == numbers, z.dtype)
-    error = architecture.output.pull_back(xp, z, a, xp.broadcast_to(picks, (count, *z.shape)))
-    return a, backward(xp, architecture, parameters, layers, error)
+    return xp.broadcast_to(picks, (count, *z.shape))
 
 
-def input_slopes(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
-    """The derivative of each output by each input, (rows, outputs, inputs)."""
-    _, errors = errors_by_output(xp, architecture, parameters, forward(xp, architecture, parameters, x))
-    slopes = error_at_inputs(parameters["weights"][0], errors[0])
-    return xp.permute_dims(xp.mean(slopes, axis=1) if architecture.members else slopes, (1, 0, 2))
+def jacobian(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
+    """Return the derivative of each output by each input, (rows, outputs, inputs)."""
+    values = forward(xp, architecture, parameters, x)
+    seeds = unit_gradients(xp, values[-1])
+    found = backward_from_outputs(xp, architecture, parameters, values, seeds, to_inputs=True)[0]
+    return xp.permute_dims(xp.mean(found, axis=1) if architecture.members else found, (1, 0, 2))

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import Array, Namespace
-from .architecture import Parameters
+from .architecture import Architecture
+from .layers import Parameters
 
 
 class Scale(NamedTuple):
-    """Rows with an entry for each column, in the widest float dtype at hand. A deviation may be infinite."""
+    """Each column's mean and deviation, as rows in the widest float dtype. A deviation may be infinite."""
 
     mean: Array
     deviation: Array
@@ -20,18 +21,20 @@ _LARGEST_FLOAT32_OFFSET = 1000
 
 
 def exact_dtype(dtype: str, *scales: Scale | None) -> str:
-    """The dtype that does justice, in the user's units, to a network of `dtype` with these host scales."""
+    """Return `dtype`, or "float64" if values in the user's units would lose digits to a large offset."""
     is_offset = any(s and (abs(s.mean) > _LARGEST_FLOAT32_OFFSET * s.deviation).any() for s in scales)
     return "float64" if is_offset else dtype
 
 
 class Scaling(NamedTuple):
+    """The scales of a network's two sides. None leaves a side as it is."""
+
     inputs: Scale | None = None
     targets: Scale | None = None
 
 
 def to_scaled(xp: Namespace, values: Array, scale: Scale | None, dtype: Any) -> Array:
-    """The cast comes last, so that a large offset costs no precision."""
+    """Return (values - mean) / deviation. The cast comes last, so that a large offset costs no precision."""
     if scale is not None:
         values = (xp.astype(values, scale.mean.dtype, copy=False) - scale.mean) / scale.deviation
     return xp.astype(values, dtype, copy=False)
@@ -43,29 +46,31 @@ def to_user(xp: Namespace, values: Array, scale: Scale | None, dtype: Any) -> Ar
     return xp.astype(values, dtype, copy=False)
 
 
-def slopes_to_user(xp: Namespace, slopes: Array, scaling: Scaling, dtype: Any) -> Array:
-    """Derivatives of outputs by inputs, (..., outputs, inputs)."""
+def jacobian_to_user(xp: Namespace, jacobian: Array, scaling: Scaling, dtype: Any) -> Array:
+    """Convert derivatives of outputs by inputs, (..., outputs, inputs), to the user's units."""
     if scaling.inputs is not None:
-        slopes = xp.astype(slopes, scaling.inputs.mean.dtype, copy=False) / scaling.inputs.deviation
+        jacobian = xp.astype(jacobian, scaling.inputs.mean.dtype, copy=False) / scaling.inputs.deviation
     if scaling.targets is not None:
-        slopes = slopes * scaling.targets.deviation.mT
-    return xp.astype(slopes, dtype, copy=False)
+        jacobian = jacobian * scaling.targets.deviation.mT
+    return xp.astype(jacobian, dtype, copy=False)
 
 
-def fold(parameters: Parameters, scaling: Scaling) -> Parameters:
-    """Parameters that compute the same function from and to the user's units."""
-    weights, biases = list(parameters["weights"]), list(parameters["biases"])
-    if scaling.inputs is not None:
-        weights[0] = weights[0] / scaling.inputs.deviation.mT
-        biases[0] = biases[0] - scaling.inputs.mean @ weights[0]
-    if scaling.targets is not None:
-        weights[-1] = weights[-1] * scaling.targets.deviation
-        biases[-1] = biases[-1] * scaling.targets.deviation + scaling.targets.mean
-    return {"weights": tuple(weights), "biases": tuple(biases)}
+def fold(architecture: Architecture, parameters: Parameters, scaling: Scaling) -> Parameters:
+    """Return parameters that take and give the user's units, at each end that is an affine map."""
+    folded = dict(parameters)
+    if scaling.inputs and architecture.input_map:
+        matrix, row = architecture.input_map
+        folded[matrix] = folded[matrix] / scaling.inputs.deviation.mT
+        folded[row] = folded[row] - scaling.inputs.mean @ folded[matrix]
+    if scaling.targets and architecture.output_map:
+        matrix, row = architecture.output_map
+        folded[matrix] = folded[matrix] * scaling.targets.deviation
+        folded[row] = folded[row] * scaling.targets.deviation + scaling.targets.mean
+    return folded
 
 
 def on_logits(scaling: Scaling, kind: str | None) -> Scaling:
-    """The host scaling whose target side applies to the last z. A factor on exp(z) is a shift of z."""
+    """Restate a host scaling so that its target side applies to the last z: a factor on exp(z) shifts z."""
     if kind != "exp" or scaling.targets is None:
         return scaling
     factor = scaling.targets.deviation
@@ -73,7 +78,7 @@ def on_logits(scaling: Scaling, kind: str | None) -> Scaling:
 
 
 def between(old: Scale | None, new: Scale | None) -> Scale | None:
-    """The host scale with which `fold` leads from the units of `old` (None: the user's) to `new`'s."""
+    """Return the scale with which `fold` leads from the units of `old` (None: the user's) to `new`'s."""
     if new is None:
         return old
     mean, deviation = old or (0.0, 1.0)

@@ -11,10 +11,10 @@ from sklearn.exceptions import ConvergenceWarning
 from .. import backends
 from ..backends import Array
 from ..data.checks import require_same_columns
-from ..data.holders import column_names
+from ..data.inputs import column_names
 from ..formulas import fingerprints
 from ..formulas.activations import Activation, find_activation
-from ..formulas.architecture import describe
+from ..formulas.architecture import make_architecture, stack_of_layers
 from ..formulas.losses import Loss
 from ..network import MLP
 from ..training.history import History
@@ -174,7 +174,8 @@ class BaseMLP(Settings, Coefficients):
         if is_first:
             is_float32 = X.dtype == (np.float32 if origin.is_numpy else origin.xp.float32)
             dtype = "float32" if is_float32 else self._place(origin).widest_float
-            weights, biases = settings.draw_start(describe(sizes, activations, output, dtype, None), random)
+            architecture = make_architecture(sizes[0], stack_of_layers(sizes, activations), output, dtype)
+            weights, biases = settings.draw_start(architecture, random)
             if len(getattr(self, "classes_", ())) == 1:
                 biases[-1] -= _CERTAINTY
             network = MLP.from_weights(

@@ -13,7 +13,7 @@ from sklearn.utils.validation import validate_data
 from .. import backends
 from ..backends import Array
 from ..data.checks import require_weights
-from ..data.holders import is_missing, require_no_mask, require_no_times
+from ..data.inputs import is_missing, require_no_mask, require_no_times
 from ..data.inputs import USE_TWO_COLUMNS, open_array, require_no_tracer
 from ..training.history import DivergenceError
 

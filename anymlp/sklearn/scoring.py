@@ -7,7 +7,7 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 
 from ..data.checks import require_same_columns
-from ..data.holders import column_names
+from ..data.inputs import column_names
 from .inputs import check_weights, complete, on_host
 
 

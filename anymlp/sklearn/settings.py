@@ -14,7 +14,7 @@ from ..solvers.adam import Adam
 from ..solvers.lbfgs import LBFGS
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
 from ..solvers.sgd import SGD
-from ..training.pacing import require_memory
+from ..data.checks import require_memory
 from .inputs import Random
 
 _AUTO_BATCH = 200

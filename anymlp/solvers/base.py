@@ -1,81 +1,332 @@
-"""What the training loop asks of a solver that follows the gradient."""
+"""What a solver is. One kind follows the gradient of each batch, and the other searches with all rows."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .. import arguments
-from ..backends import Array, Namespace
-from ..formulas.architecture import Group, Parameters
-from ..formulas.objective import is_zero
-from ..schemas import Saved
-from .schedules import Rate, Rates, Steps, check_rate
+from ..backends import Array, Backend, Namespace
+from ..distributed import Communicator
+from ..formulas.architecture import Architecture
+from ..formulas.layers import Parameters, ParameterSpec
+from ..formulas.losses import Loss
+from ..formulas.objective import Examples, Scalar
+from ..schemas import Saved, Schema
+from .schedules import Rate
 
-# For each group and each of its arrays, the solver's state, such as running averages.
-Moments = dict[str, tuple[tuple[Array, ...], ...]]
+ParameterState = tuple[Array, ...]  # what a solver remembers about one parameter, such as Adam's moments
+Scalars = Mapping[str, Scalar]
 
 
+@dataclass
 class GradientSolver(Saved, ABC):
-    """An elementwise rule. It holds settings only: the network owns the moments."""
+    """An optimizer that takes a step for each batch. Subclass it, as a dataclass, for one of your own.
 
-    moment_count: ClassVar[int]
-    rate: Rate | Sequence[Rate]
-    weight_decay: Any = 0.0
+    A solver holds settings only. The network owns the optimizer state, saves it, and hands it to `update`.
+    That is compiled with the rest of the step, so write it against the Array API namespace ``xp``, and count
+    axes from the end: with members, every array has their axis in front.
 
-    def check(self) -> None:
-        """Raise if a setting is out of range. Lists, with an entry for each member, become tuples."""
-        self.rate = arguments.each(self.rate, check_rate)
-        self.weight_decay = arguments.each(
-            self.weight_decay, lambda v: arguments.real("weight_decay", v, at_least=0)
-        )
+    Parameters
+    ----------
+    rate : float, Schedule or callable, default 1e-3
+        The learning rate, or a function from the number of the step to it. With members, it may be a list
+        with an entry for each.
+    weight_decay : float or list of float, default 0
+        Each step also takes ``rate * weight_decay * w`` from each weight, as in AdamW.
+    average : bool, default False
+        Whether the network's parameters are a running average of those that the steps lead to. Step k moves
+        it 8 / (k + 7) of the way, so it needs no horizon. Validation, early stopping and `MLP.predict` use it.
 
-    @abstractmethod
-    def numbers(self, rates: Rates | float, counts: Steps) -> dict[str, Any]:
-        """The inputs of `change` for the updates that are the solver's `counts`-th, worked out in float64.
+    Attributes
+    ----------
+    refresh_every : int or None
+        If it is set, `refresh` is called after every so many of the solver's steps.
 
-        Each is one float for all these updates, or an array with an entry for each.
-        """
+    Examples
+    --------
+    >>> import anymlp
+    >>> class SignDescent(anymlp.GradientSolver):
+    ...     def update(self, xp, spec, gradient, state, scalars):
+    ...         return -scalars["rate"] * xp.sign(gradient), state
+    >>> history = anymlp.MLP([1, 8, 1]).fit([[0], [1]], [0, 1], solver=SignDescent(0.01), epochs=2)
+    """
 
-    @abstractmethod
-    def change(
-        self, xp: Namespace, gradient: Array, moments: tuple[Array, ...], numbers: dict[str, Any]
-    ) -> tuple[Array, tuple[Array, ...]]:
-        """What to add to a parameter, and its new moments."""
+    rate: Rate | Sequence[Rate] = 1e-3
+    _: KW_ONLY
+    weight_decay: float | Sequence[float] = 0.0
+    average: bool = False
+
+    refresh_every = None  # type: int | None
+    _schema: ClassVar[Schema] = Schema("", "", weight_decay=0.0, average=False)
 
     def __post_init__(self) -> None:
         self.check()
 
-    def initial_moments(self, xp: Namespace, parameters: Parameters) -> Moments:
-        """The state before the first step. It may have any shapes; with members, their axis comes first."""
-        return {
-            name: tuple(tuple(xp.zeros_like(array) for _ in range(self.moment_count)) for array in arrays)
-            for name, arrays in parameters.items()
-        }
+    def check(self) -> None:
+        """Raise if a setting is out of range. It is called again before each epoch, after any callback."""
+        self.rate = arguments.each(self.rate, _check_rate)
+        self.weight_decay = arguments.each(self.weight_decay, _check_decay)
+        self.average = arguments.flag("average", self.average)
+        if self.refresh_every is not None:
+            arguments.integer("refresh_every", self.refresh_every)
 
+    def init(self, xp: Namespace, spec: ParameterSpec, parameter: Array) -> ParameterState:
+        """Make one parameter's optimizer state, before the first step. By default it is empty.
+
+        Parameters
+        ----------
+        xp : namespace
+            The Array API namespace of the network's backend.
+        spec : ParameterSpec
+            The parameter's name, shape and role.
+        parameter : array
+            Its values, of shape ``spec.shape``, or ``(members, *spec.shape)``.
+
+        Returns
+        -------
+        tuple of arrays
+            Any number of any shapes, with the parameter's dtype and device, and any members' axis first.
+        """
+        return ()
+
+    def scalars(self, rate: Any, step: NDArray[np.int64]) -> Scalars:
+        """Work out the numbers that `update` needs for some steps, on the host and in float64.
+
+        They are inputs of the compiled code, so they can change without a new compilation.
+
+        Parameters
+        ----------
+        rate : float or ndarray
+            The learning rate of all these steps, or of each.
+        step : ndarray of int
+            The number of each step, counted from 1 since the state was made.
+
+        Returns
+        -------
+        dict
+            Each value is one float, or an array that follows from `rate` and `step` entry by entry. By
+            default the keys are ``"rate"`` and ``"step"``.
+        """
+        return {"rate": rate, "step": step}
+
+    @abstractmethod
     def update(
-        self,
-        xp: Namespace,
-        groups: Mapping[str, Group],
-        parameters: Parameters,
-        gradient: Parameters,
-        moments: Moments,
-        numbers: dict[str, Any],
-        input_rates: Array | None = None,
-    ) -> tuple[Parameters, Moments]:
-        """`input_rates` is a column of factors on the change of each input's weights."""
+        self, xp: Namespace, spec: ParameterSpec, gradient: Array, state: ParameterState, scalars: Scalars
+    ) -> tuple[Array, ParameterState]:
+        """Compute one step for one parameter.
 
-        def update_one(group: Group, array: Array, slope: Array, averages: Any) -> tuple[Array, Any]:
-            change, averages = self.change(xp, slope, averages, numbers)
-            if input_rates is not None and array is parameters["weights"][0]:
-                change = change * input_rates
-            if group.penalty_factor and not is_zero(numbers["decay"]):
-                change = change - numbers["decay"] * group.penalty_factor * array
-            return array + (change if group.rate_factor == 1 else group.rate_factor * change), averages
+        Parameters
+        ----------
+        xp : namespace
+            The Array API namespace to compute with.
+        spec : ParameterSpec
+            The parameter's name, shape and role.
+        gradient : array
+            The gradient of the batch's loss, with any L2 penalty, shaped like the parameter.
+        state : tuple of arrays
+            What `init`, or the last `update` or `refresh`, returned.
+        scalars : dict
+            This step's entry of each value from `scalars`.
 
-        new_parameters, new_moments = {}, {}
-        for name, arrays in parameters.items():
-            triples = zip(arrays, gradient[name], moments[name], strict=True)
-            new_parameters[name], new_moments[name] = zip(
-                *(update_one(groups[name], *triple) for triple in triples), strict=True
-            )
-        return new_parameters, new_moments
+        Returns
+        -------
+        change : array
+            What to add to the parameter.
+        state : tuple of arrays
+            The new state, in the same shapes.
+        """
+
+    def refresh(self, xp: Namespace, spec: ParameterSpec, state: ParameterState) -> ParameterState:
+        """Return one parameter's state after the costly work that `refresh_every` schedules.
+
+        It runs on real arrays between compiled steps, so it may use ``xp.linalg`` and read values.
+
+        Parameters
+        ----------
+        xp : namespace
+            The Array API namespace of the network's backend.
+        spec : ParameterSpec
+            The parameter's name, shape and role.
+        state : tuple of arrays
+            The state after the last step.
+        """
+        return state
+
+
+def _check_rate(rate: Any) -> Rate:
+    return rate if callable(rate) else arguments.real("rate", rate, at_least=0)
+
+
+def _check_decay(decay: Any) -> float:
+    return arguments.real("weight_decay", decay, at_least=0)
+
+
+class Problem(Protocol):
+    """The training set and its loss, as a `SearchSolver` sees them: all trained parameters are one vector.
+
+    Attributes
+    ----------
+    xp : namespace
+        The Array API namespace of the vectors.
+    rows : int
+        The number of training rows, in all processes.
+    evaluations : int
+        How often this fit has evaluated the loss.
+
+    Examples
+    --------
+    See `SearchSolver`.
+    """
+
+    xp: Namespace
+    rows: int
+    evaluations: int
+    # What a solver needs that works on the rows themselves, as Levenberg-Marquardt does:
+    backend: Backend
+    architecture: Architecture
+    comm: Communicator
+    l2: float
+    has_target_weights: bool  # the outputs then weight their rows differently
+
+    def loss(self, w: Array) -> float:
+        """Return the mean loss without the L2 penalty.
+
+        Parameters
+        ----------
+        w : array of shape (parameters,)
+        """
+
+    def loss_and_gradient(self, w: Array) -> tuple[float, Array]:
+        """Return the mean loss with the L2 penalty, and its gradient, a vector like `w`.
+
+        Parameters
+        ----------
+        w : array of shape (parameters,)
+        """
+
+    def unflatten(self, w: Array) -> Parameters:
+        """Return the network's parameters by name, constants included.
+
+        Parameters
+        ----------
+        w : array of shape (parameters,)
+        """
+
+    def flatten(self, arrays: Parameters) -> Array:
+        """Return the vector that holds an array for each trained parameter.
+
+        Parameters
+        ----------
+        arrays : dict of arrays
+            By the parameters' names.
+        """
+
+    def batches(self, rows: int) -> Iterator[Examples[Array]]:
+        """Make one pass over this process's rows, in scaled units.
+
+        Parameters
+        ----------
+        rows : int
+            The largest number of rows in a batch.
+        """
+
+    @property
+    def target_count(self) -> int:
+        """The number of targets whose weight is not 0, in all processes."""
+
+
+class Point(NamedTuple):
+    """Where a `SearchSolver` stands. `memory` and `scalars` are its state, and are saved with the network.
+
+    Attributes
+    ----------
+    w : array of shape (parameters,)
+        All trained parameters.
+    memory : tuple of arrays like w
+        Vectors to remember, such as past steps.
+    scalars : dict of float
+        Numbers to remember, such as a step length.
+    loss : float
+        The mean loss at `w`, with the L2 penalty. It is NaN before the first step.
+    cache : object
+        Anything that saves the next step some work. It is None at the start of a fit.
+    stop_reason : str or None
+        A reason to end the fit, such as ``"converged"``.
+
+    Examples
+    --------
+    See `SearchSolver`.
+    """
+
+    w: Array
+    memory: tuple[Array, ...] = ()
+    scalars: Mapping[str, float] = MappingProxyType({})
+    loss: float = math.nan
+    cache: Any = None
+    stop_reason: str | None = None
+
+
+class SearchSolver(Saved, ABC):
+    """An optimizer whose epoch is one iteration over all rows. Subclass it for one of your own.
+
+    It holds settings only: the network owns the state. It takes no members, dropout or input rates.
+
+    Attributes
+    ----------
+    uses_gradient : bool, default True
+        Whether it calls `Problem.loss_and_gradient`, which is then compiled before the first step.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> class Backtracking(anymlp.SearchSolver):
+    ...     def step(self, problem, point):
+    ...         loss, gradient = problem.loss_and_gradient(point.w)
+    ...         for length in (1, 0.1, 0.01):
+    ...             w = point.w - length * gradient
+    ...             if (lower := problem.loss_and_gradient(w)[0]) < loss:
+    ...                 return anymlp.Point(w, loss=lower)
+    ...         return anymlp.Point(point.w, loss=loss, stop_reason="stalled")
+    >>> history = anymlp.MLP([1, 8, 1]).fit([[0], [1]], [0, 1], solver=Backtracking(), epochs=2)
+    """
+
+    uses_gradient: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        self.check()
+
+    def check(self) -> None:
+        """Raise if a setting is out of range. It is called again before each epoch, after any callback."""
+
+    def check_task(self, architecture: Architecture, loss: Loss, l2: float) -> None:
+        """Raise if it cannot train this network.
+
+        Parameters
+        ----------
+        architecture : Architecture
+            The network's form, with its ``parameter_count``.
+        loss : Loss
+            The fit's loss.
+        l2 : float
+            The fit's penalty.
+        """
+
+    @abstractmethod
+    def step(self, problem: Problem, point: Point) -> Point:
+        """Return a point with a lower loss, or the same one with a reason to stop.
+
+        Give the reason ``"stalled"`` if no step helps. A smooth network is then reported to have converged.
+
+        Parameters
+        ----------
+        problem : Problem
+            The loss to minimise.
+        point : Point
+            What the last step returned, or the start.
+        """

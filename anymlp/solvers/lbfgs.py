@@ -1,4 +1,4 @@
-"""Limited-memory BFGS (Liu and Nocedal). Vectors stay on the device; only a trial's two numbers are read."""
+"""L-BFGS. Its vectors stay on the device: only two numbers are read for each trial of the line search."""
 
 import math
 from dataclasses import dataclass
@@ -8,16 +8,30 @@ from .. import arguments, backends
 from ..backends import Array
 from ..schemas import Schema
 from .line_search import Trial, strong_wolfe
-from .search import Point, Problem, SearchSolver
+from .base import Point, Problem, SearchSolver
 
 
 @dataclass(kw_only=True)
 class LBFGS(SearchSolver):
-    """A quasi-Newton method for smooth losses. Each epoch is one iteration over all rows.
+    """Limited-memory BFGS (Liu and Nocedal, 1989), a quasi-Newton method for smooth losses.
 
-    memory: the number of past steps from which it estimates the curvature.
-    tolerance: it has converged when no entry of the mean loss's gradient is larger, or no step helps.
-    max_evaluations: it stops after the iteration in which a fit has evaluated the loss so often.
+    Each epoch is one iteration over all rows.
+
+    Parameters
+    ----------
+    memory : int, default 10
+        The number of past steps from which it estimates the curvature.
+    tolerance : float, default 1e-9
+        It has converged when no entry of the mean loss's gradient is larger, or when no step helps.
+    max_evaluations : int, optional
+        It stops after the iteration in which a fit has evaluated the loss so often.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> net = anymlp.MLP([1, 8, 1], activation="tanh", dtype="float64", seed=0)
+    >>> net.fit([[0], [1], [2]], [0, 1, 4], solver=anymlp.LBFGS()).stop_reason
+    'converged'
     """
 
     memory: int = 10
@@ -25,11 +39,6 @@ class LBFGS(SearchSolver):
     max_evaluations: int | None = None
 
     _schema: ClassVar[Schema] = Schema("LBFGS", "memory tolerance max_evaluations")
-    uses_gradient: ClassVar[bool] = True
-
-    @property
-    def moment_count(self) -> int:
-        return 2 * self.memory
 
     def check(self) -> None:
         arguments.integer("memory", self.memory)
@@ -38,8 +47,8 @@ class LBFGS(SearchSolver):
             arguments.integer("max_evaluations", self.max_evaluations)
 
     def step(self, problem: Problem, point: Point) -> Point:
-        xp, w, memory = problem.backend.xp, point.w, point.memory[-self.moment_count :]
-        loss, gradient = point.known or problem.loss_and_gradient(w)
+        xp, w, memory = problem.xp, point.w, point.memory[-2 * self.memory :]
+        loss, gradient = point.cache or problem.loss_and_gradient(w)
         found = _search(problem, w, loss, gradient, memory)
         if memory and not found.length:  # what it remembers may mislead: try straight downhill
             memory = ()
@@ -56,10 +65,10 @@ class LBFGS(SearchSolver):
             return Point(new_w, loss=found.value, stop_reason="converged")
         if curvature > float(xp.finfo(w.dtype).eps) * change:
             scale = 1 / math.sqrt(curvature)  # so that s·y = 1, and the recursion needs no divisions
-            memory = (*memory, s * scale, y * scale)[-self.moment_count :]
+            memory = (*memory, s * scale, y * scale)[-2 * self.memory :]
         is_spent = problem.evaluations >= (self.max_evaluations or math.inf)
-        known = (found.value, new_gradient)
-        return Point(new_w, memory, {}, found.value, known, "max_evaluations" if is_spent else None)
+        cache = (found.value, new_gradient)
+        return Point(new_w, memory, {}, found.value, cache, "max_evaluations" if is_spent else None)
 
 
 def _search(problem: Problem, w: Array, loss: float, gradient: Array, memory: tuple[Array, ...]) -> Trial:
@@ -68,8 +77,8 @@ def _search(problem: Problem, w: Array, loss: float, gradient: Array, memory: tu
 
     def evaluate(length: float) -> Trial:
         there = w + length * direction
-        value, slopes = problem.loss_and_gradient(there)
-        return Trial(length, value, float(slopes @ direction), (there, slopes))
+        value, gradient = problem.loss_and_gradient(there)
+        return Trial(length, value, float(gradient @ direction), (there, gradient))
 
     if not -math.inf < start.slope < 0:
         return start
@@ -77,7 +86,7 @@ def _search(problem: Problem, w: Array, loss: float, gradient: Array, memory: tu
 
 
 def _direction(gradient: Array, memory: tuple[Array, ...]) -> Array:
-    """-H g by the two-loop recursion. `memory` alternates steps s and changes y of the gradient."""
+    """Return -H g by the two-loop recursion. `memory` alternates steps s and changes y of the gradient."""
     pairs, q, shares = list(zip(memory[::2], memory[1::2], strict=True)), -gradient, []
     for s, y in reversed(pairs):
         shares.append(s @ q)

@@ -7,13 +7,14 @@ from typing import ClassVar
 
 from .. import arguments, trees
 from ..backends import Array
-from ..formulas.architecture import GROUPS, Architecture
+from ..formulas.architecture import Architecture
+from ..formulas.layers import Parameters
 from ..formulas.losses import BuiltInLoss, Loss
-from ..formulas.objective import Batch
-from ..formulas.residuals import bend_gradient, output_layer_rows, residuals_and_slopes
+from ..formulas.objective import Examples
+from ..formulas.least_squares import geodesic_rhs, output_layer_rows, residuals_and_jacobian
 from ..schemas import Schema
-from .linear import Inverse, Linear, NormalEquations, Triangle
-from .search import Point, Problem, SearchSolver
+from .linear_least_squares import Inverse, LinearSystem, NormalEquations, QRFactor
+from .base import Point, Problem, SearchSolver
 
 _BLOCK_ELEMENTS = 2**21  # of the Jacobian
 _PROBE = 0.1  # the share of a step over which its second derivative is measured
@@ -26,13 +27,27 @@ _FIRST_PENALTY, _PENALTY_GROWTH = 1e-6, 1.3  # the first is a share of the trace
 
 @dataclass(kw_only=True)
 class LevenbergMarquardt(SearchSolver):
-    """Solves (JᵀJ + μ I) s = -Jᵀ r for each step. The most precise solver for the squared error.
+    """The Levenberg-Marquardt method, which gives the most precise fit to the squared error.
 
-    Each epoch is one iteration over all rows. It has converged when no step lowers the loss.
+    Each epoch is one iteration over all rows, which solves (JᵀJ + μ I) s = -Jᵀ r for the step s. It has
+    converged when no step lowers the loss.
 
-    damping: the first μ, as a share of the trace of JᵀJ.
-    evidence: whether to set the L2 penalty from the data, as MATLAB's trainbr does.
-    max_parameters: larger networks are refused. Memory grows with the square, and time with the cube.
+    Parameters
+    ----------
+    damping : float, default 1e-3
+        The first μ, as a share of the trace of JᵀJ.
+    evidence : bool, default False
+        Whether to set the L2 penalty from the data (MacKay, 1992), as MATLAB's trainbr does.
+    max_parameters : int, default 5000
+        Larger networks are refused. Memory grows with the square of their size, and time with the cube.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> net = anymlp.MLP([1, 8, 1], activation="tanh", dtype="float64", seed=0)
+    >>> history = net.fit([[0], [1], [2]], [0, 1, 4], solver=anymlp.LevenbergMarquardt())
+    >>> history.loss[-1] < 1e-20
+    True
     """
 
     damping: float = 1e-3
@@ -48,7 +63,6 @@ class LevenbergMarquardt(SearchSolver):
         arguments.integer("max_parameters", self.max_parameters)
 
     def check_task(self, architecture: Architecture, loss: Loss, l2: float) -> None:
-        super().check_task(architecture, loss, l2)
         if not isinstance(loss, BuiltInLoss) or loss.name != "squared_error":
             raise ValueError(
                 f"Levenberg-Marquardt needs loss='squared_error', not {loss.name!r}: LBFGS takes any loss"
@@ -62,12 +76,12 @@ class LevenbergMarquardt(SearchSolver):
             raise ValueError("the evidence rule sets the penalty itself, so leave out l2")
 
     def step(self, problem: Problem, point: Point) -> Point:
-        damping = point.numbers.get("damping", self.damping)
+        damping = point.scalars.get("damping", self.damping)
         here = _Iteration(problem, point, damping)
         if not math.isfinite(here.error + here.size):
             return Point(point.w)
         if self.evidence:
-            here.l2 = here.evident_penalty(point.numbers.get("l2"))
+            here.l2 = here.evident_penalty(point.scalars.get("l2"))
         chosen, growth = {"l2": here.l2} if self.evidence else {}, 2.0
         while damping < _MAX_DAMPING:
             w, error, ratio = here.trial(damping * here.size)
@@ -82,42 +96,43 @@ class _Iteration:
     """The problem, made linear around one point. It works in the widest dtype, whatever the network's."""
 
     def __init__(self, problem: Problem, point: Point, damping: float) -> None:
-        self._problem, self._xp, self._layout = problem, problem.backend.xp, problem.layout
+        self._problem, self._xp = problem, problem.xp
         self._dtype, self._own_dtype = problem.backend.dtype(problem.backend.widest_float), point.w.dtype
         self._w, self.l2 = self._widened(point.w), problem.l2
         self.epsilon = float(self._xp.finfo(self._dtype).eps)
-        self.error: float = problem.loss(point.w) if point.known is None else point.known
-        parameters = self._layout.split(self._w)
-        self._penalised = self._layout.join(
-            {
-                name: tuple(self._xp.full_like(array, GROUPS[name].penalty_factor) for array in arrays)
-                for name, arrays in parameters.items()
-            }
+        self.error: float = problem.loss(point.w) if point.cache is None else point.cache
+        parameters = self._parameters(self._w)
+        trained = problem.architecture.trained.items()
+        self._penalised = problem.flatten(
+            {name: self._xp.full_like(parameters[name], float(spec.is_weight)) for name, spec in trained}
         )
-        self._method = NormalEquations if damping > _NORMAL_EQUATIONS_DAMPING * self.epsilon else Triangle
+        self._method = NormalEquations if damping > _NORMAL_EQUATIONS_DAMPING * self.epsilon else QRFactor
 
-        def rows(batch: Batch) -> Array:
+        def rows(batch: Examples[Array]) -> Array:
             xp = self._xp
-            r, slopes = residuals_and_slopes(xp, problem.architecture, parameters, batch)
-            joined = self._layout.join(slopes | {"residuals": (r,)}, r.shape)
+            r, jacobian = residuals_and_jacobian(xp, problem.architecture, parameters, batch)
+            joined = xp.concat([xp.reshape(a, (*r.shape, -1)) for a in (*jacobian.values(), r)], axis=-1)
             return xp.reshape(joined, (-1, joined.shape[-1]))
 
-        self._linear = self._reduce(rows, self._w.shape[0], problem.architecture.sizes[-1])
+        self._linear = self._reduce(rows, self._w.shape[0], problem.architecture.outputs)
         self.size = self._linear.size()
 
     def _widened(self, array: Array) -> Array:
         is_float = array.dtype == self._own_dtype  # labels stay as they are
         return self._xp.astype(array, self._dtype, copy=False) if is_float else array
 
-    def _batches(self, unknowns: int, lines_per_row: int = 1) -> Iterator[Batch]:
+    def _parameters(self, w: Array) -> Parameters:
+        return trees.map_leaves(self._widened, self._problem.unflatten(w))
+
+    def _batches(self, unknowns: int, lines_per_row: int = 1) -> Iterator[Examples[Array]]:
         lines = max(_BLOCK_ELEMENTS // unknowns, 2 * unknowns)  # enough to repay a QR of the triangle above
         for batch in self._problem.batches(max(1, lines // lines_per_row)):
             yield trees.map_leaves(self._widened, batch)
 
-    def _reduce(self, rows: Callable[[Batch], Array], unknowns: int, lines_per_row: int = 1) -> Linear:
+    def _reduce(self, rows: Callable[[Examples[Array]], Array], unknowns: int, lines_per_row: int = 1) -> LinearSystem:
         blocks = map(rows, self._batches(unknowns, lines_per_row))
         problem = self._problem
-        return self._method(problem.backend, problem.team, blocks, unknowns, problem.rows)
+        return self._method(problem.backend, problem.comm, blocks, unknowns, problem.rows)
 
     def _squares(self, w: Array) -> float:
         return float(self._xp.sum(self._penalised * self._widened(w) ** 2))
@@ -126,11 +141,11 @@ class _Iteration:
         return 0.5 * self.l2 * self._squares(w) if self.l2 else 0.0
 
     def reported_penalty(self, w: Array) -> float:
-        """The evidence rule's is left out: it changes, so losses with it could not be compared."""
+        """Return the fit's own penalty. The evidence rule's changes, so losses with it could not be compared."""
         return self._penalty(w) if self._problem.l2 else 0.0
 
     def trial(self, mu: float) -> tuple[Array, float, float]:
-        """New parameters, their error, and the fall of the loss over the fall that was foreseen."""
+        """Try a step. Returns the new parameters, their error, and the actual over the predicted fall."""
         xp, w, strength = self._xp, self._w, self.l2 * self._penalised[:, None]
         column, inverse = self._linear.solve(strength + mu, strength * w[:, None])
         s, penalty = column[:, 0], self._penalty(w)
@@ -145,29 +160,29 @@ class _Iteration:
         return new, error, (self.error - error + penalty - self._penalty(new)) / foreseen
 
     def _acceleration(self, s: Array, inverse: Inverse) -> Array:
-        """How the step must bend to follow a curved valley."""
-        path = [self._layout.split(self._w + share * s) for share in (-_PROBE, 0.0, _PROBE)]
+        """Return the geodesic acceleration: how the step must bend to follow a curved valley."""
+        path = [self._parameters(self._w + share * s) for share in (-_PROBE, 0.0, _PROBE)]
         architecture = self._problem.architecture
         total: Array = sum(
-            self._layout.join(bend_gradient(self._xp, architecture, path, batch))
+            self._problem.flatten(geodesic_rhs(self._xp, architecture, path, batch))
             for batch in self._batches(architecture.unit_count)
         )
-        return -inverse(self._problem.team.total(total)[:, None] / (_PROBE**2 * self._problem.rows))[:, 0]
+        return -inverse(self._problem.comm.sum(total)[:, None] / (_PROBE**2 * self._problem.rows))[:, 0]
 
     def _with_best_output_layer(self, w: Array, mu: float) -> Array:
+        """Solve for the last dense layer alone, in which the residuals are linear."""
         xp, architecture = self._xp, self._problem.architecture
-        if architecture.output.kind != "identity" or self._problem.has_target_weights:
+        if architecture.output.kind != "identity" or self._problem.has_target_weights or not architecture.output_map:
             return w
-        parameters = self._layout.split(w)
-        (*weights, last_weights), (*biases, last_bias) = parameters["weights"], parameters["biases"]
-        layer = xp.concat([last_weights, last_bias])
-        strength = self.l2 * xp.concat([xp.ones_like(last_weights[:, :1]), xp.zeros_like(last_bias[:, :1])])
+        parameters, (weights, biases) = self._parameters(w), architecture.output_map
+        layer = xp.concat([parameters[weights], parameters[biases]])
+        strength = self.l2 * xp.concat([xp.ones_like(layer[:-1, :1]), xp.zeros_like(layer[-1:, :1])])
         linear = self._reduce(lambda b: output_layer_rows(xp, architecture, parameters, b), layer.shape[0])
         layer = layer + linear.solve(strength + mu, strength * layer)[0]
-        return self._layout.join({"weights": (*weights, layer[:-1, :]), "biases": (*biases, layer[-1:, :])})
+        return self._problem.flatten({**parameters, weights: layer[:-1, :], biases: layer[-1:, :]})
 
     def evident_penalty(self, last: float | None) -> float:
-        """The noise's variance over the weights' variance, both per degree of freedom, for the mean loss.
+        """Estimate the L2 penalty as the noise's variance over the weights', both per degree of freedom.
 
         It starts small and grows slowly. While the fit is still poor, all of the signal would pass for noise.
         """

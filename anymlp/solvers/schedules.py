@@ -1,4 +1,4 @@
-"""Rates that change during a fit. Steps count batches, from 0 at the start of each fit."""
+"""Learning rates that change during a fit. Steps count batches, from 0 at the start of each fit."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,6 +18,26 @@ Rates = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Schedule(Saved, ABC):
+    """A learning rate that changes during a fit. Subclass it for one that depends on the fit's length.
+
+    Steps count batches, from 0 at the start of each fit. For a rate that depends on the step alone, a plain
+    function will do.
+
+    Parameters
+    ----------
+    rate : float
+        The largest learning rate.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> class LinearDecay(anymlp.Schedule):
+    ...     def rates(self, steps, total):
+    ...         return self.rate * (1 - steps / total)
+    >>> LinearDecay(0.1)(50, total=100)
+    0.05
+    """
+
     rate: float
 
     def __post_init__(self) -> None:
@@ -25,12 +45,61 @@ class Schedule(Saved, ABC):
 
     @abstractmethod
     def rates(self, steps: Steps, total: int) -> Rates:
-        """The rates at these steps of a fit that is planned to take `total` steps."""
+        """Return the learning rate of each step.
+
+        Parameters
+        ----------
+        steps : ndarray of int
+            The numbers of some steps.
+        total : int
+            The number of steps that the fit is planned to take.
+        """
+
+    def __call__(self, step: Any, total: int | None = None) -> Any:
+        """Return the learning rate of one step, or of an array of them.
+
+        Parameters
+        ----------
+        step : int or array of int
+        total : int, optional
+            The number of steps in the fit. `CosineDecay` and `ExponentialDecay` need it.
+
+        Raises
+        ------
+        ValueError
+            If the schedule needs `total`, and it is not given.
+        """
+        try:
+            rates = self.rates(np.asarray(step), total)  # type: ignore[arg-type]
+        except TypeError as error:
+            if total is not None:
+                raise
+            raise ValueError(
+                f"{type(self).__name__} depends on the total number of steps, which is not known here: use "
+                "StepDecay, InverseDecay, or a function such as lambda step: schedule(step, total=1000)"
+            ) from error
+        return rates if np.ndim(step) else float(rates)
 
 
 @dataclass(frozen=True)
 class CosineDecay(Schedule):
-    """Rises in a line to `rate` over the share `warmup` of the fit, then falls along a cosine to `final`."""
+    """A learning rate that falls along a cosine over the fit, after a linear warm-up if wished.
+
+    Parameters
+    ----------
+    rate : float
+        The largest learning rate.
+    final : float, default 0
+        The rate at the end of the fit.
+    warmup : float, default 0
+        The share of the fit over which the rate first rises to `rate`.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> round(anymlp.CosineDecay(0.1)(50, total=100), 6)
+    0.05
+    """
 
     final: float = 0.0
     warmup: float = 0.0
@@ -51,7 +120,19 @@ class CosineDecay(Schedule):
 
 @dataclass(frozen=True)
 class ExponentialDecay(Schedule):
-    """Falls by the same factor in each step, from `rate` in the first to `final` in the last."""
+    """A learning rate that falls by the same factor in each step.
+
+    Parameters
+    ----------
+    rate, final : float
+        The rates of the first and the last step of the fit.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> round(anymlp.ExponentialDecay(0.1, 0.001)(50, total=101), 6)
+    0.01
+    """
 
     final: float
 
@@ -67,7 +148,23 @@ class ExponentialDecay(Schedule):
 
 @dataclass(frozen=True)
 class StepDecay(Schedule):
-    """Multiplies the rate by `factor` after `every` steps, again and again."""
+    """A learning rate that drops at regular intervals.
+
+    Parameters
+    ----------
+    rate : float
+        The first learning rate.
+    every : int
+        The number of steps, which count batches, between drops.
+    factor : float, default 0.1
+        What each drop multiplies the rate by.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> anymlp.StepDecay(0.1, every=100, factor=0.5)([0, 99, 100]).tolist()
+    [0.1, 0.1, 0.05]
+    """
 
     every: int
     factor: float = 0.1
@@ -86,7 +183,23 @@ class StepDecay(Schedule):
 
 @dataclass(frozen=True)
 class InverseDecay(Schedule):
-    """rate / (1 + step / scale) ** power."""
+    """The learning rate ``rate / (1 + step / scale) ** power``.
+
+    Parameters
+    ----------
+    rate : float
+        The first learning rate.
+    scale : float, default 1
+        The number of steps after which the rate has been divided by ``2 ** power``.
+    power : float, default 1
+        How fast it falls.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> anymlp.InverseDecay(0.1, scale=100)(100)
+    0.05
+    """
 
     scale: float = 1.0
     power: float = 1.0
@@ -105,14 +218,10 @@ class InverseDecay(Schedule):
 Rate = float | Schedule | Callable[[int], float]
 
 
-def check_rate(rate: Any) -> Rate:
-    return rate if isinstance(rate, Schedule) or callable(rate) else arguments.real("rate", rate, at_least=0)
-
-
-def rates_at(rate: Rate, steps: Steps, total: int) -> Rates | float:
-    """A rate for each step, or one for all."""
+def rates_at(rate: Rate, steps: Steps, total: int | None) -> Rates | float:
+    """Return the learning rate of each step, or one for all."""
     if isinstance(rate, Schedule):
-        return rate.rates(steps, total)
+        return rate(steps, total)
     if not callable(rate):
         return arguments.real("rate", rate, at_least=0)
     rates = np.array([float(rate(step)) for step in steps.tolist()])

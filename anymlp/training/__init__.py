@@ -1,1 +1,1 @@
-"""The one training loop, prediction, and the two engines that run their steps."""
+"""Everything that changes a network's parameters. Start reading at `fit.py`, which has the training loop."""

@@ -19,13 +19,15 @@ from ..formulas.fingerprints import is_alike
 from ..formulas.losses import BuiltInLoss
 from ..schemas import as_json
 from ..solvers.base import GradientSolver
+from ..solvers.schedules import Schedule
 from ..state import State
 from . import identity
-from .datasets import Given
 from .history import History
 from .options import Options
-from .steps import Model
-from .stopping import EarlyStopping
+from ..formulas.objective import Examples, Objective
+from ..data.checks import Validation
+from ..data.inputs import InputArray
+from .monitor import EarlyStopping
 
 _SHORTEST_PAUSE = 1.0  # seconds between saves
 _PAUSE_PER_SAVE = 30  # times the last save's duration, so that saving takes about 3% of the time
@@ -34,7 +36,7 @@ _SAMPLED_STEPS = 257
 _WATCH = {"best_loss": "float64", "best_epoch": "int64", "mark": "float64", "stale_epochs": "int64"}
 
 
-class Standing(NamedTuple):
+class FitState(NamedTuple):
     """All that a fit has reached at the end of an epoch."""
 
     state: State
@@ -47,15 +49,16 @@ Finish = Callable[[State, EarlyStopping | None], State]
 
 class Checkpoints:
     def __init__(
-        self, model: Model, backend: Backend, state: State, given: Given, options: Options, team: Communicator
+        self, objective: Objective, backend: Backend, state: State, examples: Examples[InputArray], validation: Validation, options: Options, comm: Communicator
     ) -> None:
-        """Only the team's first rank reads and writes the file."""
-        self._path, self._team = Path(options.checkpoint or ""), team
-        self._architecture, self._backend, self._options = model.architecture, backend, options
-        self._model, self._start = model, state
+        """Only rank 0 reads and writes the file."""
+        self._path, self._comm = Path(options.checkpoint or ""), comm
+        self._architecture, self._backend, self._options = objective.architecture, backend, options
+        self._objective, self._start = objective, state
+        self._share = validation if isinstance(validation, float) else None  # the data's digest has any other
         self._identity: dict[str, Any] = {
-            "settings": identity.settings_identity(model, backend, options, given),
-            "data": " ".join(team.all_gather("digests", identity.data_identity(given))),
+            "settings": identity.settings_identity(objective, backend, options, self._share),
+            "data": " ".join(comm.all_gather("digests", identity.data_identity(examples, validation))),
             "start": identity.start_identity(state),
             "drawn": state.is_drawn,
         }
@@ -63,23 +66,23 @@ class Checkpoints:
         self._pending: Callable[[], None] | None = None
         self._due = 0.0
 
-    def resume(self, given: Given) -> Standing | None:
-        """Where this fit stood, if it has run before. Its history has a stop reason if nothing remains."""
-        contents = self._team.broadcast("the checkpoint", self._read)
+    def resume(self) -> FitState | None:
+        """Return where this fit stood, if it has run before. A finished one's history has a stop reason."""
+        contents = self._comm.broadcast("the checkpoint", self._read)
         if contents is None:
             return None
         with container.wrap_load_errors(self._path):
-            contents = _upgraded(contents, not isinstance(self._model.loss, BuiltInLoss))
-            difference = self._difference(contents, given)
-            standing = None if difference else self._standing(contents)
-        if standing is None:
+            contents = _upgraded(contents, not isinstance(self._objective.loss, BuiltInLoss))
+            difference = self._difference(contents)
+            reached = None if difference else self._fit_state(contents)
+        if reached is None:
             raise ValueError(
                 f"{self._path} {difference}, so this fit can neither go on from it nor overwrite it: "
                 "use another path, or delete the file. anymlp.load opens it as a network that can train on"
             )
-        if not self._team.rank:
+        if not self._comm.rank:
             container.remove_leftovers(self._path)
-        return standing
+        return reached
 
     def _read(self) -> Contents | None:
         if self._path.exists():
@@ -87,21 +90,22 @@ class Checkpoints:
         container.require_writable(self._path)
         return None
 
-    def _difference(self, contents: Contents, given: Given) -> str | None:
+    def _difference(self, contents: Contents) -> str | None:
         network, run = contents.content["network"], contents.content.get("run")
         if run is None:
             return "is a saved model and no checkpoint"
         for name, value in describe_architecture(self._architecture, self._backend, network).items():
-            if not is_alike(_without_calls(value), _without_calls(network[name])):
+            if not is_alike(_without_calls(value), _without_calls(network.get(name))):
                 return f"is the checkpoint of another architecture, which differs in its {name}"
         if run["data"] != self._identity["data"]:
             return "is the checkpoint of a fit to other data"
         # A network that this run has trained may call again, and its solver then has a callback's changes.
         goes_on = self._start.run is not None and self._start.run == network["state"]["run"]
         settings = identity.settings_identity(
-            self._model, self._backend, self._options, given, run["settings"]
+            self._objective, self._backend, self._options, self._share, run["settings"]
         )
         ours, theirs = ({**identity.SETTINGS.added, **each} for each in (settings, run["settings"]))
+        theirs["solver"] = self._options.solver._schema.without_defaults(theirs["solver"])
         for name, value in ours.items():
             if not is_alike(value, theirs[name]) and not (goes_on and value == run["solver"]):
                 return f"is the checkpoint of a fit with other settings: {name} was {theirs[name]}"
@@ -123,16 +127,16 @@ class Checkpoints:
         return start.is_drawn and contents.content["run"]["drawn"] and start.seed == seed and scales_alike
 
     def _sampled_rates(self, steps: list[int]) -> list[float]:
-        """A user's rate function is plain Python, so it is known by its values at steps that were taken."""
+        """Sample a user's function for the rate: it is plain Python, so only its values can tell it apart."""
         rate = getattr(self._options.solver, "rate", None)
         return [
             float(f(step))
             for f in (rate if isinstance(rate, tuple) else [rate])
-            if callable(f)
+            if callable(f) and not isinstance(f, Schedule)
             for step in steps
         ]
 
-    def _standing(self, contents: Contents) -> Standing:
+    def _fit_state(self, contents: Contents) -> FitState:
         run, members = contents.content["run"], self._architecture.members
         final = read_state(contents, contents.content["network"]["state"], "", self._architecture)
         history = History(**History._schema.restored(run["history"]))
@@ -146,7 +150,7 @@ class Checkpoints:
         if history.stop_reason in ("epochs", "time_limit", None):
             history.stop_reason = "epochs" if len(history.loss) == self._options.epochs else None
         if history.stop_reason:
-            return Standing(final.moved(self._backend.put), history, None)
+            return FitState(final.moved(self._backend.put), history, None)
         latest = (
             read_state(contents, run["latest"], "latest.", self._architecture) if run["latest"] else final
         )
@@ -158,7 +162,7 @@ class Checkpoints:
             ]
             stopping = EarlyStopping._make([*watch, final.moved(self._backend.put)])
         self._restore_solver(run["solver"])
-        return Standing(latest, history, stopping)
+        return FitState(latest, history, stopping)
 
     def _restore_solver(self, saved: dict[str, Any]) -> None:
         """A callback may have changed the solver's numbers, and is not called again for past epochs."""
@@ -169,13 +173,13 @@ class Checkpoints:
                     setattr(solver, name, value)
             solver.check()
 
-    def offer(self, standing: Standing, steps: int, finish: Finish) -> None:
-        """Called after each whole epoch. It saves if that is due, and otherwise leaves it to `flush`."""
-        if self._team.rank:
+    def offer(self, reached: FitState, steps: int, finish: Finish) -> None:
+        """Save the end of an epoch if a save is due, and otherwise keep it for `flush`."""
+        if self._comm.rank:
             return
-        history, epochs = copy.copy(standing.history), len(standing.history.loss)
+        history, epochs = copy.copy(reached.history), len(reached.history.loss)
         solver = as_json(self._options.solver)
-        self._pending = lambda: self._save(standing._replace(history=history), epochs, steps, solver, finish)
+        self._pending = lambda: self._save(reached._replace(history=history), epochs, steps, solver, finish)
         if time.monotonic() >= self._due:
             self.flush()
 
@@ -187,8 +191,8 @@ class Checkpoints:
             now = time.monotonic()
             self._due = now + max(_SHORTEST_PAUSE, _PAUSE_PER_SAVE * (now - started))
 
-    def _save(self, standing: Standing, epochs: int, steps: int, solver: Any, finish: Finish) -> None:
-        state, history, stopping = standing
+    def _save(self, reached: FitState, epochs: int, steps: int, solver: Any, finish: Finish) -> None:
+        state, history, stopping = reached
         final = finish(state, stopping)
         content, tensors = network_contents(self._architecture, self._backend, final)
         latest, latest_tensors = (None, {}) if final is state else state_parts(state, "latest.")
@@ -206,18 +210,18 @@ class Checkpoints:
 
 
 def _without_calls(described: Any) -> Any:
-    """The settings have an activation's calls as they were at the start. A callback may have changed them."""
+    """Drop the digests of a user's formulas, which a callback may change. The settings have the first ones."""
     if isinstance(described, list):
         return [*map(_without_calls, described)]
-    return (
-        described["name"] + " of the user's"
-        if isinstance(described, dict) and "calls" in described
-        else described
-    )
+    if not isinstance(described, dict):
+        return described
+    if "calls" in described:
+        return (described.get("name") or described["own"]) + " of the user's"
+    return {key: _without_calls(value) for key, value in described.items()}
 
 
 def _upgraded(contents: Contents, has_own_loss: bool) -> Contents:
-    """A run of format 1, in today's form. `files.networks` sees to its network."""
+    """Convert the run of a format 1 file. `files.networks` sees to its network."""
     content, tensors = contents
     if "run" not in content or "drawn" in content["run"]:
         return contents

@@ -8,15 +8,15 @@ import numpy as np
 
 from .. import backends
 from ..backends import Array, Backend
-from ..data.checks import Examples
+from ..data.checks import Validation
+from ..data.inputs import InputArray
+from ..formulas.objective import Examples, Objective
 from ..files.container import digest
 from ..files.networks import describe_architecture, state_parts
 from ..formulas import fingerprints
 from ..schemas import Schema
 from ..state import State
-from .datasets import Given
 from .options import Options
-from .steps import Model
 
 # The options that a fit must keep to go on. One that is added later goes in with the value that it replaces.
 SETTINGS = Schema(
@@ -25,48 +25,47 @@ SETTINGS = Schema(
 )
 # All that the digest of a start covers. Nothing can be added, or older checkpoints would not be recognised.
 _START_FIELDS = ("seed", "will_scale", "columns", "epochs", "steps", "solver", "diverged")
-_START_GROUPS = ("weights", "biases", "moments", "scaling")
 _START_STATISTICS = ("mean", "deviation", "low", "high")
 
 
 def settings_identity(
-    model: Model, backend: Backend, options: Options, given: Given, like: Any = None
+    objective: Objective, backend: Backend, options: Options, validation: Validation, like: Any = None
 ) -> dict[str, Any]:
-    """With a checkpoint's settings as `like`, the user's functions are described as they are there."""
+    """Describe a fit's settings. With a checkpoint's as `like`, the user's functions take their form there."""
     settings = SETTINGS.described({name: getattr(options, name) for name in SETTINGS.attributes.values()})
     settings["loss"] = fingerprints.of_loss(
-        model.loss, model.architecture, backend, like["loss"] if like else ()
+        objective.loss, objective.architecture, backend, like["loss"] if like else ()
     )
-    settings["validation"] = given.validation if isinstance(given.validation, float) else None
+    settings["validation"] = validation if isinstance(validation, float) else None
     if like is None or "activation formulas" in like:
-        settings["activation formulas"] = fingerprints.calls_now(model.architecture)
+        settings["activation formulas"] = fingerprints.current_digests(objective.architecture)
     return settings
 
 
-def team_identity(model: Model, backend: Backend, options: Options, given: Given) -> dict[str, Any]:
-    """What the ranks of one fit must agree on."""
-    sets = [each for each in given if isinstance(each, Examples)]
+def rank_identity(objective: Objective, backend: Backend, options: Options, examples: Examples[InputArray], validation: Validation) -> dict[str, Any]:
+    """Describe what the ranks of one fit must agree on."""
+    sets = [each for each in (examples, validation) if isinstance(each, Examples)]
     return {
-        **describe_architecture(model.architecture, backend),
-        **settings_identity(model, backend, options, given),
+        **describe_architecture(objective.architecture, backend),
+        **settings_identity(objective, backend, options, validation),
         "epochs": options.epochs,
         "time_limit": options.time_limit,
         "use of a checkpoint": options.checkpoint is not None,
-        "kind of validation": [type(given.validation).__name__, getattr(given.validation, "ndim", None)],
+        "kind of validation": [type(validation).__name__, getattr(validation, "ndim", None)],
         "columns": [(each.x.columns, each.y.columns if each.y.width > 1 else None) for each in sets],
-        "columns of sample weights": [each.weights and each.weights.width for each in sets],
+        "columns of sample weights": [each.sample_weights and each.sample_weights.width for each in sets],
         "use of target weights": [each.target_weights is not None for each in sets],
     }
 
 
-def data_identity(given: Given) -> str:
+def data_identity(training: Examples[InputArray], validation: Validation) -> str:
     def pieces() -> Iterator[tuple[str, Array]]:
-        for examples in given:
+        for examples in (training, validation):
             if isinstance(examples, np.ndarray):
                 yield "held out", examples
             elif isinstance(examples, Examples):
                 for source in filter(
-                    None, (examples.x, examples.y, examples.weights, examples.target_weights)
+                    None, (examples.x, examples.y, examples.sample_weights, examples.target_weights)
                 ):
                     # In blocks of one size and dtype, so that it does not matter where the data is held.
                     for _, block in source.on_host().blocks():
@@ -76,9 +75,9 @@ def data_identity(given: Given) -> str:
 
 
 def start_identity(state: State) -> str:
-    """Leaves out what was drawn without a seed: the same program would draw something else each time."""
+    """Digest the start, but for what was drawn without a seed: that differs from run to run."""
     content, tensors = state_parts(state._replace(seed=0) if state.is_unseeded else state)
-    arrays = [(name, array) for name, array in tensors.items() if name.partition(".")[0] in _START_GROUPS]
+    arrays = [(name, array) for name, array in tensors.items() if not name.startswith(("summaries.inputs.", "summaries.targets.", "summaries.loss_gradients."))]
     known = state.summaries
     for side, summary in {"inputs": known.inputs, "targets": known.targets}.items() if known else ():
         if summary:

@@ -1,111 +1,138 @@
 """The settings of one fit, checked."""
 
 import os
+import sys
 import time
-from collections.abc import Callable
-from dataclasses import InitVar, dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import arguments, backends
-from ..data.holders import require_no_mask
+from ..data.inputs import require_no_mask
+from ..engines import EngineName
 from ..files.container import PathLike
 from ..formulas.architecture import Architecture
+from ..formulas.objective import Objective
 from ..solvers.adam import Adam
-from ..solvers.base import GradientSolver
+from ..solvers.base import GradientSolver, SearchSolver
 from ..solvers.lbfgs import LBFGS
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
-from ..solvers.search import SearchSolver
+from ..solvers.muon import Muon
 from ..solvers.sgd import SGD
-from .engines import ENGINES
 from .history import History
-from .members import check_count
-from .steps import Model
 
-REDUCTIONS = ("mean", "sum")
-_SOLVERS: dict[str, Callable[[], GradientSolver | SearchSolver]] = {
+Solver = GradientSolver | SearchSolver
+Reduction = Literal["mean", "sum"]
+REDUCTIONS, ENGINES = get_args(Reduction), get_args(EngineName)
+_SOLVERS: dict[str, Callable[[], Solver]] = {
     "adam": Adam,
     "sgd": SGD,
+    "muon": Muon,
     "lbfgs": LBFGS,
     "lm": LevenbergMarquardt,
 }
+_QUIET_SECONDS = 2.0  # before a progress bar that nobody has asked for
 
 
-@dataclass
 class Options:
-    model: InitVar[Model]
-    solver: GradientSolver | SearchSolver
-    epochs: int
-    batch_size: int | None
-    shuffle: bool
-    reduction: str
-    l2: Any  # a float, or a tuple with one for each member
-    dropout: Any  # becomes a tuple with a share for each hidden layer
-    input_rates: Any  # becomes an array of float64
-    rescale: bool
-    patience: int | None
-    min_improvement: float
-    time_limit: float | None
-    callback: Callable[[History], Any] | None
-    progress: bool | None
-    engine: str
-    checkpoint: PathLike | None
-    started: float = field(default_factory=time.monotonic)
+    """`MLP.fit` documents each. One that a resumed fit must keep also goes into `identity.SETTINGS`."""
 
-    def __post_init__(self, model: Model) -> None:
-        architecture = model.architecture
-        self.solver = find_solver("adam" if self.solver is None else self.solver)
-        self.check_solver(architecture.members)
-        self.epochs = arguments.integer("epochs", self.epochs)
-        self.shuffle = arguments.flag("shuffle", self.shuffle)
-        self.rescale = arguments.flag("rescale", self.rescale)
-        self.l2 = arguments.each(self.l2, lambda value: arguments.real("l2", value, at_least=0))
-        check_count("l2", self.l2, architecture.members)
-        self.dropout = _dropout_rates(self.dropout, len(architecture.activations))
-        if self.input_rates is not None:
-            self.input_rates = _input_rates(self.input_rates, architecture)
-        self.min_improvement = arguments.real("min_improvement", self.min_improvement, at_least=0)
-        arguments.choice("reduction", self.reduction, REDUCTIONS)
-        arguments.choice("engine", self.engine, ENGINES)
-        if self.batch_size is not None:
-            self.batch_size = arguments.integer("batch_size", self.batch_size)
-        if self.patience is not None:
-            self.patience = arguments.integer("patience", self.patience)
-        if self.time_limit is not None:
-            self.time_limit = arguments.real("time_limit", self.time_limit, above=0)
-        if self.callback is not None:
-            arguments.function("callback", self.callback)
-        if self.progress is not None:
-            self.progress = arguments.flag("progress", self.progress)
-        if self.checkpoint is not None and not isinstance(self.checkpoint, str | os.PathLike):
-            raise TypeError(f"checkpoint must be a path, not {self.checkpoint!r}")
+    def __init__(
+        self,
+        objective: Objective,
+        *,
+        solver: str | Solver | None,
+        epochs: int,
+        batch_size: int | None,
+        shuffle: bool,
+        reduction: Reduction,
+        l2: float | Sequence[float],
+        dropout: float | Sequence[float],
+        input_rates: Any,
+        rescale: bool,
+        patience: int | None,
+        min_improvement: float,
+        time_limit: float | None,
+        callback: Callable[[History], Any] | None,
+        progress: bool | None,
+        engine: EngineName,
+        checkpoint: PathLike | None,
+    ) -> None:
+        architecture, self.started = objective.architecture, time.monotonic()
+        self.solver = find_solver("adam" if solver is None else solver)
+        check_solver(self.solver, architecture.members)
+        self.epochs = arguments.integer("epochs", epochs)
+        self.batch_size = None if batch_size is None else arguments.integer("batch_size", batch_size)
+        self.shuffle = arguments.flag("shuffle", shuffle)
+        self.reduction = arguments.choice("reduction", reduction, REDUCTIONS)
+        self.l2: float | tuple[float, ...] = arguments.each(l2, _check_l2)
+        require_one_for_each_member("l2", self.l2, architecture.members)
+        self.has_penalty = any(self.l2) if isinstance(self.l2, tuple) else self.l2 > 0
+        self.dropout = _dropout_rates(dropout, architecture)
+        self.input_rates = None if input_rates is None else _input_rates(input_rates, architecture)
+        self.rescale = arguments.flag("rescale", rescale)
+        self.patience = None if patience is None else arguments.integer("patience", patience)
+        self.min_improvement = arguments.real("min_improvement", min_improvement, at_least=0)
+        self.time_limit = None if time_limit is None else arguments.real("time_limit", time_limit, above=0)
+        if callback is not None:
+            arguments.function("callback", callback)
+        self.callback = callback
+        self.progress_delay = _progress_delay(progress)  # in seconds; None for no bar
+        self.engine = arguments.choice("engine", engine, ENGINES)
+        if checkpoint is not None and not isinstance(checkpoint, str | os.PathLike):
+            raise TypeError(f"checkpoint must be a path, not {checkpoint!r}")
+        self.checkpoint = checkpoint
         if isinstance(self.solver, SearchSolver):
-            self.solver.check_task(architecture, model.loss, self.l2)
+            if architecture.members:
+                raise ValueError(f"{self.solver._kind} cannot train members: use Adam or SGD")
             if any(self.dropout) or self.input_rates is not None:
-                raise ValueError(
-                    f"{type(self.solver).__name__} cannot use dropout or input_rates: use Adam or SGD"
-                )
-
-    def check_solver(self, members: int | None) -> None:
-        self.solver.check()
-        if isinstance(self.solver, GradientSolver):
-            for name in ("rate", "weight_decay"):
-                check_count(name, getattr(self.solver, name), members)
+                raise ValueError(f"{self.solver._kind} cannot use dropout or input_rates: use Adam or SGD")
+            assert isinstance(self.l2, float)
+            self.solver.check_task(architecture, objective.loss, self.l2)
 
 
-def find_solver(solver: Any) -> GradientSolver | SearchSolver:
-    """A name stands for that solver with its defaults."""
+def find_solver(solver: Any) -> Solver:
+    """Return the solver. A name stands for that solver with its defaults."""
     if isinstance(solver, str):
         return _SOLVERS[arguments.choice("solver", solver, _SOLVERS)]()
-    if not isinstance(solver, GradientSolver | SearchSolver):
+    if not isinstance(solver, (GradientSolver, SearchSolver)):
         raise TypeError(f"solver must be a name, or a solver such as anymlp.Adam(1e-3), not {solver!r}")
     return solver
 
 
-def _input_rates(given: Any, architecture: Architecture) -> Any:
+def check_solver(solver: Solver, members: int | None) -> None:
+    solver.check()
+    if isinstance(solver, GradientSolver):
+        if not solver._is_built_in:  # its own check need not call this one
+            GradientSolver.check(solver)
+        require_one_for_each_member("rate", solver.rate, members)
+        require_one_for_each_member("weight_decay", solver.weight_decay, members)
+
+
+def require_one_for_each_member(name: str, value: Any, members: int | None) -> None:
+    if isinstance(value, tuple) and len(value) != members:
+        has = "no members" if members is None else f"{members} members"
+        raise ValueError(f"{name} has {len(value)} entries, but the network has {has}")
+
+
+def _check_l2(l2: Any) -> float:
+    return arguments.real("l2", l2, at_least=0)
+
+
+def _progress_delay(progress: bool | None) -> float | None:
+    if progress is not None:
+        return 0.0 if arguments.flag("progress", progress) else None
+    is_watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    return _QUIET_SECONDS if is_watched else None
+
+
+def _input_rates(given: Any, architecture: Architecture) -> NDArray[np.float64]:
+    if not architecture.dense or architecture.input_map != architecture.dense[0]:
+        raise ValueError("input_rates needs a network whose inputs go into a dense layer, and nowhere else")
     require_no_mask("input_rates", given)
-    rates, inputs = np.array(backends.to_host(given), np.float64), architecture.sizes[0]
+    rates, inputs = np.array(backends.to_host(given), np.float64), architecture.inputs
     shapes = dict.fromkeys([(inputs,), (*architecture.leading_shape, inputs)])
     if rates.shape not in shapes:
         raise ValueError(
@@ -116,10 +143,14 @@ def _input_rates(given: Any, architecture: Architecture) -> Any:
     return rates
 
 
-def _dropout_rates(dropout: Any, hidden_layers: int) -> tuple[float, ...]:
+def _dropout_rates(dropout: Any, architecture: Architecture) -> tuple[float, ...]:
+    """Return a share for each `Dropout` layer."""
+    count = len(architecture.dropouts)
     rates = arguments.each(dropout, lambda rate: arguments.real("dropout", rate, at_least=0, below=1))
+    if rates and not count and len(architecture.with_weights) > 1:
+        raise ValueError("dropout needs a place in the network: put anymlp.Dropout() among its layers")
     if not isinstance(rates, tuple):
-        return (rates,) * hidden_layers
-    if len(rates) != hidden_layers:
-        raise ValueError(f"dropout has {len(rates)} entries for {hidden_layers} hidden layers")
+        return (rates,) * count
+    if len(rates) != count:
+        raise ValueError(f"dropout has {len(rates)} entries for {count} hidden layers")
     return rates

@@ -9,23 +9,15 @@ from typing import Any
 from .history import History
 from .options import Options
 
-_QUIET_SECONDS = 2.0
-
-
-def _is_watched() -> bool:
-    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
-
 
 class Progress:
-    def __init__(self, wanted: bool | None, options: Options, history: History) -> None:
+    def __init__(self, options: Options, history: History) -> None:
         self._options, self._history, self._first_epoch = options, history, len(history.loss)
         self._bar: Any = None
-        self._due: float | None = None
-        if wanted or (wanted is None and _is_watched()):
-            self._due = time.monotonic() + (0 if wanted else _QUIET_SECONDS)
+        self._due = time.monotonic() + (options.progress_delay or 0)
 
     def show(self, epochs_done: float) -> None:
-        if self._due is None or time.monotonic() < self._due:
+        if time.monotonic() < self._due:
             return
         from tqdm import tqdm
 

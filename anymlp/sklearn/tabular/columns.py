@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils import check_array
 
-from ...data.holders import is_missing
+from ...data.inputs import is_missing
 from ..inputs import on_host
 from . import text
 

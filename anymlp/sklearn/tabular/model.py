@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from ...formulas.outputs import find_output
+from ...formulas.activations import find_output
 from ...network import MLP
 from .encoding import Encoding, Features
 from .features import Floats

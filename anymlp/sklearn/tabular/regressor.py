@@ -9,7 +9,7 @@ from sklearn.utils import column_or_1d
 
 from ... import arguments
 from ...formulas.losses import loss_with_output, row_losses
-from ...formulas.outputs import find_output
+from ...formulas.activations import find_output
 from ..inputs import check_targets
 from ..scoring import Regressor
 from . import privacy

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...data.holders import is_missing
+from ...data.inputs import is_missing
 from ..inputs import on_host
 from .columns import Column
 from .entities import Ids, coded, find_copies, find_entities, joined, with_repeats, without_rounding

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from ... import arguments
 from ...backends import Backend
-from ...files.container import Contents
-from ...network import MLP, from_contents, to_contents
+from ...files.container import VERSION, Contents
+from ...network import MLP
 from .columns import CATEGORIES, DURATIONS, EMPTY, NUMBERS, TIMES, ZONED_TIMES
 from .encoding import Encoding, Known
 from .features import CALENDAR_PARTS, Floats, Numeric
@@ -39,9 +39,9 @@ def to_file(model: Model, settings: dict[str, Any]) -> Contents:
     encoding, tensors = model.encoding, {"means": model.encoding.means}
 
     def network(name: str, network: MLP) -> Any:
-        content, own = to_contents(network, solver_state=False)
-        tensors.update({f"{name}.{key}": array for key, array in own.items()})
-        return content["network"]
+        saved = network.to_dict(solver_state=False)
+        tensors.update({f"{name}.{key}": array for key, array in saved["tensors"].items()})
+        return saved["content"]["network"]
 
     def column(index: int, known: Known) -> dict[str, Any]:
         found = {"kind": _KIND_NAMES[known.kind], "numerics": [*map(_describe_numeric, known.numerics)]}
@@ -163,7 +163,7 @@ def _read_network(contents: Contents, name: str, saved: Any, backend: Backend) -
     own = {
         key.removeprefix(prefix): array for key, array in contents.tensors.items() if key.startswith(prefix)
     }
-    return from_contents(Contents({"network": saved}, own), backend)
+    return MLP.from_dict({"version": VERSION, "content": {"network": saved}, "tensors": own}, backend.xp, backend.device)
 
 
 def _require_ends(networks: list[MLP], inputs: int, outputs: int, output: str) -> None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ... import backends
 from ...formulas.losses import Loss
-from ...network import MLP, widened
+from ...network import MLP
 from ...solvers.adam import Adam
 from ...solvers.schedules import CosineDecay
 from ...training.history import History
@@ -216,7 +216,7 @@ def _logits(network: MLP, features: Any) -> Floats:
 
 def predicted_logits(network: MLP, features: Any) -> Floats:
     """In float64 where that is cheap, because BLAS rounds a row by its place among the others."""
-    return _logits(widened(network) if features.shape[0] < _ROWS_TO_COMPILE else network, features)
+    return _logits(network.to("numpy", dtype="float64") if features.shape[0] < _ROWS_TO_COMPILE else network, features)
 
 
 def held_out_logits(network: MLP, task: Task) -> Floats:

@@ -14,20 +14,20 @@ from ..distributed import Communicator
 Inverse = Callable[[Array], Array]
 
 
-class Linear(ABC):
-    """A square matrix that stands for all the team's rows, each divided by √`rows`. r can be a matrix."""
+class LinearSystem(ABC):
+    """A square matrix that stands for the rows of all ranks, each divided by √`rows`. r can be a matrix."""
 
     def __init__(
-        self, backend: Backend, team: Communicator, blocks: Iterable[Array], unknowns: int, rows: int
+        self, backend: Backend, comm: Communicator, blocks: Iterable[Array], unknowns: int, rows: int
     ) -> None:
         self._backend, self._xp, self._n = backend, backend.xp, unknowns
-        self._matrix = self._mean(functools.reduce(self._add_rows, blocks, None), team, rows)
+        self._matrix = self._mean(functools.reduce(self._add_rows, blocks, None), comm, rows)
 
     @abstractmethod
     def _add_rows(self, matrix: Array | None, block: Array) -> Array: ...
 
     @abstractmethod
-    def _mean(self, matrix: Array, team: Communicator, rows: int) -> Array: ...
+    def _mean(self, matrix: Array, comm: Communicator, rows: int) -> Array: ...
 
     @abstractmethod
     def gram(self) -> Array:
@@ -58,14 +58,14 @@ class Linear(ABC):
         return right * math.nan
 
 
-class NormalEquations(Linear):
+class NormalEquations(LinearSystem):
     """Keeps [J r]ᵀ [J r]. It is several times as fast as QR, but squares the condition number."""
 
     def _add_rows(self, matrix: Array | None, block: Array) -> Array:
         return block.mT @ block if matrix is None else matrix + block.mT @ block
 
-    def _mean(self, matrix: Array, team: Communicator, rows: int) -> Array:
-        return team.total(matrix) / rows
+    def _mean(self, matrix: Array, comm: Communicator, rows: int) -> Array:
+        return comm.sum(matrix) / rows
 
     def gram(self) -> Array:
         return self._matrix[: self._n, : self._n]
@@ -81,15 +81,15 @@ class NormalEquations(Linear):
         return -inverse(self._matrix[: self._n, self._n :] + pull), inverse
 
 
-class Triangle(Linear):
+class QRFactor(LinearSystem):
     """Keeps the R of [J r] = Q R."""
 
     def _add_rows(self, matrix: Array | None, block: Array) -> Array:
         return triangular_factor(self._xp, block if matrix is None else self._xp.concat([matrix, block]))
 
-    def _mean(self, matrix: Array, team: Communicator, rows: int) -> Array:
-        if team.size > 1:
-            factors = team.all_gather("factors", to_host(matrix))
+    def _mean(self, matrix: Array, comm: Communicator, rows: int) -> Array:
+        if comm.size > 1:
+            factors = comm.all_gather("factors", to_host(matrix))
             matrix = functools.reduce(self._add_rows, map(self._backend.put, factors))
         return matrix / math.sqrt(rows)
 

@@ -1,0 +1,408 @@
+"""Puts a function on an engine, to run it on batch after batch. All computing on rows goes through here.
+
+The array engine runs each operation at once. The compiled engine records the function, and runs the
+compiler's code for it. Either gives a `Scan`, a loop like `jax.lax.scan`.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from . import backends, trees
+from .backends import Array, Backend, Namespace, nan_unless_finite
+from .compiler.cpu.threads import core_count
+from .compiler.executable import Executable
+from .compiler.graph import DynamicDim, Graph, NotCompilable, Role
+from .compiler.namespace import make_graph
+from .compiler.record import Recorder
+from .formulas.architecture import Architecture
+from .formulas.objective import Examples, is_zero
+
+EngineName = Literal["auto", "array", "compiled"]
+MAX_STEPS = 4096  # in one run
+_STEPS_BETWEEN_FLUSHES = 32
+_KEPT_PROGRAMS, _KEPT_BYTES = 16, 2**27  # by each network, and for each program that trains
+
+Carry = TypeVar("Carry")
+Constants = TypeVar("Constants")
+Scalars = TypeVar("Scalars")
+Tables = Examples[Array] | None
+Arrays = Sequence[Array]
+# step(xp, carry, constants, tables, rows, scalars) -> (carry, results), with a row of results for each row.
+Step = Callable[[Namespace, Carry, Constants, Tables, Arrays, Scalars], tuple[Carry, Arrays]]
+
+
+class Operands(NamedTuple, Generic[Carry, Constants, Scalars]):
+    """A step's arguments. Each is a tree of arrays and numbers: nested tuples and dicts, or None."""
+
+    carry: Carry  # what each step hands to the next
+    constants: Constants  # the same for all steps
+    tables: Tables  # likewise, but of any length: a step can only `take` rows from them
+    rows: Arrays  # each step gets their next rows: examples, or their indices in the tables
+    scalars: Scalars  # each is one number for all steps, or an array with an entry for each
+
+
+def record(step: Step[Any, Any, Any], example: Operands[Any, Any, Any], batch_size: int, dtype: str) -> Graph:
+    """Record a step for operands with the shapes and dtypes of `example`. Plain floats take `dtype`."""
+
+    def graph(xp: Namespace, recorder: Recorder) -> Graph:
+        def array(role: Role, x: Any) -> Any:
+            if isinstance(x, int | float):
+                return recorder.input(role, (), "int64" if isinstance(x, int) else dtype)
+            return recorder.input(role, x.shape, x.dtype)
+
+        def scalar(x: Any) -> Any:
+            is_integer = np.asarray(x).dtype.kind == "i"
+            return recorder.input(Role.SCALAR, np.shape(x)[1:], "int32" if is_integer else dtype)
+
+        carry, results = step(
+            xp,
+            trees.map_leaves(lambda x: array(Role.CARRIED, x), example.carry),
+            trees.map_leaves(lambda x: array(Role.FIXED, x), example.constants),
+            trees.map_leaves(
+                lambda x: recorder.input(Role.FIXED, (DynamicDim(), x.shape[1]), x.dtype), example.tables
+            ),
+            [recorder.input(Role.STREAM, (DynamicDim(batch_size), *x.shape[1:]), x.dtype) for x in example.rows],
+            trees.map_leaves(scalar, example.scalars),
+        )
+        return recorder.graph(trees.leaves(carry), results)
+
+    return make_graph(graph)
+
+
+class Scan(ABC, Generic[Carry, Constants, Scalars]):
+    """Runs one step on consecutive batches. It serves one caller at a time."""
+
+    engine: Literal["array", "compiled"]
+    reason: str | None = None  # why it is not compiled, if that was tried
+
+    @abstractmethod
+    def load(self, carry: Carry) -> None: ...
+
+    @abstractmethod
+    def bind(self, constants: Constants, tables: Tables = None) -> None: ...
+
+    @abstractmethod
+    def run(self, rows: Arrays, scalars: Scalars, passes: int = 1) -> Arrays:
+        """Take a step for each batch of `rows`, and return the results.
+
+        The rows may be several passes of equal length. Each pass can then end with a short batch.
+        """
+
+    @abstractmethod
+    def carry(self) -> Carry:
+        """Return the carry. Later runs do not change it."""
+
+    @abstractmethod
+    def peek(self) -> Carry:
+        """Return the carry without a copy. It is valid until the next load, run or release."""
+
+    @abstractmethod
+    def flat(self) -> Array:
+        """Return a carry of floats as one vector, which may have gaps, and may be the carry's own memory."""
+
+    @abstractmethod
+    def load_flat(self, vector: Array) -> None: ...
+
+    @abstractmethod
+    def read(self, floats: Array, *counts: Any) -> tuple[list[float], bool]:
+        """Return these parts of the carry as numbers, and whether all of it is finite, in one transfer."""
+
+    def release(self, *, stay_bound: bool = False) -> None:  # noqa: B027 (only compiled code is worth keeping)
+        """Hand it back to its engine, for a later call to use again."""
+
+
+class ArrayScan(Scan[Carry, Constants, Scalars]):
+    engine = "array"
+
+    def __init__(
+        self, backend: Backend, step: Step[Carry, Constants, Scalars], batch_size: int, dtype: str
+    ) -> None:
+        self._backend, self._step, self._batch_size, self._dtype = backend, step, batch_size, dtype
+        self._unflushed = 0
+
+    def load(self, carry: Carry) -> None:
+        self._carry, self._unflushed = carry, 0
+
+    def bind(self, constants: Constants, tables: Tables = None) -> None:
+        self._constants, self._tables = constants, tables
+
+    def run(self, rows: Arrays, scalars: Scalars, passes: int = 1) -> Arrays:
+        total = rows[0].shape[0]
+        length, size = total // passes, self._batch_size
+        batches = [
+            (start, min(start + size, first + length))
+            for first in range(0, total, length)
+            for start in range(first, first + length, size)
+        ]
+        columns, found = [self._by_step(number, len(batches)) for number in trees.leaves(scalars)], []
+        with np.errstate(all="ignore"):  # what is not finite is found afterwards, and reported by name
+            for index, (start, stop) in enumerate(batches):
+                now = trees.with_leaves(scalars, [column[index] for column in columns])
+                batch = rows if len(batches) == 1 else [each[start:stop, ...] for each in rows]
+                self._carry, results = self._step(
+                    self._backend.xp, self._carry, self._constants, self._tables, batch, now
+                )
+                found.append(results)
+                self._unflushed += 1
+                if self._unflushed == _STEPS_BETWEEN_FLUSHES:
+                    self._flush()
+        return [self._backend.join(blocks, total) for blocks in zip(*found, strict=True)]
+
+    def _by_step(self, number: Any, steps: int) -> list[Any]:
+        """Python's numbers reach a device as arguments of its kernels. Those of members take one transfer."""
+        if not isinstance(number, np.ndarray):
+            return [number] * steps
+        if number.ndim == 1:
+            return list(number.tolist())
+        placed = self._backend.put(number, self._dtype)
+        return [placed[step % len(number), ...] for step in range(steps)]
+
+    def _flush(self) -> None:
+        """Set subnormal numbers to 0. Moments decay into them and stay there, which slows a CPU badly."""
+        xp = self._backend.xp
+
+        def flushed(x: Array) -> Array:
+            if isinstance(x, int | float) or not x.ndim:
+                return x
+            return xp.where(xp.abs(x) < float(xp.finfo(x.dtype).smallest_normal), 0.0, x)
+
+        self._carry, self._unflushed = trees.map_leaves(flushed, self._carry), 0
+
+    def carry(self) -> Carry:
+        if self._unflushed:
+            self._flush()
+        return self._carry
+
+    def peek(self) -> Carry:
+        return self._carry
+
+    def flat(self) -> Array:
+        put = self._backend.put
+        self._carry = trees.map_leaves(
+            lambda x: put(np.array(x), self._dtype) if isinstance(x, float) else x, self._carry
+        )
+        return trees.Flattener(self._backend.xp, self._carry).flatten(self._carry)
+
+    def load_flat(self, vector: Array) -> None:
+        self._carry = trees.Flattener(self._backend.xp, self._carry).unflatten(vector)
+
+    def read(self, floats: Array, *counts: Any) -> tuple[list[float], bool]:
+        xp = self._backend.xp
+        arrays = [x for x in trees.leaves(self._carry) if not isinstance(x, int | float)]
+        probe = sum(nan_unless_finite(xp, x) for x in arrays)
+        together = xp.concat([xp.reshape(value, (-1,)) for value in (floats + xp.zeros_like(probe), probe)])
+        *numbers, probed = backends.to_host(together).tolist()
+        return [*numbers, *counts], probed == 0  # counts are on the host already
+
+
+class CompiledScan(Scan[Carry, Constants, Scalars]):
+    engine = "compiled"
+
+    def __init__(self, executable: Executable, carry: Carry, idle: list[Any]) -> None:
+        self._executable, self._idle = executable, idle
+        self._live = trees.with_leaves(carry, map(executable.peek, itertools.count()))
+        self._current: list[Array] = []  # what was last loaded or read, while the executable holds its values
+        self._constants: Constants | None = None
+        self._tables: Tables = None
+
+    def load(self, carry: Carry) -> None:
+        values = trees.leaves(carry)
+        if all(map(is_zero, values)):
+            self._executable.clear()
+        else:
+            for position, value in enumerate(values):
+                if not self._current or value is not self._current[position]:
+                    self._executable.load(position, value)
+        self._current = values
+
+    def bind(self, constants: Constants, tables: Tables = None) -> None:
+        if constants is not self._constants or tables is not self._tables:
+            self._constants = None
+            self._executable.bind(trees.leaves((constants, tables)))
+            self._constants, self._tables = constants, tables
+
+    def run(self, rows: Arrays, scalars: Scalars, passes: int = 1) -> Arrays:
+        self._current = []
+        return self._executable.run(rows, trees.leaves(scalars), passes)
+
+    def carry(self) -> Carry:
+        self._current = self._executable.snapshot()
+        return trees.with_leaves(self._live, self._current)
+
+    def peek(self) -> Carry:
+        return self._live
+
+    def flat(self) -> Array:
+        self._current = []
+        return self._executable.carried_floats()
+
+    def load_flat(self, vector: Array) -> None:
+        if vector is not self.flat():
+            self.flat()[...] = vector
+
+    def read(self, floats: Array, *counts: Any) -> tuple[list[float], bool]:
+        return self._executable.read([floats, *counts])
+
+    def release(self, *, stay_bound: bool = False) -> None:
+        if not stay_bound:  # the user's data must not outlive the call
+            self._constants = self._tables = None
+            self._executable.unbind()
+        if stay_bound or self._executable.nbytes <= _KEPT_BYTES:
+            self._idle.append(self)
+
+
+class Engine:
+    """The array engine, and the base of the compiled one."""
+
+    max_passes = 1  # the most epochs that it pays to take in one run
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def scan(
+        self,
+        step: Step[Carry, Constants, Scalars],
+        example: Operands[Carry, Constants, Scalars],
+        batch_size: int,
+        dtype: str,
+        key: Hashable | None,
+    ) -> Scan[Carry, Constants, Scalars]:
+        """Prepare a step for operands like those of `example`, and batches of up to `batch_size` rows.
+
+        `key` names the step and the form of its carry. With the same key and the same form of the other
+        operands, the scan may be one that has been released. None says that no key can name the step.
+        """
+        return ArrayScan(self.backend, step, batch_size, dtype)
+
+
+class CompiledEngine(Engine):
+    """Compiles each step once, and keeps the executables. Any number of threads may use it at once."""
+
+    def __init__(self, backend: Backend, tf32: bool, falls_back: bool) -> None:
+        super().__init__(backend)
+        self._tf32, self._falls_back = tf32, falls_back
+        self.max_passes = 128 if backend.is_numpy else 1
+        self._idle: dict[Hashable, list[CompiledScan[Any, Any, Any]] | str] = {}  # or why there is none
+
+    def scan(
+        self,
+        step: Step[Carry, Constants, Scalars],
+        example: Operands[Carry, Constants, Scalars],
+        batch_size: int,
+        dtype: str,
+        key: Hashable | None,
+    ) -> Scan[Carry, Constants, Scalars]:
+        key = key and (key, batch_size, dtype, _form(example))
+        idle = self._idle.get(key, [])
+        if not isinstance(idle, str):
+            try:
+                return idle.pop()
+            except IndexError:
+                pass
+            try:
+                if not (self.backend.is_numpy or self.backend.is_cupy):
+                    raise NotCompilable(f"there is no compiled engine for {self.backend.name}")
+                executable = make_executable(record(step, example, batch_size, dtype), self.backend, self._tf32)
+                return CompiledScan(executable, example.carry, self._keep(key, idle))
+            except NotCompilable as error:
+                idle = self._keep(key, str(error))
+        if not self._falls_back:
+            raise ValueError(f"engine='compiled' cannot be used: {idle}")
+        scan = super().scan(step, example, batch_size, dtype, key)
+        scan.reason = idle
+        return scan
+
+    def _keep(self, key: Hashable | None, entry: Any) -> Any:
+        if key is not None:
+            self._idle = dict([*self._idle.items(), (key, entry)][-_KEPT_PROGRAMS:])
+        return entry
+
+
+def _form(example: Operands[Any, Any, Any]) -> Hashable:
+    """Describe the operands but for the carry: all about them that a recorded step depends on."""
+    _, constants, tables, rows, scalars = example
+    return (
+        trees.form(constants, lambda x: (x.shape, x.dtype) if hasattr(x, "shape") else type(x)),
+        trees.form((tables, tuple(rows)), lambda x: (x.shape[1:], x.dtype)),
+        trees.form(scalars, lambda x: getattr(x, "shape", ())[1:]),
+    )
+
+
+def make_engines(backend: Backend, tf32: bool) -> dict[str, Engine]:
+    """Make one network's engines, under the names by which users choose them."""
+    return {
+        "auto": CompiledEngine(backend, tf32, falls_back=True),
+        "array": Engine(backend),
+        "compiled": CompiledEngine(backend, tf32, falls_back=False),
+    }
+
+
+def make_executable(graph: Graph, backend: Backend, tf32: bool) -> Executable:
+    if backend.is_numpy:
+        try:
+            from .compiler.cpu.executable import CpuExecutable  # loads LLVM
+        except (ImportError, OSError, MemoryError) as error:  # the last is how ctypes reports a ban on code
+            raise NotCompilable(f"llvmlite cannot be loaded: {error!r}") from error
+        return CpuExecutable(graph, MAX_STEPS)
+    from .compiler.cuda.device import open_device
+    from .compiler.cuda.executable import CudaExecutable
+
+    return CudaExecutable(graph, open_device(backend.device.id), MAX_STEPS, tf32=tf32)
+
+
+# How much to give an engine at a time, so that memory stays bounded, and Ctrl-C and the time limit are heard.
+# These sizes never follow from timing, so a run repeats bit for bit.
+_UNIT_WORK = 200  # an activation and its derivative take about as long as this many operations of a matmul
+_UPDATE_WORK = 100  # likewise for updating one parameter
+_MIN_ROWS = 256  # below it, matmuls lose speed
+_DEVICE_CAPACITIES = (32, 256, 2048, 16384)  # a program's memory grows with its capacity
+
+
+def _budget(backend: Backend) -> tuple[int, int]:
+    """Return the operations and the activations of one call: a fraction of a second, and tens of MB."""
+    return (10**10, 2**22) if backend.on_host else (10**12, 2**28)
+
+
+def _row_work(architecture: Architecture) -> int:
+    return 6 * architecture.parameter_count + _UNIT_WORK * architecture.unit_count
+
+
+def max_batch_rows(architecture: Architecture, backend: Backend) -> int:
+    """Return the most rows to push through the network together. A larger batch is taken in pieces."""
+    work, activations = _budget(backend)
+    return max(_MIN_ROWS, min(2 * work // _row_work(architecture), activations // architecture.unit_count))
+
+
+def piece_rows(architecture: Architecture, backend: Backend) -> int:
+    """Return the rows of each piece, where a whole set is predicted or summed piece by piece."""
+    enough = 2048 if backend.on_host else max(_MIN_ROWS, min(2**16, 2**25 // architecture.unit_count))
+    return min(enough, max_batch_rows(architecture, backend))
+
+
+def capacity_for(rows: int, backend: Backend, limit: int) -> int:
+    """Return the batch size to compile a prediction of so many rows for. Each costs a compilation."""
+    if backend.on_host:  # a single row has a program of its own, whose matmuls are shaped for it
+        return 1 if rows == 1 else limit
+    return next((capacity for capacity in _DEVICE_CAPACITIES if rows <= capacity < limit), limit)
+
+
+def next_power_of_two(rows: int) -> int:
+    """Round up, so that folds of slightly different sizes share a program."""
+    return 1 << (rows - 1).bit_length()
+
+
+def chunk_steps(architecture: Architecture, backend: Backend, batch_size: int, engine: str, ranks: int = 1) -> int:
+    """Return the steps to take before Python looks up again. It has no effect on the results.
+
+    More cores take more at a time. Ranks must agree on it, whatever cores each has.
+    """
+    budget = _budget(backend)[0]
+    work = batch_size * _row_work(architecture) + _UPDATE_WORK * architecture.parameter_count
+    limit = MAX_STEPS if engine == "compiled" else _STEPS_BETWEEN_FLUSHES
+    if work * limit > budget and backend.on_host and ranks == 1:
+        budget *= max(1, core_count() // 2)
+    return max(1, min(limit, budget // work))

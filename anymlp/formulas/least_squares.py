@@ -1,0 +1,60 @@
+"""The squared error as E = ½ ‖r‖², with the derivatives of the residuals r that least squares needs."""
+
+from collections.abc import Sequence
+
+from ..backends import Array, Namespace
+from .architecture import Architecture
+from .layers import Parameters
+from .objective import Examples, targets_like
+from .propagation import backward_from_outputs, forward, gradients, member_outputs, unit_gradients
+
+
+def _weighted(xp: Namespace, batch: Examples[Array], rows: Array) -> Array:
+    """Multiply rows, which lie along axis -2, by the roots of their sample weights."""
+    if batch.sample_weights is None:
+        return rows
+    return xp.where(batch.sample_weights > 0, rows, 0.0) * xp.sqrt(batch.sample_weights)
+
+
+def _target_roots(xp: Namespace, batch: Examples[Array]) -> Array:
+    return 1.0 if batch.target_weights is None else xp.sqrt(batch.target_weights)
+
+
+def residuals(xp: Namespace, batch: Examples[Array], a: Array) -> Array:
+    return _weighted(xp, batch, a - targets_like(xp, batch.y, a)) * _target_roots(xp, batch)
+
+
+def residuals_and_jacobian(
+    xp: Namespace, architecture: Architecture, parameters: Parameters, batch: Examples[Array]
+) -> tuple[Array, Parameters]:
+    """Return r as (outputs, rows), and each parameter's dr/dp with those two axes in front."""
+    values = forward(xp, architecture, parameters, batch.x)
+    seeds = unit_gradients(xp, values[-1]) * _target_roots(xp, batch)
+    grads = backward_from_outputs(xp, architecture, parameters, values, seeds)
+    # The Jacobian is the gradient of each row as a batch of its own.
+    for index, placed in enumerate(architecture.placed, 1):
+        grads[index] = _weighted(xp, batch, grads[index])[..., None, :] if placed.is_trained else None
+    jacobian = gradients(xp, architecture, parameters, [value[:, None, :] for value in values], grads)
+    return residuals(xp, batch, architecture.output.value(xp, values[-1])).mT, jacobian
+
+
+def output_layer_rows(
+    xp: Namespace, architecture: Architecture, parameters: Parameters, batch: Examples[Array]
+) -> Array:
+    """Return [x, 1, r] of a last dense layer. Under an identity output, r is linear in its parameters."""
+    *_, x, z = forward(xp, architecture, parameters, batch.x)
+    inputs = xp.concat([x, xp.ones_like(x[:, :1])], axis=1)
+    return xp.concat([_weighted(xp, batch, inputs), residuals(xp, batch, z)], axis=1)
+
+
+def geodesic_rhs(
+    xp: Namespace, architecture: Architecture, path: Sequence[Parameters], batch: Examples[Array]
+) -> Parameters:
+    """Return Jᵀ (r₋ - 2 r + r₊), for three evenly spaced parameters and the Jacobian J at the middle ones."""
+    before, parameters, after = path
+    values = forward(xp, architecture, parameters, batch.x)
+    a = architecture.output.value(xp, values[-1])
+    ends = [member_outputs(xp, architecture, each, batch.x) - a for each in (before, after)]
+    bend = _weighted(xp, batch, _weighted(xp, batch, ends[0] + ends[1]))  # once for r, and once for J
+    grads = backward_from_outputs(xp, architecture, parameters, values, bend * _target_roots(xp, batch) ** 2)
+    return gradients(xp, architecture, parameters, values, grads)

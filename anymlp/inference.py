@@ -1,0 +1,273 @@
+"""Evaluates a network row by row: its predictions, its Jacobian, a gradient passed back, and its trace."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import backends, trees
+from .backends import Array, Backend, Namespace, nan_unless_finite
+from .data.checks import elements_in_a_block, require_one_piece, require_scalable
+from .distributed import ALONE
+from .data.dataset import scale_on
+from .data.inputs import InputArray
+from .engines import Arrays, Engine, Operands, Step, Tables, capacity_for, chunk_steps, piece_rows
+from .formulas import propagation
+from .formulas.architecture import Architecture
+from .formulas.fingerprints import program_key
+from .formulas.layers import Dense, Parameters
+from .formulas.losses import Likelihood, Loss
+from .formulas.objective import Objective, in_units, targets_like
+from .formulas.scaling import Scaling, exact_dtype, jacobian_to_user, on_logits, to_scaled, to_user
+from .state import Model, State
+
+_SMALL_BLOCK = 2**18  # elements: for fewer, it does not pay to ask a GPU what is free
+_MAX_BLOCK = 2**22  # elements of host data that are converted at a time
+
+
+class Network(NamedTuple):
+    """The arrays that a query reads, besides the rows."""
+
+    parameters: Parameters
+    scaling: Scaling
+
+
+# formula(xp, architecture, network, x, *more) -> (results, gradient). x is scaled. Each result has a row for
+# each row of x, and a gradient is summed over all rows.
+Formula = Callable[..., tuple[Arrays, Parameters | None]]
+
+
+class Query(NamedTuple):
+    """Something to compute for each row."""
+
+    name: str
+    formula: Formula
+    # to_user(xp, result, scaling, dtype), if the formula leaves its one result in scaled units.
+    to_user: Callable[[Namespace, Array, Scaling, Any], Array] | None = None
+    on_logits: bool = False  # whether the targets' scale is to apply to the last z
+    by_member: bool = False  # whether it keeps the members apart, those that diverged included
+    by_output: bool = False  # whether it takes a backward pass for each output
+    sums_gradient: bool = False
+    loss: Loss | None = None  # one that the formula calls
+
+
+def _one_result(function: Callable[[Namespace, Architecture, Parameters, Array], Array]) -> Formula:
+    return lambda xp, architecture, network, x: ([function(xp, architecture, network.parameters, x)], None)
+
+
+def _values_to_user(xp: Namespace, values: Array, scaling: Scaling, dtype: Any) -> Array:
+    return to_user(xp, values, scaling.targets, dtype)
+
+
+def _rows_first(xp: Namespace, array: Array) -> Array:
+    """Swap the axes of the members and the rows, if there are members."""
+    return xp.permute_dims(array, (1, 0, 2)) if array.ndim == 3 else array
+
+
+def _member_outputs(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
+    return _rows_first(xp, propagation.member_outputs(xp, architecture, parameters, x))
+
+
+OUTPUTS = Query("outputs", _one_result(propagation.outputs), _values_to_user)
+LOGITS = Query("logits", _one_result(propagation.logits), _values_to_user, on_logits=True)
+MEMBER_OUTPUTS = Query("members", _one_result(_member_outputs), _values_to_user, by_member=True)
+JACOBIAN = Query("jacobian", _one_result(propagation.jacobian), jacobian_to_user, by_output=True)
+
+
+def _pass_back(
+    xp: Namespace, architecture: Architecture, network: Network, x: Array, grad: Array, *, sums_gradient: bool
+) -> tuple[Arrays, Parameters | None]:
+    """From dE/d(outputs) to dE/dx, both in the user's units."""
+    parameters, (inputs, targets) = network
+    values = propagation.forward(xp, architecture, parameters, x)
+    grad = xp.astype(grad, x.dtype, copy=False)
+    grad = grad if targets is None else grad * xp.astype(targets.deviation, x.dtype)
+    grad = xp.broadcast_to(grad, values[-1].shape)
+    grads = propagation.backward_from_outputs(xp, architecture, parameters, values, grad, to_inputs=True)
+    by_inputs = xp.mean(grads[0], axis=0) if architecture.members else grads[0]
+    by_inputs = by_inputs if inputs is None else by_inputs / xp.astype(inputs.deviation, x.dtype)
+    gradient = propagation.gradients(xp, architecture, parameters, values, grads) if sums_gradient else None
+    return [by_inputs], gradient
+
+
+BACKWARD = Query("backward", functools.partial(_pass_back, sums_gradient=False))
+BACKWARD_WITH_GRADIENT = Query("gradient", functools.partial(_pass_back, sums_gradient=True), sums_gradient=True)
+
+
+class LayerTrace(NamedTuple):
+    """What one dense layer computed for each row, as `MLP.trace` returns it.
+
+    Each array has the shape (rows, units), or (members, rows, units).
+
+    Attributes
+    ----------
+    z : array
+        The layer's output, W x + c.
+    a : array
+        What the next layer with weights receives: z after any normalization, activation and residual
+        connection. For the last layer it is the network's output.
+    delta : array or None
+        dE/dz, for the sum E of the rows' losses. It is None unless `trace` was given targets.
+
+    Examples
+    --------
+    See `MLP.trace`.
+    """
+
+    z: Array
+    a: Array
+    delta: Array | None = None
+
+
+def _trace(
+    xp: Namespace, architecture: Architecture, network: Network, x: Array, *y: Array, loss: Loss | None
+) -> tuple[Arrays, None]:
+    """Return z, a and, with targets, δ of each dense layer. The last layer's are in the user's units."""
+    parameters, units = network.parameters, network.scaling.targets
+    values = propagation.forward(xp, architecture, parameters, x)
+    z, grads = in_units(xp, values[-1], units), None
+    if loss is not None:
+        is_labelled = y[0].shape[-1] != architecture.outputs
+        targets = targets_like(xp, xp.astype(y[0], xp.int32 if is_labelled else z.dtype), z)
+        if isinstance(loss, Likelihood) and loss.output == "softmax":
+            targets = targets / xp.sum(targets, axis=-1, keepdims=True)
+        delta = Objective(architecture, loss).delta(xp, z, targets, units, 1.0)
+        grads = propagation.backward(xp, architecture, parameters, values, delta)
+        grads[-1] = delta if units is None else delta / units.deviation
+    shown, results = [*values[:-1], z, architecture.output.value(xp, z)], []
+    starts = architecture.with_weights
+    for start, stop in zip(starts, [*starts[1:], len(values)], strict=True):
+        if type(architecture.placed[start].layer) is Dense:
+            results += [shown[start + 1], shown[stop], *([grads[start + 1]] if grads else [])]
+    return [_rows_first(xp, each) for each in results], None
+
+
+def trace(model: Model, engine: Engine, objective: Objective, x: InputArray, y: InputArray | None) -> list[LayerTrace]:
+    used, architecture = objective.loss if y else None, model.architecture
+    if not architecture.dense:
+        return []
+    if used:
+        require_one_piece(objective, ALONE, x.rows, piece_rows(architecture, model.backend), "data sets")
+    query = Query("trace", functools.partial(_trace, loss=used), on_logits=True, by_member=True, loss=used)
+    results, _ = Evaluator(model, query)(engine, x, *filter(None, [y]))
+    arrays, count = [_rows_first(x.caller_backend.xp, each) for each in results], 3 if y else 2
+    return [LayerTrace(*arrays[start : start + count]) for start in range(0, len(arrays), count)]
+
+
+class Totals(NamedTuple):
+    """The carry of a query."""
+
+    probe: Any  # 0 while all inputs were finite, before and after scaling, and NaN otherwise
+    gradient: Parameters | None
+
+
+def query_step(
+    query: Query, architecture: Architecture, result_dtype: str, is_scaled: bool = False
+) -> Step[Totals | None, Network, None]:
+    """Make the step that answers a query: scale, run the network, and return to the user's units.
+
+    With `is_scaled`, its caller does the first and the last. Without a carry, it checks nothing.
+    """
+
+    def step(
+        xp: Namespace, totals: Totals | None, network: Network, _: Tables, rows: Arrays, __: None
+    ) -> tuple[Totals | None, Arrays]:
+        dtype, scale = getattr(xp, architecture.dtype), None if is_scaled else network.scaling.inputs
+        x = to_scaled(xp, rows[0], scale, dtype)
+        results, gradient = query.formula(xp, architecture, network, x, *rows[1:])
+        if query.to_user and not is_scaled:
+            results = [query.to_user(xp, results[0], network.scaling, getattr(xp, result_dtype))]
+        if totals is not None:
+            checked = x if scale is None else x * 0 * xp.astype(rows[0], dtype, copy=False)
+            gradient = totals.gradient and gradient and propagation.add_gradients(totals.gradient, gradient)
+            totals = Totals(totals.probe + nan_unless_finite(xp, checked, (-2, -1)), gradient)
+        return totals, results
+
+    return step
+
+
+def without_diverged(architecture: Architecture, backend: Backend, state: State) -> tuple[Architecture, Parameters]:
+    """Return the members that count in an average."""
+    if not state.diverged:
+        return architecture, state.parameters
+    kept = backend.put(np.delete(np.arange(architecture.members or 1), state.diverged))
+    parameters = trees.map_leaves(lambda array: backend.xp.take(array, kept, axis=0), state.parameters)
+    return architecture.replace(members=kept.shape[0]), parameters
+
+
+class Evaluator:
+    """Answers one query about a model's present state. Any number of threads may call it at once."""
+
+    def __init__(self, model: Model, query: Query) -> None:
+        architecture, backend, state = model.architecture, model.backend, model.state
+        self.state, self._query, self._backend, parameters = state, query, backend, state.parameters
+        if not query.by_member:
+            architecture, parameters = without_diverged(architecture, backend, state)
+        self._architecture, self._scaling = architecture, state.scaling or Scaling()
+        if query.on_logits:
+            self._scaling = on_logits(self._scaling, architecture.output.kind)
+        self._network = Network(parameters, Scaling(*(scale_on(backend, scale) for scale in self._scaling)))
+        offsets = self._scaling.targets if query.to_user is _values_to_user else None
+        self._dtype = exact_dtype(architecture.dtype, offsets)
+        self._passes = architecture.outputs if query.by_output else 1
+
+    def __call__(self, engine: Engine, x: InputArray, *more: InputArray) -> tuple[Arrays, Parameters | None]:
+        """Return the results, in the kind of array that x came in, and the gradient if it is summed."""
+        query, backend, architecture = self._query, self._backend, self._architecture
+        # Large offsets need float64. If the backend has none, the host does the scaling.
+        on_host = not backend.has_float64 and x.backend.is_numpy
+        limit = max(1, piece_rows(architecture, backend) // self._passes)
+        batch_size = capacity_for(x.rows, backend, limit)
+        block_rows = self._block_rows(x, batch_size)
+        blocks = zip(*(self._blocks(each, block_rows, on_host and each is x) for each in (x, *more)), strict=True)
+        zeros = {name: backend.xp.zeros_like(self._network.parameters[name]) for name in architecture.trained if query.sums_gradient}
+        rows, totals = next(blocks), Totals(0.0, zeros or None)
+        step = query_step(query, architecture, self._dtype_on(backend), on_host)
+        key = program_key(architecture, query.loss, query.name, self._dtype)
+        scan = engine.scan(step, Operands(totals, self._network, None, rows, None), batch_size, architecture.dtype, key)
+        scan.load(totals)
+        scan.bind(self._network)
+
+        def results(rows: Arrays | None) -> Iterator[Arrays]:
+            while rows:
+                found = scan.run(rows, None)
+                yield [self._to_user_on_host(found[0])] if on_host and query.to_user else map(x.backend.put, found)
+                rows = next(blocks, None)
+
+        joined = x.backend.join_each(results(rows), x.rows)
+        if float(scan.peek().probe) != 0:
+            require_scalable(x, self._scaling.inputs, architecture.dtype)
+        gradient = scan.carry().gradient if query.sums_gradient else None
+        scan.release(stay_bound=True)
+        if x.backend.is_numpy and not x.caller_backend.is_numpy:
+            narrow = None if x.caller_backend.has_float64 else "float32"
+            joined = [x.caller_backend.put(each, narrow) for each in joined]
+        return joined, gradient
+
+    def _dtype_on(self, backend: Backend) -> str:
+        return self._dtype if backend.has_float64 else "float32"
+
+    def _block_rows(self, x: InputArray, batch_size: int) -> int:
+        """Return the rows to hand to the engine at a time."""
+        if x.rows <= batch_size and not self._backend.is_cupy:
+            return x.rows
+        row_elements = self._architecture.unit_count * self._passes
+        steps = chunk_steps(self._architecture, self._backend, batch_size * self._passes, "compiled")
+        widths = x.width * self._passes + self._architecture.outputs * (self._architecture.members or 1)
+        rows = batch_size * min(steps, max(1, _MAX_BLOCK * (1 if self._backend.on_host else 64) // (batch_size * widths)))
+        if self._backend.is_cupy and min(rows, x.rows) * row_elements > _SMALL_BLOCK:
+            rows = int(np.clip(elements_in_a_block(self._backend) // row_elements, 1, rows))
+        return rows
+
+    def _blocks(self, array: InputArray, rows: int, scales: bool) -> Iterator[Array]:
+        for _, block in array.blocks(rows):
+            if scales:
+                with np.errstate(all="ignore"):
+                    block = to_scaled(np, block, self._scaling.inputs, self._architecture.dtype)
+            yield self._backend.put(block, None if self._backend.has_float64 else "float32")
+
+    def _to_user_on_host(self, result: Array) -> Array:
+        assert self._query.to_user
+        with np.errstate(all="ignore"):
+            return self._query.to_user(np, backends.host().copy(result), self._scaling, self._dtype)

@@ -1,0 +1,178 @@
+"""Between a network's parameters, in scaled units, and the arrays that users read and set."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import arguments, backends, trees
+from .backends import Array, Backend, nan_unless_finite
+from .data.dataset import scale_on
+from .data.inputs import open_array, require_no_mask
+from .formulas.architecture import Architecture, member_count
+from .formulas.initialization import stack_members
+from .formulas.layers import Parameters
+from .formulas.scaling import Scale, Scaling, between, exact_dtype, fold, on_logits
+from .state import Model, State
+
+
+def _split(architecture: Architecture, scaling: Scaling) -> tuple[Scaling, Scaling]:
+    """Return the sides of a scaling that lie next to a dense layer, and the others."""
+    is_dense = [end in architecture.dense for end in (architecture.input_map, architecture.output_map)]
+    dense = Scaling(*(scale if flag else None for scale, flag in zip(scaling, is_dense, strict=True)))
+    return dense, Scaling(*(None if flag else scale for scale, flag in zip(scaling, is_dense, strict=True)))
+
+
+def in_user_units(model: Model) -> tuple[Parameters, Scaling]:
+    """Fold the scaling into the dense layers next to it. Returns the parameters, and the scaling that is left.
+
+    Folded parameters come in the widest dtype, because large offsets cancel in them.
+    """
+    architecture, backend, state = model.architecture, model.backend, model.state
+    dense, rest = _split(architecture, state.scaling or Scaling())
+    if not any(dense):
+        return state.parameters, rest
+    wide = {name: backend.put(array, backend.widest_float) for name, array in state.parameters.items()}
+    placed = Scaling(*(scale_on(backend, scale) for scale in on_logits(dense, architecture.output.kind)))
+    return fold(architecture, wide, placed), rest
+
+
+def as_lists(model: Model, arrays: Parameters, backend: Backend) -> tuple[list[Array], list[Array]]:
+    """Copy the dense layers' entries to a backend, in the layout of `MLP.weights` and `MLP.biases`."""
+    dense = model.architecture.dense
+    dtype = exact_dtype(model.architecture.dtype, *model.state.scaling or ()) if backend.has_float64 else "float32"
+    return (
+        [backend.copy(arrays[weights].mT, dtype) for weights, _ in dense],
+        [backend.copy(arrays[biases][..., 0, :], dtype) for _, biases in dense],
+    )
+
+
+def with_weights(model: Model, weights: Sequence[Any], biases: Sequence[Any], description: str) -> State:
+    """Undo `in_user_units` and `as_lists`. An input that was constant counts once it has a weight."""
+    architecture, state = model.architecture, model.state
+    read, sizes, _, _ = read_weights(weights, biases, is_chain=architecture.is_plain)
+    names = [name for column in zip(*architecture.dense, strict=True) for name in column]
+    if [tuple(a.shape) for a in read.values()] != [tuple(state.parameters[name].shape) for name in names]:
+        members = f"{read['weights.0'].shape[0]} members of " if read["weights.0"].ndim == 3 else ""
+        raise ValueError(f"these weights make {members}the sizes {sizes}, but the network is {description}")
+    given = {name: backends.host().put(array, "float64") for name, array in zip(names, read.values(), strict=True)}
+    scaling = state.scaling or Scaling()
+    finite, _ = _split(architecture, scaling)
+    if inputs := finite.inputs:
+        deviation = np.where(np.isinf(inputs.deviation), np.maximum(abs(inputs.mean), 1), inputs.deviation)
+        has_weight = given[names[0]].any(axis=-1).reshape(-1, deviation.size).any(axis=0)
+        finite = finite._replace(inputs=Scale(inputs.mean, deviation))
+        scaling = scaling._replace(inputs=Scale(inputs.mean, np.where(has_weight, deviation, inputs.deviation)))
+    change = Scaling(*(between(None, scale) for scale in on_logits(finite, architecture.output.kind)))
+    return _with_arrays(model, fold(architecture, given, change), "these weights")._replace(scaling=scaling)
+
+
+def with_parameters(model: Model, values: Mapping[str, Any]) -> State:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"values must be a dict of arrays by name, not {type(values).__name__}")
+    known = model.state.parameters
+    given = {name: _read_array(name, array, tuple(known[arguments.choice("a parameter's name", name, known)].shape)) for name, array in values.items()}
+    return _with_arrays(model, given, "these parameters")
+
+
+def _read_array(name: str, data: Any, shape: tuple[int, ...]) -> Array:
+    """Return a user's finite numbers as a host array of float64."""
+    require_no_mask(name, data)
+    array = backends.to_host(backends.plain(data) if backends.is_foreign(data) else data)
+    if array.shape != shape:
+        raise ValueError(f"{name} must have the shape {shape}, not {array.shape}")
+    opened = open_array(name, array.reshape(-1, shape[-1]), backends.host())
+    opened.require_finite("float64")
+    return np.array(opened.array, float).reshape(shape)
+
+
+def _with_arrays(model: Model, arrays: Parameters, what: str) -> State:
+    placed = {name: model.backend.copy(array, model.architecture.dtype) for name, array in arrays.items()}
+    require_finite(placed, model.backend, what)
+    return model.state._replace(parameters={**model.state.parameters, **placed})
+
+
+def require_finite(arrays: Any, backend: Backend, what: str) -> None:
+    """Refuse a tree of arrays in which a cast to float32 has made infinities."""
+    with backend.computing():
+        if float(sum(nan_unless_finite(backend.xp, array) for array in trees.leaves(arrays))) != 0:
+            raise ValueError(f"{what} overflow float32")
+
+
+def read_scaling(architecture: Architecture, standardize: bool, input_scale: Any, target_scale: Any) -> Scaling | None:
+    """Check the scaling that a user brings with weights. None says that the first fit is to learn one."""
+
+    def scale(name: str, given: Any, width: int) -> Scale | None:
+        if given is None:
+            return None
+        if not isinstance(given, tuple | list) or len(given) != 2:
+            raise TypeError(f"{name} must be the pair (mean, deviation)")
+        mean, deviation = (_read_array(f"{name}[{i}]", each, (width,))[None] for i, each in enumerate(given))
+        arguments.real(f"each deviation of {name}", deviation.min(), above=0)
+        return Scale(mean, deviation)
+
+    scaling = Scaling(scale("input_scale", input_scale, architecture.inputs), scale("target_scale", target_scale, architecture.outputs))
+    if scaling.targets and architecture.output.kind != "identity":
+        raise ValueError("target_scale needs output='identity'")
+    if not arguments.flag("standardize", standardize):
+        return scaling
+    if any(scaling):
+        raise ValueError("standardize=True learns a scaling, so leave out input_scale and target_scale")
+    return None
+
+
+def read_weights(weights: Sequence[Any], biases: Sequence[Any], is_chain: bool = True) -> tuple[Parameters, list[int], Backend, str]:
+    """Check a user's weights. Returns copies as parameters, the sizes, and the arrays' backend and dtype.
+
+    In a chain, each layer takes as many inputs as the one before has outputs.
+    """
+    if not isinstance(weights, list | tuple) or not isinstance(biases, list | tuple):
+        raise TypeError("weights and biases must be lists with an array for each layer")
+    if not weights or len(weights) != len(biases):
+        raise ValueError(
+            f"each layer needs weights and biases, but there are {len(weights)} and {len(biases)}"
+        )
+    backend = backends.of(weights[0])
+    with backend.active():
+        if getattr(weights[0], "ndim", None) == 3:
+            return _read_members(weights, biases, is_chain)
+        matrices = [open_array(f"weights[{i}]", array, backend) for i, array in enumerate(weights)]
+        vectors = [open_array(f"biases[{i}]", array, backend) for i, array in enumerate(biases)]
+        # Lists have no dtype of their own, so they follow the arrays.
+        given = zip((*matrices, *vectors), (*weights, *biases), strict=True)
+        dtypes = {source.float_dtype for source, array in given if hasattr(array, "dtype")}
+        dtype = "float32" if dtypes == {"float32"} else backend.widest_float
+        sizes = [matrices[0].width]
+        for matrix, vector in zip(matrices, vectors, strict=True):
+            if matrix.was_vector or (is_chain and matrix.width != sizes[-1]) or not matrix.width:
+                shape = (matrix.rows,) if matrix.was_vector else (matrix.rows, matrix.width)
+                inputs = "inputs" if matrix is matrices[0] else sizes[-1]
+                raise ValueError(f"{matrix.name} must have shape (outputs, {inputs}), not {shape}")
+            if (vector.rows, vector.width) != (matrix.rows, 1):
+                raise ValueError(
+                    f"{vector.name} must have shape ({matrix.rows},), one for each row of {matrix.name}, "
+                    f"not {(vector.rows,) if vector.was_vector else (vector.rows, vector.width)}"
+                )
+            matrix.require_finite(dtype)
+            vector.require_finite(dtype)
+            sizes.append(matrix.rows)
+        parameters = {
+            f"{name}.{index}": backend.copy(source.array.mT, dtype)
+            for name, sources in (("weights", matrices), ("biases", vectors))
+            for index, source in enumerate(sources)
+        }
+    return parameters, sizes, backend, dtype
+
+
+def _read_members(
+    weights: Sequence[Any], biases: Sequence[Any], is_chain: bool
+) -> tuple[Parameters, list[int], Backend, str]:
+    count = weights[0].shape[0] and member_count(weights[0].shape[0])
+    for arrays, rank in ((weights, 3), (biases, 2)):
+        if not count or not all(getattr(a, "ndim", None) == rank and a.shape[0] == count for a in arrays):
+            raise ValueError(
+                f"weights[0] has {count} members on its first axis, so every array must have them"
+            )
+    members = [read_weights([w[k, ...] for w in weights], [c[k, ...] for c in biases], is_chain) for k in range(count)]
+    _, sizes, backend, dtype = members[0]
+    return stack_members(backend.xp, [member[0] for member in members]), sizes, backend, dtype

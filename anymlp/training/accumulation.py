@@ -1,0 +1,156 @@
+"""Adds up the loss, or the loss and its gradient, over any number of rows and ranks, in bounded memory."""
+
+import contextlib
+import functools
+from collections.abc import Hashable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import backends, trees
+from ..backends import Array, Backend, Namespace
+from ..data.checks import require_one_piece
+from ..data.dataset import Blocks, Dataset
+from ..distributed import Communicator
+from ..engines import Arrays, Engine, Operands, Step, Tables, chunk_steps, next_power_of_two, piece_rows
+from ..formulas.fingerprints import program_key
+from ..formulas.layers import Parameters
+from ..formulas.losses import BuiltInLoss
+from ..formulas.objective import GradientScalars, LossAndGradient, Objective, Scalar, gather
+from ..formulas.propagation import add_gradients
+from ..formulas.scaling import Scaling
+from ..formulas.tracing import mixes_rows
+
+Total = TypeVar("Total")
+
+
+class _Constants(NamedTuple):
+    parameters: Parameters
+    units: Scaling
+
+
+def _add_loss(
+    objective: Objective, xp: Namespace, total: Scalar, constants: _Constants, tables: Tables, rows: Arrays, _: None
+) -> tuple[Scalar, Arrays]:
+    assert tables
+    return total + objective.value(xp, constants.parameters, gather(xp, tables, rows[0]), constants.units), ()
+
+
+def _add_gradient(
+    objective: Objective,
+    xp: Namespace,
+    total: LossAndGradient,
+    constants: _Constants,
+    tables: Tables,
+    rows: Arrays,
+    scalars: GradientScalars,
+) -> tuple[LossAndGradient, Arrays]:
+    assert tables
+    batch = gather(xp, tables, rows[0])
+    loss, gradient = objective.value_and_gradient(xp, constants.parameters, batch, constants.units, scalars)
+    return LossAndGradient(total.loss + loss, add_gradients(total.gradient, gradient)), ()
+
+
+class Accumulator(Generic[Total]):
+    """Runs a step that adds to a total, over blocks of a dataset."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        objective: Objective,
+        data: Dataset,
+        step: Step[Total, _Constants, Any],
+        example: tuple[Total, Parameters, GradientScalars | None],
+        max_rows: int,
+        key: Hashable | None,
+    ) -> None:
+        """`example` has the total of no rows, parameters and scalars. Calls will have about `max_rows` rows."""
+        architecture, backend, (self._zeros, parameters, scalars) = objective.architecture, data.backend, example
+        self._data, rows = data, min(piece_rows(architecture, backend), next_power_of_two(max_rows))
+        indices = [backend.put(np.zeros(1, np.int32))]
+        operands = Operands(self._zeros, _Constants(parameters, data.units), data.tables, indices, scalars)
+        self.scan = engine.scan(step, operands, rows, architecture.dtype, key)
+        self._chunk_rows = rows * chunk_steps(architecture, backend, rows, self.scan.engine)
+        if self.scan.engine == "compiled":  # its memory is filled faster than copied into
+            self._zeros = trees.map_leaves(lambda _: 0.0, self._zeros)
+
+    def __call__(self, parameters: Parameters, scalars: GradientScalars | None = None) -> Total:
+        """Return the total over the whole set, in all ranks. It is valid until the next call."""
+        self.expect(1)
+        return self.expected(parameters, self._data.blocks(), scalars)
+
+    def expect(self, count: int) -> None:
+        """Declare how many calls of `expected` follow, so that a failing rank can still join them."""
+        if self._data.comm.size > 1:
+            self._data.comm.expect_all_reduces(count, self._flat_example)
+
+    @functools.cached_property
+    def _flat_example(self) -> Array:
+        self.scan.load(self._zeros)
+        return self.scan.flat()
+
+    def expected(self, parameters: Parameters, blocks: Blocks, scalars: GradientScalars | None) -> Total:
+        """Return the total over these blocks and those of the other ranks."""
+        scan, comm, wait_for_device = self.scan, self._data.comm, self._data.backend.throttle()
+        scan.load(self._zeros)
+        with contextlib.closing(blocks):
+            for tables, order in blocks:
+                scan.bind(_Constants(parameters, self._data.units), tables)
+                for start in range(0, order.shape[0], self._chunk_rows):
+                    if start:
+                        wait_for_device()
+                    scan.run([order[start : min(start + self._chunk_rows, order.shape[0])]], scalars)
+        if comm.size > 1:
+            scan.load_flat(comm.all_reduce(scan.flat()))
+        return scan.peek()
+
+    def on_host(self, parameters: Parameters) -> NDArray[np.float64]:
+        """Return a total of losses, with an entry for each member."""
+        return np.array(backends.to_host(self(parameters)), np.float64, ndmin=1)
+
+    def close(self) -> None:
+        self.scan.release()
+
+
+def _no_loss(objective: Objective, backend: Backend) -> Scalar:
+    architecture = objective.architecture
+    return backend.put(np.zeros(architecture.members, architecture.dtype)) if architecture.members else 0.0
+
+
+def gradient_accumulator(
+    engine: Engine, objective: Objective, data: Dataset, parameters: Parameters, scalars: GradientScalars, max_rows: int
+) -> Accumulator[LossAndGradient]:
+    """Make an accumulator of E and its gradient."""
+    zeros = {name: data.backend.xp.zeros_like(parameters[name]) for name in objective.architecture.trained}
+    example = (LossAndGradient(_no_loss(objective, data.backend), zeros), parameters, scalars)
+    key = program_key(objective.architecture, objective.loss, "add gradient")
+    return Accumulator(engine, objective, data, functools.partial(_add_gradient, objective), example, max_rows, key)
+
+
+def loss_accumulator(engine: Engine, objective: Objective, data: Dataset, parameters: Parameters) -> Accumulator[Scalar]:
+    """Make an accumulator of E, without dropout or penalty."""
+    example = (_no_loss(objective, data.backend), parameters, None)
+    key, step = program_key(objective.architecture, objective.loss, "add loss"), functools.partial(_add_loss, objective)
+    return Accumulator(engine, objective, data, step, example, max(data.count, 2048), key)
+
+
+class Cursor:
+    """Cuts one pass over a dataset into portions of any length."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks, self._used, self._length = blocks, 0, 0
+
+    def take(self, count: int) -> Blocks:
+        while count:
+            if self._used == self._length:
+                self._tables, self._order = next(self._blocks)
+                self._used, self._length = 0, self._order.shape[0]
+            start, self._used = self._used, min(self._used + count, self._length)
+            count -= self._used - start
+            yield self._tables, self._order[start : self._used]
+
+
+def require_set_in_one_piece(objective: Objective, data: Dataset, what: str) -> None:
+    """Refuse a loss that combines rows, if an `Accumulator` would take this set in pieces."""
+    require_one_piece(objective, data.comm, data.total, piece_rows(objective.architecture, data.backend), what)

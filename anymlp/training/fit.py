@@ -1,0 +1,291 @@
+"""One call of `fit`, from top to bottom: check the data, scale it, and train epoch after epoch."""
+
+import time
+import warnings
+from collections.abc import Generator
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..backends import to_host
+from ..data.checks import check_fit_data
+from ..data.dataset import Dataset, make_datasets, split
+from ..distributed import Communicator
+from ..engines import Scan
+from ..formulas.fingerprints import is_alike
+from ..formulas.losses import BuiltInLoss
+from ..formulas.objective import Examples, Objective
+from ..formulas.scaling import Scaling
+from ..solvers.base import SearchSolver
+from ..state import Model, State
+from . import divergence
+from .callbacks import Callback
+from .checkpoints import Checkpoints, FitState
+from .fullbatch import FullBatchTrainer
+from .history import DivergenceError, DivergenceWarning, History
+from .identity import rank_identity
+from .loss_scale import with_loss_scale
+from .minibatch import Chunk, make_minibatch_trainer
+from .optimizer import Losses, SyncResult
+from .monitor import EarlyStopping, Monitor
+from .options import Options
+from .progress import Progress
+from .scaling import better_start, with_scaling
+
+_SUSPECT_GROWTH = 100  # of the loss: the last step may then have gone over the edge
+
+
+def fit(
+    model: Model, objective: Objective, given: Examples[Any], validation: Any, options: Options, comm: Communicator
+) -> History:
+    """Train the model on the user's data, and return the record of that."""
+    backend, state = model.backend, model.state
+    examples, validation, columns = check_fit_data(
+        given, validation, objective, backend, (state.columns, state.target_columns)
+    )
+    if comm.size > 1:
+        comm.require_same(rank_identity(objective, backend, options, examples, validation), is_alike)
+        state = comm.broadcast("the start", lambda: model.state.moved(to_host)).moved(backend.put)
+
+    checkpoints = resumed = None
+    if options.checkpoint is not None:
+        checkpoints = Checkpoints(objective, backend, state, examples, validation, options, comm)
+        resumed = checkpoints.resume()
+    if resumed and resumed.history.stop_reason:
+        model.state = resumed.state
+        return resumed.history
+    run = checkpoints.run if checkpoints else None
+    if not resumed and (state.diverged or state.is_unseeded or state.is_drawn or state.run != run):
+        state = state._replace(diverged=(), is_unseeded=False, is_drawn=False, run=run)
+    before, history, stopping = resumed or FitState(state, History(), None)
+
+    # The scaling learns from the training rows alone. A resumed fit's has seen them already.
+    subsets = split(examples, validation, before.seed, backend)
+    training = examples._replace(sample_weights=subsets[0][1]), subsets[0][0], comm
+    state = before if resumed else with_scaling(before, model, *training, options.rescale)
+    if not isinstance(objective.loss, BuiltInLoss):
+        rescale = None if resumed else options.rescale
+        objective, state = with_loss_scale(objective, state, backend, *training, rescale)
+    preparing = (state.scaling or Scaling(), objective, backend, comm)
+    datasets = make_datasets(examples, subsets, *preparing)
+    if isinstance(validation, Examples):
+        datasets += make_datasets(validation, [(None, validation.sample_weights)], *preparing)
+    del examples, validation, training  # on a GPU they can hold an unscaled copy of the data
+    state = better_start(objective, datasets[0], options.solver, before, state)
+    if columns != (state.columns, state.target_columns):
+        state = state._replace(columns=columns[0], target_columns=columns[1])
+
+    _TrainingLoop(model, objective, options, datasets, FitState(state, history, stopping), checkpoints).run()
+    if history.diverged:
+        message = f"members {history.diverged} diverged, and predict leaves them out of its average"
+        warnings.warn(message, DivergenceWarning, stacklevel=4)
+    return history
+
+
+class Trainer(Protocol):
+    """Takes a solver's steps on an engine. They run ahead of the host, until `sync` reads them back."""
+
+    start: State  # with the solver's own state in it
+    scan: Scan[Any, Any, Any]
+    loss_precedes_step: bool  # an epoch's loss then belongs to the state before it
+    steps_per_epoch: int
+
+    def chunks(self, epochs: int) -> Generator[Chunk, None, None]:
+        """Cut the batches of the next epochs into chunks, each a fraction of a second's work."""
+
+    def step(self, chunk: Chunk) -> None:
+        """Take one step for each batch of the chunk."""
+
+    def sync(self) -> SyncResult:
+        """Wait for the steps so far, and read back their state and their losses."""
+
+    def load_state(self, state: State) -> None:
+        """Go on from this state, in place of the one that `sync` gave."""
+
+    def epochs_at_once(self) -> int:
+        """Return how many epochs fit into one chunk, and at least 1."""
+
+    def close(self) -> None:
+        """Hand the compiled code back to the engine."""
+
+    @property
+    def needs_sync(self) -> bool:
+        """Whether to sync before the next chunk, though the epoch is not over."""
+
+    @property
+    def last_rate(self) -> float | None:
+        """The largest learning rate of the last chunk, if the solver has one."""
+
+    @property
+    def verdict(self) -> tuple[str | None, str | None]:
+        """The solver's own reason to end the fit, and what the user can do about it."""
+
+
+class _TrainingLoop:
+    """Hands each new finite state to the model, which is therefore whole at every moment."""
+
+    def __init__(
+        self,
+        model: Model,
+        objective: Objective,
+        options: Options,
+        datasets: list[Dataset],
+        start: FitState,
+        checkpoints: Checkpoints | None,
+    ) -> None:
+        self._model, self._objective, self._options, self._data = model, objective, options, datasets[0]
+        self._history, self._checkpoints, comm = start.history, checkpoints, datasets[0].comm
+        self._monitor = Monitor(objective, options, datasets, start.history, start.stopping)
+        self._start_trainer(start.state)
+        self._callback = Callback(model, objective, options, comm) if options.callback or comm.size > 1 else None
+        shows_bar = options.progress_delay is not None and not comm.rank
+        self._progress = Progress(options, start.history) if shows_bar else None
+        self._looks_at_each_epoch = bool(self._callback or checkpoints or options.patience or datasets[1:])
+
+    def run(self) -> None:
+        history, checkpoints = self._history, self._checkpoints
+        try:
+            while history.stop_reason is None:
+                before = self._state
+                losses, is_whole = self._train(self._epochs_at_once())
+                judged = before if self._trainer.loss_precedes_step else self._state
+                self._monitor.record(losses, judged, self._state)
+                if self._progress:
+                    self._progress.show(len(history.loss))
+                history.stop_reason = self._stop_reason(is_whole)
+                if history.stop_reason:
+                    self._check_last_step(before)
+                if checkpoints and is_whole:
+                    steps = len(history.loss) * self._trainer.steps_per_epoch
+                    checkpoints.offer(FitState(self._state, history, self._monitor.stopping), steps, self._final)
+        except DivergenceError:
+            if self._monitor.stopping and not self._objective.architecture.members:
+                self._adopt(self._final(self._state, self._monitor.stopping))
+            raise
+        finally:
+            if self._progress:
+                self._progress.close()
+            if checkpoints:
+                checkpoints.flush()
+        self._trainer.close()
+        self._monitor.close()
+        final = self._final(self._state, self._monitor.stopping)
+        if self._data.comm.size > 1:
+            final = final._replace(diverged=self._data.comm.broadcast("failed members", lambda: final.diverged))
+        self._adopt(final)
+
+    def _epochs_at_once(self) -> int:
+        """Several epochs run in one go where nothing needs the host between them. The last runs alone."""
+        before_last = self._options.epochs - len(self._history.loss) - 1
+        return 1 if self._looks_at_each_epoch or before_last < 2 else min(before_last, self._trainer.epochs_at_once())
+
+    def _train(self, epochs: int) -> tuple[Losses, bool]:
+        """Train for so many epochs. Returns each one's mean loss, and False if the time limit cut it short."""
+        trainer, total, rows, all_rows = self._trainer, 0.0, 0, self._data.total
+        chunks, wait_for_device = trainer.chunks(epochs), self._data.backend.throttle()
+        try:
+            for chunk in chunks:
+                trainer.step(chunk)
+                rows += chunk.rows
+                if rows == all_rows:
+                    break
+                wait_for_device()
+                if self._is_out_of_time():
+                    break
+                if self._progress:
+                    self._progress.show(len(self._history.loss) + rows / all_rows)
+                if trainer.needs_sync:
+                    total = total + self._take_in(trainer.sync())[:1]
+        except KeyboardInterrupt:  # keep the steps that have finished
+            synced = trainer.sync()
+            if synced.is_finite and synced.state.steps > self._state.steps:
+                self._adopt(synced.state._replace(diverged=self._state.diverged))
+            raise
+        finally:
+            chunks.close()
+        synced = trainer.sync()
+        if epochs > 1 and not synced.is_finite:  # take these epochs again, to find the one that failed
+            self._looks_at_each_epoch = True
+            self._start_trainer(self._state)
+            return self._train(1)
+        return (total + self._take_in(synced)[:epochs]) / rows, rows == all_rows
+
+    def _take_in(self, synced: SyncResult) -> Losses:
+        """Adopt the new state, but for members that have failed. If all have, the fit has."""
+        state, losses, is_finite = synced
+        if self._data.comm.size > 1:  # rank 0's, so that all stop together even if their CPUs round differently
+            losses = self._data.comm.all_gather("losses", losses)[0]
+        if self._state.diverged or not is_finite:
+            rolled_back = divergence.roll_back(
+                self._data.backend, self._state, state, losses[0], self._monitor.has_stopped()
+            )
+            if rolled_back is None:
+                raise self._divergence_error(len(self._history.loss) + 1)
+            self._trainer.load_state(state := rolled_back)
+        self._adopt(state)
+        return losses
+
+    def _stop_reason(self, is_whole: bool) -> str | None:
+        (own_reason, advice), options = self._trainer.verdict, self._options
+        if self._callback:
+            asks_to_stop, changed = self._callback(self._history, self._state)
+            if changed:
+                self._start_trainer(changed)
+                self._adopt(self._state)
+                self._monitor.revise(self._state, self._trainer.loss_precedes_step)
+                own_reason = None
+            if asks_to_stop:
+                return "callback"
+        if own_reason:
+            self._history.message = advice
+            return own_reason
+        if self._monitor.stopping and self._monitor.has_stopped().all():
+            return "early_stopping"
+        if len(self._history.loss) >= options.epochs and is_whole:
+            return "epochs"
+        return "time_limit" if not is_whole or self._is_out_of_time() else None
+
+    def _is_out_of_time(self) -> bool:
+        limit = self._options.time_limit
+        return limit is not None and any(
+            self._data.comm.all_gather("the time", time.monotonic() - self._options.started >= limit)
+        )
+
+    def _check_last_step(self, before: State) -> None:
+        """No later batch would show that the last step has ruined a network, so look, if the loss is soaring."""
+        losses = self._history.loss
+        is_suspect = not self._objective.architecture.members and losses[-1] > _SUSPECT_GROWTH * abs(min(losses))
+        if is_suspect and not np.isfinite(divergence.total_loss(self._objective, self._data, self._state)).all():
+            self._history.stop_reason = None
+            self._adopt(before)
+            raise self._divergence_error(len(losses))
+
+    def _divergence_error(self, epoch: int) -> DivergenceError:
+        return divergence.error(self._objective, self._state, self._history, epoch, self._trainer.last_rate)
+
+    def _final(self, state: State, stopping: EarlyStopping | None) -> State:
+        """Return what the network is left with if the fit ends here."""
+        state = stopping.restore(self._data.backend, state) if stopping else state
+        if self._objective.architecture.members:
+            state = divergence.with_runaways(self._objective, self._data, state)
+        return state
+
+    def _start_trainer(self, state: State) -> None:
+        """Put the steps that go on from this state on the engine, with the user's formulas as they are now."""
+        options, history, comm = self._options, self._history, self._data.comm
+        engine, solver = self._model.engines[options.engine], options.solver
+        task = (engine, self._objective, options, self._data, state, len(history.loss))
+        self._trainer: Trainer = (
+            FullBatchTrainer(solver, *task) if isinstance(solver, SearchSolver) else make_minibatch_trainer(solver, *task)
+        )
+        self._monitor.prepare(engine, self._trainer.start)
+        self._state, history.engine, history.engine_reason = (
+            self._trainer.start, self._trainer.scan.engine, self._trainer.scan.reason,
+        )
+        if comm.size > 1:
+            comm.require_same({"engine": history.engine}, is_alike)
+
+    def _adopt(self, state: State) -> None:
+        self._model.state = self._state = state
+        self._history.diverged = list(state.diverged)
+        self._history.l2 = state.solver.scalars.get("l2") if state.solver else None

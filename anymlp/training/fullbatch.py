@@ -1,0 +1,155 @@
+"""A search solver's training: the training set as its problem, and one iteration as an epoch."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Generator, Iterator
+
+import numpy as np
+
+from ..backends import Array
+from ..data.dataset import Dataset
+from ..engines import Engine
+from ..formulas.activations import Activation, may_have_kink
+from ..formulas.layers import Parameters
+from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective, Scalar, gather
+from ..solvers.base import Point, SearchSolver
+from ..state import EVALUATIONS, SolverState, State
+from ..trees import Flattener
+from .accumulation import Accumulator, gradient_accumulator, loss_accumulator, require_set_in_one_piece
+from .minibatch import Chunk
+from .optimizer import SyncResult
+from .options import Options
+
+_ROWS_TO_COUNT = 2**14
+_EXACT_FIT = 1e4  # times the square of the dtype's epsilon: a loss below it is rounding
+
+
+class FullBatchProblem:
+    """The mean loss over a whole dataset, as a function of one vector. `Problem` documents its methods."""
+
+    def __init__(self, engine: Engine, objective: Objective, data: Dataset, start: Parameters, l2: float) -> None:
+        require_set_in_one_piece(objective, data, "training sets")
+        self._engine, self._objective, self._data, self._start = engine, objective, data, start
+        self.backend, self.xp, self.comm, self.rows = data.backend, data.backend.xp, data.comm, data.total
+        self.architecture, self.l2, self.evaluations = objective.architecture, l2, 0
+        self.has_target_weights = data.tables.target_weights is not None
+        self._scalars = GradientScalars(1 / data.total / objective.loss_scale)
+        self._flattener = Flattener(self.xp, {name: start[name] for name in self.architecture.trained})
+
+    @functools.cached_property
+    def losses(self) -> Accumulator[Scalar]:
+        return loss_accumulator(self._engine, self._objective, self._data, self._start)
+
+    @functools.cached_property
+    def gradients(self) -> Accumulator[LossAndGradient]:
+        return gradient_accumulator(self._engine, self._objective, self._data, self._start, self._scalars, self._data.count)
+
+    def unflatten(self, w: Array) -> Parameters:
+        return {**self._start, **self._flattener.unflatten(w)}
+
+    def flatten(self, arrays: Parameters) -> Array:
+        return self._flattener.flatten({name: arrays[name] for name in self.architecture.trained})
+
+    def loss(self, w: Array) -> float:
+        self.evaluations += 1
+        return self._mean(self.losses(self.unflatten(w)))
+
+    def loss_and_gradient(self, w: Array) -> tuple[float, Array]:
+        self.evaluations += 1
+        parameters, strength = self.unflatten(w), self.l2 * self.rows * self._objective.loss_scale
+        found = self.gradients(parameters, self._scalars)
+        total, gradient = self._objective.with_penalty(self.xp, parameters, found, strength, self._scalars.factor)
+        return self._mean(total), self.flatten(gradient)
+
+    def _mean(self, total: Scalar) -> float:
+        return float(total) / self.rows / self._objective.loss_scale
+
+    def batches(self, rows: int) -> Iterator[Examples[Array]]:
+        with contextlib.closing(self._data.blocks()) as blocks:
+            for tables, order in blocks:
+                for start in range(0, order.shape[0], rows):
+                    batch = gather(self.xp, tables, order[start : min(start + rows, order.shape[0])])
+                    yield batch._replace(x=self._objective.inputs(self.xp, batch, self._data.units))
+
+    @functools.cached_property
+    def target_count(self) -> int:
+        if not self.has_target_weights:
+            return self.rows * self.architecture.outputs
+        own = sum(int(self.xp.count_nonzero(batch.target_weights)) for batch in self.batches(_ROWS_TO_COUNT))
+        return sum(self.comm.all_gather("targets", own))
+
+
+class FullBatchTrainer:
+    """A `Trainer` that asks a search solver for one iteration in each epoch."""
+
+    loss_precedes_step = needs_sync = False
+    steps_per_epoch, last_rate = 1, None
+    _point: Point
+
+    def __init__(
+        self,
+        solver: SearchSolver,
+        engine: Engine,
+        objective: Objective,
+        options: Options,
+        data: Dataset,
+        state: State,
+        epochs_done: int,
+    ) -> None:
+        assert isinstance(options.l2, float)
+        self._solver, self._objective, self._iterations = solver, objective, 0
+        self._problem = problem = FullBatchProblem(engine, objective, data, state.parameters, options.l2)
+        self.scan = problem.gradients.scan if solver.uses_gradient else problem.losses.scan
+        known = state.solver if state.solver and state.solver.kind == solver._kind else None
+        self._known = known or SolverState(solver._kind, 0, dict.fromkeys(objective.architecture.trained, ()), scalars={EVALUATIONS: 0.0})
+        self.start = state._replace(solver=self._known)
+        self.load_state(self.start)
+        if known and epochs_done:  # the first evaluation only finds again what the fit knew
+            problem.evaluations = int(known.scalars.get(EVALUATIONS, 1)) - 1
+
+    def epochs_at_once(self) -> int:
+        return 1
+
+    def chunks(self, epochs: int) -> Generator[Chunk, None, None]:
+        yield Chunk(self._problem.rows)
+
+    def step(self, chunk: Chunk) -> None:
+        point = self._point
+        if not self._solver._is_built_in:  # it may change its arrays in place, and the network's are among them
+            copy = self._problem.backend.copy
+            point = point._replace(w=copy(point.w), memory=tuple(map(copy, point.memory)))
+        found = self._solver.step(self._problem, point)
+        if not isinstance(found, Point) or any(v.shape != point.w.shape for v in (found.w, *found.memory)):
+            raise TypeError(f"{self._solver._kind}.step must return an anymlp.Point whose vectors are like point.w")
+        self._point, self._iterations = found, self._iterations + 1
+
+    def sync(self) -> SyncResult:
+        point, start, problem = self._point, self.start, self._problem
+        scalars = {name: float(n) for name, n in {**point.scalars, EVALUATIONS: problem.evaluations}.items()}
+        solver = self._known._replace(steps=self._known.steps + self._iterations, vectors=point.memory, scalars=scalars)
+        state = start._replace(parameters=problem.unflatten(point.w), steps=start.steps + self._iterations, solver=solver)
+        total = point.loss * problem.rows * self._objective.loss_scale
+        return SyncResult(state, np.array([[total]]), math.isfinite(point.loss))
+
+    def load_state(self, state: State) -> None:
+        assert state.solver
+        self._point = Point(self._problem.flatten(state.parameters), state.solver.vectors, state.solver.scalars)
+
+    def close(self) -> None:
+        self.scan.release()
+
+    @property
+    def verdict(self) -> tuple[str | None, str | None]:
+        """Where no step helps, a smooth network is at a minimum. One with kinks may only be at a kink."""
+        architecture, point = self._objective.architecture, self._point
+        if point.stop_reason != "stalled":
+            return point.stop_reason, None
+        is_exact = abs(point.loss) < _EXACT_FIT * float(np.finfo(architecture.dtype).eps) ** 2
+        for activation, width in architecture.functions:
+            if not is_exact and isinstance(activation, Activation) and may_have_kink(activation, width):
+                return "stalled", (
+                    f"no step lowers the loss, but a kink of {activation.name!r} can cause that "
+                    "far from a minimum: use a smooth activation, such as 'tanh'"
+                )
+        return "converged", None

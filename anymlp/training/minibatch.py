@@ -1,0 +1,205 @@
+"""A gradient solver's epochs: their batches, in chunks, and the scalars of each batch."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import trees
+from ..backends import Array, Namespace
+from ..data.dataset import Dataset
+from ..data.randomness import Shuffler, Stream, random_stream
+from ..distributed import rows_taken
+from ..engines import MAX_STEPS, Arrays, Engine, Operands, Tables, chunk_steps, max_batch_rows, next_power_of_two
+from ..formulas.dropout import dropout_scalars, scramble
+from ..formulas.fingerprints import program_key
+from ..formulas.layers import Parameters, ParameterSpec
+from ..formulas.objective import GradientScalars, LossAndGradient, Objective, Scalar, gather, is_zero
+from ..formulas.scaling import Scaling
+from ..solvers.base import GradientSolver, ParameterState, Scalars
+from ..solvers.schedules import rates_at
+from ..state import AVERAGED_STEPS, SolverState, State
+from .accumulation import Cursor, gradient_accumulator
+from ..data.checks import require_one_piece
+from .options import Options
+
+from .optimizer import BatchScalars, Optimizer, SyncResult, for_members
+
+
+class Chunk(NamedTuple):
+    """Consecutive batches, which the engine takes in one call."""
+
+    rows: int  # in each of its epochs, over all ranks
+    tables: Tables = None
+    order: Array = None  # the indices of its rows in the tables
+    epochs: int = 1
+
+
+class MinibatchTrainer:
+    """A `Trainer` whose batches are small enough to take whole, so that a step is one piece of code."""
+
+    verdict = (None, None)
+
+    def __init__(
+        self,
+        solver: GradientSolver,
+        engine: Engine,
+        objective: Objective,
+        options: Options,
+        data: Dataset,
+        state: State,
+        epochs_done: int,
+    ) -> None:
+        self._engine, self._objective, self._options, self._data = engine, objective, options, data
+        self._batch_size = min(options.batch_size or data.total, data.total)
+        self.steps_per_epoch = math.ceil(data.total / self._batch_size)
+        self.loss_precedes_step = self.steps_per_epoch == 1
+        self._shuffler = Shuffler(state.seed) if options.shuffle and self.steps_per_epoch > 1 else None
+        self._epochs, self._first_step, self._dropout_key = state.epochs, state.steps, None
+        if any(options.dropout):
+            self._dropout_key = random_stream(state.seed, Stream.DROPOUT).integers(2**31, dtype=np.int32)
+        batches = self._batches()
+        self._has_epoch_places = bool(batches) and engine.max_passes > 1
+        schedule = (epochs_done * self.steps_per_epoch, options.epochs * self.steps_per_epoch)
+        self._example = self._batch_scalars(0, self._batch_size)
+        self._optimizer = Optimizer(solver, engine, objective, state, self._example, schedule, batches, options.input_rates)
+        self.start, self.scan = self._optimizer.start, self._optimizer.scan
+        self._chunk_steps = chunk_steps(objective.architecture, data.backend, self._batch_size, self.scan.engine, data.comm.size)
+
+    def _batches(self) -> tuple[Dataset, int] | None:
+        limit = max_batch_rows(self._objective.architecture, self._data.backend)
+        return self._data, min(self._options.batch_size or limit, next_power_of_two(self._data.count), limit)
+
+    def _chunk_rows(self) -> int:
+        return self._batch_size * min(self._chunk_steps, self._optimizer.steps_before_sync())
+
+    def epochs_at_once(self) -> int:
+        if self._data.streamer or not self._has_epoch_places:
+            return 1
+        return max(1, min(self._engine.max_passes, self._chunk_rows() // self._batch_size // self.steps_per_epoch))
+
+    def chunks(self, epochs: int) -> Generator[Chunk, None, None]:
+        data, first = self._data, self._epochs
+        self._epochs += epochs
+        if epochs > 1:
+            orders = [data.order(self._shuffler, epoch) for epoch in range(first, self._epochs if self._shuffler else first + 1)]
+            yield Chunk(data.count, data.tables, np.tile(np.concatenate(orders), epochs // len(orders)), epochs)
+            return
+        with contextlib.closing(data.blocks(self._shuffler, first, self._batch_size)) as blocks:
+            for tables, order in blocks:
+                start = 0
+                while rows := min(self._chunk_rows(), order.shape[0] - start):
+                    yield Chunk(rows, tables, order[start : start + rows])
+                    start += rows
+
+    def step(self, chunk: Chunk) -> None:
+        scalars = self._batch_scalars(self._optimizer.steps, chunk.rows, chunk.epochs)
+        steps = chunk.epochs * math.ceil(chunk.rows / self._batch_size)
+        self._optimizer.run(chunk.tables, chunk.order, scalars, steps, chunk.epochs)
+
+    def _batch_scalars(self, first: int, rows: int, epochs: int = 1) -> BatchScalars:
+        """Work out the scalars of the batches of so many rows in each epoch. The first is step `first`."""
+        options, members, loss_scale = self._options, self._objective.architecture.members, self._objective.loss_scale
+        full, rest = divmod(rows, self._batch_size)
+        count, mean_weight = full + bool(rest), self._data.mean_weight
+        sizes: Any = np.tile([*[float(self._batch_size)] * full, rest], epochs) if full and rest else float(rest or self._batch_size)
+        penalty = dropout = epoch = None
+        if options.has_penalty:
+            by_member = members and for_members(options.l2, members) * np.reshape(sizes, (-1, 1, 1, 1))
+            penalty = (by_member if members else options.l2 * sizes) * loss_scale
+        if self._dropout_key is not None:
+            steps = (self._first_step + first + np.arange(count * epochs)).astype(np.int32)
+            first_row = np.int32(sum(self._data.counts[: self._data.comm.rank]) % 2**31)  # masks differ by rank
+            dropout = dropout_scalars(scramble(steps ^ self._dropout_key) + first_row, options.dropout)
+        if self._has_epoch_places:
+            epoch = np.arange(count * epochs) // count if epochs > 1 else 0
+        if options.reduction == "sum":
+            factor = (np.reshape(mean_weight, (1, -1, 1, 1)) if members else mean_weight) / loss_scale
+        else:
+            factor = 1 / sizes / loss_scale
+        return BatchScalars(GradientScalars(factor, dropout), penalty, epoch)
+
+    def sync(self) -> SyncResult:
+        return self._optimizer.sync(self._epochs)
+
+    def load_state(self, state: State) -> None:
+        self._optimizer.load_state(state)
+
+    def close(self) -> None:
+        self.scan.release()
+
+    @property
+    def needs_sync(self) -> bool:
+        return self._optimizer.needs_sync
+
+    @property
+    def last_rate(self) -> float:
+        return self._optimizer.last_rate
+
+
+class AccumulatingTrainer(MinibatchTrainer):
+    """A `Trainer` that adds up each batch's gradient in pieces, or over the ranks, before it takes the step."""
+
+    def __init__(self, *task: Any) -> None:
+        super().__init__(*task)
+        objective, data = self._objective, self._data
+        limit = max_batch_rows(objective.architecture, data.backend)
+        require_one_piece(objective, data.comm, self._batch_size, limit, "batches")
+        own_rows = math.ceil(self._batch_size * data.count / data.total)
+        example = _for_all_pieces(self._example.gradient)
+        self._accumulate = gradient_accumulator(self._engine, objective, data, self.start.parameters, example, own_rows)
+
+    def _batches(self) -> None:
+        return None
+
+    def chunks(self, epochs: int) -> Generator[Chunk, None, None]:
+        self._epochs += 1
+        with contextlib.closing(self._data.blocks(self._shuffler, self._epochs - 1)) as blocks:
+            self._cursor, self._rows_done = Cursor(blocks), 0
+            while rows := min(self._chunk_rows(), self._data.total - self._rows_done):
+                yield Chunk(rows)
+
+    def step(self, chunk: Chunk) -> None:
+        data, optimizer, first, rates = self._data, self._optimizer, self._rows_done, []
+        self._rows_done += chunk.rows
+        batches = list(itertools.pairwise([*range(first, self._rows_done, self._batch_size), self._rows_done]))
+        self._accumulate.expect(len(batches))
+        for start, stop in batches:
+            scalars = self._batch_scalars(optimizer.steps, stop - start)
+            own = rows_taken(data.counts, data.comm.rank, stop) - rows_taken(data.counts, data.comm.rank, start)
+            parameters = {**self.start.parameters, **self.scan.peek().parameters}
+            found = self._accumulate.expected(parameters, self._cursor.take(own), _for_all_pieces(scalars.gradient))
+            optimizer.apply(found, scalars)
+            rates.append(optimizer.last_rate)
+        # A function of the step may depend on the rank's data, and nothing else would show it.
+        if not all(np.allclose(rates, theirs, 1e-12, 0) for theirs in data.comm.all_gather("rates", rates)):
+            raise ValueError(f"all ranks need the same rates, but theirs differ before step {optimizer.steps}")
+
+    def close(self) -> None:
+        super().close()
+        self._accumulate.close()
+
+
+def _for_all_pieces(scalars: GradientScalars) -> GradientScalars:
+    """Turn the scalars of one step into ones that hold for any number of steps."""
+    return trees.map_leaves(lambda n: n.item() if isinstance(n, np.ndarray) and n.ndim == 1 else n, scalars)
+
+
+def make_minibatch_trainer(
+    solver: GradientSolver,
+    engine: Engine,
+    objective: Objective,
+    options: Options,
+    data: Dataset,
+    state: State,
+    epochs_done: int,
+) -> MinibatchTrainer:
+    rows = min(options.batch_size or data.total, data.total)
+    is_whole = data.comm.size == 1 and rows <= max_batch_rows(objective.architecture, data.backend)
+    kind = MinibatchTrainer if is_whole else AccumulatingTrainer
+    return kind(solver, engine, objective, options, data, state, epochs_done)

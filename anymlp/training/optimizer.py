@@ -1,0 +1,290 @@
+"""One step of a gradient solver, and the optimizer that runs such steps on an engine."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import trees
+from ..backends import Array, Namespace
+from ..data.dataset import Dataset
+from ..data.randomness import Shuffler, Stream, random_stream
+from ..distributed import rows_taken
+from ..engines import MAX_STEPS, Arrays, Engine, Operands, Tables, chunk_steps, max_batch_rows, next_power_of_two
+from ..formulas.dropout import dropout_scalars, scramble
+from ..formulas.fingerprints import program_key
+from ..formulas.layers import Parameters, ParameterSpec
+from ..formulas.objective import GradientScalars, LossAndGradient, Objective, Scalar, gather, is_zero
+from ..formulas.scaling import Scaling
+from ..solvers.base import GradientSolver, ParameterState, Scalars
+from ..solvers.schedules import rates_at
+from ..state import AVERAGED_STEPS, SolverState, State
+from .accumulation import Cursor, gradient_accumulator, require_one_piece
+from .options import Options
+
+Losses = NDArray[np.float64]  # (epochs, members or 1)
+
+
+class TrainCarry(NamedTuple):
+    """What each step hands to the next."""
+
+    parameters: Parameters  # the trained ones
+    optimizer_state: dict[str, ParameterState]
+    average: Parameters | None
+    losses: Scalar  # the sum of E since the last sync, with an entry for each epoch if a run may have several
+    steps: Any  # how many have finished
+
+
+class TrainConstants(NamedTuple):
+    untrained: Parameters
+    input_rates: Array | None  # a column of factors on the change of each input's weights
+    units: Scaling | None
+    given: LossAndGradient | None  # if the gradient was added up elsewhere
+
+
+class BatchScalars(NamedTuple):
+    gradient: GradientScalars
+    penalty: Scalar | None = None  # None if no step has one
+    epoch: Any = None  # the place of the batch's loss in the carry
+
+
+class StepScalars(NamedTuple):
+    """The run-time scalars of a compiled step. They change without a new compilation."""
+
+    batch: BatchScalars
+    solver: Scalars
+    decay: Scalar
+    average_share: Scalar | None
+
+
+def train_step(
+    objective: Objective,
+    solver: GradientSolver,
+    xp: Namespace,
+    carry: TrainCarry,
+    constants: TrainConstants,
+    tables: Tables,
+    rows: Arrays,
+    scalars: StepScalars,
+) -> tuple[TrainCarry, Arrays]:
+    """Take one optimizer step, down the gradient of these rows or down the one that is given."""
+    architecture, batch_scalars, found = objective.architecture, scalars.batch, constants.given
+    if found is None:
+        assert tables and constants.units
+        parameters, batch = {**carry.parameters, **constants.untrained}, gather(xp, tables, rows[0])
+        found = objective.value_and_gradient(xp, parameters, batch, constants.units, batch_scalars.gradient)
+    if batch_scalars.penalty is not None:
+        found = objective.with_penalty(xp, carry.parameters, found, batch_scalars.penalty, batch_scalars.gradient.factor)
+
+    new, new_state = {}, {}
+    for name, spec in architecture.trained.items():
+        parameter, state = carry.parameters[name], carry.optimizer_state[name]
+        change, new_state[name] = _update(solver, xp, spec, found.gradient[name], state, scalars.solver)
+        if constants.input_rates is not None and name == architecture.dense[0].matrix:
+            change = change * constants.input_rates
+        if spec.is_weight and not is_zero(scalars.decay):
+            change = change - scalars.decay * parameter
+        new[name] = parameter + change
+
+    average = carry.average and {name: a + scalars.average_share * (new[name] - a) for name, a in carry.average.items()}
+    loss = found.loss
+    if batch_scalars.epoch is not None:
+        places = xp.arange(np.shape(carry.losses)[-1], dtype=xp.int32)
+        loss = xp.where(places == batch_scalars.epoch, xp.reshape(loss, (*architecture.leading_shape, 1, 1)), 0.0)
+    return TrainCarry(new, new_state, average, carry.losses + loss, carry.steps + 1), ()
+
+
+def _update(
+    solver: GradientSolver, xp: Namespace, spec: ParameterSpec, gradient: Array, state: ParameterState, scalars: Scalars
+) -> tuple[Array, ParameterState]:
+    if solver._is_built_in:
+        return solver.update(xp, spec, gradient, state, scalars)
+    # A user's solver gets copies, which it may change in place.
+    copies = trees.map_leaves(lambda array: xp.astype(array, array.dtype, copy=True), (gradient, state))
+    found: Any = solver.update(xp, spec, *copies, scalars)
+    if not (isinstance(found, tuple) and len(found) == 2):
+        raise TypeError(f"{solver._kind}.update must return the pair (change, state)")
+    (change,) = _like(xp, (gradient,), found[:1], f"the change that {solver._kind}.update gives {spec.name}")
+    return change, _like(xp, state, found[1], f"the state that {solver._kind}.update gives {spec.name}")
+
+
+def _like(xp: Namespace, expected: ParameterState, found: Any, what: str) -> ParameterState:
+    """Give a user's arrays the expected dtypes. Raise if they have other shapes."""
+    shapes = [tuple(array.shape) for array in expected]
+    has = [tuple(getattr(each, "shape", ["?"])) for each in found] if isinstance(found, tuple | list) else type(found)
+    if has != shapes:
+        raise ValueError(f"{what} must be arrays of the shapes {shapes}, not {has}")
+    return tuple(xp.astype(new, old.dtype, copy=False) for new, old in zip(found, expected, strict=True))
+
+
+class SyncResult(NamedTuple):
+    state: State
+    losses: Losses  # the sums of E since the last sync
+    is_finite: bool  # True if the losses, the parameters and the optimizer state are all finite
+
+
+def for_members(value: Any, members: int, of_one: Callable[[Any], Any] = float) -> NDArray[np.float64]:
+    """Turn a setting, or a tuple with one for each member, into an array of (steps or 1, members, 1, 1)."""
+    columns = [np.atleast_1d(of_one(each)) for each in (value if isinstance(value, tuple) else [value])]
+    stacked = np.stack(np.broadcast_arrays(*columns), axis=1)
+    return np.broadcast_to(stacked, (len(stacked), members))[..., None, None]
+
+
+class Optimizer:
+    """Runs `train_step` on an engine, and keeps its carry. Both `fit` and `backward` take their steps here."""
+
+    def __init__(
+        self,
+        solver: GradientSolver,
+        engine: Engine,
+        objective: Objective,
+        state: State,
+        example: BatchScalars,
+        schedule: tuple[int, int | None],
+        batches: tuple[Dataset, int] | None = None,
+        input_rates: NDArray[np.float64] | None = None,
+    ) -> None:
+        """`schedule` is the place of the first step in the learning rate's schedule, and the length of that.
+
+        `batches` is the dataset and the largest batch. Without it, each step is given its gradient.
+        """
+        architecture, backend = objective.architecture, engine.backend
+        self._solver, self._architecture, self._backend, self._schedule = solver, architecture, backend, schedule
+        self._known = _solver_state(solver, backend.xp, architecture.trained, architecture.members, state)
+        self.start = state if self._known is state.solver else state._replace(solver=self._known)
+        self.steps = self._synced_steps = 0
+        self._last_rates: Any = None
+
+        no_loss: Scalar = 0.0
+        if example.epoch is not None:
+            no_loss = np.zeros((*architecture.leading_shape, 1, engine.max_passes), architecture.dtype)
+        elif architecture.members:
+            no_loss = np.zeros(architecture.members, architecture.dtype)
+        self.no_loss = backend.put(np.asarray(no_loss, architecture.dtype))
+        carry = self._carry_of(self.start)
+        self._constants = TrainConstants(
+            {name: array for name, array in state.parameters.items() if name not in carry.parameters},
+            None if input_rates is None else backend.put(input_rates[..., None], architecture.dtype),
+            batches[0].units if batches else None,
+            None if batches else LossAndGradient(self.no_loss, carry.parameters),
+        )
+        self._one_row = backend.put(np.zeros(1, np.int32))
+        tables, batch_size = (batches[0].tables, batches[1]) if batches else (None, 1)
+        operands = Operands(carry, self._constants, tables, [self._one_row], self._scalars(example, 1, 0.0))
+        # A user's solver may read anything, so it is recorded anew each time. Equal graphs compile once.
+        key = solver._is_built_in and program_key(architecture, objective.loss, solver._kind, solver.average)
+        step = functools.partial(train_step, objective, solver)
+        self.scan = engine.scan(step, operands, batch_size, architecture.dtype, key or None)
+        self.scan.load(carry)
+
+    def _carry_of(self, state: State) -> TrainCarry:
+        assert state.solver
+        own, iterates = {name: state.parameters[name] for name in self._architecture.trained}, state.solver.iterates
+        return TrainCarry(iterates or own, state.solver.by_parameter, iterates and own, self.no_loss, self._synced_steps)
+
+    def run(self, tables: Tables, rows: Array, scalars: BatchScalars, steps: int, passes: int = 1) -> None:
+        """Take so many steps, on the batches of these rows of the tables."""
+        self._run(self._constants, tables, rows, scalars, steps, passes)
+
+    def apply(self, found: LossAndGradient, scalars: BatchScalars) -> None:
+        """Take one step down a gradient that was worked out elsewhere."""
+        self._run(self._constants._replace(given=found), None, self._one_row, scalars, 1, 1)
+
+    def _run(
+        self, constants: TrainConstants, tables: Tables, rows: Array, batch: BatchScalars, steps: int, passes: int
+    ) -> None:
+        if self._is_refresh_due():
+            self._refresh()
+        scalars = self._scalars(batch, steps, self._solver.rate)
+        self.scan.bind(constants, tables)
+        self.steps += steps
+        self.scan.run([rows], scalars, passes)
+
+    def _scalars(self, batch: BatchScalars, count: int, rate: Any) -> StepScalars:
+        """Work out the scalars of the next `count` steps."""
+        solver, members, (first, total) = self._solver, self._architecture.members, self._schedule
+        steps = np.arange(self.steps, self.steps + count)
+        numbers = self._known.steps + 1 + steps
+        share = 8 / (self._known.scalars[AVERAGED_STEPS] + 8 + steps) if self._known.iterates else None
+        if members:
+            rates = for_members(rate, members, lambda each: rates_at(each, first + steps, total))
+            numbers, decay = numbers[:, None, None, None], for_members(solver.weight_decay, members) * rates
+        else:
+            rates = rate if isinstance(rate, float) else rates_at(rate, first + steps, total)
+            decay = solver.weight_decay * rates if solver.weight_decay else 0.0
+        self._last_rates, own = rates, solver.scalars(rates, numbers)
+        if not solver._is_built_in:  # integers and NumPy's own floats would change the dtype of the step
+            own = {name: np.asarray(n, float) if np.ndim(n) else float(n) for name, n in own.items()}
+        return StepScalars(batch, own, decay, share)
+
+    @property
+    def last_rate(self) -> float:
+        return float(np.max(self._last_rates))
+
+    def steps_before_sync(self) -> int:
+        """A long epoch syncs now and then, to bound what a rollback loses and what float32 sums."""
+        every, room = self._solver.refresh_every, MAX_STEPS - (self.steps - self._synced_steps)
+        return min(room, every - (self._known.steps + self.steps) % every) if every else room
+
+    @property
+    def needs_sync(self) -> bool:
+        return self.steps - self._synced_steps >= MAX_STEPS or self._is_refresh_due()
+
+    def _is_refresh_due(self) -> bool:
+        """It falls just before a step, and counts the solver's own steps, so a resumed fit repeats it."""
+        every, done = self._solver.refresh_every, self._known.steps + self.steps
+        return bool(every and done and not done % every)
+
+    def _refresh(self) -> None:
+        xp, carry, refreshed = self._backend.xp, self.scan.carry(), {}
+        for name, state in carry.optimizer_state.items():
+            found = self._solver.refresh(xp, self._architecture.trained[name], tuple(map(self._backend.copy, state)))
+            refreshed[name] = _like(xp, state, found, f"the state that {self._solver._kind}.refresh gives {name}")
+        self.scan.load(carry._replace(optimizer_state=refreshed))
+
+    def sync(self, epochs: int) -> SyncResult:
+        """Read back the steps that have finished. `epochs` is the new state's count of those."""
+        carry, start, known = self.scan.carry(), self.start, self._known
+        (*losses, steps), is_finite = self.scan.read(carry.losses, carry.steps)
+        self.scan.load(carry._replace(losses=self.no_loss))
+        self._synced_steps = steps = int(steps)
+        scalars = {AVERAGED_STEPS: known.scalars[AVERAGED_STEPS] + steps} if carry.average else known.scalars
+        solver = SolverState(known.kind, known.steps + steps, carry.optimizer_state, carry.average and carry.parameters, (), scalars, True)
+        parameters = {**start.parameters, **(carry.average or carry.parameters)}
+        state = start._replace(parameters=parameters, epochs=epochs, steps=start.steps + steps, solver=solver)
+        return SyncResult(state, np.array(losses).reshape(self._architecture.members or 1, -1).T, is_finite)
+
+    def load_state(self, state: State) -> None:
+        self.scan.load(self._carry_of(state))
+
+
+def _solver_state(
+    solver: GradientSolver, xp: Namespace, specs: dict[str, ParameterSpec], members: int | None, state: State
+) -> SolverState:
+    """Return the last solver's state if this one can go on from it, or else a new state."""
+    known = state.solver if state.solver and state.solver.kind == solver._kind else None
+    if not (known and known.is_verified and solver._is_built_in):
+        new = {name: solver.init(xp, spec, state.parameters[name]) for name, spec in specs.items()}
+        for name, arrays in new.items():
+            dtype = state.parameters[name].dtype
+            if not isinstance(arrays, tuple) or not all(
+                getattr(a, "dtype", None) == dtype and (not members or a.shape[:1] == (members,)) for a in arrays
+            ):
+                raise ValueError(
+                    f"{solver._kind}.init must return a tuple of arrays with the parameter's dtype"
+                    + (f", and with the axis of the {members} members first" if members else "")
+                )
+        shapes = [trees.form(each, lambda a: tuple(a.shape)) for each in (new, known and known.by_parameter)]
+        known = known if known and shapes[0] == shapes[1] else SolverState(solver._kind, 0, new)
+    if solver.average == bool(known.iterates):
+        return known
+    # Without averaging, the steps go on from the parameters that the network predicts with.
+    iterates = {name: state.parameters[name] for name in specs} if solver.average else None
+    return known._replace(iterates=iterates, scalars={AVERAGED_STEPS: 0.0} if solver.average else {})
+
+
