@@ -16,7 +16,7 @@ from .ir import KINDS, Function, Module, Pointer, Value
 from .loops import emit_loop
 from .products import emit_product
 from .target import CACHE_LINE, Target
-from .teamwork import emit_entry
+from .teamwork import HEADER_WORDS, emit_entry
 
 _BLOCK_ROWS = 528  # a multiple of most tile heights, and enough rows to repay the packing of a product
 _WORK_PER_THREAD = 2_000_000  # in a step; below it, waiting for one another costs more than it saves
@@ -53,8 +53,9 @@ class _Driver:
         self.target, self.threads = target, threads
         self.module = Module()
         self.phases = make_phases(plan, threads, _WORK_PER_THREAD)
-        self.advancing = {*plan.flowing, *plan.inputs[Role.SCALAR]}
-        external = [*(buffer for buffers in plan.inputs.values() for buffer in buffers), *plan.results]
+        self.flowing = set(plan.flowing)
+        roles = (Role.FIXED, Role.CARRIED, Role.SCALAR)
+        external = [*plan.flowing, *(buffer for role in roles for buffer in plan.inputs[role])]
         self.slots = {buffer: slot for slot, buffer in enumerate(external)}
         self.scratch_bytes = 0
         self._small_chains = 0
@@ -70,7 +71,7 @@ class _Driver:
         """Start `f(table, scratch, step, rows, ...)` with so many more indices, and return those."""
         self.code = code = Function(self.module)
         self.table, self.scratch = code.pointer_parameter("i64"), code.pointer_parameter("i8")
-        self.step, self.rows, *others = (code.index_parameter() for _ in range(2 + indices))
+        self.step, self.first_row, self.rows, *others = (code.index_parameter() for _ in range(3 + indices))
         return others
 
     def _begin(self) -> tuple[Function, Value, Value]:
@@ -89,12 +90,12 @@ class _Driver:
             for item in items:
                 emit(item, *indices)
             return
-        caller, shared = self.code, (self.table, self.scratch, self.step, self.rows)
+        caller, shared = self.code, (self.table, self.scratch, self.step, self.first_row, self.rows)
         for start in range(0, len(items), _ITEMS_IN_A_FUNCTION):
             own = self._open_function(len(indices))
             self._emit_each(items[start : start + _ITEMS_IN_A_FUNCTION], emit, *own)
             caller.invoke(self.module.define(self.code, "piece"), *shared, *indices)
-        self.code, (self.table, self.scratch, self.step, self.rows) = caller, shared
+        self.code, (self.table, self.scratch, self.step, self.first_row, self.rows) = caller, shared
 
     def define_bundle(self, stages: list[Stage], slices: int) -> str:
         code, part, parts = self._begin()
@@ -173,8 +174,12 @@ class _Driver:
 
     def _address(self, buffer: Buffer) -> Pointer:
         slot = self.slots.setdefault(buffer, len(self.slots))
-        pointer = Pointer(self.code, (self.table + slot).load().cast("inttoptr", "i8*").name, "i8")
-        return pointer + self.step * buffer.nbytes if buffer in self.advancing else pointer
+        pointer = (self.table + (HEADER_WORDS + slot)).load_pointer("i8")
+        if buffer in self.flowing:  # for a caller's array, the table has the address of its data pointer
+            return pointer.load_pointer("i8") + self.first_row * (buffer.nbytes // capacity(buffer.shape[0]))
+        if buffer.role is Role.FIXED:
+            return pointer.load_pointer("i8")
+        return pointer + self.step * buffer.nbytes if buffer.role is Role.SCALAR else pointer
 
     def _call(
         self, kernel: Kernel, pointers: list[Pointer], rows: Value, block: int, scratch_used: int

@@ -2,21 +2,51 @@
 
 import _thread
 import contextlib
+import ctypes
+import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..executable import Executable, lay_out
 from ..graph import Graph, Role
-from ..kernels import Buffer, Gather
+from ..kernels import Gather, Plan
 from .jit import compile_graph
 from .target import CACHE_LINE
-from .teamwork import COUNTER_SPACING
+from .teamwork import COUNTER_SPACING, HEADER_WORDS, PASS_ROWS, PASSES, SCRATCH
 from .threads import core_count, thread_limit
 
 _WORK_TO_START_THREADS = 30_000_000  # a thread takes about 0.1 ms to start
+# In NumPy's C ABI the data pointer follows the object's header. `array.ctypes.data` takes a microsecond.
+_DATA_FIELD = object.__basicsize__
+
+
+class _Lookup(NamedTuple):
+    """An array of indices, and the tables whose rows it picks."""
+
+    position: int  # among the fixed inputs and then the streams
+    unsigned: np.dtype[Any]
+    first_negative: int  # the most negative index, read as unsigned
+    tables: list[int]  # positions among the fixed inputs
+
+
+def _find_lookups(plan: Plan) -> list[_Lookup]:
+    given = [*plan.inputs[Role.FIXED], *plan.inputs[Role.STREAM]]
+    lookups: dict[int, _Lookup] = {}
+    for indices, table in ((r.buffer for r in k.reads) for k in plan.kernels if isinstance(k, Gather)):
+        if indices not in given or table.role is not Role.FIXED:
+            raise ValueError("take needs a fixed table, and indices that come from the caller")
+        position, size = given.index(indices), indices.itemsize
+        lookup = lookups.setdefault(position, _Lookup(position, np.dtype(f"u{size}"), 1 << 8 * size - 1, []))
+        lookup.tables.append(given.index(table))
+    return list(lookups.values())
+
+
+def _address(array: NDArray[Any]) -> int:
+    return ctypes.c_size_t.from_address(id(array) + _DATA_FIELD).value
 
 
 class CpuExecutable(Executable):
@@ -30,62 +60,87 @@ class CpuExecutable(Executable):
         ]
         spans, end = lay_out(plan, working, CACHE_LINE)
         super().__init__(np, plan, spans, end + source.threads * source.scratch_bytes, max_steps)
-        self._slots = {buffer: slot for slot, buffer in enumerate(source.buffers)}
-        self._lookups = [[read.buffer for read in k.reads] for k in plan.kernels if isinstance(k, Gather)]
         self._scalars = [
             self._memory[spans[b]].view(b.dtype).reshape(-1, *b.shape) for b in plan.inputs[Role.SCALAR]
         ]
-        base = self._memory.ctypes.data
-        self._table = np.zeros(len(source.buffers), np.uint64)
-        for buffer, span in spans.items():
-            self._table[self._slots[buffer]] = base + span.start
-        self._table_address, self._scratch_address = self._table.ctypes.data, base + end
+        self._carried_layouts = [
+            (array.shape, array.dtype, _address(array) - _address(self._memory)) for array in self._carried
+        ]
+        self._lookups = _find_lookups(plan)
+        base = _address(self._memory)
+        addresses = [base + spans[buffer].start if buffer in spans else 0 for buffer in source.buffers]
+        table = np.array([*[0] * HEADER_WORDS, *addresses], np.uint64)
+        self._table, self._first_fixed_slot = table.data, HEADER_WORDS + len(plan.flowing)
+        self._table_address, self._scratch_address = _address(table), base + end
+        self._run_alone = functools.partial(
+            program.run_alone, ctypes.byref(ctypes.c_char.from_buffer(table.data))
+        )
+        self._table[SCRATCH] = self._scratch_address
+        self._rows_to_share = (
+            _WORK_TO_START_THREADS * self._step_rows // source.step_work if source.threads > 1 else 2**63
+        )
 
     def _allocate(self, nbytes: int) -> NDArray[np.uint8]:
         memory = np.empty(nbytes + CACHE_LINE, np.uint8)
-        start = -memory.ctypes.data % CACHE_LINE
+        start = -_address(memory) % CACHE_LINE
         return memory[start : start + nbytes]
+
+    def snapshot(self) -> list[NDArray[Any]]:
+        memory = self._allocate(len(self._carried_memory))
+        memory[:] = self._carried_memory
+        return [np.ndarray(shape, dtype, memory, start) for shape, dtype, start in self._carried_layouts]
 
     def read(self, arrays: Sequence[Any]) -> tuple[list[float], bool]:
         numbers = [number for array in arrays for number in array.ravel().tolist()]
-        return numbers, all(np.isfinite(floats).all() for floats in self._floats)
+        for floats in self._floats:  # argmin and argmax stop at a NaN, and are far quicker than isfinite
+            if not -math.inf < floats.item(floats.argmin()) <= floats.item(floats.argmax()) < math.inf:
+                return numbers, False
+        return numbers, True
 
-    def _attach(self, bound: dict[Buffer, NDArray[Any]]) -> None:
-        for buffer, array in bound.items():
-            self._table[self._slots[buffer]] = array.ctypes.data
+    def _attach(self, fixed: Sequence[NDArray[Any]]) -> None:
+        table, slot = self._table, self._first_fixed_slot
+        for array in fixed:
+            table[slot] = id(array) + _DATA_FIELD
+            slot += 1
 
-    def _execute(self, arrays: dict[Buffer, NDArray[Any]], rows: int, scalars: Sequence[Any]) -> None:
-        self._attach(arrays)
+    def _execute(
+        self, flowing: list[NDArray[Any]], scalars: Sequence[Any], pass_rows: int, passes: int
+    ) -> None:
         if self._lookups:
-            self._verify_indices(arrays | (self._bound or {}))
-        steps = -(-rows // self._step_rows)
-        for values, given in zip(self._scalars, scalars, strict=True):
-            values[:steps] = given
-        source = self._program.source
-        worth_sharing = source.step_work * rows >= _WORK_TO_START_THREADS * self._step_rows
-        threads = min(source.threads, thread_limit()) if source.threads > 1 and worth_sharing else 1
-        if threads == 1:
-            self._program.run(self._table_address, self._scratch_address, rows, 0, 0, 1)
+            self._verify_indices([*(self._bound or ()), *flowing])
+        if self._scalars or scalars:
+            steps = slice(-(-pass_rows // self._step_rows) * passes)
+            for values, given in zip(self._scalars, scalars, strict=True):
+                values[steps] = given
+        table, slot = self._table, HEADER_WORDS
+        table[PASS_ROWS], table[PASSES] = pass_rows, passes
+        for array in flowing:
+            table[slot] = id(array) + _DATA_FIELD
+            slot += 1
+        if (
+            pass_rows * passes < self._rows_to_share
+            or (threads := min(self._program.source.threads, thread_limit())) == 1
+        ):
+            self._run_alone()
         else:
-            self._run_together(rows, threads)
+            self._run_together(threads)
 
-    def _verify_indices(self, arrays: dict[Buffer, NDArray[Any]]) -> None:
-        shortest: dict[Buffer, int] = {}
-        for indices, table in self._lookups:
-            if indices not in arrays or table not in arrays or table.role is not Role.FIXED:
-                raise ValueError("take needs a fixed table, and indices that come from the caller")
-            shortest[indices] = min(len(arrays[table]), shortest.get(indices, len(arrays[table])))
-        for indices, length in shortest.items():
-            if arrays[indices].min() < 0 or arrays[indices].max() >= length:
-                raise IndexError(f"an index lies outside a table of {length} rows")
+    def _verify_indices(self, arrays: Sequence[NDArray[Any]]) -> None:
+        """Raise if an index lies outside its table. `arrays` are the fixed inputs and then the streams."""
+        for position, unsigned, first_negative, tables in self._lookups:
+            indices = arrays[position].view(unsigned)
+            largest = indices.item(indices.argmax())  # one quick pass: a negative index looks huge
+            for table in tables:
+                if largest >= len(arrays[table]) or largest >= first_negative:
+                    raise IndexError(f"an index lies outside a table of {len(arrays[table])} rows")
 
-    def _run_together(self, rows: int, threads: int) -> None:
+    def _run_together(self, threads: int) -> None:
         """No thread outlives the call, so there is no pool to mend after a fork."""
         counters = np.zeros((threads + 1) * COUNTER_SPACING, np.int64)
 
         def work(thread: int) -> None:
             scratch = self._scratch_address + thread * self._program.source.scratch_bytes
-            self._program.run(self._table_address, scratch, rows, counters.ctypes.data, thread, threads)
+            self._program.run(self._table_address, scratch, counters.ctypes.data, thread, threads)
 
         def assist(thread: int, is_busy: _thread.LockType) -> None:
             try:

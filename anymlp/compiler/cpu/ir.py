@@ -141,6 +141,10 @@ class Pointer:
             )
         return self.load_where(self.code.first_lanes(count, lanes))
 
+    def load_pointer(self, kind: str) -> Pointer:
+        """Load an address, of elements of this kind."""
+        return Pointer(self.code, self.to("i64").load().cast("inttoptr", "i8*").name, kind)
+
     def load_where(self, mask: Value) -> Value:
         code, lanes, suffix = self.code, mask.lanes, mangled(self.kind, mask.lanes)
         alignment, zeros = code.constant(SIZES[self.kind], "i32"), code.constant(0, self.kind, lanes)

@@ -18,7 +18,8 @@ from .driver import Source, generate
 from .target import Target, host
 
 _CACHED_PROGRAMS = 64
-_ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)
+_ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)
+_LONE_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # Where the processor has no instruction for one of these intrinsics, LLVM calls the C function of that name.
 _MAY_BECOME_A_CALL = re.compile(r"llvm\.(?P<name>ceil|floor|fma|rint|trunc)\.(v\d+)?f(?P<bits>32|64)")
 
@@ -34,6 +35,7 @@ class Program(NamedTuple):
     plan: Plan
     source: Source
     run: Callable[..., None]
+    run_alone: Callable[..., None]
     engine: Any  # owns the memory that `run` points into
 
 
@@ -72,7 +74,8 @@ def _compile(graph: Graph, threads: int, target: Target) -> Program | str:
     if missing := sorted(name for name in _c_functions(module) if not llvm.address_of_symbol(name)):
         return f"this platform's C library has no {', '.join(missing)}"
     engine.finalize_object()
-    return Program(plan, source, _ENTRY(engine.get_function_address("run")), engine)
+    address = engine.get_function_address
+    return Program(plan, source, _ENTRY(address("run")), _LONE_ENTRY(address("run_alone")), engine)
 
 
 def _c_functions(module: Any) -> Iterator[str]:

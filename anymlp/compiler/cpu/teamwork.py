@@ -17,31 +17,43 @@ COUNTER_SPACING = 16
 _SPINS_BEFORE_YIELD = 2000
 
 
+# The table starts with these words, and goes on with one for each buffer.
+PASS_ROWS, PASSES, SCRATCH = range(HEADER_WORDS := 3)
+
+
 def emit_entry(module: Module, target: Target, stages: list[str], step_rows: int) -> None:
-    """Define `run(table, scratch, rows, counters, thread, threads)`. One thread needs no counters."""
+    """Define `run(table, scratch, counters, thread, threads)`, and `run_alone(table)` for one thread."""
+
+    @contextmanager
+    def each_step(table: Pointer) -> Iterator[tuple[Value, Value, Value]]:
+        code, pass_rows, passes = table.code, (table + PASS_ROWS).load(), (table + PASSES).load()
+        steps = (pass_rows + (step_rows - 1)) // step_rows
+        with _subnormals_flushed(code, target), code.loop(0, passes) as done, code.loop(0, steps) as step:
+            row = step * step_rows
+            yield done * steps + step, done * pass_rows + row, (pass_rows - row).at_most(step_rows)
+
     code = Function(module)
-    table, scratch, rows = code.pointer_parameter("i64"), code.pointer_parameter("i8"), code.index_parameter()
-    counters, thread, threads = code.pointer_parameter("i64"), code.index_parameter(), code.index_parameter()
-    tickets = (rows + (step_rows - 1)) // step_rows * len(stages)
+    table = code.pointer_parameter("i64")
+    scratch = (table + SCRATCH).load_pointer("i8")
+    with each_step(table) as position:
+        for stage in stages:
+            code.invoke(stage, table, scratch, *position, 0, 1)
+    module.define(code, "run_alone", exported=True)
 
-    def run(ticket: Value, part: Value) -> None:
-        step = ticket // len(stages)
-        rows_now = (rows - step * step_rows).at_most(step_rows)
-        for number, stage in enumerate(stages):
-            with code.when((ticket % len(stages)).equals(number)):
-                code.invoke(stage, table, scratch, step, rows_now, part, threads)
-
-    with _subnormals_flushed(code, target):
-        with code.when(threads.equals(1)), code.loop(0, tickets) as ticket:
-            run(ticket, code.index(0))
-        with code.when(threads > 1), code.loop(0, tickets) as ticket:
-            with code.loop(0, threads) as turn:
-                part = (thread + turn) % threads
-                claims = counters + (part + 1) * COUNTER_SPACING
-                with code.when(_read(claims).equals(ticket)), code.when(_claim(claims, ticket)):
-                    run(ticket, part)
-                    code.emit(f"atomicrmw add {counters.typed('i64')}, i64 1 release", "i64")
-            _wait(code, target, counters, (ticket + 1) * threads)
+    code = Function(module)
+    table, scratch, counters = (code.pointer_parameter(kind) for kind in ("i64", "i8", "i64"))
+    thread, threads = code.index_parameter(), code.index_parameter()
+    with each_step(table) as position, code.loop(0, len(stages)) as current:
+        ticket = position[0] * len(stages) + current
+        with code.loop(0, threads) as turn:
+            part = (thread + turn) % threads
+            claims = counters + (part + 1) * COUNTER_SPACING
+            with code.when(_read(claims).equals(ticket)), code.when(_claim(claims, ticket)):
+                for number, stage in enumerate(stages):
+                    with code.when(current.equals(number)):
+                        code.invoke(stage, table, scratch, *position, part, threads)
+                code.emit(f"atomicrmw add {counters.typed('i64')}, i64 1 release", "i64")
+        _wait(code, target, counters, (ticket + 1) * threads)
     module.define(code, "run", exported=True)
 
 

@@ -1,4 +1,4 @@
-"""Runs a program on a GPU, by launches or by replaying graphs of them. Only `read` waits for the device."""
+"""Runs a program on a GPU, by launches or by replaying graphs of them. Only reading a number waits."""
 
 import functools
 import itertools
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..executable import Array, Executable
-from ..graph import Graph
-from ..kernels import Access, Buffer
+from ..graph import Graph, Role, capacity
+from ..kernels import Access, Buffer, Gather
 from .cublas import Gemm
 from .device import Device
 from .operands import THREADS
@@ -34,13 +34,34 @@ class CudaExecutable(Executable):
                     self._workspaces[branch] = self._allocate(gemm.workspace_bytes)
         self._control = self._allocate(memory.control_bytes(max_steps)) if program.is_replayed else None
         self._external: dict[Buffer, Array] = {}
-        self._graphs: dict[tuple[int, ...], Any] = {}
+        self._graphs: dict[tuple[int, ...], Any] = {}  # they hold no address of the caller's
+        self._bad_index, self._may_have_bad_index = self._view(self._memory, memory.bad_index), False
+        self._has_gathers = any(isinstance(kernel, Gather) for kernel in program.plan.kernels)
 
     def _allocate(self, nbytes: int) -> Array:
         return self._xp.empty(nbytes, np.uint8)
 
-    def _attach(self, bound: dict[Buffer, Array]) -> None:
-        self._external = self._aligned(bound)
+    @property
+    def nbytes(self) -> int:
+        others = [*self._workspaces.values(), *([] if self._control is None else [self._control])]
+        return super().nbytes + sum(array.nbytes for array in others)
+
+    def snapshot(self) -> list[Array]:
+        memory = self._carried_memory.copy()
+        return [self._view(memory, buffer) for buffer in self._plan.inputs[Role.CARRIED]]
+
+    def _attach(self, fixed: Sequence[Array]) -> None:
+        if self._may_have_bad_index and self._bound is None:  # an earlier use must not fail this one
+            self._forget_bad_index()
+        self._external = self._aligned(dict(zip(self._plan.inputs[Role.FIXED], fixed, strict=True)))
+
+    def unbind(self) -> None:
+        super().unbind()
+        self._external = {}
+
+    def _forget_bad_index(self) -> None:
+        self._bad_index.fill(0)
+        self._may_have_bad_index = False
 
     def _aligned(self, arrays: dict[Buffer, Array]) -> dict[Buffer, Array]:
         """A view that starts at an odd place is copied, since kernels read whole vectors."""
@@ -50,7 +71,7 @@ class CudaExecutable(Executable):
     def read(self, arrays: Sequence[Array]) -> tuple[list[float], bool]:
         xp = self._xp
         checks = [xp.isfinite(floats).all() for floats in self._floats]
-        values = [self._view(self._memory, self._program.memory.bad_index), *checks, *arrays]
+        values = [self._bad_index, *checks, *arrays]
         joined = xp.concatenate([value.reshape(-1).view(np.uint8) for value in values]).get()
         pieces = np.split(joined, list(itertools.accumulate(value.nbytes for value in values[:-1])))
         bad_index, *numbers = (
@@ -58,11 +79,27 @@ class CudaExecutable(Executable):
             for piece, value in zip(pieces, values, strict=True)
             for number in piece.view(value.dtype).tolist()
         )
+        self._may_have_bad_index = False
         if bad_index:
+            self._forget_bad_index()
             raise IndexError("an index lay outside its table")
         return numbers[len(checks) :], all(numbers[: len(checks)])
 
-    def _execute(self, arrays: dict[Buffer, Array], rows: int, scalars: Sequence[Any]) -> None:
+    def _execute(self, flowing: list[Array], scalars: Sequence[Any], pass_rows: int, passes: int) -> None:
+        self._may_have_bad_index = self._has_gathers
+        arrays, steps = dict(zip(self._plan.flowing, flowing, strict=True)), -(-pass_rows // self._step_rows)
+        if passes == 1:
+            self._run_pass(arrays, pass_rows, scalars)
+            return
+        by_pass = [
+            np.split(np.broadcast_to(given, (passes * steps, *map(capacity, b.shape))), passes)
+            for b, given in zip(self._plan.inputs[Role.SCALAR], scalars, strict=True)
+        ]
+        for done in range(passes):
+            rows = slice(done * pass_rows, (done + 1) * pass_rows)
+            self._run_pass({b: a[rows] for b, a in arrays.items()}, pass_rows, [v[done] for v in by_pass])
+
+    def _run_pass(self, arrays: dict[Buffer, Array], rows: int, scalars: Sequence[Any]) -> None:
         program, (full, rest) = self._program, divmod(rows, self._step_rows)
         arrays = self._external | self._aligned(arrays)
         places = [(arrays[b].data.ptr, len(arrays[b]) if b.shape else 1) for b in program.memory.external]
