@@ -19,10 +19,13 @@ from .compiler.graph import DynamicDim, Graph, NotCompilable, Role
 from .compiler.namespace import make_graph
 from .compiler.record import Recorder
 from .formulas.architecture import Architecture
+from .formulas.fingerprints import current_digests
+from .formulas.losses import BuiltInLoss, Loss
 from .formulas.objective import Examples, is_zero
 
 EngineName = Literal["auto", "array", "compiled"]
 MAX_STEPS = 4096  # in one run
+_MAX_PASSES = 128
 _STEPS_BETWEEN_FLUSHES = 32
 _KEPT_PROGRAMS, _KEPT_BYTES = 16, 2**27  # by each network, and for each program that trains
 
@@ -45,6 +48,14 @@ class Operands(NamedTuple, Generic[Carry, Constants, Scalars]):
     scalars: Scalars  # each is one number for all steps, or an array with an entry for each
 
 
+class StepKey(NamedTuple):
+    """Tells one of a network's steps from its others, and so finds code that was compiled before."""
+
+    name: Hashable | None  # of the step and the form of its carry. None if no name can: it is recorded anew
+    architecture: Architecture
+    loss: Loss | None = None  # one that the step calls
+
+
 def record(step: Step[Any, Any, Any], example: Operands[Any, Any, Any], batch_size: int, dtype: str) -> Graph:
     """Record a step for operands with the shapes and dtypes of `example`. Plain floats take `dtype`."""
 
@@ -65,7 +76,10 @@ def record(step: Step[Any, Any, Any], example: Operands[Any, Any, Any], batch_si
             trees.map_leaves(
                 lambda x: recorder.input(Role.FIXED, (DynamicDim(), x.shape[1]), x.dtype), example.tables
             ),
-            [recorder.input(Role.STREAM, (DynamicDim(batch_size), *x.shape[1:]), x.dtype) for x in example.rows],
+            [
+                recorder.input(Role.STREAM, (DynamicDim(batch_size), *x.shape[1:]), x.dtype)
+                for x in example.rows
+            ],
             trees.map_leaves(scalar, example.scalars),
         )
         return recorder.graph(trees.leaves(carry), results)
@@ -111,7 +125,7 @@ class Scan(ABC, Generic[Carry, Constants, Scalars]):
     def read(self, floats: Array, *counts: Any) -> tuple[list[float], bool]:
         """Return these parts of the carry as numbers, and whether all of it is finite, in one transfer."""
 
-    def release(self, *, stay_bound: bool = False) -> None:  # noqa: B027 (only compiled code is worth keeping)
+    def release(self, *, stay_bound: bool = False) -> None:
         """Hand it back to its engine, for a later call to use again."""
 
 
@@ -268,15 +282,13 @@ class Engine:
         step: Step[Carry, Constants, Scalars],
         example: Operands[Carry, Constants, Scalars],
         batch_size: int,
-        dtype: str,
-        key: Hashable | None,
+        key: StepKey,
     ) -> Scan[Carry, Constants, Scalars]:
         """Prepare a step for operands like those of `example`, and batches of up to `batch_size` rows.
 
-        `key` names the step and the form of its carry. With the same key and the same form of the other
-        operands, the scan may be one that has been released. None says that no key can name the step.
+        For the same key and the same form of operands, the scan may be one that was released earlier.
         """
-        return ArrayScan(self.backend, step, batch_size, dtype)
+        return ArrayScan(self.backend, step, batch_size, key.architecture.dtype)
 
 
 class CompiledEngine(Engine):
@@ -285,7 +297,7 @@ class CompiledEngine(Engine):
     def __init__(self, backend: Backend, tf32: bool, falls_back: bool) -> None:
         super().__init__(backend)
         self._tf32, self._falls_back = tf32, falls_back
-        self.max_passes = 128 if backend.is_numpy else 1
+        self.max_passes = _MAX_PASSES if backend.is_numpy else 1
         self._idle: dict[Hashable, list[CompiledScan[Any, Any, Any]] | str] = {}  # or why there is none
 
     def scan(
@@ -293,11 +305,10 @@ class CompiledEngine(Engine):
         step: Step[Carry, Constants, Scalars],
         example: Operands[Carry, Constants, Scalars],
         batch_size: int,
-        dtype: str,
-        key: Hashable | None,
+        key: StepKey,
     ) -> Scan[Carry, Constants, Scalars]:
-        key = key and (key, batch_size, dtype, _form(example))
-        idle = self._idle.get(key, [])
+        entry, dtype = _cache_key(key, batch_size, example), key.architecture.dtype
+        idle = self._idle.get(entry, [])
         if not isinstance(idle, str):
             try:
                 return idle.pop()
@@ -306,13 +317,15 @@ class CompiledEngine(Engine):
             try:
                 if not (self.backend.is_numpy or self.backend.is_cupy):
                     raise NotCompilable(f"there is no compiled engine for {self.backend.name}")
-                executable = make_executable(record(step, example, batch_size, dtype), self.backend, self._tf32)
-                return CompiledScan(executable, example.carry, self._keep(key, idle))
+                executable = make_executable(
+                    record(step, example, batch_size, dtype), self.backend, self._tf32
+                )
+                return CompiledScan(executable, example.carry, self._keep(entry, idle))
             except NotCompilable as error:
-                idle = self._keep(key, str(error))
+                idle = self._keep(entry, str(error))
         if not self._falls_back:
             raise ValueError(f"engine='compiled' cannot be used: {idle}")
-        scan = super().scan(step, example, batch_size, dtype, key)
+        scan = super().scan(step, example, batch_size, key)
         scan.reason = idle
         return scan
 
@@ -322,11 +335,16 @@ class CompiledEngine(Engine):
         return entry
 
 
-def _form(example: Operands[Any, Any, Any]) -> Hashable:
-    """Describe the operands but for the carry: all about them that a recorded step depends on."""
-    _, constants, tables, rows, scalars = example
+def _cache_key(key: StepKey, batch_size: int, example: Operands[Any, Any, Any]) -> Hashable | None:
+    """Describe all that a recorded step depends on, the constants in a user's formulas included."""
+    (name, architecture, loss), (_, constants, tables, rows, scalars) = key, example
+    digests = current_digests(architecture, loss)
+    if name is None or None in digests:
+        return None
     return (
-        trees.form(constants, lambda x: (x.shape, x.dtype) if hasattr(x, "shape") else type(x)),
+        (name, batch_size, architecture.members, architecture.dtype, *digests),
+        loss if isinstance(loss, BuiltInLoss) else None,
+        trees.form(constants, lambda x: (x.shape, x.dtype) if hasattr(x, "shape") else type(x).__name__),
         trees.form((tables, tuple(rows)), lambda x: (x.shape[1:], x.dtype)),
         trees.form(scalars, lambda x: getattr(x, "shape", ())[1:]),
     )
@@ -395,7 +413,9 @@ def next_power_of_two(rows: int) -> int:
     return 1 << (rows - 1).bit_length()
 
 
-def chunk_steps(architecture: Architecture, backend: Backend, batch_size: int, engine: str, ranks: int = 1) -> int:
+def chunk_steps(
+    architecture: Architecture, backend: Backend, batch_size: int, engine: str, ranks: int = 1
+) -> int:
     """Return the steps to take before Python looks up again. It has no effect on the results.
 
     More cores take more at a time. Ranks must agree on it, whatever cores each has.

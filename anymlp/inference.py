@@ -1,21 +1,21 @@
 """Evaluates a network row by row: its predictions, its Jacobian, a gradient passed back, and its trace."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import backends, trees
 from .backends import Array, Backend, Namespace, nan_unless_finite
+from .compiler.cpu.threads import core_count
 from .data.checks import elements_in_a_block, require_one_piece, require_scalable
-from .distributed import ALONE
 from .data.dataset import scale_on
 from .data.inputs import InputArray
-from .engines import Arrays, Engine, Operands, Step, Tables, capacity_for, chunk_steps, piece_rows
+from .distributed import ALONE
+from .engines import Arrays, Engine, Operands, Step, StepKey, Tables, capacity_for, chunk_steps, piece_rows
 from .formulas import propagation
 from .formulas.architecture import Architecture
-from .formulas.fingerprints import program_key
 from .formulas.layers import Dense, Parameters
 from .formulas.losses import Likelihood, Loss
 from .formulas.objective import Objective, in_units, targets_like
@@ -23,7 +23,7 @@ from .formulas.scaling import Scaling, exact_dtype, jacobian_to_user, on_logits,
 from .state import Model, State
 
 _SMALL_BLOCK = 2**18  # elements: for fewer, it does not pay to ask a GPU what is free
-_MAX_BLOCK = 2**22  # elements of host data that are converted at a time
+_ELEMENTS_FOR_A_CORE, _ELEMENTS_FOR_A_DEVICE = 2**19, 2**28  # of the inputs and results of one block
 
 
 class Network(NamedTuple):
@@ -92,7 +92,9 @@ def _pass_back(
 
 
 BACKWARD = Query("backward", functools.partial(_pass_back, sums_gradient=False))
-BACKWARD_WITH_GRADIENT = Query("gradient", functools.partial(_pass_back, sums_gradient=True), sums_gradient=True)
+BACKWARD_WITH_GRADIENT = Query(
+    "gradient", functools.partial(_pass_back, sums_gradient=True), sums_gradient=True
+)
 
 
 class LayerTrace(NamedTuple):
@@ -143,7 +145,9 @@ def _trace(
     return [_rows_first(xp, each) for each in results], None
 
 
-def trace(model: Model, engine: Engine, objective: Objective, x: InputArray, y: InputArray | None) -> list[LayerTrace]:
+def trace(
+    model: Model, engine: Engine, objective: Objective, x: InputArray, y: InputArray | None
+) -> list[LayerTrace]:
     used, architecture = objective.loss if y else None, model.architecture
     if not architecture.dense:
         return []
@@ -187,7 +191,9 @@ def query_step(
     return step
 
 
-def without_diverged(architecture: Architecture, backend: Backend, state: State) -> tuple[Architecture, Parameters]:
+def without_diverged(
+    architecture: Architecture, backend: Backend, state: State
+) -> tuple[Architecture, Parameters]:
     """Return the members that count in an average."""
     if not state.diverged:
         return architecture, state.parameters
@@ -220,19 +226,29 @@ class Evaluator:
         limit = max(1, piece_rows(architecture, backend) // self._passes)
         batch_size = capacity_for(x.rows, backend, limit)
         block_rows = self._block_rows(x, batch_size)
-        blocks = zip(*(self._blocks(each, block_rows, on_host and each is x) for each in (x, *more)), strict=True)
-        zeros = {name: backend.xp.zeros_like(self._network.parameters[name]) for name in architecture.trained if query.sums_gradient}
+        blocks = zip(
+            *(self._blocks(each, block_rows, on_host and each is x) for each in (x, *more)), strict=True
+        )
+        zeros = {
+            name: backend.xp.zeros_like(self._network.parameters[name])
+            for name in architecture.trained
+            if query.sums_gradient
+        }
         rows, totals = next(blocks), Totals(0.0, zeros or None)
-        step = query_step(query, architecture, self._dtype_on(backend), on_host)
-        key = program_key(architecture, query.loss, query.name, self._dtype)
-        scan = engine.scan(step, Operands(totals, self._network, None, rows, None), batch_size, architecture.dtype, key)
+        step: Step[Any, Network, None] = query_step(query, architecture, self._dtype_on(backend), on_host)
+        key = StepKey((query.name, self._dtype), architecture, query.loss)
+        scan = engine.scan(step, Operands(totals, self._network, None, rows, None), batch_size, key)
         scan.load(totals)
         scan.bind(self._network)
 
-        def results(rows: Arrays | None) -> Iterator[Arrays]:
+        def results(rows: Arrays | None) -> Iterator[Iterable[Array]]:
             while rows:
                 found = scan.run(rows, None)
-                yield [self._to_user_on_host(found[0])] if on_host and query.to_user else map(x.backend.put, found)
+                yield (
+                    [self._to_user_on_host(found[0])]
+                    if on_host and query.to_user
+                    else map(x.backend.put, found)
+                )
                 rows = next(blocks, None)
 
         joined = x.backend.join_each(results(rows), x.rows)
@@ -255,7 +271,8 @@ class Evaluator:
         row_elements = self._architecture.unit_count * self._passes
         steps = chunk_steps(self._architecture, self._backend, batch_size * self._passes, "compiled")
         widths = x.width * self._passes + self._architecture.outputs * (self._architecture.members or 1)
-        rows = batch_size * min(steps, max(1, _MAX_BLOCK * (1 if self._backend.on_host else 64) // (batch_size * widths)))
+        elements = _ELEMENTS_FOR_A_CORE * core_count() if self._backend.on_host else _ELEMENTS_FOR_A_DEVICE
+        rows = batch_size * min(steps, max(1, elements // (batch_size * widths)))
         if self._backend.is_cupy and min(rows, x.rows) * row_elements > _SMALL_BLOCK:
             rows = int(np.clip(elements_in_a_block(self._backend) // row_elements, 1, rows))
         return rows

@@ -30,7 +30,7 @@ def load(
     backend : str or namespace, default "numpy"
         Where the network is to live: any backend will do, whichever saved it.
     device : optional
-        One of that backend's devices.
+        One of that backend's devices. A table model takes the current one.
     activations : list of Activation, optional
         Those of your own that the network uses.
     layers : list of Layer, optional
@@ -61,5 +61,9 @@ def load(
         if "table" not in content:
             saved = {"version": container.VERSION, "content": content, "tensors": tensors}
             return MLP.from_dict(saved, backend, device, activations=activations, layers=layers)
-        kind = arguments.choice("its kind", content["table"]["kind"], ("TabularClassifier", "TabularRegressor"))
-    return getattr(importlib.import_module("anymlp.sklearn"), kind).load(path, backend, device)
+        kind = arguments.choice(
+            "its kind", content["table"]["kind"], ("TabularClassifier", "TabularRegressor")
+        )
+    if device is not None:
+        raise ValueError("a table model takes its backend's current device, so leave out device")
+    return getattr(importlib.import_module("anymlp.sklearn"), kind).load(path, backend)

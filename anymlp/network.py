@@ -177,7 +177,9 @@ class MLP:
         (4, 32, 3)
         """
         found, inputs = backends.find(backend, device), arguments.integer("inputs", inputs)
-        architecture = make_architecture(inputs, check_depth(layers), output, found.float_name(dtype), members, tf32)
+        architecture = make_architecture(
+            inputs, check_depth(layers), output, found.float_name(dtype), members, tf32
+        )
         return cls._assemble(architecture, found, _new_state(architecture, found, standardize, seed))
 
     @classmethod
@@ -231,13 +233,20 @@ class MLP:
         """
         given, sizes, found, own_dtype = parameters.read_weights(weights, biases)
         first = given["weights.0"]
-        layers, members = stack_of_layers(check_sizes(sizes), activation), first.shape[0] if first.ndim == 3 else None
+        layers, members = (
+            stack_of_layers(check_sizes(sizes), activation),
+            first.shape[0] if first.ndim == 3 else None,
+        )
         architecture = make_architecture(sizes[0], layers, output, own_dtype, members, tf32)
         scaling = parameters.read_scaling(architecture, standardize, input_scale, target_scale)
-        network = cls._assemble(architecture, found, State(given, _seed(seed), scaling, is_unseeded=seed is None))
+        network = cls._assemble(
+            architecture, found, State(given, _seed(seed), scaling, is_unseeded=seed is None)
+        )
         return network if backend is device is dtype is None else network.to(backend, device, dtype=dtype)
 
-    def to(self, backend: str | Namespace | None = None, device: Any = None, *, dtype: FloatName | Any = None) -> Self:
+    def to(
+        self, backend: str | Namespace | None = None, device: Any = None, *, dtype: FloatName | Any = None
+    ) -> Self:
         """Make a copy on another backend or device, or in another dtype. It trains on as this one would.
 
         Parameters
@@ -389,7 +398,7 @@ class MLP:
         return {name: self._model.backend.copy(array) for name, array in self._model.state.parameters.items()}
 
     def set_weights(self, weights: Sequence[Array], biases: Sequence[Array]) -> None:
-        """Replace the dense layers' weights and biases. The scaling stays, and the optimizer state is dropped.
+        """Replace the dense layers' weights and biases. The scaling stays; the optimizer state is dropped.
 
         Parameters
         ----------
@@ -578,7 +587,10 @@ class MLP:
                 checkpoint=checkpoint,
             )
             require_memory(model.architecture, model.backend, "train", _STATE_COPIES)
-            with self._fit_locks.setdefault(os.getpid(), threading.RLock()), model.backend.computing(waits=True):
+            with (
+                self._fit_locks.setdefault(os.getpid(), threading.RLock()),
+                model.backend.computing(waits=True),
+            ):
                 given = Examples(X, y, sample_weight, target_weight)
                 return fit(model, objective, given, validation, options, communicator)
 
@@ -786,12 +798,16 @@ class MLP:
         Examples
         --------
         >>> import anymlp
-        >>> loss, by_weights, by_biases = anymlp.MLP.from_weights([[[2.0]]], [[0.0]]).loss_and_gradient([3], [5])
+        >>> net = anymlp.MLP.from_weights([[[2.0]]], [[0.0]])
+        >>> loss, by_weights, by_biases = net.loss_and_gradient([3], [5])
         >>> loss, by_weights[0].tolist(), by_biases[0].tolist()
         (0.5, [[3.0]], [1.0])
         """
         with self._model.backend.computing():
-            given, folded = Examples(X, y, sample_weight, target_weight), parameters.in_user_units(self._model)
+            given, folded = (
+                Examples(X, y, sample_weight, target_weight),
+                parameters.in_user_units(self._model),
+            )
             value, gradient, caller = self._loss_and_gradient(given, *folded, loss, reduction, l2, engine)
             return value, *parameters.as_lists(self._model, gradient, caller)
 
@@ -838,12 +854,24 @@ class MLP:
             return value, {name: caller.put(array) for name, array in gradient.items()}
 
     def _loss_and_gradient(
-        self, given: Examples[Any], at: Parameters, scaling: Scaling, loss: str | Loss | None, reduction: str, l2: float, engine: str
+        self,
+        given: Examples[Any],
+        at: Parameters,
+        scaling: Scaling,
+        loss: str | Loss | None,
+        reduction: str,
+        l2: float,
+        engine: str,
     ) -> tuple[Any, Parameters, Backend]:
         objective = self._objective(loss)
-        reduction, l2 = arguments.choice("reduction", reduction, REDUCTIONS), arguments.real("l2", l2, at_least=0)
+        reduction, l2 = (
+            arguments.choice("reduction", reduction, REDUCTIONS),
+            arguments.real("l2", l2, at_least=0),
+        )
         examples = self._check(given, objective)
-        found = gradients.loss_and_gradient(self._engine(engine), objective, at, scaling, examples, reduction, l2)
+        found = gradients.loss_and_gradient(
+            self._engine(engine), objective, at, scaling, examples, reduction, l2
+        )
         return *found, examples.x.caller_backend
 
     def backward(
@@ -893,7 +921,10 @@ class MLP:
             if self.members:
                 raise ValueError("a step of backward needs a network without members")
             self._require_scaling("a step")
-            rule, evaluator = gradients.find_gradient_solver(solver), self._evaluator(inference.BACKWARD_WITH_GRADIENT)
+            rule, evaluator = (
+                gradients.find_gradient_solver(solver),
+                self._evaluator(inference.BACKWARD_WITH_GRADIENT),
+            )
             (by_inputs,), gradient = evaluator(chosen, x, grad)
             assert gradient
             model.state = gradients.descend(model, chosen, evaluator.state, gradient, rule)
@@ -922,7 +953,9 @@ class MLP:
 
     def _contents(self, solver_state: bool) -> Contents:
         model = self._model
-        state = model.state if arguments.flag("solver_state", solver_state) else model.state._replace(solver=None)
+        state = (
+            model.state if arguments.flag("solver_state", solver_state) else model.state._replace(solver=None)
+        )
         return network_contents(model.architecture, model.backend, state)
 
     def to_dict(self, *, solver_state: bool = True) -> dict[str, Any]:
@@ -1048,7 +1081,10 @@ def _new_state(architecture: Architecture, backend: Backend, standardize: bool, 
     drawn = initial_parameters(architecture, functools.partial(random_stream, number, Stream.START))
     for placed in architecture.placed:
         if isinstance(placed.layer, GuardedLayer):
-            start = {own: drawn[name][0] if architecture.members else drawn[name] for own, name in placed.names.items()}
+            start = {
+                own: drawn[name][0] if architecture.members else drawn[name]
+                for own, name in placed.names.items()
+            }
             require_independent_rows(placed.layer, start, backend, architecture.dtype)
     return State(drawn, number, scaling, is_unseeded=seed is None, is_drawn=True).moved(backend.put)
 
@@ -1057,7 +1093,9 @@ def _read(
     saved: Mapping[str, Any], backend: Backend, activations: list[Activation], layers: list[OwnLayer]
 ) -> tuple[Architecture, Backend, State]:
     container.require_known_version(saved["version"])
-    architecture, state = read_network(Contents(saved["content"], saved["tensors"]), activations, layers, backend)
+    architecture, state = read_network(
+        Contents(saved["content"], saved["tensors"]), activations, layers, backend
+    )
     backend.float_name(architecture.dtype)
     return architecture, backend, state.moved(backend.copy)
 

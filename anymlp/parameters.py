@@ -24,7 +24,7 @@ def _split(architecture: Architecture, scaling: Scaling) -> tuple[Scaling, Scali
 
 
 def in_user_units(model: Model) -> tuple[Parameters, Scaling]:
-    """Fold the scaling into the dense layers next to it. Returns the parameters, and the scaling that is left.
+    """Fold the scaling into the dense layers next to it. Returns the parameters, and the scaling left over.
 
     Folded parameters come in the widest dtype, because large offsets cancel in them.
     """
@@ -40,7 +40,11 @@ def in_user_units(model: Model) -> tuple[Parameters, Scaling]:
 def as_lists(model: Model, arrays: Parameters, backend: Backend) -> tuple[list[Array], list[Array]]:
     """Copy the dense layers' entries to a backend, in the layout of `MLP.weights` and `MLP.biases`."""
     dense = model.architecture.dense
-    dtype = exact_dtype(model.architecture.dtype, *model.state.scaling or ()) if backend.has_float64 else "float32"
+    dtype = (
+        exact_dtype(model.architecture.dtype, *model.state.scaling or ())
+        if backend.has_float64
+        else "float32"
+    )
     return (
         [backend.copy(arrays[weights].mT, dtype) for weights, _ in dense],
         [backend.copy(arrays[biases][..., 0, :], dtype) for _, biases in dense],
@@ -55,14 +59,18 @@ def with_weights(model: Model, weights: Sequence[Any], biases: Sequence[Any], de
     if [tuple(a.shape) for a in read.values()] != [tuple(state.parameters[name].shape) for name in names]:
         members = f"{read['weights.0'].shape[0]} members of " if read["weights.0"].ndim == 3 else ""
         raise ValueError(f"these weights make {members}the sizes {sizes}, but the network is {description}")
-    given = {name: backends.host().put(array, "float64") for name, array in zip(names, read.values(), strict=True)}
+    given = {
+        name: backends.host().put(array, "float64") for name, array in zip(names, read.values(), strict=True)
+    }
     scaling = state.scaling or Scaling()
     finite, _ = _split(architecture, scaling)
     if inputs := finite.inputs:
         deviation = np.where(np.isinf(inputs.deviation), np.maximum(abs(inputs.mean), 1), inputs.deviation)
         has_weight = given[names[0]].any(axis=-1).reshape(-1, deviation.size).any(axis=0)
         finite = finite._replace(inputs=Scale(inputs.mean, deviation))
-        scaling = scaling._replace(inputs=Scale(inputs.mean, np.where(has_weight, deviation, inputs.deviation)))
+        scaling = scaling._replace(
+            inputs=Scale(inputs.mean, np.where(has_weight, deviation, inputs.deviation))
+        )
     change = Scaling(*(between(None, scale) for scale in on_logits(finite, architecture.output.kind)))
     return _with_arrays(model, fold(architecture, given, change), "these weights")._replace(scaling=scaling)
 
@@ -71,7 +79,12 @@ def with_parameters(model: Model, values: Mapping[str, Any]) -> State:
     if not isinstance(values, Mapping):
         raise TypeError(f"values must be a dict of arrays by name, not {type(values).__name__}")
     known = model.state.parameters
-    given = {name: _read_array(name, array, tuple(known[arguments.choice("a parameter's name", name, known)].shape)) for name, array in values.items()}
+    given = {
+        name: _read_array(
+            name, array, tuple(known[arguments.choice("a parameter's name", name, known)].shape)
+        )
+        for name, array in values.items()
+    }
     return _with_arrays(model, given, "these parameters")
 
 
@@ -99,7 +112,9 @@ def require_finite(arrays: Any, backend: Backend, what: str) -> None:
             raise ValueError(f"{what} overflow float32")
 
 
-def read_scaling(architecture: Architecture, standardize: bool, input_scale: Any, target_scale: Any) -> Scaling | None:
+def read_scaling(
+    architecture: Architecture, standardize: bool, input_scale: Any, target_scale: Any
+) -> Scaling | None:
     """Check the scaling that a user brings with weights. None says that the first fit is to learn one."""
 
     def scale(name: str, given: Any, width: int) -> Scale | None:
@@ -111,7 +126,10 @@ def read_scaling(architecture: Architecture, standardize: bool, input_scale: Any
         arguments.real(f"each deviation of {name}", deviation.min(), above=0)
         return Scale(mean, deviation)
 
-    scaling = Scaling(scale("input_scale", input_scale, architecture.inputs), scale("target_scale", target_scale, architecture.outputs))
+    scaling = Scaling(
+        scale("input_scale", input_scale, architecture.inputs),
+        scale("target_scale", target_scale, architecture.outputs),
+    )
     if scaling.targets and architecture.output.kind != "identity":
         raise ValueError("target_scale needs output='identity'")
     if not arguments.flag("standardize", standardize):
@@ -121,7 +139,9 @@ def read_scaling(architecture: Architecture, standardize: bool, input_scale: Any
     return None
 
 
-def read_weights(weights: Sequence[Any], biases: Sequence[Any], is_chain: bool = True) -> tuple[Parameters, list[int], Backend, str]:
+def read_weights(
+    weights: Sequence[Any], biases: Sequence[Any], is_chain: bool = True
+) -> tuple[Parameters, list[int], Backend, str]:
     """Check a user's weights. Returns copies as parameters, the sizes, and the arrays' backend and dtype.
 
     In a chain, each layer takes as many inputs as the one before has outputs.
@@ -173,6 +193,9 @@ def _read_members(
             raise ValueError(
                 f"weights[0] has {count} members on its first axis, so every array must have them"
             )
-    members = [read_weights([w[k, ...] for w in weights], [c[k, ...] for c in biases], is_chain) for k in range(count)]
+    members = [
+        read_weights([w[k, ...] for w in weights], [c[k, ...] for c in biases], is_chain)
+        for k in range(count)
+    ]
     _, sizes, backend, dtype = members[0]
     return stack_members(backend.xp, [member[0] for member in members]), sizes, backend, dtype

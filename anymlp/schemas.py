@@ -60,7 +60,7 @@ def as_json(value: Any) -> Any:
     """Turn a setting, such as a solver, into plain data. Of a function it only says that it is one."""
     if dataclasses.is_dataclass(value) or isinstance(value, Saved):
         has_fields = "__dataclass_fields__" in vars(type(value))  # a plain subclass may have more attributes
-        names = [field.name for field in dataclasses.fields(value)] if has_fields else []
+        names = [field.name for field in dataclasses.fields(value)] if has_fields else []  # type: ignore[arg-type]
         settings = {name: getattr(value, name) for name in names or vars(value) if not name.startswith("_")}
         if isinstance(value, Saved):
             return {"kind": value._kind} | value._schema.described(settings)

@@ -28,12 +28,12 @@ def write(folder: Path) -> None:
 def fit(folder: str, sizes: str, place: str) -> None:
     """Prints the seconds of a whole fit, with checking and scaling, and the accuracy."""
     import anymlp
-    from anymlp.data import preparation
+    from anymlp.data import checks
 
     if place == "file":
         resource.setrlimit(resource.RLIMIT_DATA, (10**9, 10**9))
     else:
-        preparation._SHARE_OF_MEMORY = 1  # or else a small machine would stream this one too
+        checks._SHARE_OF_MEMORY = 1  # or else a small machine would stream this one too
     X, y = (np.load(f"{folder}/{name}.npy", mmap_mode="r" if place == "file" else None) for name in "Xy")
     net = anymlp.MLP(map(int, sizes.split("-")), output="softmax", seed=0)
     seconds = net.fit(X, y, epochs=EPOCHS, batch_size=256, progress=False).seconds

@@ -2,22 +2,20 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-
 from numpy.typing import NDArray
 
 from .. import arguments, backends
 from ..backends import Backend
+from ..distributed import Communicator
 from ..formulas.architecture import Architecture
 from ..formulas.losses import BuiltInLoss, Likelihood, Loss
 from ..formulas.objective import Examples, Objective
-from ..distributed import Communicator
-from ..formulas.tracing import mixes_rows
 from ..formulas.scaling import Scale, to_scaled
-from .inputs import is_on_disk, require_no_mask
-from .inputs import InputArray, open_array
+from ..formulas.tracing import mixes_rows
+from .inputs import InputArray, is_on_disk, open_array, require_no_mask
 
 _SUM_TOLERANCE = 0.01  # probabilities that were rounded, or held as float16, miss 1 by about this much
 _SHARE_OF_MEMORY = 0.25  # the most that one copy of the data may take
@@ -55,7 +53,11 @@ def require_same_columns(name: str, columns: Columns, expected: Columns) -> None
 
 
 def check_examples(
-    given: Examples[Any], objective: Objective, backend: Backend, columns: tuple[Columns, Columns], prefix: str = ""
+    given: Examples[Any],
+    objective: Objective,
+    backend: Backend,
+    columns: tuple[Columns, Columns],
+    prefix: str = "",
 ) -> Examples[InputArray]:
     """Check X, y and their weights. They stay in the user's units, where they lie or on the network's GPU.
 
@@ -84,20 +86,28 @@ def check_examples(
 
 
 def check_fit_data(
-    given: Examples[Any], validation: Any, objective: Objective, backend: Backend, columns: tuple[Columns, Columns]
+    given: Examples[Any],
+    validation: Any,
+    objective: Objective,
+    backend: Backend,
+    columns: tuple[Columns, Columns],
 ) -> tuple[Examples[InputArray], Validation, tuple[Columns, Columns]]:
     """Check all data of a fit. Returns the examples, the validation, and the column names to remember."""
     architecture = objective.architecture
     examples = check_examples(given, objective, backend, columns)
     _require_reachable_labels(examples.y, objective)
     # A single target cannot be swapped with another, so it may have any name.
-    columns = columns[0] or examples.x.columns, columns[1] or (examples.y.columns if examples.y.width > 1 else None)
+    columns = (
+        columns[0] or examples.x.columns,
+        columns[1] or (examples.y.columns if examples.y.width > 1 else None),
+    )
     if validation is None:
         return examples, None, columns
     if _holds_examples(validation):
         held_out = Examples(*validation)
-        if held_out.target_weights is None and np.shape(given.target_weights) == (architecture.outputs,):
-            held_out = held_out._replace(target_weights=given.target_weights)  # it holds for any rows
+        by_output: Any = given.target_weights
+        if held_out.target_weights is None and np.shape(by_output) == (architecture.outputs,):
+            held_out = held_out._replace(target_weights=by_output)  # it holds for any rows
         validation = check_examples(held_out, objective, backend, columns, "validation ")
         _require_reachable_labels(validation.y, objective)
     elif isinstance(validation, tuple | list) or getattr(validation, "ndim", 0) > 0:
@@ -189,7 +199,7 @@ def _suits_upload(x: InputArray, y: InputArray, backend: Backend, dtype: str) ->
 
 
 def open_beside(x: InputArray, name: str, data: Any, backend: Backend) -> InputArray:
-    """Open an argument that has a row for each of X. Beside a single row, that may be a vector or a number."""
+    """Open an argument with a row for each of X. Beside a single row, that may be a vector or a number."""
     source = open_array(name, [data] if x.rows == 1 and np.isscalar(data) else data, backend)
     if source.was_vector and x.rows == 1 < source.rows:
         source = source.as_one_row(data)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import backends, trees
+from .. import trees
 from ..backends import Array, Backend
 from ..distributed import Communicator
 from ..formulas.activations import exp_limit
@@ -62,13 +62,17 @@ class Dataset:
         if shuffler is not None and self.rows is None:
             return shuffler.order(self.count, epoch, backend)
         if self._placed_rows is None:
-            self._placed_rows = row_numbers(self.count, backend) if self.rows is None else backend.put(self.rows)
+            self._placed_rows = (
+                row_numbers(self.count, backend) if self.rows is None else backend.put(self.rows)
+            )
         if shuffler is None:
             return self._placed_rows
         return backend.xp.take(self._placed_rows, shuffler.order(self.count, epoch, backend))
 
 
-def split(examples: Examples[InputArray], validation: Validation, seed: int, backend: Backend) -> list[Subset]:
+def split(
+    examples: Examples[InputArray], validation: Validation, seed: int, backend: Backend
+) -> list[Subset]:
     """Return the subset of the examples to train on and, if some of them are held out, that subset too."""
     if isinstance(validation, float):
         validation = _draw_mask(examples, validation, random_stream(seed, Stream.VALIDATION))
@@ -82,7 +86,9 @@ def split(examples: Examples[InputArray], validation: Validation, seed: int, bac
     return [(None, open_array(name, weights * mask, backend)) for mask in (~validation, validation)]
 
 
-def _draw_mask(examples: Examples[InputArray], share: float, random: np.random.Generator) -> NDArray[np.bool_]:
+def _draw_mask(
+    examples: Examples[InputArray], share: float, random: np.random.Generator
+) -> NDArray[np.bool_]:
     """Pick a share of the rows whose weight is not 0."""
     mask = np.zeros(examples.x.rows, bool)
     for start in range(0, len(mask), _SPLIT_ROWS):
@@ -151,9 +157,9 @@ def make_datasets(
 
         if is_streamed:
             sources = Examples(x, y, weights, examples.target_weights)
-            unchanged = _scaler(backends.host(), None, x.float_dtype if units.inputs else dtype)
-            conversions = (convert_x if scaling.inputs and not in_step else unchanged, convert_y, relative)
-            streamer = Streamer(sources, (*conversions, _scaler(backends.host(), None, dtype)), rows, backend)
+            conversions = (convert_x if scaling.inputs and not in_step else None, convert_y, relative, None)
+            dtypes = (x.float_dtype if units.inputs else dtype, target_dtype, dtype, dtype)
+            streamer = Streamer(sources, conversions, dtypes, rows, backend)
             tables = streamer.first_row
         else:
             table = weights and backend.put(relative(weights.array[0 : weights.rows, :]))

@@ -61,7 +61,7 @@ class InputArray:
     def on_host(self) -> "InputArray":
         if self.backend.is_numpy:
             return self
-        return replace(self, array=backends.to_host(self.array),  backend=backends.host())
+        return replace(self, array=backends.to_host(self.array), backend=backends.host())
 
     def uploaded(self, gpu: Backend) -> "InputArray":
         """A host array on the GPU, in the dtype and the order in which it lies, so the host only copies."""
@@ -70,7 +70,7 @@ class InputArray:
             return self
         dtype = None if array.dtype.isnative and array.dtype.char in _GPU_DTYPES else self.float_dtype
         placed = gpu.put(array.T, dtype).T if array.flags.f_contiguous else gpu.put(array, dtype)
-        return replace(self, array=placed,  backend=gpu)
+        return replace(self, array=placed, backend=gpu)
 
     def blocks(self, rows: int | None = None) -> Iterator[tuple[slice, Array]]:
         """Yield consecutive blocks of rows, as contiguous floats on its backend, each with its span."""
@@ -214,7 +214,7 @@ def row_weights(weights: InputArray | None, rows: Rows | None, span: slice) -> A
 
 
 class RowReader:
-    """A host matrix that is never whole in memory. `[rows, :]` gives a slice or a list of rows as an array."""
+    """A host matrix that is never whole in memory. `[rows, :]` gives a slice or a list of its rows."""
 
     ndim = 2
     shape: tuple[int, ...]

@@ -1,12 +1,9 @@
 """Data that is never whole in memory. A thread reads the next window of rows while the last one trains."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -14,8 +11,7 @@ from .. import backends, trees
 from ..backends import Array, Backend
 from ..formulas.objective import Examples
 from .checks import elements_in_a_block
-from .inputs import Rows, SparseReader, is_on_disk
-from .inputs import InputArray
+from .inputs import InputArray, Rows, SparseReader, is_on_disk
 from .randomness import Shuffler
 
 _WINDOW_ELEMENTS = {"dense": 2**24, "sparse": 2**21}
@@ -31,22 +27,28 @@ class Streamer:
     def __init__(
         self,
         sources: Examples[InputArray],
-        conversions: Sequence[Callable[[Array], Array]],
+        conversions: Sequence[Callable[[Array], Array] | None],
+        dtypes: Sequence[str],
         rows: Rows | None,
         backend: Backend,
     ) -> None:
-        """`conversions` lead from the rows of each source to those of its table."""
+        """`conversions` lead from the rows of each source to those of its table, where a cast will not do."""
         self.sources, self.conversions, self.rows, self.backend = sources, conversions, rows, backend
         self.count = sources.x.rows if rows is None else len(rows)
         kind = "sparse" if isinstance(sources.x.array, SparseReader) else "dense"
         elements = min(_WINDOW_ELEMENTS[kind], elements_in_a_block(backend))
         self._window_rows = min(int(elements) // (sources.x.width + sources.y.width), _MAX_WINDOW_ROWS)
         self._buffers: dict[int, list[Examples[Array]]] = {}
-        pairs = zip(sources, conversions, strict=False)
-        first = [source and convert(np.ones((1, source.width))) for source, convert in pairs]
-        self.first_row = trees.map_leaves(backend.put, Examples._make([*first, np.zeros((1, 1), np.int32)]))
+        first = [
+            each and np.zeros((1, each.width), dtype) for each, dtype in zip(sources, dtypes, strict=False)
+        ]
+        self.first_row: Examples[Array] = trees.map_leaves(
+            backend.put, Examples._make([*first, np.zeros((1, 1), np.int32)])
+        )
 
-    def blocks(self, shuffler: Shuffler | None, epoch: int, multiple: int) -> Iterator[tuple[Examples[Array], Array]]:
+    def blocks(
+        self, shuffler: Shuffler | None, epoch: int, multiple: int
+    ) -> Iterator[tuple[Examples[Array], Array]]:
         """Make one pass, as `Dataset.blocks` does."""
         is_sparse = isinstance(self.sources.x.array, SparseReader)
         size = min(self.count, max(1, self._window_rows // multiple) * multiple)
@@ -75,7 +77,9 @@ class Streamer:
                     self.backend.finish()  # the block's memory is about to be used again
 
     def _make_buffers(self, size: int) -> Examples[Array]:
-        return trees.map_leaves(lambda table: self.backend.staging(size, table), self.first_row._replace(ids=None))
+        return trees.map_leaves(
+            lambda table: self.backend.staging(size, table), self.first_row._replace(ids=None)
+        )
 
     def _in_order(self, size: int, places: Callable[[int, int], Rows]) -> Iterator[Window]:
         for start in range(0, self.count, size):
@@ -115,11 +119,13 @@ class Streamer:
         return trees.with_leaves(host, self.backend.upload(trees.leaves(host)))
 
 
-def _fill(buffer: Array, source: InputArray, stretches: list[Rows], convert: Callable[[Array], Array]) -> None:
+def _fill(
+    buffer: Array, source: InputArray, stretches: list[Rows], convert: Callable[[Array], Array] | None
+) -> None:
     done = 0
     for rows in stretches:
         is_run = rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all()
         values = source.array[slice(rows[0], rows[-1] + 1) if is_run else rows, :]
         with np.errstate(all="ignore"):
-            buffer[done : done + len(rows)] = convert(values)
+            buffer[done : done + len(rows)] = convert(values) if convert else values
         done += len(rows)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import arguments, backends
 from ..backends import Backend
@@ -62,7 +61,7 @@ def describe_architecture(architecture: Architecture, backend: Backend, like: An
 
 
 def _moments(state: State) -> dict[str, ParameterState]:
-    """Return the solver's arrays by parameter. A file has a search solver's vectors cut up in that way too."""
+    """Return the solver's arrays by parameter. Files have a search solver's vectors cut up that way too."""
     if not (state.solver and state.solver.vectors):
         return state.solver.by_parameter if state.solver else {}
     flattener = Flattener(np, {name: state.parameters[name] for name in state.solver.by_parameter})
@@ -78,7 +77,9 @@ def state_parts(state: State, prefix: str = "") -> Contents:
     if state.solver and state.solver.iterates:
         tensors |= {f"iterates.{name}": array for name, array in state.solver.iterates.items()}
     counts = {name: len(arrays) for name, arrays in moments.items()}
-    is_regular = all(tuple(a.shape) == tuple(tensors[name].shape) for name, arrays in moments.items() for a in arrays)
+    is_regular = all(
+        tuple(a.shape) == tuple(tensors[name].shape) for name, arrays in moments.items() for a in arrays
+    )
     scaling, summaries = state.scaling or Scaling(), state.summaries
     records: dict[str, Any] = {"scaling.inputs": scaling.inputs, "scaling.targets": scaling.targets}
     if summaries:
@@ -122,7 +123,7 @@ def check_own_formulas(activations: Any, layers: Any) -> tuple[list[Activation],
 def read_network(
     contents: Contents, activations: Sequence[Activation], layers: Sequence[OwnLayer], backend: Backend
 ) -> tuple[Architecture, State]:
-    """Return the architecture and the state, on the host. The user supplies any own activations and layers."""
+    """Return the architecture and the state, on the host. `activations` and `layers` are the user's own."""
     saved = contents.content["network"]
     sizes = [arguments.integer("a size", size) for size in saved["sizes"]]
     largest = max(tensor.size for tensor in contents.tensors.values())
@@ -186,7 +187,9 @@ def _read_own_layer(described: Any, width: int, own: Sequence[OwnLayer]) -> Laye
         try:
             layer = each(**settings) if isinstance(each, type) else each
         except TypeError as error:
-            raise ValueError(f"it needs your own layer {shown}, which cannot be made so: pass an instance") from error
+            raise ValueError(
+                f"it needs your own layer {shown}, which cannot be made so: pass an instance"
+            ) from error
         try:
             found = fingerprints.of_layer(GuardedLayer(layer, width))
         except ValueError:  # this one belongs to another width
@@ -206,33 +209,50 @@ def _read_solver(contents: Contents, saved: Any, prefix: str, architecture: Arch
     def moments(name: str, shape: tuple[int, ...]) -> ParameterState:
         """One count for all says that they are shaped like the parameters. Otherwise each has its own."""
         is_regular = not isinstance(counts, dict)
-        keys = (f"{prefix}moments.{name}.{i}" for i in range(_counter(counts if is_regular else counts[name])))
+        keys = (
+            f"{prefix}moments.{name}.{i}" for i in range(_counter(counts if is_regular else counts[name]))
+        )
         if is_regular:
             return tuple(contents.tensor(key, lead + shape, architecture.dtype) for key in keys)
         found = {key: contents.tensors[key] for key in keys}
-        return tuple(contents.tensor(key, lead + a.shape[len(lead) :], a.dtype.name) for key, a in found.items())
+        return tuple(
+            contents.tensor(key, lead + a.shape[len(lead) :], a.dtype.name) for key, a in found.items()
+        )
 
     by_parameter = {name: moments(name, spec.shape) for name, spec in architecture.trained.items()}
     scalars = {name: arguments.real(name, value) for name, value in saved["numbers"].items()}
     solver = SolverState(_text(saved["kind"]), _counter(saved["steps"]), by_parameter, scalars=scalars)
     if EVALUATIONS in scalars:
-        vectors = tuple(np.concatenate(pieces, axis=None) for pieces in zip(*by_parameter.values(), strict=True))
+        vectors = tuple(
+            np.concatenate(pieces, axis=None) for pieces in zip(*by_parameter.values(), strict=True)
+        )
         return solver._replace(by_parameter=dict.fromkeys(by_parameter, ()), vectors=vectors)
     if AVERAGED_STEPS in scalars:
         arguments.real(AVERAGED_STEPS, scalars[AVERAGED_STEPS], at_least=0)
-        return solver._replace(iterates=_read_parameters(contents, f"{prefix}iterates.", architecture.trained, architecture))
+        return solver._replace(
+            iterates=_read_parameters(contents, f"{prefix}iterates.", architecture.trained, architecture)
+        )
     return solver
 
 
-def _read_parameters(contents: Contents, prefix: str, names: Iterable[str], architecture: Architecture) -> Parameters:
+def _read_parameters(
+    contents: Contents, prefix: str, names: Iterable[str], architecture: Architecture
+) -> Parameters:
     lead, specs = architecture.leading_shape, architecture.specs
-    return {name: contents.tensor(prefix + name, lead + specs[name].shape, architecture.dtype) for name in names}
+    return {
+        name: contents.tensor(prefix + name, lead + specs[name].shape, architecture.dtype) for name in names
+    }
 
 
 def read_state(contents: Contents, saved: dict[str, Any], prefix: str, architecture: Architecture) -> State:
     contents, saved = _upgraded(contents, saved, prefix)
-    parameters, sizes = _read_parameters(contents, prefix, architecture.specs, architecture), architecture.sizes
-    solver = None if saved["solver"] is None else _read_solver(contents, saved["solver"], prefix, architecture)
+    parameters, sizes = (
+        _read_parameters(contents, prefix, architecture.specs, architecture),
+        architecture.sizes,
+    )
+    solver = (
+        None if saved["solver"] is None else _read_solver(contents, saved["solver"], prefix, architecture)
+    )
     diverged = tuple(sorted(set(map(_counter, saved["diverged"]))))
     if not set(diverged) < set(range(architecture.members or 1)):
         raise ValueError(f"it claims that the members {diverged} diverged")

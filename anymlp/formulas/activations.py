@@ -332,7 +332,7 @@ def _softmax_backward(xp: Namespace, z: Array, a: Array, grad: Array) -> Array:
 
 
 def exp_limit(xp: Namespace, dtype: Any) -> float:
-    """Return the z above which training replaces exp by its tangent, so that a gradient's square is finite."""
+    """Return the z above which training takes exp's tangent, so that a gradient's square stays finite."""
     return math.log(float(xp.finfo(dtype).max)) / 3
 
 

@@ -90,7 +90,9 @@ class Architecture:
         self.input_map = Affine(*first.names.values()) if starts_affine else None
         self.output_map = self.dense[-1] if type(last.layer) is Dense else None
 
-        hidden = [(each.layer.activation, each.outputs) for each in self.placed if type(each.layer) is Activate]
+        hidden = [
+            (each.layer.activation, each.outputs) for each in self.placed if type(each.layer) is Activate
+        ]
         self.activations = tuple(activation for activation, _ in hidden)
         # Each activation, and then the output function or its name, with its width.
         self.functions: list[tuple[str | Activation, int]] = [*hidden, (output.source, self.outputs)]
@@ -104,7 +106,7 @@ class Architecture:
 
     def replace(self, **changes: Any) -> "Architecture":
         """Return the same layers with another dtype, number of members or tf32."""
-        settings = {"dtype": self.dtype, "members": self.members, "tf32": self.tf32} | changes
+        settings: dict[str, Any] = {"dtype": self.dtype, "members": self.members, "tf32": self.tf32} | changes
         return Architecture(self.inputs, self.layers, self.output, **settings)
 
     @functools.cached_property
@@ -213,11 +215,18 @@ def member_count(members: Any) -> int:
 
 
 def make_architecture(
-    inputs: int, layers: Sequence[Layer], output: str | Activation, dtype: str, members: int | None = None, tf32: bool = False
+    inputs: int,
+    layers: Sequence[Layer],
+    output: str | Activation,
+    dtype: str,
+    members: int | None = None,
+    tf32: bool = False,
 ) -> Architecture:
     """Make a new network's architecture from a user's arguments."""
     count = None if members is None else member_count(members)
-    architecture = Architecture(inputs, layers, find_output(output), dtype, count, arguments.flag('tf32', tf32))
+    architecture = Architecture(
+        inputs, layers, find_output(output), dtype, count, arguments.flag("tf32", tf32)
+    )
     if architecture.output.kind == "softmax" and architecture.outputs == 1:
         raise ValueError("a softmax of one output is always 1: use two outputs, or output='sigmoid'")
     return architecture

@@ -1,7 +1,7 @@
 """Dropout from a counter hash: a mask depends only on the step's key, the row and the unit."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from array_api_compat import device
 
@@ -10,7 +10,7 @@ from .architecture import Architecture
 
 
 class DropoutScalars(NamedTuple):
-    """The numbers of one step. Each tuple has an entry for each `Dropout` layer, None where none is dropped."""
+    """The numbers of one step. Each tuple has an entry for each `Dropout` layer, None if it drops nothing."""
 
     key: Array  # int32
     thresholds: tuple[int | None, ...]  # a unit is kept if its hash is at least this

@@ -6,7 +6,7 @@ values stand in only where it cannot be traced, or where a file holds nothing el
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -15,10 +15,10 @@ import numpy as np
 from .. import backends
 from ..backends import Array, Backend, Namespace
 from ..schemas import as_json
-from .own_layers import GuardedLayer
 from .activations import Activation, BuiltInActivation, activate
 from .architecture import Architecture
 from .losses import BuiltInLoss, Loss
+from .own_layers import GuardedLayer
 from .tracing import trace
 
 Fingerprint = dict[str, Any]  # JSON
@@ -87,13 +87,6 @@ def current_digests(architecture: Architecture, loss: Loss | None = None) -> lis
     if loss is not None and not isinstance(loss, BuiltInLoss):
         formulas += [(formula, 2, architecture.outputs) for formula in (loss.value, loss.gradient)]
     return [*(_digest(*formula) for formula in formulas), *map(_layer_digest, architecture.own_layers)]
-
-
-def program_key(architecture: Architecture, loss: Loss | None, *names: Hashable) -> Hashable | None:
-    """Name a program that runs one network's formulas and this loss. None if a user's cannot be traced."""
-    digests = current_digests(architecture, loss)
-    known = loss if isinstance(loss, BuiltInLoss) else None
-    return None if None in digests else (architecture.members, known, *digests, *names)
 
 
 def _digest(formula: Callable[..., Array], arguments: int, width: int) -> str | None:

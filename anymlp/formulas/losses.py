@@ -9,8 +9,18 @@ from typing import Any, ClassVar
 from .. import arguments
 from ..backends import Array, Namespace
 from ..schemas import Saved, Schema
-from .activations import BuiltIn, conform, evaluate, log_one_plus_exp, logistic
-from .activations import Output, limited_exp, limited_exp_derivative, softmax, softmax_parts
+from .activations import (
+    BuiltIn,
+    Output,
+    conform,
+    evaluate,
+    limited_exp,
+    limited_exp_derivative,
+    log_one_plus_exp,
+    logistic,
+    softmax,
+    softmax_parts,
+)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from .propagation import backward, forward, gradients
 from .scaling import Scale, Scaling, to_scaled, to_user
 
 Matrix = TypeVar("Matrix")
-Scalar = float | Array  # a number of one step. With members, it may be an array with an entry for each
+Scalar = Array  # a plain or a recorded number, or an array with an entry for each member or step
 
 
 class Examples(NamedTuple, Generic[Matrix]):
@@ -109,7 +109,10 @@ class Objective(NamedTuple):
 
     def _total(self, xp: Namespace, batch: Examples[Array], z: Array, y: Array) -> Array:
         losses = row_losses(xp, self.architecture.output, self.loss, z, y, batch.target_weights)
-        losses, weights = xp.astype(losses, getattr(xp, self.architecture.dtype), copy=False), batch.sample_weights
+        losses, weights = (
+            xp.astype(losses, getattr(xp, self.architecture.dtype), copy=False),
+            batch.sample_weights,
+        )
         if weights is not None:
             losses = xp.where(weights > 0, losses, 0.0) * weights  # a row that does not count may overflow
         return xp.sum(losses, axis=(-2, -1))
@@ -121,9 +124,11 @@ class Objective(NamedTuple):
         weights = {n: parameters[n] for n, spec in self.architecture.trained.items() if spec.is_weight}
         if is_zero(strength) or not weights:
             return found
-        squares = sum(xp.sum(w * w, axis=(-2, -1), keepdims=True) for w in weights.values())
+        squares: Array = sum(xp.sum(w * w, axis=(-2, -1), keepdims=True) for w in weights.values())
         penalised = {name: found.gradient[name] + strength * factor * w for name, w in weights.items()}
-        return LossAndGradient(found.loss + (0.5 * strength * squares)[..., 0, 0], {**found.gradient, **penalised})
+        return LossAndGradient(
+            found.loss + (0.5 * strength * squares)[..., 0, 0], {**found.gradient, **penalised}
+        )
 
 
 def in_units(xp: Namespace, z: Array, units: Scale | None) -> Array:

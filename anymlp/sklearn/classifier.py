@@ -11,9 +11,8 @@ from sklearn.utils.metaestimators import available_if
 
 from .. import backends
 from ..backends import Array, Namespace
-from ..formulas.activations import log_one_plus_exp, logistic
+from ..formulas.activations import find_output, log_one_plus_exp, logistic, softmax, softmax_parts
 from ..formulas.losses import Loss, find_loss
-from ..formulas.activations import find_output, softmax, softmax_parts
 from ..schemas import Schema
 from .base import PICKLED, BaseMLP, Data, has_partial_fit
 from .inputs import check_targets, complete, unchanged_by_errors

@@ -13,8 +13,14 @@ from sklearn.utils.validation import validate_data
 from .. import backends
 from ..backends import Array
 from ..data.checks import require_weights
-from ..data.inputs import is_missing, require_no_mask, require_no_times
-from ..data.inputs import USE_TWO_COLUMNS, open_array, require_no_tracer
+from ..data.inputs import (
+    USE_TWO_COLUMNS,
+    is_missing,
+    open_array,
+    require_no_mask,
+    require_no_times,
+    require_no_tracer,
+)
 from ..training.history import DivergenceError
 
 Random = np.random.Generator | np.random.RandomState

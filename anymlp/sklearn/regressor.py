@@ -9,8 +9,8 @@ from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 
 from ..backends import Array
-from ..formulas.losses import Loss, loss_with_output
 from ..formulas.activations import find_output
+from ..formulas.losses import Loss, loss_with_output
 from ..schemas import Schema
 from .base import PICKLED, BaseMLP, Data, has_partial_fit
 from .inputs import check_targets, unchanged_by_errors

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from .. import arguments, backends
+from ..data.checks import require_memory
+from ..engines import EngineName
 from ..formulas.activations import Activation, find_activation
 from ..formulas.architecture import Architecture
 from ..solvers.adam import Adam
 from ..solvers.lbfgs import LBFGS
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
 from ..solvers.sgd import SGD
-from ..data.checks import require_memory
 from .inputs import Random
 
 _AUTO_BATCH = 200
@@ -47,7 +48,7 @@ class Settings:
     standardize: bool = True
     backend: Any = None
     device: Any = None
-    engine: str = "auto"
+    engine: EngineName = "auto"
 
 
 def check(settings: Settings) -> None:

@@ -41,7 +41,7 @@ class GradientSolver(Saved, ABC):
         Each step also takes ``rate * weight_decay * w`` from each weight, as in AdamW.
     average : bool, default False
         Whether the network's parameters are a running average of those that the steps lead to. Step k moves
-        it 8 / (k + 7) of the way, so it needs no horizon. Validation, early stopping and `MLP.predict` use it.
+        it 8 / (k + 7) of the way, so it needs no horizon. Validation, early stopping and predictions use it.
 
     Attributes
     ----------

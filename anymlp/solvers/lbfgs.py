@@ -7,8 +7,8 @@ from typing import ClassVar
 from .. import arguments, backends
 from ..backends import Array
 from ..schemas import Schema
-from .line_search import Trial, strong_wolfe
 from .base import Point, Problem, SearchSolver
+from .line_search import Trial, strong_wolfe
 
 
 @dataclass(kw_only=True)

@@ -9,12 +9,12 @@ from .. import arguments, trees
 from ..backends import Array
 from ..formulas.architecture import Architecture
 from ..formulas.layers import Parameters
+from ..formulas.least_squares import geodesic_rhs, output_layer_rows, residuals_and_jacobian
 from ..formulas.losses import BuiltInLoss, Loss
 from ..formulas.objective import Examples
-from ..formulas.least_squares import geodesic_rhs, output_layer_rows, residuals_and_jacobian
 from ..schemas import Schema
-from .linear_least_squares import Inverse, LinearSystem, NormalEquations, QRFactor
 from .base import Point, Problem, SearchSolver
+from .linear_least_squares import Inverse, LinearSystem, NormalEquations, QRFactor
 
 _BLOCK_ELEMENTS = 2**21  # of the Jacobian
 _PROBE = 0.1  # the share of a step over which its second derivative is measured
@@ -129,7 +129,9 @@ class _Iteration:
         for batch in self._problem.batches(max(1, lines // lines_per_row)):
             yield trees.map_leaves(self._widened, batch)
 
-    def _reduce(self, rows: Callable[[Examples[Array]], Array], unknowns: int, lines_per_row: int = 1) -> LinearSystem:
+    def _reduce(
+        self, rows: Callable[[Examples[Array]], Array], unknowns: int, lines_per_row: int = 1
+    ) -> LinearSystem:
         blocks = map(rows, self._batches(unknowns, lines_per_row))
         problem = self._problem
         return self._method(problem.backend, problem.comm, blocks, unknowns, problem.rows)
@@ -141,7 +143,7 @@ class _Iteration:
         return 0.5 * self.l2 * self._squares(w) if self.l2 else 0.0
 
     def reported_penalty(self, w: Array) -> float:
-        """Return the fit's own penalty. The evidence rule's changes, so losses with it could not be compared."""
+        """Return the fit's own penalty. Losses with the evidence rule's, which changes, would not compare."""
         return self._penalty(w) if self._problem.l2 else 0.0
 
     def trial(self, mu: float) -> tuple[Array, float, float]:
@@ -172,7 +174,11 @@ class _Iteration:
     def _with_best_output_layer(self, w: Array, mu: float) -> Array:
         """Solve for the last dense layer alone, in which the residuals are linear."""
         xp, architecture = self._xp, self._problem.architecture
-        if architecture.output.kind != "identity" or self._problem.has_target_weights or not architecture.output_map:
+        if (
+            architecture.output.kind != "identity"
+            or self._problem.has_target_weights
+            or not architecture.output_map
+        ):
             return w
         parameters, (weights, biases) = self._parameters(w), architecture.output_map
         layer = xp.concat([parameters[weights], parameters[biases]])

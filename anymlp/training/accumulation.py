@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,15 +11,21 @@ from .. import backends, trees
 from ..backends import Array, Backend, Namespace
 from ..data.checks import require_one_piece
 from ..data.dataset import Blocks, Dataset
-from ..distributed import Communicator
-from ..engines import Arrays, Engine, Operands, Step, Tables, chunk_steps, next_power_of_two, piece_rows
-from ..formulas.fingerprints import program_key
+from ..engines import (
+    Arrays,
+    Engine,
+    Operands,
+    Step,
+    StepKey,
+    Tables,
+    chunk_steps,
+    next_power_of_two,
+    piece_rows,
+)
 from ..formulas.layers import Parameters
-from ..formulas.losses import BuiltInLoss
 from ..formulas.objective import GradientScalars, LossAndGradient, Objective, Scalar, gather
 from ..formulas.propagation import add_gradients
 from ..formulas.scaling import Scaling
-from ..formulas.tracing import mixes_rows
 
 Total = TypeVar("Total")
 
@@ -31,7 +36,13 @@ class _Constants(NamedTuple):
 
 
 def _add_loss(
-    objective: Objective, xp: Namespace, total: Scalar, constants: _Constants, tables: Tables, rows: Arrays, _: None
+    objective: Objective,
+    xp: Namespace,
+    total: Scalar,
+    constants: _Constants,
+    tables: Tables,
+    rows: Arrays,
+    _: None,
 ) -> tuple[Scalar, Arrays]:
     assert tables
     return total + objective.value(xp, constants.parameters, gather(xp, tables, rows[0]), constants.units), ()
@@ -63,14 +74,18 @@ class Accumulator(Generic[Total]):
         step: Step[Total, _Constants, Any],
         example: tuple[Total, Parameters, GradientScalars | None],
         max_rows: int,
-        key: Hashable | None,
+        name: str,
     ) -> None:
-        """`example` has the total of no rows, parameters and scalars. Calls will have about `max_rows` rows."""
-        architecture, backend, (self._zeros, parameters, scalars) = objective.architecture, data.backend, example
+        """`example` has the total of no rows, parameters and scalars. Calls have about `max_rows` rows."""
+        architecture, backend, (self._zeros, parameters, scalars) = (
+            objective.architecture,
+            data.backend,
+            example,
+        )
         self._data, rows = data, min(piece_rows(architecture, backend), next_power_of_two(max_rows))
         indices = [backend.put(np.zeros(1, np.int32))]
         operands = Operands(self._zeros, _Constants(parameters, data.units), data.tables, indices, scalars)
-        self.scan = engine.scan(step, operands, rows, architecture.dtype, key)
+        self.scan = engine.scan(step, operands, rows, StepKey(name, architecture, objective.loss))
         self._chunk_rows = rows * chunk_steps(architecture, backend, rows, self.scan.engine)
         if self.scan.engine == "compiled":  # its memory is filled faster than copied into
             self._zeros = trees.map_leaves(lambda _: 0.0, self._zeros)
@@ -119,20 +134,27 @@ def _no_loss(objective: Objective, backend: Backend) -> Scalar:
 
 
 def gradient_accumulator(
-    engine: Engine, objective: Objective, data: Dataset, parameters: Parameters, scalars: GradientScalars, max_rows: int
+    engine: Engine,
+    objective: Objective,
+    data: Dataset,
+    parameters: Parameters,
+    scalars: GradientScalars,
+    max_rows: int,
 ) -> Accumulator[LossAndGradient]:
     """Make an accumulator of E and its gradient."""
     zeros = {name: data.backend.xp.zeros_like(parameters[name]) for name in objective.architecture.trained}
     example = (LossAndGradient(_no_loss(objective, data.backend), zeros), parameters, scalars)
-    key = program_key(objective.architecture, objective.loss, "add gradient")
-    return Accumulator(engine, objective, data, functools.partial(_add_gradient, objective), example, max_rows, key)
+    step = functools.partial(_add_gradient, objective)
+    return Accumulator(engine, objective, data, step, example, max_rows, "add gradient")
 
 
-def loss_accumulator(engine: Engine, objective: Objective, data: Dataset, parameters: Parameters) -> Accumulator[Scalar]:
+def loss_accumulator(
+    engine: Engine, objective: Objective, data: Dataset, parameters: Parameters
+) -> Accumulator[Scalar]:
     """Make an accumulator of E, without dropout or penalty."""
     example = (_no_loss(objective, data.backend), parameters, None)
-    key, step = program_key(objective.architecture, objective.loss, "add loss"), functools.partial(_add_loss, objective)
-    return Accumulator(engine, objective, data, step, example, max(data.count, 2048), key)
+    step = functools.partial(_add_loss, objective)
+    return Accumulator(engine, objective, data, step, example, max(data.count, 2048), "add loss")
 
 
 class Cursor:
@@ -153,4 +175,6 @@ class Cursor:
 
 def require_set_in_one_piece(objective: Objective, data: Dataset, what: str) -> None:
     """Refuse a loss that combines rows, if an `Accumulator` would take this set in pieces."""
-    require_one_piece(objective, data.comm, data.total, piece_rows(objective.architecture, data.backend), what)
+    require_one_piece(
+        objective, data.comm, data.total, piece_rows(objective.architecture, data.backend), what
+    )

@@ -31,12 +31,16 @@ class Callback:
         if comm.size > 1:
             comm.require_same({"solver": as_json(options.solver)}, is_alike)
         now, before, self._compiled_in = self._model.state, self._compiled_in, self._constants()
-        news = comm.all_gather("the callback", (asks_to_stop, now is not state or self._compiled_in != before))
+        news = comm.all_gather(
+            "the callback", (asks_to_stop, now is not state or self._compiled_in != before)
+        )
         asks_to_stop, has_changed = map(any, zip(*news, strict=True))
         if not has_changed:
             return asks_to_stop, None
         if now.summaries is not state.summaries and now.scaling is not state.scaling:
-            raise ValueError("a callback has fitted the network that is being fitted, and changed its scaling")
+            raise ValueError(
+                "a callback has fitted the network that is being fitted, and changed its scaling"
+            )
         if comm.size > 1:
             offered = None if now is state else now.moved(to_host)
             if first := next(filter(None, comm.all_gather("the callback's weights", offered)), None):

@@ -11,23 +11,23 @@ import numpy as np
 
 from .. import arguments
 from ..backends import Backend
+from ..data.checks import Validation
+from ..data.inputs import InputArray
 from ..distributed import Communicator
 from ..files import container
 from ..files.container import Contents
 from ..files.networks import describe_architecture, network_contents, read_state, state_parts
 from ..formulas.fingerprints import is_alike
 from ..formulas.losses import BuiltInLoss
+from ..formulas.objective import Examples, Objective
 from ..schemas import as_json
 from ..solvers.base import GradientSolver
 from ..solvers.schedules import Schedule
 from ..state import State
 from . import identity
 from .history import History
-from .options import Options
-from ..formulas.objective import Examples, Objective
-from ..data.checks import Validation
-from ..data.inputs import InputArray
 from .monitor import EarlyStopping
+from .options import Options
 
 _SHORTEST_PAUSE = 1.0  # seconds between saves
 _PAUSE_PER_SAVE = 30  # times the last save's duration, so that saving takes about 3% of the time
@@ -49,7 +49,14 @@ Finish = Callable[[State, EarlyStopping | None], State]
 
 class Checkpoints:
     def __init__(
-        self, objective: Objective, backend: Backend, state: State, examples: Examples[InputArray], validation: Validation, options: Options, comm: Communicator
+        self,
+        objective: Objective,
+        backend: Backend,
+        state: State,
+        examples: Examples[InputArray],
+        validation: Validation,
+        options: Options,
+        comm: Communicator,
     ) -> None:
         """Only rank 0 reads and writes the file."""
         self._path, self._comm = Path(options.checkpoint or ""), comm
@@ -210,7 +217,7 @@ class Checkpoints:
 
 
 def _without_calls(described: Any) -> Any:
-    """Drop the digests of a user's formulas, which a callback may change. The settings have the first ones."""
+    """Drop the digests of a user's formulas, which a callback may change. The settings have the first."""
     if isinstance(described, list):
         return [*map(_without_calls, described)]
     if not isinstance(described, dict):

@@ -17,10 +17,14 @@ from .history import DivergenceError, History
 _SAMPLE_ROWS = 512
 
 
-def roll_back(backend: Backend, last: State, new: State, losses: NDArray[np.float64], has_stopped: Flags) -> State | None:
+def roll_back(
+    backend: Backend, last: State, new: State, losses: NDArray[np.float64], has_stopped: Flags
+) -> State | None:
     """Return `new`, with each member that has failed as it was in `last`. None if all have failed."""
     xp, count = backend.xp, len(losses)
-    probe = sum(nan_unless_finite(xp, xp.reshape(array, (count, -1)), 1) for array in trees.leaves(new.arrays))
+    probe = sum(
+        nan_unless_finite(xp, xp.reshape(array, (count, -1)), 1) for array in trees.leaves(new.arrays)
+    )
     failed = np.isnan(backends.to_host(probe)) | ~np.isfinite(losses)
     failed[list(last.diverged)] = True
     counts = failed & ~has_stopped  # a member that has stopped will get its best weights back
@@ -54,7 +58,9 @@ def total_loss(objective: Objective, data: Dataset, state: State) -> NDArray[np.
     return loss_accumulator(Engine(data.backend), objective, data, state.parameters).on_host(state.parameters)
 
 
-def error(objective: Objective, state: State, history: History, epoch: int, rate: float | None) -> DivergenceError:
+def error(
+    objective: Objective, state: State, history: History, epoch: int, rate: float | None
+) -> DivergenceError:
     """Make the error that ends a fit, with the likely cures."""
     scaling = state.scaling
     advice = "check the data's scaling" if scaling and scaling.inputs else "use standardize=True for scaling"

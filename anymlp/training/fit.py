@@ -26,8 +26,8 @@ from .history import DivergenceError, DivergenceWarning, History
 from .identity import rank_identity
 from .loss_scale import with_loss_scale
 from .minibatch import Chunk, make_minibatch_trainer
-from .optimizer import Losses, SyncResult
 from .monitor import EarlyStopping, Monitor
+from .optimizer import Losses, SyncResult
 from .options import Options
 from .progress import Progress
 from .scaling import better_start, with_scaling
@@ -36,7 +36,12 @@ _SUSPECT_GROWTH = 100  # of the loss: the last step may then have gone over the 
 
 
 def fit(
-    model: Model, objective: Objective, given: Examples[Any], validation: Any, options: Options, comm: Communicator
+    model: Model,
+    objective: Objective,
+    given: Examples[Any],
+    validation: Any,
+    options: Options,
+    comm: Communicator,
 ) -> History:
     """Train the model on the user's data, and return the record of that."""
     backend, state = model.backend, model.state
@@ -137,7 +142,9 @@ class _TrainingLoop:
         self._history, self._checkpoints, comm = start.history, checkpoints, datasets[0].comm
         self._monitor = Monitor(objective, options, datasets, start.history, start.stopping)
         self._start_trainer(start.state)
-        self._callback = Callback(model, objective, options, comm) if options.callback or comm.size > 1 else None
+        self._callback = (
+            Callback(model, objective, options, comm) if options.callback or comm.size > 1 else None
+        )
         shows_bar = options.progress_delay is not None and not comm.rank
         self._progress = Progress(options, start.history) if shows_bar else None
         self._looks_at_each_epoch = bool(self._callback or checkpoints or options.patience or datasets[1:])
@@ -157,7 +164,9 @@ class _TrainingLoop:
                     self._check_last_step(before)
                 if checkpoints and is_whole:
                     steps = len(history.loss) * self._trainer.steps_per_epoch
-                    checkpoints.offer(FitState(self._state, history, self._monitor.stopping), steps, self._final)
+                    checkpoints.offer(
+                        FitState(self._state, history, self._monitor.stopping), steps, self._final
+                    )
         except DivergenceError:
             if self._monitor.stopping and not self._objective.architecture.members:
                 self._adopt(self._final(self._state, self._monitor.stopping))
@@ -171,17 +180,24 @@ class _TrainingLoop:
         self._monitor.close()
         final = self._final(self._state, self._monitor.stopping)
         if self._data.comm.size > 1:
-            final = final._replace(diverged=self._data.comm.broadcast("failed members", lambda: final.diverged))
+            final = final._replace(
+                diverged=self._data.comm.broadcast("failed members", lambda: final.diverged)
+            )
         self._adopt(final)
 
     def _epochs_at_once(self) -> int:
         """Several epochs run in one go where nothing needs the host between them. The last runs alone."""
         before_last = self._options.epochs - len(self._history.loss) - 1
-        return 1 if self._looks_at_each_epoch or before_last < 2 else min(before_last, self._trainer.epochs_at_once())
+        return (
+            1
+            if self._looks_at_each_epoch or before_last < 2
+            else min(before_last, self._trainer.epochs_at_once())
+        )
 
     def _train(self, epochs: int) -> tuple[Losses, bool]:
-        """Train for so many epochs. Returns each one's mean loss, and False if the time limit cut it short."""
-        trainer, total, rows, all_rows = self._trainer, 0.0, 0, self._data.total
+        """Train for so many epochs. Returns each one's mean loss, and False if the time ran out within it."""
+        total: Losses | float = 0.0
+        trainer, rows, all_rows = self._trainer, 0, self._data.total
         chunks, wait_for_device = trainer.chunks(epochs), self._data.backend.throttle()
         try:
             for chunk in chunks:
@@ -213,7 +229,9 @@ class _TrainingLoop:
     def _take_in(self, synced: SyncResult) -> Losses:
         """Adopt the new state, but for members that have failed. If all have, the fit has."""
         state, losses, is_finite = synced
-        if self._data.comm.size > 1:  # rank 0's, so that all stop together even if their CPUs round differently
+        if (
+            self._data.comm.size > 1
+        ):  # rank 0's, so that all stop together even if their CPUs round differently
             losses = self._data.comm.all_gather("losses", losses)[0]
         if self._state.diverged or not is_finite:
             rolled_back = divergence.roll_back(
@@ -252,10 +270,15 @@ class _TrainingLoop:
         )
 
     def _check_last_step(self, before: State) -> None:
-        """No later batch would show that the last step has ruined a network, so look, if the loss is soaring."""
+        """If the loss is soaring, see whether the last step has ruined the network: no batch has shown it."""
         losses = self._history.loss
-        is_suspect = not self._objective.architecture.members and losses[-1] > _SUSPECT_GROWTH * abs(min(losses))
-        if is_suspect and not np.isfinite(divergence.total_loss(self._objective, self._data, self._state)).all():
+        is_suspect = not self._objective.architecture.members and losses[-1] > _SUSPECT_GROWTH * abs(
+            min(losses)
+        )
+        if (
+            is_suspect
+            and not np.isfinite(divergence.total_loss(self._objective, self._data, self._state)).all()
+        ):
             self._history.stop_reason = None
             self._adopt(before)
             raise self._divergence_error(len(losses))
@@ -271,16 +294,20 @@ class _TrainingLoop:
         return state
 
     def _start_trainer(self, state: State) -> None:
-        """Put the steps that go on from this state on the engine, with the user's formulas as they are now."""
+        """Put the steps from this state on the engine, with the user's formulas as they are now."""
         options, history, comm = self._options, self._history, self._data.comm
         engine, solver = self._model.engines[options.engine], options.solver
         task = (engine, self._objective, options, self._data, state, len(history.loss))
         self._trainer: Trainer = (
-            FullBatchTrainer(solver, *task) if isinstance(solver, SearchSolver) else make_minibatch_trainer(solver, *task)
+            FullBatchTrainer(solver, *task)
+            if isinstance(solver, SearchSolver)
+            else make_minibatch_trainer(solver, *task)
         )
         self._monitor.prepare(engine, self._trainer.start)
         self._state, history.engine, history.engine_reason = (
-            self._trainer.start, self._trainer.scan.engine, self._trainer.scan.reason,
+            self._trainer.start,
+            self._trainer.scan.engine,
+            self._trainer.scan.reason,
         )
         if comm.size > 1:
             comm.require_same({"engine": history.engine}, is_alike)

@@ -28,7 +28,9 @@ _EXACT_FIT = 1e4  # times the square of the dtype's epsilon: a loss below it is 
 class FullBatchProblem:
     """The mean loss over a whole dataset, as a function of one vector. `Problem` documents its methods."""
 
-    def __init__(self, engine: Engine, objective: Objective, data: Dataset, start: Parameters, l2: float) -> None:
+    def __init__(
+        self, engine: Engine, objective: Objective, data: Dataset, start: Parameters, l2: float
+    ) -> None:
         require_set_in_one_piece(objective, data, "training sets")
         self._engine, self._objective, self._data, self._start = engine, objective, data, start
         self.backend, self.xp, self.comm, self.rows = data.backend, data.backend.xp, data.comm, data.total
@@ -43,7 +45,9 @@ class FullBatchProblem:
 
     @functools.cached_property
     def gradients(self) -> Accumulator[LossAndGradient]:
-        return gradient_accumulator(self._engine, self._objective, self._data, self._start, self._scalars, self._data.count)
+        return gradient_accumulator(
+            self._engine, self._objective, self._data, self._start, self._scalars, self._data.count
+        )
 
     def unflatten(self, w: Array) -> Parameters:
         return {**self._start, **self._flattener.unflatten(w)}
@@ -59,7 +63,9 @@ class FullBatchProblem:
         self.evaluations += 1
         parameters, strength = self.unflatten(w), self.l2 * self.rows * self._objective.loss_scale
         found = self.gradients(parameters, self._scalars)
-        total, gradient = self._objective.with_penalty(self.xp, parameters, found, strength, self._scalars.factor)
+        total, gradient = self._objective.with_penalty(
+            self.xp, parameters, found, strength, self._scalars.factor
+        )
         return self._mean(total), self.flatten(gradient)
 
     def _mean(self, total: Scalar) -> float:
@@ -102,7 +108,9 @@ class FullBatchTrainer:
         self._problem = problem = FullBatchProblem(engine, objective, data, state.parameters, options.l2)
         self.scan = problem.gradients.scan if solver.uses_gradient else problem.losses.scan
         known = state.solver if state.solver and state.solver.kind == solver._kind else None
-        self._known = known or SolverState(solver._kind, 0, dict.fromkeys(objective.architecture.trained, ()), scalars={EVALUATIONS: 0.0})
+        self._known = known or SolverState(
+            solver._kind, 0, dict.fromkeys(objective.architecture.trained, ()), scalars={EVALUATIONS: 0.0}
+        )
         self.start = state._replace(solver=self._known)
         self.load_state(self.start)
         if known and epochs_done:  # the first evaluation only finds again what the fit knew
@@ -116,25 +124,35 @@ class FullBatchTrainer:
 
     def step(self, chunk: Chunk) -> None:
         point = self._point
-        if not self._solver._is_built_in:  # it may change its arrays in place, and the network's are among them
+        if (
+            not self._solver._is_built_in
+        ):  # it may change its arrays in place, and the network's are among them
             copy = self._problem.backend.copy
             point = point._replace(w=copy(point.w), memory=tuple(map(copy, point.memory)))
         found = self._solver.step(self._problem, point)
         if not isinstance(found, Point) or any(v.shape != point.w.shape for v in (found.w, *found.memory)):
-            raise TypeError(f"{self._solver._kind}.step must return an anymlp.Point whose vectors are like point.w")
+            raise TypeError(
+                f"{self._solver._kind}.step must return an anymlp.Point whose vectors are like point.w"
+            )
         self._point, self._iterations = found, self._iterations + 1
 
     def sync(self) -> SyncResult:
         point, start, problem = self._point, self.start, self._problem
         scalars = {name: float(n) for name, n in {**point.scalars, EVALUATIONS: problem.evaluations}.items()}
-        solver = self._known._replace(steps=self._known.steps + self._iterations, vectors=point.memory, scalars=scalars)
-        state = start._replace(parameters=problem.unflatten(point.w), steps=start.steps + self._iterations, solver=solver)
+        solver = self._known._replace(
+            steps=self._known.steps + self._iterations, vectors=point.memory, scalars=scalars
+        )
+        state = start._replace(
+            parameters=problem.unflatten(point.w), steps=start.steps + self._iterations, solver=solver
+        )
         total = point.loss * problem.rows * self._objective.loss_scale
         return SyncResult(state, np.array([[total]]), math.isfinite(point.loss))
 
     def load_state(self, state: State) -> None:
         assert state.solver
-        self._point = Point(self._problem.flatten(state.parameters), state.solver.vectors, state.solver.scalars)
+        self._point = Point(
+            self._problem.flatten(state.parameters), state.solver.vectors, state.solver.scalars
+        )
 
     def close(self) -> None:
         self.scan.release()

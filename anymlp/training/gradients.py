@@ -39,8 +39,13 @@ def loss_and_gradient(
     require_set_in_one_piece(objective, data, "data sets")
     rows, scalars = data.count, GradientScalars(1 / data.count)
     accumulate = gradient_accumulator(engine, objective, data, parameters, scalars, rows)
-    found = objective.with_penalty(backend.xp, parameters, accumulate(parameters, scalars), l2 * rows, scalars.factor)
-    value, gradient = backends.to_host(found.loss).astype(float) / rows, trees.map_leaves(backend.copy, found.gradient)
+    found = objective.with_penalty(
+        backend.xp, parameters, accumulate(parameters, scalars), l2 * rows, scalars.factor
+    )
+    value, gradient = (
+        backends.to_host(found.loss).astype(float) / rows,
+        trees.map_leaves(backend.copy, found.gradient),
+    )
     accumulate.close()
     if reduction == "sum":
         total = np.asarray(rows * data.mean_weight)
@@ -51,12 +56,16 @@ def loss_and_gradient(
 
 def find_gradient_solver(solver: Any) -> GradientSolver:
     if not isinstance(found := find_solver(solver), GradientSolver):
-        raise TypeError(f"solver must be one that follows the gradient, such as anymlp.Adam(), not {solver!r}")
+        raise TypeError(
+            f"solver must be one that follows the gradient, such as anymlp.Adam(), not {solver!r}"
+        )
     check_solver(found, None)
     return found
 
 
-def descend(model: Model, engine: Engine, state: State, gradient: Parameters, solver: GradientSolver) -> State:
+def descend(
+    model: Model, engine: Engine, state: State, gradient: Parameters, solver: GradientSolver
+) -> State:
     """Take one step down a gradient. A schedule counts the steps that this kind of solver has taken."""
     done = state.solver.steps if state.solver and state.solver.kind == solver._kind else 0
     objective, scalars = Objective(model.architecture, squared_error()), BatchScalars(GradientScalars(1.0))
@@ -65,5 +74,7 @@ def descend(model: Model, engine: Engine, state: State, gradient: Parameters, so
     new, _, is_finite = optimizer.sync(state.epochs)
     optimizer.scan.release()
     if not is_finite:
-        raise DivergenceError(f"a step at the rate {optimizer.last_rate:g} would make the weights NaN or infinite")
+        raise DivergenceError(
+            f"a step at the rate {optimizer.last_rate:g} would make the weights NaN or infinite"
+        )
     return new._replace(run=None, is_drawn=False)

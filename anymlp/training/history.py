@@ -1,7 +1,7 @@
 """What a fit reports."""
 
-from dataclasses import dataclass, field
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from ..schemas import Saved, Schema
@@ -104,9 +104,14 @@ class History(Saved):
             try:
                 from matplotlib import pyplot
             except ImportError as error:
-                raise ImportError("plot needs the package matplotlib: install anymlp's 'plot' extra") from error
+                raise ImportError(
+                    "plot needs the package matplotlib: install anymlp's 'plot' extra"
+                ) from error
             ax = pyplot.subplots()[1]
-        curves = {"training": (self.loss, self.member_loss), "validation": (self.validation_loss, self.member_validation_loss)}
+        curves = {
+            "training": (self.loss, self.member_loss),
+            "validation": (self.validation_loss, self.member_validation_loss),
+        }
         for label, (curve, by_member) in curves.items():
             if curve:
                 (line,) = ax.plot(curve, label=label, marker="o" if len(curve) == 1 else None)

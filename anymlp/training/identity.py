@@ -10,10 +10,10 @@ from .. import backends
 from ..backends import Array, Backend
 from ..data.checks import Validation
 from ..data.inputs import InputArray
-from ..formulas.objective import Examples, Objective
 from ..files.container import digest
 from ..files.networks import describe_architecture, state_parts
 from ..formulas import fingerprints
+from ..formulas.objective import Examples, Objective
 from ..schemas import Schema
 from ..state import State
 from .options import Options
@@ -31,7 +31,7 @@ _START_STATISTICS = ("mean", "deviation", "low", "high")
 def settings_identity(
     objective: Objective, backend: Backend, options: Options, validation: Validation, like: Any = None
 ) -> dict[str, Any]:
-    """Describe a fit's settings. With a checkpoint's as `like`, the user's functions take their form there."""
+    """Describe a fit's settings. A user's functions take the form that they have in `like`, if given."""
     settings = SETTINGS.described({name: getattr(options, name) for name in SETTINGS.attributes.values()})
     settings["loss"] = fingerprints.of_loss(
         objective.loss, objective.architecture, backend, like["loss"] if like else ()
@@ -42,7 +42,13 @@ def settings_identity(
     return settings
 
 
-def rank_identity(objective: Objective, backend: Backend, options: Options, examples: Examples[InputArray], validation: Validation) -> dict[str, Any]:
+def rank_identity(
+    objective: Objective,
+    backend: Backend,
+    options: Options,
+    examples: Examples[InputArray],
+    validation: Validation,
+) -> dict[str, Any]:
     """Describe what the ranks of one fit must agree on."""
     sets = [each for each in (examples, validation) if isinstance(each, Examples)]
     return {
@@ -77,7 +83,11 @@ def data_identity(training: Examples[InputArray], validation: Validation) -> str
 def start_identity(state: State) -> str:
     """Digest the start, but for what was drawn without a seed: that differs from run to run."""
     content, tensors = state_parts(state._replace(seed=0) if state.is_unseeded else state)
-    arrays = [(name, array) for name, array in tensors.items() if not name.startswith(("summaries.inputs.", "summaries.targets.", "summaries.loss_gradients."))]
+    arrays = [
+        (name, array)
+        for name, array in tensors.items()
+        if not name.startswith(("summaries.inputs.", "summaries.targets.", "summaries.loss_gradients."))
+    ]
     known = state.summaries
     for side, summary in {"inputs": known.inputs, "targets": known.targets}.items() if known else ():
         if summary:

@@ -16,7 +16,13 @@ from .scaling import ROWS_TO_FIX_SCALE, summarisers
 
 
 def with_loss_scale(
-    objective: Objective, state: State, backend: Backend, examples: Examples[InputArray], rows: Rows | None, comm: Communicator, rescale: bool | None
+    objective: Objective,
+    state: State,
+    backend: Backend,
+    examples: Examples[InputArray],
+    rows: Rows | None,
+    comm: Communicator,
+    rescale: bool | None,
 ) -> tuple[Objective, State]:
     """Measure how steep a user's loss is in the user's units, on these rows and with no model.
 

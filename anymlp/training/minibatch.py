@@ -1,34 +1,33 @@
 """A gradient solver's epochs: their batches, in chunks, and the scalars of each batch."""
 
 import contextlib
-import functools
 import itertools
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import trees
-from ..backends import Array, Namespace
+from ..backends import Array
+from ..data.checks import require_one_piece
 from ..data.dataset import Dataset
 from ..data.randomness import Shuffler, Stream, random_stream
 from ..distributed import rows_taken
-from ..engines import MAX_STEPS, Arrays, Engine, Operands, Tables, chunk_steps, max_batch_rows, next_power_of_two
+from ..engines import (
+    Engine,
+    Tables,
+    chunk_steps,
+    max_batch_rows,
+    next_power_of_two,
+)
 from ..formulas.dropout import dropout_scalars, scramble
-from ..formulas.fingerprints import program_key
-from ..formulas.layers import Parameters, ParameterSpec
-from ..formulas.objective import GradientScalars, LossAndGradient, Objective, Scalar, gather, is_zero
-from ..formulas.scaling import Scaling
-from ..solvers.base import GradientSolver, ParameterState, Scalars
-from ..solvers.schedules import rates_at
-from ..state import AVERAGED_STEPS, SolverState, State
+from ..formulas.objective import GradientScalars, Objective
+from ..solvers.base import GradientSolver
+from ..state import State
 from .accumulation import Cursor, gradient_accumulator
-from ..data.checks import require_one_piece
-from .options import Options
-
 from .optimizer import BatchScalars, Optimizer, SyncResult, for_members
+from .options import Options
 
 
 class Chunk(NamedTuple):
@@ -67,9 +66,13 @@ class MinibatchTrainer:
         self._has_epoch_places = bool(batches) and engine.max_passes > 1
         schedule = (epochs_done * self.steps_per_epoch, options.epochs * self.steps_per_epoch)
         self._example = self._batch_scalars(0, self._batch_size)
-        self._optimizer = Optimizer(solver, engine, objective, state, self._example, schedule, batches, options.input_rates)
+        self._optimizer = Optimizer(
+            solver, engine, objective, state, self._example, schedule, batches, options.input_rates
+        )
         self.start, self.scan = self._optimizer.start, self._optimizer.scan
-        self._chunk_steps = chunk_steps(objective.architecture, data.backend, self._batch_size, self.scan.engine, data.comm.size)
+        self._chunk_steps = chunk_steps(
+            objective.architecture, data.backend, self._batch_size, self.scan.engine, data.comm.size
+        )
 
     def _batches(self) -> tuple[Dataset, int] | None:
         limit = max_batch_rows(self._objective.architecture, self._data.backend)
@@ -81,14 +84,21 @@ class MinibatchTrainer:
     def epochs_at_once(self) -> int:
         if self._data.streamer or not self._has_epoch_places:
             return 1
-        return max(1, min(self._engine.max_passes, self._chunk_rows() // self._batch_size // self.steps_per_epoch))
+        return max(
+            1, min(self._engine.max_passes, self._chunk_rows() // self._batch_size // self.steps_per_epoch)
+        )
 
     def chunks(self, epochs: int) -> Generator[Chunk, None, None]:
         data, first = self._data, self._epochs
         self._epochs += epochs
         if epochs > 1:
-            orders = [data.order(self._shuffler, epoch) for epoch in range(first, self._epochs if self._shuffler else first + 1)]
-            yield Chunk(data.count, data.tables, np.tile(np.concatenate(orders), epochs // len(orders)), epochs)
+            orders = [
+                data.order(self._shuffler, epoch)
+                for epoch in range(first, self._epochs if self._shuffler else first + 1)
+            ]
+            yield Chunk(
+                data.count, data.tables, np.tile(np.concatenate(orders), epochs // len(orders)), epochs
+            )
             return
         with contextlib.closing(data.blocks(self._shuffler, first, self._batch_size)) as blocks:
             for tables, order in blocks:
@@ -104,17 +114,28 @@ class MinibatchTrainer:
 
     def _batch_scalars(self, first: int, rows: int, epochs: int = 1) -> BatchScalars:
         """Work out the scalars of the batches of so many rows in each epoch. The first is step `first`."""
-        options, members, loss_scale = self._options, self._objective.architecture.members, self._objective.loss_scale
+        options, members, loss_scale = (
+            self._options,
+            self._objective.architecture.members,
+            self._objective.loss_scale,
+        )
         full, rest = divmod(rows, self._batch_size)
         count, mean_weight = full + bool(rest), self._data.mean_weight
-        sizes: Any = np.tile([*[float(self._batch_size)] * full, rest], epochs) if full and rest else float(rest or self._batch_size)
+        sizes: Any = (
+            np.tile([*[float(self._batch_size)] * full, rest], epochs)
+            if full and rest
+            else float(rest or self._batch_size)
+        )
         penalty = dropout = epoch = None
-        if options.has_penalty:
-            by_member = members and for_members(options.l2, members) * np.reshape(sizes, (-1, 1, 1, 1))
-            penalty = (by_member if members else options.l2 * sizes) * loss_scale
+        if options.has_penalty and members:
+            penalty = for_members(options.l2, members) * np.reshape(sizes, (-1, 1, 1, 1)) * loss_scale
+        elif options.has_penalty:
+            penalty = options.l2 * sizes * loss_scale
         if self._dropout_key is not None:
             steps = (self._first_step + first + np.arange(count * epochs)).astype(np.int32)
-            first_row = np.int32(sum(self._data.counts[: self._data.comm.rank]) % 2**31)  # masks differ by rank
+            first_row = np.int32(
+                sum(self._data.counts[: self._data.comm.rank]) % 2**31
+            )  # masks differ by rank
             dropout = dropout_scalars(scramble(steps ^ self._dropout_key) + first_row, options.dropout)
         if self._has_epoch_places:
             epoch = np.arange(count * epochs) // count if epochs > 1 else 0
@@ -143,7 +164,7 @@ class MinibatchTrainer:
 
 
 class AccumulatingTrainer(MinibatchTrainer):
-    """A `Trainer` that adds up each batch's gradient in pieces, or over the ranks, before it takes the step."""
+    """A `Trainer` that adds up each batch's gradient in pieces, or over the ranks, before its step."""
 
     def __init__(self, *task: Any) -> None:
         super().__init__(*task)
@@ -152,7 +173,9 @@ class AccumulatingTrainer(MinibatchTrainer):
         require_one_piece(objective, data.comm, self._batch_size, limit, "batches")
         own_rows = math.ceil(self._batch_size * data.count / data.total)
         example = _for_all_pieces(self._example.gradient)
-        self._accumulate = gradient_accumulator(self._engine, objective, data, self.start.parameters, example, own_rows)
+        self._accumulate = gradient_accumulator(
+            self._engine, objective, data, self.start.parameters, example, own_rows
+        )
 
     def _batches(self) -> None:
         return None
@@ -167,18 +190,26 @@ class AccumulatingTrainer(MinibatchTrainer):
     def step(self, chunk: Chunk) -> None:
         data, optimizer, first, rates = self._data, self._optimizer, self._rows_done, []
         self._rows_done += chunk.rows
-        batches = list(itertools.pairwise([*range(first, self._rows_done, self._batch_size), self._rows_done]))
+        batches = list(
+            itertools.pairwise([*range(first, self._rows_done, self._batch_size), self._rows_done])
+        )
         self._accumulate.expect(len(batches))
         for start, stop in batches:
             scalars = self._batch_scalars(optimizer.steps, stop - start)
-            own = rows_taken(data.counts, data.comm.rank, stop) - rows_taken(data.counts, data.comm.rank, start)
+            own = rows_taken(data.counts, data.comm.rank, stop) - rows_taken(
+                data.counts, data.comm.rank, start
+            )
             parameters = {**self.start.parameters, **self.scan.peek().parameters}
-            found = self._accumulate.expected(parameters, self._cursor.take(own), _for_all_pieces(scalars.gradient))
+            found = self._accumulate.expected(
+                parameters, self._cursor.take(own), _for_all_pieces(scalars.gradient)
+            )
             optimizer.apply(found, scalars)
             rates.append(optimizer.last_rate)
         # A function of the step may depend on the rank's data, and nothing else would show it.
         if not all(np.allclose(rates, theirs, 1e-12, 0) for theirs in data.comm.all_gather("rates", rates)):
-            raise ValueError(f"all ranks need the same rates, but theirs differ before step {optimizer.steps}")
+            raise ValueError(
+                f"all ranks need the same rates, but theirs differ before step {optimizer.steps}"
+            )
 
     def close(self) -> None:
         super().close()

@@ -33,7 +33,13 @@ class EarlyStopping(NamedTuple):
         return cls(never, np.full(count, -1), never, np.zeros(count, np.int64), state)
 
     def observe(
-        self, backend: Backend, losses: Losses, epoch: int, state: State, patience: int, min_improvement: float
+        self,
+        backend: Backend,
+        losses: Losses,
+        epoch: int,
+        state: State,
+        patience: int,
+        min_improvement: float,
     ) -> "EarlyStopping":
         """Take in one epoch's losses. A member whose patience has run out is no longer watched."""
         watched = self.stale_epochs < patience
@@ -84,15 +90,21 @@ class Monitor:
         if self._scorer and self._validation:
             total, judged = self._scorer.on_host(state.parameters), state
             losses = np.where(np.isnan(total), math.inf, total)[None] / self._validation.total
-            losses = self._note(losses, self._validation, state, history.validation_loss, history.member_validation_loss)
+            losses = self._note(
+                losses, self._validation, state, history.validation_loss, history.member_validation_loss
+            )
         if self.stopping and options.patience:
             epoch, backend = len(history.loss) - 1, self._training.backend
-            self.stopping = self.stopping.observe(backend, losses[0], epoch, judged, options.patience, options.min_improvement)
+            self.stopping = self.stopping.observe(
+                backend, losses[0], epoch, judged, options.patience, options.min_improvement
+            )
             best = self.stopping.best_epoch.tolist()
             history.best_epoch = best if self._members else best[0]
         history.seconds = self._earlier_seconds + time.monotonic() - options.started
 
-    def _note(self, losses: Losses, data: Dataset, state: State, curve: list[float], by_member: list[list[float]]) -> Losses:
+    def _note(
+        self, losses: Losses, data: Dataset, state: State, curve: list[float], by_member: list[list[float]]
+    ) -> Losses:
         if self._options.reduction == "sum":
             losses = losses * data.total * data.mean_weight
         if self._members:

@@ -1,10 +1,7 @@
 """One step of a gradient solver, and the optimizer that runs such steps on an engine."""
 
-import contextlib
 import functools
-import itertools
-import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,19 +10,13 @@ from numpy.typing import NDArray
 from .. import trees
 from ..backends import Array, Namespace
 from ..data.dataset import Dataset
-from ..data.randomness import Shuffler, Stream, random_stream
-from ..distributed import rows_taken
-from ..engines import MAX_STEPS, Arrays, Engine, Operands, Tables, chunk_steps, max_batch_rows, next_power_of_two
-from ..formulas.dropout import dropout_scalars, scramble
-from ..formulas.fingerprints import program_key
+from ..engines import MAX_STEPS, Arrays, Engine, Operands, StepKey, Tables
 from ..formulas.layers import Parameters, ParameterSpec
 from ..formulas.objective import GradientScalars, LossAndGradient, Objective, Scalar, gather, is_zero
 from ..formulas.scaling import Scaling
 from ..solvers.base import GradientSolver, ParameterState, Scalars
 from ..solvers.schedules import rates_at
 from ..state import AVERAGED_STEPS, SolverState, State
-from .accumulation import Cursor, gradient_accumulator, require_one_piece
-from .options import Options
 
 Losses = NDArray[np.float64]  # (epochs, members or 1)
 
@@ -43,7 +34,7 @@ class TrainCarry(NamedTuple):
 class TrainConstants(NamedTuple):
     untrained: Parameters
     input_rates: Array | None  # a column of factors on the change of each input's weights
-    units: Scaling | None
+    units: Scaling
     given: LossAndGradient | None  # if the gradient was added up elsewhere
 
 
@@ -75,11 +66,13 @@ def train_step(
     """Take one optimizer step, down the gradient of these rows or down the one that is given."""
     architecture, batch_scalars, found = objective.architecture, scalars.batch, constants.given
     if found is None:
-        assert tables and constants.units
+        assert tables
         parameters, batch = {**carry.parameters, **constants.untrained}, gather(xp, tables, rows[0])
         found = objective.value_and_gradient(xp, parameters, batch, constants.units, batch_scalars.gradient)
     if batch_scalars.penalty is not None:
-        found = objective.with_penalty(xp, carry.parameters, found, batch_scalars.penalty, batch_scalars.gradient.factor)
+        found = objective.with_penalty(
+            xp, carry.parameters, found, batch_scalars.penalty, batch_scalars.gradient.factor
+        )
 
     new, new_state = {}, {}
     for name, spec in architecture.trained.items():
@@ -91,16 +84,25 @@ def train_step(
             change = change - scalars.decay * parameter
         new[name] = parameter + change
 
-    average = carry.average and {name: a + scalars.average_share * (new[name] - a) for name, a in carry.average.items()}
+    average = carry.average and {
+        name: a + scalars.average_share * (new[name] - a) for name, a in carry.average.items()
+    }
     loss = found.loss
     if batch_scalars.epoch is not None:
-        places = xp.arange(np.shape(carry.losses)[-1], dtype=xp.int32)
-        loss = xp.where(places == batch_scalars.epoch, xp.reshape(loss, (*architecture.leading_shape, 1, 1)), 0.0)
+        places = xp.arange(carry.losses.shape[-1], dtype=xp.int32)
+        loss = xp.where(
+            places == batch_scalars.epoch, xp.reshape(loss, (*architecture.leading_shape, 1, 1)), 0.0
+        )
     return TrainCarry(new, new_state, average, carry.losses + loss, carry.steps + 1), ()
 
 
 def _update(
-    solver: GradientSolver, xp: Namespace, spec: ParameterSpec, gradient: Array, state: ParameterState, scalars: Scalars
+    solver: GradientSolver,
+    xp: Namespace,
+    spec: ParameterSpec,
+    gradient: Array,
+    state: ParameterState,
+    scalars: Scalars,
 ) -> tuple[Array, ParameterState]:
     if solver._is_built_in:
         return solver.update(xp, spec, gradient, state, scalars)
@@ -116,7 +118,11 @@ def _update(
 def _like(xp: Namespace, expected: ParameterState, found: Any, what: str) -> ParameterState:
     """Give a user's arrays the expected dtypes. Raise if they have other shapes."""
     shapes = [tuple(array.shape) for array in expected]
-    has = [tuple(getattr(each, "shape", ["?"])) for each in found] if isinstance(found, tuple | list) else type(found)
+    has = (
+        [tuple(getattr(each, "shape", ["?"])) for each in found]
+        if isinstance(found, tuple | list)
+        else type(found)
+    )
     if has != shapes:
         raise ValueError(f"{what} must be arrays of the shapes {shapes}, not {has}")
     return tuple(xp.astype(new, old.dtype, copy=False) for new, old in zip(found, expected, strict=True))
@@ -136,7 +142,7 @@ def for_members(value: Any, members: int, of_one: Callable[[Any], Any] = float) 
 
 
 class Optimizer:
-    """Runs `train_step` on an engine, and keeps its carry. Both `fit` and `backward` take their steps here."""
+    """Runs `train_step` on an engine, and keeps its carry. `fit` and `backward` take their steps here."""
 
     def __init__(
         self,
@@ -154,7 +160,12 @@ class Optimizer:
         `batches` is the dataset and the largest batch. Without it, each step is given its gradient.
         """
         architecture, backend = objective.architecture, engine.backend
-        self._solver, self._architecture, self._backend, self._schedule = solver, architecture, backend, schedule
+        self._solver, self._architecture, self._backend, self._schedule = (
+            solver,
+            architecture,
+            backend,
+            schedule,
+        )
         self._known = _solver_state(solver, backend.xp, architecture.trained, architecture.members, state)
         self.start = state if self._known is state.solver else state._replace(solver=self._known)
         self.steps = self._synced_steps = 0
@@ -170,22 +181,29 @@ class Optimizer:
         self._constants = TrainConstants(
             {name: array for name, array in state.parameters.items() if name not in carry.parameters},
             None if input_rates is None else backend.put(input_rates[..., None], architecture.dtype),
-            batches[0].units if batches else None,
+            batches[0].units if batches else Scaling(),
             None if batches else LossAndGradient(self.no_loss, carry.parameters),
         )
         self._one_row = backend.put(np.zeros(1, np.int32))
         tables, batch_size = (batches[0].tables, batches[1]) if batches else (None, 1)
         operands = Operands(carry, self._constants, tables, [self._one_row], self._scalars(example, 1, 0.0))
         # A user's solver may read anything, so it is recorded anew each time. Equal graphs compile once.
-        key = solver._is_built_in and program_key(architecture, objective.loss, solver._kind, solver.average)
+        key = StepKey(
+            (solver._kind, solver.average) if solver._is_built_in else None, architecture, objective.loss
+        )
         step = functools.partial(train_step, objective, solver)
-        self.scan = engine.scan(step, operands, batch_size, architecture.dtype, key or None)
+        self.scan = engine.scan(step, operands, batch_size, key)
         self.scan.load(carry)
 
     def _carry_of(self, state: State) -> TrainCarry:
         assert state.solver
-        own, iterates = {name: state.parameters[name] for name in self._architecture.trained}, state.solver.iterates
-        return TrainCarry(iterates or own, state.solver.by_parameter, iterates and own, self.no_loss, self._synced_steps)
+        own, iterates = (
+            {name: state.parameters[name] for name in self._architecture.trained},
+            state.solver.iterates,
+        )
+        return TrainCarry(
+            iterates or own, state.solver.by_parameter, iterates and own, self.no_loss, self._synced_steps
+        )
 
     def run(self, tables: Tables, rows: Array, scalars: BatchScalars, steps: int, passes: int = 1) -> None:
         """Take so many steps, on the batches of these rows of the tables."""
@@ -196,7 +214,13 @@ class Optimizer:
         self._run(self._constants._replace(given=found), None, self._one_row, scalars, 1, 1)
 
     def _run(
-        self, constants: TrainConstants, tables: Tables, rows: Array, batch: BatchScalars, steps: int, passes: int
+        self,
+        constants: TrainConstants,
+        tables: Tables,
+        rows: Array,
+        batch: BatchScalars,
+        steps: int,
+        passes: int,
     ) -> None:
         if self._is_refresh_due():
             self._refresh()
@@ -211,6 +235,8 @@ class Optimizer:
         steps = np.arange(self.steps, self.steps + count)
         numbers = self._known.steps + 1 + steps
         share = 8 / (self._known.scalars[AVERAGED_STEPS] + 8 + steps) if self._known.iterates else None
+        rates: Scalar
+        decay: Scalar
         if members:
             rates = for_members(rate, members, lambda each: rates_at(each, first + steps, total))
             numbers, decay = numbers[:, None, None, None], for_members(solver.weight_decay, members) * rates
@@ -243,8 +269,12 @@ class Optimizer:
     def _refresh(self) -> None:
         xp, carry, refreshed = self._backend.xp, self.scan.carry(), {}
         for name, state in carry.optimizer_state.items():
-            found = self._solver.refresh(xp, self._architecture.trained[name], tuple(map(self._backend.copy, state)))
-            refreshed[name] = _like(xp, state, found, f"the state that {self._solver._kind}.refresh gives {name}")
+            found = self._solver.refresh(
+                xp, self._architecture.trained[name], tuple(map(self._backend.copy, state))
+            )
+            refreshed[name] = _like(
+                xp, state, found, f"the state that {self._solver._kind}.refresh gives {name}"
+            )
         self.scan.load(carry._replace(optimizer_state=refreshed))
 
     def sync(self, epochs: int) -> SyncResult:
@@ -254,7 +284,15 @@ class Optimizer:
         self.scan.load(carry._replace(losses=self.no_loss))
         self._synced_steps = steps = int(steps)
         scalars = {AVERAGED_STEPS: known.scalars[AVERAGED_STEPS] + steps} if carry.average else known.scalars
-        solver = SolverState(known.kind, known.steps + steps, carry.optimizer_state, carry.average and carry.parameters, (), scalars, True)
+        solver = SolverState(
+            known.kind,
+            known.steps + steps,
+            carry.optimizer_state,
+            carry.average and carry.parameters,
+            (),
+            scalars,
+            True,
+        )
         parameters = {**start.parameters, **(carry.average or carry.parameters)}
         state = start._replace(parameters=parameters, epochs=epochs, steps=start.steps + steps, solver=solver)
         return SyncResult(state, np.array(losses).reshape(self._architecture.members or 1, -1).T, is_finite)
@@ -273,7 +311,8 @@ def _solver_state(
         for name, arrays in new.items():
             dtype = state.parameters[name].dtype
             if not isinstance(arrays, tuple) or not all(
-                getattr(a, "dtype", None) == dtype and (not members or a.shape[:1] == (members,)) for a in arrays
+                getattr(a, "dtype", None) == dtype and (not members or a.shape[:1] == (members,))
+                for a in arrays
             ):
                 raise ValueError(
                     f"{solver._kind}.init must return a tuple of arrays with the parameter's dtype"
@@ -286,5 +325,3 @@ def _solver_state(
     # Without averaging, the steps go on from the parameters that the network predicts with.
     iterates = {name: state.parameters[name] for name in specs} if solver.average else None
     return known._replace(iterates=iterates, scalars={AVERAGED_STEPS: 0.0} if solver.average else {})
-
-

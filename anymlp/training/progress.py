@@ -1,7 +1,6 @@
 """A progress bar that appears only when a fit turns out to be long and somebody is watching."""
 
 import math
-import sys
 import time
 import warnings
 from typing import Any

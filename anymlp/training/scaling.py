@@ -31,7 +31,9 @@ _UNTRAINED_STEPS, _STILL_RATE = 100, 1e-7
 Summarise = Callable[..., Summary]  # takes `statistics.summarise`'s transform, if any
 
 
-def summarisers(examples: Examples[InputArray], rows: Rows | None, comm: Communicator) -> tuple[Summarise, Summarise]:
+def summarisers(
+    examples: Examples[InputArray], rows: Rows | None, comm: Communicator
+) -> tuple[Summarise, Summarise]:
     """Make the functions that summarise the inputs and the targets of these rows, over all ranks."""
     weights = examples.sample_weights
 
@@ -46,11 +48,18 @@ def summarisers(examples: Examples[InputArray], rows: Rows | None, comm: Communi
             raise ValueError("sample_weight is 0 for every row to train on")
         return total
 
-    return functools.partial(summarise, examples.x, None), functools.partial(summarise, examples.y, examples.target_weights)
+    return functools.partial(summarise, examples.x, None), functools.partial(
+        summarise, examples.y, examples.target_weights
+    )
 
 
 def with_scaling(
-    state: State, model: Model, examples: Examples[InputArray], rows: Rows | None, comm: Communicator, rescale: bool
+    state: State,
+    model: Model,
+    examples: Examples[InputArray],
+    rows: Rows | None,
+    comm: Communicator,
+    rescale: bool,
 ) -> State:
     """Return the state with its scaling learned from these rows, or brought up to date with them."""
     if state.scaling is None:
@@ -59,7 +68,9 @@ def with_scaling(
     if not (known and old.inputs):  # it does no scaling, or has none of its own making
         return state
     of_inputs, of_targets = summarisers(examples, rows, comm)
-    inputs, new_inputs = _updated(known.inputs, old.inputs, of_inputs, statistics.is_constant, input_scale, rescale)
+    inputs, new_inputs = _updated(
+        known.inputs, old.inputs, of_inputs, statistics.is_constant, input_scale, rescale
+    )
     targets, new_targets, kind = known.targets, old.targets, architecture.output.kind
     if targets and new_targets:
         make_scale = functools.partial(statistics.target_scale, kind=kind)
@@ -89,7 +100,12 @@ def with_scaling(
 
 
 def _with_first_scaling(
-    state: State, model: Model, examples: Examples[InputArray], rows: Rows | None, comm: Communicator, is_stream: bool
+    state: State,
+    model: Model,
+    examples: Examples[InputArray],
+    rows: Rows | None,
+    comm: Communicator,
+    is_stream: bool,
 ) -> State:
     """The weights are a start in scaled units, so here they stay as they are."""
     architecture, kind, parameters = model.architecture, model.architecture.output.kind, state.parameters
@@ -106,7 +122,10 @@ def _with_first_scaling(
     targets = summary(of_targets, examples.y) if kind in ("identity", "exp") else None
     if targets and not targets.deviation.all():  # a constant target's output starts exactly right
         varies = model.backend.put(targets.deviation > 0, architecture.dtype)
-        parameters = {**parameters, **{name: parameters[name] * varies for name in architecture.output_map or ()}}
+        parameters = {
+            **parameters,
+            **{name: parameters[name] * varies for name in architecture.output_map or ()},
+        }
     scaling = Scaling(input_scale(inputs), targets and statistics.target_scale(targets, kind))
     return state._replace(parameters=parameters, scaling=scaling, summaries=Summaries(inputs, targets))
 
@@ -128,7 +147,11 @@ def _with_fresh_start(architecture: Architecture, backend: Backend, parameters: 
         return parameters
     zeros = backend.put(np.zeros((1, architecture.inputs), architecture.dtype))
     weights, biases = architecture.output_map
-    return {**parameters, weights: 0 * parameters[weights], biases: forward(backend.xp, architecture, parameters, zeros)[-1]}
+    return {
+        **parameters,
+        weights: 0 * parameters[weights],
+        biases: forward(backend.xp, architecture, parameters, zeros)[-1],
+    }
 
 
 def _with_same_function(state: State, model: Model, change: Scaling) -> State:
@@ -138,8 +161,11 @@ def _with_same_function(state: State, model: Model, change: Scaling) -> State:
     factors = _balancing_factors(architecture, before, fold(architecture, before, change))
 
     def refolded(parameters: Parameters) -> Parameters:
-        folded = fold(architecture, before | trees.map_leaves(backends.to_host, dict(parameters)), change)
-        return {name: model.backend.put(folded[name] * factors.get(name, 1), architecture.dtype) for name in parameters}
+        folded = fold(architecture, {**before, **trees.map_leaves(backends.to_host, parameters)}, change)
+        return {
+            name: model.backend.put(folded[name] * factors.get(name, 1), architecture.dtype)
+            for name in parameters
+        }
 
     solver = state.solver
     if solver and solver.iterates:
@@ -152,11 +178,15 @@ def _balancing_factors(architecture: Architecture, before: Parameters, after: Pa
 
     If inputs and targets both widen a thousandfold, no weights are then left too large or too small to train.
     """
-    rectifiers = (isinstance(f, BuiltIn) and f.name in ("relu", "leaky_relu") for f in architecture.activations)
+    rectifiers = (
+        isinstance(f, BuiltIn) and f.name in ("relu", "leaky_relu") for f in architecture.activations
+    )
     if not (architecture.is_plain and all(rectifiers)):
         return {}
     weights, biases = zip(*architecture.dense, strict=True)
-    sizes = np.array([[np.linalg.norm(p[w], axis=(-2, -1), keepdims=True) for w in weights] for p in (before, after)])
+    sizes = np.array(
+        [[np.linalg.norm(p[w], axis=(-2, -1), keepdims=True) for w in weights] for p in (before, after)]
+    )
     growth = np.log(np.where(sizes.all(axis=0), sizes[1] / sizes[0], 1))
     factors = np.exp(growth.mean(axis=0) - growth)
     return dict(zip((*weights, *biases), (*factors, *factors.cumprod(axis=0)), strict=True))
@@ -230,9 +260,9 @@ def _without_outliers(
         return backend.xp.minimum(backend.xp.maximum(wide, backend.put(low)), backend.put(high))
 
     def is_outside(backend: Backend, block: Array) -> Array:
-        return backend.xp.astype(clipped(backend, block) != backend.xp.astype(block, backend.xp.float64), block.dtype)
+        return backend.xp.astype(
+            clipped(backend, block) != backend.xp.astype(block, backend.xp.float64), block.dtype
+        )
 
     is_rare = summarise(is_outside).mean * new.rows < np.maximum(1.5, _OUTLIER_SHARE * all_rows)
     return where(is_rare, summarise(clipped), new)
-
-

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import anymlp
+from anymlp import engines
 from anymlp.compiler.cpu import executable
 from anymlp.compiler.cpu.bundles import make_phases
 from anymlp.compiler.cpu.driver import generate
@@ -15,7 +16,6 @@ from anymlp.compiler.cuda.program import Program
 from anymlp.compiler.cuda.schedules import choose_schedule
 from anymlp.compiler.graph import NotCompilable
 from anymlp.compiler.plan import make_plan
-from anymlp.training import engines
 from tests.compiler.support import H100, compiled, record
 from tests.support import parameters
 

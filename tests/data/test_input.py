@@ -128,10 +128,10 @@ BAD_FITS = {
 def test_bad_input_is_named_and_changes_nothing(backend, linear, message):
     X, _, labels = linear
     net = backend.net([3, 4, 3], output="softmax", dtype="float32")
-    before = net._state
+    before = net._model.state
     with pytest.raises((ValueError, TypeError), match=message):
         net.fit(**{"X": X, "y": labels} | BAD_FITS[message](X, labels))
-    assert net._state is before
+    assert net._model.state is before
 
 
 @pytest.mark.parametrize(("value", "shown"), [(np.nan, "NaN"), (np.inf, "infinity"), (1e39, r"1e\+39")])

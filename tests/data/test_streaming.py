@@ -9,13 +9,13 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
-from anymlp.data import checks, preparation, streaming
+from anymlp.data import checks, dataset, streaming
 from tests.support import parameters
 
 
 @pytest.fixture
 def small_windows(monkeypatch):
-    monkeypatch.setattr(preparation, "_MAX_ELEMENTS_TO_LOAD", 0)
+    monkeypatch.setattr(dataset, "_MAX_ELEMENTS_TO_LOAD", 0)
     monkeypatch.setattr(streaming, "_WINDOW_ELEMENTS", {"dense": 2000, "sparse": 200})
 
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import anymlp
 from anymlp import backends
 from anymlp.data import statistics
-from anymlp.data.streaming import Streamed
+from anymlp.data.streaming import Streamer
 from tests.support import parameters
 
 VALUES = np.random.default_rng(0).integers(200, size=(5000, 3))
@@ -58,8 +58,8 @@ def test_a_large_table_pins_little_memory_and_is_kept_once(cupy, request):
 
 
 def test_data_is_streamed_when_the_gpus_memory_is_taken(cupy, monkeypatch, request):
-    X, passes, blocks = np.ones((5000, 100), np.float32), [], Streamed.blocks
-    monkeypatch.setattr(Streamed, "blocks", lambda *args: passes.append(1) or blocks(*args))
+    X, passes, blocks = np.ones((5000, 100), np.float32), [], Streamer.blocks
+    monkeypatch.setattr(Streamer, "blocks", lambda *args: passes.append(1) or blocks(*args))
     net, pool = anymlp.MLP([100, 1], backend="cupy"), cupy.get_default_memory_pool()
     net.fit(X, X[:, 0], epochs=1, batch_size=1000)
     assert not passes

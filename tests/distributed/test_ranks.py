@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anymlp
-from anymlp.data.shards import rows_taken
+from anymlp.distributed import rows_taken
 from tests.support import ROOT
 
 LOOPBACK = {

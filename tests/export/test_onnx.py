@@ -5,7 +5,6 @@ from numpy.testing import assert_allclose
 import anymlp
 from anymlp.formulas.activations import ACTIVATIONS
 from anymlp.formulas.scaling import Scale, Scaling
-from anymlp.network import with_scaling
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
@@ -95,7 +94,8 @@ def test_a_float32_network_has_no_float64(tmp_path, linear, output, members):
 )
 def test_float64_is_kept_only_for_the_scales_that_need_it(tmp_path, linear, inputs, targets, needs_float64):
     scaling = Scaling(*(Scale(*np.array(rows, float)[:, None]) for rows in (inputs, targets)))
-    net = with_scaling(anymlp.MLP([2, 8, 1], seed=0), scaling)
+    net = anymlp.MLP([2, 8, 1], seed=0)
+    net._model.state = net._model.state._replace(scaling=scaling)
     X = (linear[0][:, :2] * np.minimum(inputs[1], 1e37) + inputs[0]).astype(np.float32)
     net.to_onnx(tmp_path / "model.onnx", input_dtype="float32")
     assert ("float64" in dtypes_in(tmp_path / "model.onnx")) == needs_float64

@@ -1,6 +1,7 @@
 """Files that released versions wrote. They are kept for good, and never made again."""
 
 import dataclasses
+import inspect
 import pickle
 import shutil
 
@@ -135,10 +136,8 @@ def test_every_field_and_option_has_its_place_in_a_schema():
     for kind in (MLPClassifier, MLPRegressor):
         own = {name for name in vars(kind(max_iter=1).fit(X, Y > 103)) if not name.endswith("_")}
         assert set(kind._schema.attributes.values()) == own
-    free = {"epochs", "time_limit", "callback", "progress", "engine", "checkpoint", "started"}
-    assert {field.name for field in dataclasses.fields(Options)} - free == {
-        *identity.SETTINGS.attributes.values()
-    }
+    free = {"objective", "epochs", "time_limit", "callback", "progress", "engine", "checkpoint"}
+    assert inspect.signature(Options).parameters.keys() - free == {*identity.SETTINGS.attributes.values()}
 
 
 def test_a_later_release_may_rename_and_add_fields(tmp_path, monkeypatch):

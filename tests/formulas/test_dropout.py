@@ -4,8 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
 from anymlp.backends import to_host
-from anymlp.formulas.architecture import describe
-from anymlp.formulas.dropout import dropout_masks, dropout_numbers, scramble
+from anymlp.formulas.dropout import dropout_masks, dropout_scalars, scramble
 from tests.support import parameters
 
 
@@ -22,9 +21,8 @@ def test_the_hash_is_murmurs_finaliser(backend):
 
 def test_masks_drop_their_share_independently():
     rows = np.arange(4000, dtype=np.int32)[:, None]
-    form = describe([1, 50, 50, 50, 1], "relu", "identity", "float64", None)
-    first, second, third = dropout_masks(np, dropout_numbers(7, [0.25, 0, 0.25]), rows, form)
-    assert second is None
+    form = anymlp.MLP([1, 50, 50, 50, 1], dtype="float64")._model.architecture
+    first, third = dropout_masks(np, dropout_scalars(7, [0.25, 0, 0.25]), rows, form).values()
     assert_array_equal(np.unique(first), [0, 4 / 3])
     assert first.mean() == pytest.approx(1, abs=0.01)
     correlations = np.corrcoef(np.hstack([first, third]).T) - np.eye(100)

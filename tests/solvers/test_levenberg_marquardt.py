@@ -7,10 +7,10 @@ from numpy.testing import assert_allclose
 import anymlp
 from anymlp import LevenbergMarquardt
 from anymlp.distributed import ALONE
-from anymlp.formulas.objective import Batch
-from anymlp.formulas.residuals import bend_gradient, residuals_and_slopes
-from anymlp.solvers.linear import NormalEquations, Triangle
-from anymlp.trees import Layout
+from anymlp.formulas.least_squares import geodesic_rhs, residuals_and_jacobian
+from anymlp.formulas.objective import Examples
+from anymlp.solvers.linear_least_squares import NormalEquations, QRFactor
+from anymlp.trees import Flattener
 from tests.support import flat, parameters
 
 GRID = np.linspace(-1, 1, 100)[:, None]
@@ -20,34 +20,32 @@ def rmse(net, X, y):
     return np.sqrt(np.mean((net.to("numpy").predict(X, engine="array") - y) ** 2))
 
 
-@pytest.mark.parametrize("output", ["identity", "softmax"])
-def test_the_jacobian_and_the_bend_match_finite_differences(linear, output):
+@pytest.mark.parametrize("form", [{}, {"output": "softmax"}, {"layer_norm": True, "residual": True}])
+def test_the_jacobian_and_the_bend_match_finite_differences(linear, form):
     random = np.random.default_rng(0)
-    net = anymlp.MLP([3, 4, 3, 2], activation="tanh", output=output, dtype="float64", seed=0)
-    batch = Batch(linear[0][:7], random.random((7, 2)), random.random((7, 1)))
-    layout = Layout(np, net._state.parameters)
-    w = layout.join(net._state.parameters)
+    net = anymlp.MLP([3, 4, 4, 2], activation="tanh", dtype="float64", seed=0, **form)
+    batch = Examples(linear[0][:7], random.random((7, 2)), random.random((7, 1)))
+    layout = Flattener(np, net._model.state.parameters)
+    w = layout.flatten(net._model.state.parameters)
 
     def r(w):
-        split = layout.split(w)
-        other = anymlp.MLP.from_weights(
-            [each.T for each in split["weights"]],
-            [c[0] for c in split["biases"]],
-            activation="tanh",
-            output=output,
-        )
-        return ((other.predict(batch.x, engine="array") - batch.y) * np.sqrt(batch.weights)).T
+        net.set_parameters(layout.unflatten(w))
+        return ((net.predict(batch.x, engine="array") - batch.y) * np.sqrt(batch.sample_weights)).T
 
-    found, slopes = residuals_and_slopes(np, net._architecture, layout.split(w), batch)
+    found, slopes = residuals_and_jacobian(np, net._model.architecture, layout.unflatten(w), batch)
     expected = np.stack([(r(w + step) - r(w - step)) / 2e-6 for step in 1e-6 * np.eye(len(w))], axis=-1)
     assert_allclose(found, r(w))
-    assert_allclose(layout.join(slopes, (2, 7)), expected, atol=1e-8)
+    assert_allclose(
+        np.concatenate([each.reshape(2, 7, -1) for each in slopes.values()], axis=-1), expected, atol=1e-8
+    )
     s = 0.1 * random.normal(size=len(w))
-    bend = bend_gradient(np, net._architecture, [layout.split(v) for v in (w - s, w, w + s)], batch)
-    assert_allclose(layout.join(bend), np.tensordot(r(w - s) - 2 * r(w) + r(w + s), expected, 2), atol=1e-8)
+    bend = geodesic_rhs(np, net._model.architecture, [layout.unflatten(v) for v in (w - s, w, w + s)], batch)
+    assert_allclose(
+        layout.flatten(bend), np.tensordot(r(w - s) - 2 * r(w) + r(w + s), expected, 2), atol=1e-8
+    )
 
 
-@pytest.mark.parametrize("method", [NormalEquations, Triangle])
+@pytest.mark.parametrize("method", [NormalEquations, QRFactor])
 @pytest.mark.parametrize("rows", [3, 40])
 def test_blocks_of_rows_give_the_damped_solution(backend, method, rows):
     random, place = np.random.default_rng(0), backend.place
@@ -108,7 +106,7 @@ def test_a_failed_solve_raises_the_damping(monkeypatch, failure):
         return np.full_like(right, np.nan if failure == "NaN" else 1e3)
 
     net, y = anymlp.MLP([1, 6, 1], activation="tanh", dtype="float64", seed=0), np.sin(2 * GRID)
-    monkeypatch.setattr(net._backend.xp.linalg, "solve", unreliable)
+    monkeypatch.setattr(net._model.backend.xp.linalg, "solve", unreliable)
     history = net.fit(GRID, y, solver=LevenbergMarquardt(), engine="array")
     assert (np.diff(history.loss) <= 0).all()
     assert rmse(net, GRID, y) < 1e-3

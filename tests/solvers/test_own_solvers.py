@@ -7,31 +7,23 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import anymlp
-from anymlp.solvers.base import GradientSolver
 from tests.support import parameters
 
 
 @dataclasses.dataclass
-class Factored(GradientSolver):
+class Factored(anymlp.GradientSolver):
     """Keeps a mean square for each row and each column of a parameter, as Adafactor does."""
 
     rate: float = 0.01
     betas: tuple = (0.9, 0.8)
-    moment_count = 2
 
-    def initial_moments(self, xp, parameters):
-        return {
-            name: tuple((xp.zeros_like(a[..., :1]), xp.zeros_like(a[..., 0, :])) for a in arrays)
-            for name, arrays in parameters.items()
-        }
+    def init(self, xp, spec, parameter):
+        return xp.zeros_like(parameter[..., :1]), xp.zeros_like(parameter[..., 0, :])
 
-    def numbers(self, rates, counts):
-        return {"rate": rates, "rows": self.betas[0], "columns": self.betas[1]}
-
-    def change(self, xp, gradient, moments, numbers):
-        rows = numbers["rows"] * moments[0] + xp.mean(gradient**2, axis=-1, keepdims=True)
-        columns = numbers["columns"] * moments[1] + xp.mean(gradient**2, axis=-2)
-        return -numbers["rate"] * gradient / (xp.sqrt(rows + columns[..., None, :]) + 1e-8), (rows, columns)
+    def update(self, xp, spec, gradient, state, scalars):
+        rows = self.betas[0] * state[0] + xp.mean(gradient**2, axis=-1, keepdims=True)
+        columns = self.betas[1] * state[1] + xp.mean(gradient**2, axis=-2)
+        return -scalars["rate"] * gradient / (xp.sqrt(rows + columns[..., None, :]) + 1e-8), (rows, columns)
 
 
 @pytest.mark.parametrize("members", [None, 2, 3])

@@ -137,7 +137,7 @@ def test_a_time_limit_saves_whole_epochs_only(linear, path, monkeypatch):
         return anymlp.MLP([3, 1], seed=0).fit(*linear[:2], batch_size=1, epochs=3, engine="array", **options)
 
     def run_out(history):
-        monkeypatch.setattr("anymlp.training.loop.Training._is_out_of_time", lambda _: next(answers))
+        monkeypatch.setattr("anymlp.training.fit._TrainingLoop._is_out_of_time", lambda _: next(answers))
 
     answers = iter([False, True])  # at the end of the first epoch, and within the second
     assert fit(checkpoint=path, callback=run_out).stop_reason == "time_limit"
@@ -175,11 +175,11 @@ def test_another_fits_checkpoint_is_refused_and_kept(linear, path, message):
     anymlp.MLP(**form).fit(**options)
     before, (other_form, other_options) = path.read_bytes(), OTHERS[message](X, y)
     net = anymlp.MLP(**form | other_form)
-    state = net._state
+    state = net._model.state
     with pytest.raises(ValueError, match=rf"run\.safetensors is the checkpoint of .*{message}"):
         net.fit(**options | other_options)
     assert path.read_bytes() == before
-    assert net._state is state
+    assert net._model.state is state
 
 
 def test_other_files_are_never_overwritten_and_a_bad_path_fails_at_once(linear, path):

@@ -65,7 +65,7 @@ def test_no_subnormal_weights_or_moments(fast_setup, linear):
     X, y, _ = linear
     net = fast_setup.net([4, 16, 1], dtype="float32")
     fast_setup.fit(net, np.c_[X, np.zeros(60)], y, epochs=400, batch_size=10, l2=1e-2)
-    values = abs(flat(trees.leaves((net._state.parameters, net._state.solver.moments))))
+    values = abs(flat(trees.leaves((net._model.state.parameters, net._model.state.solver.by_parameter))))
     assert values.min() < 1e-30  # the column's weights have decayed as far as they can
     assert not ((values > 0) & (values < np.finfo(np.float32).smallest_normal)).any()
 
@@ -89,7 +89,9 @@ def test_a_copy_shares_no_memory(linear):
     net = anymlp.MLP([3, 4, 1])
     net.fit(*linear[:2], epochs=1)
     for twin in (copy.deepcopy(net), net.to("numpy")):
-        ours, theirs = (trees.leaves((n._state.parameters, n._state.solver.moments)) for n in (net, twin))
+        ours, theirs = (
+            trees.leaves((n._model.state.parameters, n._model.state.solver.by_parameter)) for n in (net, twin)
+        )
         assert not any(np.shares_memory(a, b) for a, b in zip(ours, theirs, strict=True))
 
 
@@ -199,9 +201,9 @@ def test_the_bar_shows_only_when_wanted(linear, capsys, monkeypatch):
 
     assert "3.0/3 epochs" in bar(progress=True)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setattr("anymlp.training.progress._QUIET_SECONDS", 60)
+    monkeypatch.setattr("anymlp.training.options._QUIET_SECONDS", 60)
     assert bar() == ""
-    monkeypatch.setattr("anymlp.training.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("anymlp.training.options._QUIET_SECONDS", 0)
     assert "loss=" in bar()
     assert bar(progress=False) == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: False)

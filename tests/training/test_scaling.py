@@ -78,11 +78,11 @@ def test_a_change_of_scaling_keeps_the_function(backend, output, members, rows, 
     X, y = beside(random.standard_normal((rows, 2)), 5.0), random.dirichlet([1, 1], rows)
     net = backend.net([3, 5, 4, 2], output=output, members=members, activation="relu" if rescale else "tanh")
     net.fit(X, y, epochs=2, engine="array")
-    later, scaling = 3 + 4 * random.standard_normal((100, 3)), net._state.scaling
+    later, scaling = 3 + 4 * random.standard_normal((100, 3)), net._model.state.scaling
     before = net.predict(later, engine="array")
     targets = random.dirichlet([1, 1], 100) * (1 if output == "softmax" else 9)
     net.fit(later, targets, rescale=rescale, engine="array", **STILL)
-    assert (net._state.scaling.inputs.mean != scaling.inputs.mean).all()
+    assert (net._model.state.scaling.inputs.mean != scaling.inputs.mean).all()
     assert_allclose(net.predict(later, engine="array"), before, rtol=1e-10)
 
 
@@ -92,9 +92,9 @@ def test_a_stream_ends_near_the_scaling_of_the_whole_and_a_settled_scaling_stays
     for rows in (slice(0, 1), slice(1, 200), slice(200, 600)):
         for net, rescale in ((stream, True), (settled, False), (plain, True)):
             net.fit(X[rows], X[rows, 0], rescale=rescale, **STILL)
-    assert_allclose(stream._state.scaling.inputs.deviation[0], X.std(axis=0))
-    assert_allclose(settled._state.scaling.inputs.deviation[0], X[:200].std(axis=0))
-    assert plain._state.scaling == Scaling()
+    assert_allclose(stream._model.state.scaling.inputs.deviation[0], X.std(axis=0))
+    assert_allclose(settled._model.state.scaling.inputs.deviation[0], X[:200].std(axis=0))
+    assert plain._model.state.scaling == Scaling()
 
 
 @pytest.mark.parametrize("when", [0, 2, 150])
@@ -107,7 +107,7 @@ def test_a_stream_recovers_from_one_wild_value(side, when):
             data[side].flat[0] = 9999
         model.partial_fit(**data)
     assert model.score(X, X @ [1, -2, 0.5]) > 0.98
-    assert all(scale.deviation.max() < 4 for scale in model.network_._state.scaling)
+    assert all(scale.deviation.max() < 4 for scale in model.network_._model.state.scaling)
 
 
 @pytest.mark.parametrize(

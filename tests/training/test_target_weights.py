@@ -24,7 +24,7 @@ def test_a_linear_network_finds_the_weighted_least_squares(fast_setup, gap, solv
     design, roots = np.c_[X, np.ones(200)], np.sqrt(WEIGHTS)
     expected = [design @ np.linalg.lstsq(design * roots[:, [j]], (Y * roots)[:, j])[0] for j in range(2)]
     assert_allclose(net.predict(X), np.transpose(expected), atol=1e-4)
-    assert_allclose(net._state.scaling.targets.deviation[0], np.std(Y, axis=0, where=WEIGHTS > 0))
+    assert_allclose(net._model.state.scaling.targets.deviation[0], np.std(Y, axis=0, where=WEIGHTS > 0))
 
 
 @pytest.mark.parametrize("weights", [WEIGHTS, [2, 0.5]], ids=["targets", "outputs"])

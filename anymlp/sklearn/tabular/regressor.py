@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from sklearn.utils import column_or_1d
 
 from ... import arguments
-from ...formulas.losses import loss_with_output, row_losses
 from ...formulas.activations import find_output
+from ...formulas.losses import loss_with_output, row_losses
 from ..inputs import check_targets
 from ..scoring import Regressor
 from . import privacy

@@ -163,7 +163,9 @@ def _read_network(contents: Contents, name: str, saved: Any, backend: Backend) -
     own = {
         key.removeprefix(prefix): array for key, array in contents.tensors.items() if key.startswith(prefix)
     }
-    return MLP.from_dict({"version": VERSION, "content": {"network": saved}, "tensors": own}, backend.xp, backend.device)
+    return MLP.from_dict(
+        {"version": VERSION, "content": {"network": saved}, "tensors": own}, backend.xp, backend.device
+    )
 
 
 def _require_ends(networks: list[MLP], inputs: int, outputs: int, output: str) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import backends
+from ...engines import EngineName
 from ...formulas.losses import Loss
 from ...network import MLP
 from ...solvers.adam import Adam
@@ -210,13 +211,15 @@ def _slopes(member: MLP, sample: Floats) -> Any:
 
 
 def _logits(network: MLP, features: Any) -> Floats:
-    engine = "array" if features.shape[0] < _ROWS_TO_COMPILE else "auto"
+    engine: EngineName = "array" if features.shape[0] < _ROWS_TO_COMPILE else "auto"
     return backends.to_host(network.logits(features, engine=engine)).astype(float)
 
 
 def predicted_logits(network: MLP, features: Any) -> Floats:
     """In float64 where that is cheap, because BLAS rounds a row by its place among the others."""
-    return _logits(network.to("numpy", dtype="float64") if features.shape[0] < _ROWS_TO_COMPILE else network, features)
+    return _logits(
+        network.to("numpy", dtype="float64") if features.shape[0] < _ROWS_TO_COMPILE else network, features
+    )
 
 
 def held_out_logits(network: MLP, task: Task) -> Floats:

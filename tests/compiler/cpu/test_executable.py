@@ -10,11 +10,11 @@ import threadpoolctl
 from numpy.testing import assert_array_equal
 
 import anymlp
+from anymlp import engines
 from anymlp.compiler.cpu import executable, jit, threads
 from anymlp.compiler.cpu.target import Target
 from anymlp.compiler.graph import DynamicDim, Role
 from anymlp.compiler.record import Recorder, take
-from anymlp.training import engines
 from tests.support import parameters, run_python
 
 X = np.random.default_rng(0).standard_normal((1500, 67)).astype(np.float32)

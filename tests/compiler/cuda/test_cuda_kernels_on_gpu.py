@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
+from anymlp import inference
 from anymlp.compiler.cuda.executable import CudaExecutable
 from anymlp.compiler.graph import DynamicDim, Role
 from anymlp.compiler.namespace import Namespace
 from anymlp.compiler.record import Recorder, take
 from anymlp.formulas.activations import ACTIVATIONS
-from anymlp.training import prediction
 from tests.compiler.support import EXPRESSIONS, operation_cases, record
 from tests.support import parameters
 
@@ -163,7 +163,7 @@ def test_formulas_that_mix_the_rows_of_a_step(cupy, device, schedule, name):
 
 
 def test_prediction_follows_rows_that_start_anywhere_through_several_steps(cupy, schedule, monkeypatch):
-    monkeypatch.setattr(prediction, "rows_in_a_pass", lambda *_: 50)
+    monkeypatch.setattr(inference, "piece_rows", lambda *_: 50)
     net = anymlp.MLP([48, 60, 2], seed=0, standardize=False)
     values = np.random.default_rng(0).standard_normal(1 + 130 * 48, np.float32)
     found = net.to("cupy").predict(cupy.asarray(values)[1:].reshape(130, 48), engine="compiled")

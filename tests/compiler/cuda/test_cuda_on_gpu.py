@@ -10,10 +10,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
+from anymlp import engines
 from anymlp.compiler.cuda import device as cuda_device
 from anymlp.compiler.cuda.device import Device
 from anymlp.compiler.cuda.executable import CudaExecutable
-from anymlp.training import pacing
 from tests.support import parameters
 
 X = np.random.default_rng(0).standard_normal((1000, 150), np.float32)
@@ -166,7 +166,7 @@ def test_cuda_host_stays_within_two_runs_of_the_device(cupy, occupy, monkeypatch
         events.append(cupy.cuda.get_current_stream().record())
 
     monkeypatch.setattr(CudaExecutable, "run", slow_run)
-    monkeypatch.setattr(pacing, "_budget", lambda backend: (1, 1))
+    monkeypatch.setattr(engines, "_budget", lambda backend: (1, 1))
     anymlp.MLP([3, 3], backend="cupy").fit(np.tile(Y, (2, 1)), np.tile(Y, (2, 1)), epochs=1, solver=solver)
     assert len(unfinished) > 7
     assert not any(unfinished)
@@ -192,7 +192,7 @@ def test_cuda_memory_of_a_prediction_follows_its_rows(cupy):
 def test_cuda_takes_a_step_in_two_parts_without_copying_each_array(cupy, monkeypatch):
     """A batch that is too large for one go is taken as the ranks of a team take theirs."""
     views, loads = [], []
-    monkeypatch.setattr(pacing, "_budget", lambda backend: (10**12, 1))
+    monkeypatch.setattr(engines, "_budget", lambda backend: (10**12, 1))
     for name, calls in (("_view", views), ("load", loads)):
         method = getattr(CudaExecutable, name)
         monkeypatch.setattr(CudaExecutable, name, lambda *args, m=method, c=calls: c.append(1) or m(*args))
