@@ -1,43 +1,45 @@
-"""One network of a given depth on its way to the tolerance."""
+"""A network of fixed depth that is widened and refitted in each round."""
 
-import itertools
+import bisect
 import math
 
 import numpy as np
 
 from ..formulas.activations import Activation
+from ..formulas.architecture import describe
 from ..formulas.scaling import Scaling, to_scaled
 from ..network import MLP, with_scaling
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
 from ..training.history import History
 from .box import Floats
 from .function import Samples
-from .growth import Layers, grow
+from .growth import LayerWeights, grow
 
 _MAX_ITERATIONS = 300
-_WINDOW, _FALL = 15, 0.8  # a fit ends when so many iterations leave more than this share of the loss
+_PLATEAU_ITERATIONS, _PLATEAU_RATIO = 15, 0.8  # a fit ends if 15 iterations leave over 0.8 of the loss
 
 
 class Candidate:
-    """It trains in unit coordinates. `network` is the same function in the user's units."""
+    """A growing network. It trains on scaled data, and `network` is the same function in the user's units."""
 
     def __init__(self, depth: int, activation: Activation, scaling: Scaling, sizes: tuple[int, int]) -> None:
         self.depth, self._activation, self._scaling = depth, activation, scaling
         self._inputs, self._outputs = sizes
-        self._layers, self.width = Layers.empty(self._inputs, depth, self._outputs), 0
+        self._layers, self.width = LayerWeights.empty(self._inputs, depth, self._outputs), 0
         self.max_error = self.loss = math.inf
         self.network: MLP | None = None
 
     def parameter_count(self, width: int) -> int:
         sizes = [self._inputs, *[width] * self.depth, self._outputs]
-        return sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(sizes))
+        return describe(sizes, self._activation, "identity", "float64", None).parameter_count
 
-    def width_for(self, parameters: float, most_units: float) -> int:
-        """The largest within both limits."""
-        widths = itertools.takewhile(lambda n: n * self.depth <= most_units, itertools.count(1))
-        return max(itertools.takewhile(lambda n: self.parameter_count(n) <= parameters, widths), default=1)
+    def max_width(self, parameters: float, max_units: float) -> int:
+        """The widest hidden layers that keep within both limits, and at least 1."""
+        widths = range(1, int(min(parameters, max_units / self.depth)) + 1)
+        return max(1, bisect.bisect_right(widths, parameters, key=self.parameter_count))
 
     def grow(self, width: int, x: Floats, errors: Floats, random: np.random.Generator) -> None:
+        """Widen the hidden layers, with the new units placed where the `errors` at x are large."""
         if width > self.width:
             unit = to_scaled(np, x, self._scaling.inputs, float)
             self._layers, self.width = (
@@ -45,13 +47,16 @@ class Candidate:
                 width,
             )
 
-    def fit(self, samples: Samples, enough: float, seconds: float) -> MLP:
-        """Until the scaled root mean square error is down to `enough`, or falls too slowly."""
+    def fit(self, samples: Samples, target_rmse: float, seconds: float) -> MLP:
+        """Run Levenberg-Marquardt until the scaled RMS error reaches `target_rmse`, or levels off."""
 
         def is_done(history: History) -> bool:
             loss = history.loss
-            is_slow = len(loss) > 2 * _WINDOW and loss[-1] > _FALL * loss[-1 - _WINDOW]
-            return is_slow or 2 * loss[-1] <= enough**2
+            is_slow = (
+                len(loss) > 2 * _PLATEAU_ITERATIONS
+                and loss[-1] > _PLATEAU_RATIO * loss[-1 - _PLATEAU_ITERATIONS]
+            )
+            return is_slow or 2 * loss[-1] <= target_rmse**2
 
         plain = MLP.from_weights(*self._layers, activation=self._activation, seed=0)
         x, y = (to_scaled(np, side, scale, float) for side, scale in zip(samples, self._scaling, strict=True))
@@ -66,6 +71,6 @@ class Candidate:
             progress=False,
             engine="array",  # each round has other shapes, and the linear algebra takes the time
         )
-        self._layers, self.loss = Layers(plain.weights, plain.biases), history.loss[-1]
+        self._layers, self.loss = LayerWeights(plain.weights, plain.biases), history.loss[-1]
         self.network = with_scaling(plain, self._scaling)
         return self.network

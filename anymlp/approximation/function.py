@@ -1,4 +1,4 @@
-"""The user's function: its answers checked, and its calls kept within the budget."""
+"""Calls the user's function, checks what it returns, and keeps the budgets of time and evaluations."""
 
 import time
 from collections.abc import Callable
@@ -27,9 +27,11 @@ class Samples(NamedTuple):
         return Samples(np.concatenate([self.x, other.x]), np.concatenate([self.y, other.y]))
 
 
-class Function:
-    def __init__(self, f: Callable[..., Any], box: Box, most_evaluations: float, deadline: float) -> None:
-        self._f, self.box, self._most_evaluations, self._deadline = f, box, most_evaluations, deadline
+class BudgetedFunction:
+    """The user's f, with the cost of its calls counted and a part of the budget reserved for checks."""
+
+    def __init__(self, f: Callable[..., Any], box: Box, max_evaluations: float, deadline: float) -> None:
+        self._f, self.box, self._max_evaluations, self._deadline = f, box, max_evaluations, deadline
         self._seconds_to_check = _TIME_TO_CHECK * self._seconds_left
         self.evaluations, self._seconds, self._share_to_check = 0, 0.0, _SHARE_TO_CHECK
         self._outputs: int | None = None
@@ -41,36 +43,40 @@ class Function:
         return self._deadline - time.monotonic()
 
     @property
-    def _pace(self) -> float:
+    def _seconds_per_point(self) -> float:
         return self._seconds / self.evaluations if self._seconds else 1e-12
 
     @property
     def _left(self) -> float:
         """The evaluations that both budgets still allow."""
-        return max(0.0, min(self._most_evaluations - self.evaluations, self._seconds_left / self._pace))
+        return max(
+            0.0, min(self._max_evaluations - self.evaluations, self._seconds_left / self._seconds_per_point)
+        )
 
     @property
     def tighter_budget(self) -> str:
-        is_slow = self._seconds_left / self._pace < self._most_evaluations - self.evaluations
+        """The name of the budget that will run out first."""
+        is_slow = self._seconds_left / self._seconds_per_point < self._max_evaluations - self.evaluations
         return "time_limit" if is_slow else "max_evaluations"
 
     @property
-    def for_checking(self) -> int:
-        """The evaluations that are kept back for a thorough check."""
+    def check_budget(self) -> int:
+        """The number of evaluations that are reserved for a full check."""
         share = self._share_to_check * (self.evaluations + self._left)
         return int(min(FULL_CHECK_PER_INPUT * self.box.inputs, share, self._left))
 
-    def keep_less_for_checking(self) -> None:
-        """Leave most of what is kept back to the fit."""
+    def reduce_check_budget(self) -> None:
+        """Release most of the reserved evaluations for training."""
         self._share_to_check = _LAST_SHARE_TO_CHECK
 
     @property
     def seconds_to_fit(self) -> float:
-        return self._seconds_left - self._seconds_to_check - self.for_checking * self._pace
+        """The time that is left, less what the last check will take."""
+        return self._seconds_left - self._seconds_to_check - self.check_budget * self._seconds_per_point
 
     def affordable(self, wanted: int, share: float) -> int:
-        """As many of the wanted points as this share of the remaining budget pays for."""
-        return int(max(0, min(wanted, share * (self._left - self.for_checking))))
+        """Cap `wanted` points at this share of the unreserved budget."""
+        return int(max(0, min(wanted, share * (self._left - self.check_budget))))
 
     def __call__(self, points: Floats) -> Samples:
         """Evaluate f at points in unit coordinates."""
@@ -92,7 +98,7 @@ class Function:
         self.evaluations += len(x)
         self._seconds += time.monotonic() - started
         if self._outputs is None and getattr(answer, "shape", None) == (len(x), len(x)):
-            return self.at(x[1:])  # which axis is that of the outputs will show with fewer points
+            return self.at(x[1:])  # a square result hides which axis has the outputs
         y = self._as_rows(answer, len(x))
         for row, output in np.argwhere(~np.isfinite(y)):
             value = "NaN" if np.isnan(y[row, output]) else "infinite"
@@ -102,10 +108,11 @@ class Function:
         return Samples(x, y)
 
     def _as_rows(self, answer: Any, count: int) -> Floats:
+        """Convert what f returned to the shape (count, outputs)."""
         if isinstance(answer, tuple | list):  # an output among them may be a constant
             parts = [backends.to_host(part) for part in answer]
             if any(part.shape == (count,) for part in parts):
-                parts = [self._spread(part, index, count) for index, part in enumerate(parts)]
+                parts = [self._broadcast(part, index, count) for index, part in enumerate(parts)]
             answer = parts
         y = np.ma.filled(answer, np.nan) if np.ma.is_masked(answer) else backends.to_host(answer)
         if y.dtype.kind not in "biuf":
@@ -113,7 +120,7 @@ class Function:
         shape = y.shape
         if y.ndim == 2 and self._outputs is None:
             self._outputs_first = len(y) != count or (isinstance(answer, list) and y.shape[1] == count)
-        y = self._spread(y, 0, count)
+        y = self._broadcast(y, 0, count)
         y = y[:, None] if y.ndim == 1 else y.T if self._outputs_first else y
         self._outputs = self._outputs or y.shape[-1]
         if y.shape != (count, self._outputs) or not y.size:
@@ -123,8 +130,8 @@ class Function:
             )
         return np.array(y, float)
 
-    def _spread(self, values: Floats, output: int, count: int) -> Floats:
-        """One number for all points is a constant, unless it changes: then f has merged the points."""
+    def _broadcast(self, values: Floats, output: int, count: int) -> Floats:
+        """Repeat a scalar output for all points. If it changes between calls, f is not vectorized."""
         if values.ndim:
             return values
         if not np.array_equal(self._constants.setdefault(output, values.item()), values, equal_nan=True):

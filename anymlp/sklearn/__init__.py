@@ -1,4 +1,4 @@
-"""scikit-learn estimators. They validate, encode and translate, and leave the training to `anymlp.MLP`."""
+"""scikit-learn estimators. They check and encode the data, and leave the training to `anymlp.MLP`."""
 
 from .classifier import MLPClassifier
 from .regressor import MLPRegressor

@@ -1,4 +1,4 @@
-"""What MLPClassifier and MLPRegressor share: from `fit`'s arguments to one call of the core's `fit`."""
+"""The base class of MLPClassifier and MLPRegressor, which turns `fit` into one call of `MLP.fit`."""
 
 import warnings
 from abc import abstractmethod
@@ -26,27 +26,30 @@ from .inputs import (
     check_weights,
     draw_seed,
     random_source,
+    rollback_on_error,
     take_rows,
-    unchanged_by_errors,
 )
-from .monitor import Monitor, start_afresh
+from .monitor import Monitor, reset_stopping_rule
 from .settings import Settings
-from .splits import held_out
+from .splits import stratified_holdout
 
 _ROWS_TO_FIX_SCALING = 100  # after a `fit` on fewer, `partial_fit` goes on learning the scaling
-_STEPS_TO_COMPILE = 8  # a `partial_fit` of fewer is over before its formulas would be recorded
-_CERTAINTY = 30  # the logit with which a classifier of one class starts, and has nothing left to learn
-_CARRIED_ON = ("classes_", "t_", "loss_curve_", "validation_loss_curve_", "validation_scores_")
+_STEPS_TO_COMPILE = 8  # a `partial_fit` of fewer steps is quicker on the array engine
+_SINGLE_CLASS_LOGIT = 30  # a classifier of one class starts this sure, and has nothing left to learn
+_WARM_START_ATTRIBUTES = ("classes_", "t_", "loss_curve_", "validation_loss_curve_", "validation_scores_")
 # What the pickles of both estimators hold, besides scikit-learn's own fitted attributes.
 PICKLED = (
     "solver alpha batch_size learning_rate learning_rate_init power_t max_iter shuffle random_state tol "
     "verbose warm_start momentum nesterovs_momentum early_stopping validation_fraction beta_1 beta_2 epsilon "
     "n_iter_no_change max_fun dropout standardize backend device engine hidden_layer_sizes activation loss "
-    "_network _lent _rescales _best_watched _stale_epochs _rate_factor"
+    "_network _lent=_exposed _rescales=_learns_scaling _best_watched=_best_monitored "
+    "_stale_epochs=_no_improvement_count _rate_factor"
 )
 
 
 class Data(NamedTuple):
+    """Checked inputs, encoded targets and sample weights."""
+
     X: Array
     y: NDArray[Any]  # as the network takes it
     weights: NDArray[np.float64] | None
@@ -58,13 +61,14 @@ class Data(NamedTuple):
 
 
 def has_partial_fit(estimator: Settings) -> bool:
+    """Raise AttributeError for a full-batch solver, so that `available_if` hides `partial_fit`."""
     if estimator.solver in ("lbfgs", "lm"):
         raise AttributeError(f"partial_fit needs the solver 'adam' or 'sgd', not {estimator.solver!r}")
     return True
 
 
-def _has(network: MLP, activations: list[Activation]) -> bool:
-    """Whether its hidden layers have these activations, settings and constants included."""
+def _has_activations(network: MLP, activations: list[Activation]) -> bool:
+    """Whether the network's hidden layers compute these activations, with the same settings."""
     if (known := [*map(find_activation, network.activations)]) == activations:
         return True
     place, widths = backends.find_again((network.backend, ""), network.dtype), network.sizes[1:-1]
@@ -76,24 +80,29 @@ def _has(network: MLP, activations: list[Activation]) -> bool:
 
 
 class BaseMLP(Settings, Coefficients):
+    """Training for both estimators. A subclass says how targets are encoded and scored."""
+
     hidden_layer_sizes: Any
     activation: Any
     n_outputs_: int
-    _rescales = False
+    _learns_scaling = False
     _target_columns: tuple[str, ...] | None = None
 
     @abstractmethod
     def _encode(self, y: Any, weights: Any, rows: int, is_first: bool, name: str) -> tuple[NDArray[Any], Any]:
-        """The network's targets and the rows' weights. The first call sets `n_outputs_`."""
+        """Return the network's targets and the sample weights. The first call sets `n_outputs_`."""
 
     @abstractmethod
-    def _loss_and_output(self) -> tuple[Loss, str]: ...
+    def _loss_and_output(self) -> tuple[Loss, str]:
+        """The loss, and the name of the output function that goes with it."""
 
     @abstractmethod
-    def _strata(self, y: NDArray[Any]) -> NDArray[Any]: ...
+    def _strata(self, y: NDArray[Any]) -> NDArray[Any]:
+        """A label for each row, by which the validation split is stratified."""
 
     @abstractmethod
-    def _validation_score(self, data: Data, outputs: NDArray[Any]) -> float: ...
+    def _validation_score(self, data: Data, outputs: NDArray[Any]) -> float:
+        """The accuracy or R² of these logits, for `validation_scores_`."""
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -110,15 +119,51 @@ class BaseMLP(Settings, Coefficients):
         y_val: Any = None,
         sample_weight_val: Any = None,
     ) -> Self:
-        """Train. `X_val` and `y_val` give a validation curve, and replace early stopping's split."""
-        with unchanged_by_errors(self):
+        """Train the network, from new weights unless `warm_start` is set.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The inputs. A CuPy, PyTorch or JAX array stays on its device.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+            The targets. For a classifier they are labels, or a matrix of 0 and 1 for several labels a row.
+        sample_weight : array-like of shape (n_samples,), optional
+            How much each row counts in the loss.
+        X_val : array-like or sparse matrix of shape (n_validation, n_features), optional
+            Validation inputs. They give `validation_loss_curve_`, and replace early stopping's own split.
+        y_val : array-like of shape (n_validation,) or (n_validation, n_outputs), optional
+            Validation targets, required with `X_val`.
+        sample_weight_val : array-like of shape (n_validation,), optional
+            The weights of the validation rows.
+
+        Returns
+        -------
+        Self
+            The fitted estimator.
+
+        Raises
+        ------
+        ValueError
+            If a setting is out of range, the data has a missing or infinite value or the wrong shape, or a
+            warm start has other layers. The estimator is left as it was.
+        TypeError
+            If a setting has the wrong type, or X holds dates or durations.
+        anymlp.DivergenceError
+            If the loss stops being finite. It is a ValueError, and the last finite weights remain.
+
+        Warns
+        -----
+        sklearn.exceptions.ConvergenceWarning
+            If `max_iter` or `max_fun` is reached, or the solver stalls.
+        """
+        with rollback_on_error(self):
             settings.check(self)
             is_first, random = (
                 not (self.warm_start and self.__sklearn_is_fitted__()),
                 random_source(self.random_state),
             )
             if is_first:
-                self._forget()
+                self._clear_fitted()
             data = self._check_data(X, y, sample_weight, is_first)
             if (X_val is None) != (y_val is None):
                 raise ValueError("X_val and y_val must be given together")
@@ -126,8 +171,10 @@ class BaseMLP(Settings, Coefficients):
                 None if X_val is None else self._check_data(X_val, y_val, sample_weight_val, False, "_val")
             )
             self._prepare_network(data.X, is_first, random)
-            start_afresh(self)
-            self._rescales = data.X.shape[0] < _ROWS_TO_FIX_SCALING if is_first else self._rescales
+            reset_stopping_rule(self)
+            self._learns_scaling = (
+                data.X.shape[0] < _ROWS_TO_FIX_SCALING if is_first else self._learns_scaling
+            )
             history = self._train(data, validation, random, epochs=self.max_iter, engine=self.engine)
         if (reason := history.stop_reason) == "stalled":
             warnings.warn(f"The solver has stalled: {history.message}.", ConvergenceWarning, stacklevel=2)
@@ -145,17 +192,17 @@ class BaseMLP(Settings, Coefficients):
         is_first, random = not self.__sklearn_is_fitted__(), random_source(self.random_state)
         data = self._check_data(X, y, sample_weight, is_first)
         self._prepare_network(data.X, is_first, random)
-        if not hasattr(self, "_stale_epochs"):
-            start_afresh(self)
-        self._rescales = is_first or self._rescales
+        if not hasattr(self, "_no_improvement_count"):
+            reset_stopping_rule(self)
+        self._learns_scaling = is_first or self._learns_scaling
         rows = data.X.shape[0]
         is_short = rows < _STEPS_TO_COMPILE * settings.batch_and_penalty(self, rows, 1.0)[0]
         engine = "array" if is_short and self.engine == "auto" else self.engine
-        self._train(data, None, random, epochs=1, engine=engine, rescale=self._rescales)
+        self._train(data, None, random, epochs=1, engine=engine, rescale=self._learns_scaling)
         return self
 
-    def _forget(self) -> None:
-        for name in _CARRIED_ON:
+    def _clear_fitted(self) -> None:
+        for name in _WARM_START_ATTRIBUTES:
             self.__dict__.pop(name, None)
 
     def _check_data(self, X: Any, y: Any, weights: Any, is_first: bool, suffix: str = "") -> Data:
@@ -168,6 +215,7 @@ class BaseMLP(Settings, Coefficients):
         return Data(X, *self._encode(y, weights, X.shape[0], is_first, f"y{suffix}"))
 
     def _prepare_network(self, X: Array, is_first: bool, random: Random) -> None:
+        """Build a new network, or check that the fitted one suits the settings, and move it to its device."""
         sizes = [X.shape[1], *settings.hidden_sizes(self.hidden_layer_sizes), self.n_outputs_]
         activations = settings.hidden_activations(self.activation, len(sizes) - 2)
         output, origin = self._loss_and_output()[1], backends.of(X)
@@ -176,7 +224,7 @@ class BaseMLP(Settings, Coefficients):
             dtype = "float32" if is_float32 else self._place(origin).widest_float
             weights, biases = settings.draw_start(describe(sizes, activations, output, dtype, None), random)
             if len(getattr(self, "classes_", ())) == 1:
-                biases[-1] -= _CERTAINTY
+                biases[-1] -= _SINGLE_CLASS_LOGIT
             network = MLP.from_weights(
                 weights,
                 biases,
@@ -187,7 +235,9 @@ class BaseMLP(Settings, Coefficients):
             )
         else:
             network = self.network_
-            if (tuple(sizes), output) != (network.sizes, network.output) or not _has(network, activations):
+            if (tuple(sizes), output) != (network.sizes, network.output) or not _has_activations(
+                network, activations
+            ):
                 raise ValueError(
                     f"training cannot go on from {network!r} with other hidden_layer_sizes, another "
                     "activation or a loss that needs another output: fit with warm_start=False"
@@ -196,10 +246,11 @@ class BaseMLP(Settings, Coefficients):
             place = self._place(origin)
             if (place.name, place.device) != (network.backend, network.device):
                 network = network.to(place.xp, place.device)
-        self._network, self._lent = network, {}
+        self._network, self._exposed = network, {}
         self.n_layers_, self.out_activation_ = len(sizes), "logistic" if output == "sigmoid" else output
 
     def _place(self, origin: backends.Backend) -> backends.Backend:
+        """The backend to train on: that of the settings, or else `origin`, which is X's."""
         if self.backend is None:
             return origin
         place = backends.find(self.backend, self.device)
@@ -213,12 +264,15 @@ class BaseMLP(Settings, Coefficients):
         )
 
     def _train(self, data: Data, given: Data | None, random: Random, **options: Any) -> History:
+        """Call `MLP.fit` with these further options. `given` is the user's validation set, if any."""
         network, solver = self._fitted_network(), settings.make_solver(self)
         stops_early = self.early_stopping and self.solver != "lbfgs"
         validation: Any = given
         weights = np.ones(len(data.y)) if data.weights is None else data.weights
         if stops_early and given is None:
-            validation = held_out(self.validation_fraction, self._strata(data.y), data.weights, random)
+            validation = stratified_holdout(
+                self.validation_fraction, self._strata(data.y), data.weights, random
+            )
             given, weights = data.at(np.flatnonzero(validation)), weights[~validation]
 
         def score() -> float:
@@ -242,7 +296,7 @@ class BaseMLP(Settings, Coefficients):
             progress=False,
             **options,
         )
-        self._lent = {}
+        self._exposed = {}
         return history
 
     def _network_and_inputs(self, X: Any) -> tuple[MLP, Array]:

@@ -13,26 +13,47 @@ from .. import backends
 from ..backends import Array, Namespace
 from ..formulas.activations import log_one_plus_exp, logistic
 from ..formulas.losses import Loss, find_loss
-from ..formulas.outputs import find_output, softmax, softmax_parts
+from ..formulas.outputs import find_output, softmax
 from ..schemas import Schema
 from .base import PICKLED, BaseMLP, Data, has_partial_fit
-from .inputs import check_targets, complete, unchanged_by_errors
-from .labels import class_numbers, find_classes, labels_at, with_class_weights
+from .docstrings import with_shared_text
+from .inputs import check_targets, checked_array, rollback_on_error
+from .labels import class_indices, find_classes, labels_at, log_softmax, with_class_weights
 from .scoring import Classifier
 
 
+@with_shared_text
 @dataclass(eq=False, repr=False)
 class MLPClassifier(Classifier, BaseMLP):
-    """A multi-layer perceptron for classes, with the arguments of scikit-learn's, and these:
+    """A multi-layer perceptron classifier that replaces scikit-learn's `MLPClassifier`.
 
-    activation: also any of the core's names, an `anymlp.Activation`, or a list with one for each layer.
-    solver: also "lm", Levenberg-Marquardt, with which `alpha` may be "evidence".
-    loss: by default the cross-entropy, or the squared error under "lm". Any of the core's losses.
-    class_weight: "balanced", or a dict from labels to weights.
-    dropout: the share of hidden units to drop, or a list with one for each layer.
-    standardize: whether to scale the inputs. False gives scikit-learn's plain arithmetic.
-    backend, device: where to train; by default where X is.
-    engine: "auto", "compiled" or "array".
+    $mlp_summary
+
+    Parameters
+    ----------
+    $mlp_parameters
+    loss : str or Loss, optional
+        Any loss that `anymlp.MLP.fit` takes. By default the cross-entropy, or the squared error with "lm".
+    class_weight : dict or "balanced", optional
+        A weight for each label, or weights that make all classes count the same.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, sorted.
+    $mlp_attributes
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from anymlp.sklearn import MLPClassifier
+    >>> X, y = load_wine(return_X_y=True)
+    >>> model = MLPClassifier((20,), solver="lbfgs", random_state=0).fit(X, y)
+    >>> model.predict(X[[0, 100, 170]]).tolist()
+    [0, 1, 2]
+    >>> model.predict_proba(X[:5]).shape
+    (5, 3)
+    >>> model.network_.save("wine.safetensors")
     """
 
     hidden_layer_sizes: Any = (100,)
@@ -52,15 +73,37 @@ class MLPClassifier(Classifier, BaseMLP):
         return tags
 
     @available_if(has_partial_fit)  # type: ignore[untyped-decorator]
+    @with_shared_text
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
-        """One epoch over these rows. The first call needs all `classes`."""
-        with unchanged_by_errors(self):
+        """Train for one epoch on these rows. Only the solvers "adam" and "sgd" have this method.
+
+        Parameters
+        ----------
+        $mlp_X
+        y : array-like of shape (n_samples,) or (n_samples, n_labels)
+            The labels, or a matrix of 0 and 1 for several labels a row.
+        $sample_weight
+        classes : array-like of shape (n_classes,), optional
+            All labels that will ever occur. The first call needs them.
+
+        Returns
+        -------
+        Self
+            The estimator.
+
+        Raises
+        ------
+        ValueError
+            If the data is bad, `classes` is absent from the first call or changes later, `early_stopping` is
+            set, or `class_weight` is "balanced". The estimator is left as it was.
+        """
+        with rollback_on_error(self):
             if self.class_weight == "balanced":
                 raise ValueError("class_weight='balanced' needs all rows at once: give partial_fit a dict")
             if classes is None and not hasattr(self, "classes_"):
                 raise ValueError("classes must be passed on the first call to partial_fit.")
             if classes is not None:
-                classes = np.unique(complete("classes", classes, are_labels=True))
+                classes = np.unique(checked_array("classes", classes, are_labels=True))
                 if not np.array_equal(classes, known := getattr(self, "classes_", classes)):
                     raise ValueError(f"classes={classes} is not the same as the earlier {known}")
                 self.classes_ = classes
@@ -77,7 +120,7 @@ class MLPClassifier(Classifier, BaseMLP):
         if y.shape[1:] != ((self.n_outputs_,) if self._is_multilabel else ()):
             expected = f"{self.n_outputs_} columns of 0 and 1" if self._is_multilabel else "one label a row"
             raise ValueError(f"{name} has the shape {y.shape}, but this classifier takes {expected}")
-        targets = y > 0 if self._is_multilabel else class_numbers(y, self.classes_, name)
+        targets = y > 0 if self._is_multilabel else class_indices(y, self.classes_, name)
         return targets, with_class_weights(self.class_weight, y, self.classes_, weights)
 
     @property
@@ -95,24 +138,25 @@ class MLPClassifier(Classifier, BaseMLP):
         return y if y.ndim == 1 else np.zeros(len(y))
 
     def _validation_score(self, data: Data, outputs: NDArray[Any]) -> float:
-        is_right = (self._choices(np, outputs) == data.y).reshape(len(outputs), -1).all(axis=1)
+        is_right = (self._predicted_indices(np, outputs) == data.y).reshape(len(outputs), -1).all(axis=1)
         return float(np.average(is_right, weights=data.weights))
 
     def _from_logits(self, X: Any, formula: Callable[[Namespace, Array], Array]) -> Array:
+        """Apply `formula` to the logits of X, on X's backend."""
         network, X = self._network_and_inputs(X)
         z = network.logits(X, engine=self.engine)
         place = backends.of(z)
         with place.active(), np.errstate(all="ignore"):
             return formula(place.xp, z)
 
-    def _choices(self, xp: Namespace, z: Array) -> Array:
-        """Class numbers, or for several labels, 0 and 1."""
+    def _predicted_indices(self, xp: Namespace, z: Array) -> Array:
+        """Each row's class index or, with several labels, a 0 or 1 for each."""
         if self._is_multilabel:
             return xp.astype(z > 0, xp.argmax(z[:1, :], axis=1).dtype)
         return xp.argmax(self._class_logits(xp, z), axis=1)
 
     def _class_logits(self, xp: Namespace, z: Array) -> Array:
-        """A column for each class. One logistic unit is a softmax over 0 and its z."""
+        """Logits with a column for each class. One logistic unit equals a softmax over (0, z)."""
         return z if self.n_outputs_ > 1 else xp.concat([xp.zeros_like(z), z], axis=1)[:, : len(self.classes_)]
 
     def _probabilities(self, xp: Namespace, z: Array) -> Array:
@@ -122,27 +166,82 @@ class MLPClassifier(Classifier, BaseMLP):
         if self._is_multilabel:
             from_logits = -log_one_plus_exp(xp, -z)
         else:
-            shifted, _, total = softmax_parts(xp, self._class_logits(xp, z))
-            from_logits = shifted - xp.log(total)
+            from_logits = log_softmax(xp, self._class_logits(xp, z))
         probabilities = self._probabilities(xp, z)  # near 1, keep to the same rounding as predict_proba
         return xp.where(probabilities > 0.5, xp.log(probabilities), from_logits)
 
+    @with_shared_text
     def decision_function(self, X: Any) -> Array:
-        """The output layer's raw z: (rows,) for two classes, else (rows, classes)."""
+        """Compute the logits: the output layer's values before the softmax or the sigmoid.
+
+        Parameters
+        ----------
+        $mlp_X
+
+        Returns
+        -------
+        array of shape (n_samples,) or (n_samples, n_classes)
+            For two classes, one value a row, which is positive for `classes_[1]`.
+
+        $mlp_errors
+        """
         return self._from_logits(X, lambda xp, z: z[:, 0] if self.n_outputs_ == 1 else z)
 
+    @with_shared_text
     def predict(self, X: Any) -> Array:
+        """Predict the most probable class of each row.
+
+        Parameters
+        ----------
+        $mlp_X
+
+        Returns
+        -------
+        array of shape (n_samples,) or (n_samples, n_labels)
+            Labels from `classes_` or, with several labels a row, a matrix of 0 and 1, which is sparse if y
+            was. Numbers are on X's device, and text is in a NumPy array.
+
+        $mlp_errors
+        """
+
         def labels(xp: Namespace, z: Array) -> Array:
-            choices = self._choices(xp, z)
+            choices = self._predicted_indices(xp, z)
             if not self._is_multilabel:
                 return labels_at(self.classes_, choices)
             return csr_matrix(backends.to_host(choices)) if self._has_sparse_labels else choices
 
         return self._from_logits(X, labels)
 
+    @with_shared_text
     def predict_proba(self, X: Any) -> Array:
+        """Predict the probability of each class.
+
+        Parameters
+        ----------
+        $mlp_X
+
+        Returns
+        -------
+        array of shape (n_samples, n_classes)
+            In the order of `classes_`. Each row adds up to 1, unless rows have several labels.
+
+        $mlp_errors
+        """
         return self._from_logits(X, self._probabilities)
 
+    @with_shared_text
     def predict_log_proba(self, X: Any) -> Array:
-        """Finite even where a probability rounds to 0."""
+        """Predict the logarithm of each class's probability.
+
+        Parameters
+        ----------
+        $mlp_X
+
+        Returns
+        -------
+        array of shape (n_samples, n_classes)
+            In the order of `classes_`. They are finite even where a probability rounds to 0.
+
+        $mlp_errors
+        """
         return self._from_logits(X, self._log_probabilities)

@@ -1,4 +1,4 @@
-"""The arguments of an estimator's methods, checked by scikit-learn's conventions."""
+"""Checks X, y and sample weights by scikit-learn's conventions."""
 
 import contextlib
 import numbers
@@ -21,20 +21,20 @@ Random = np.random.Generator | np.random.RandomState
 
 
 @contextlib.contextmanager
-def unchanged_by_errors(estimator: Any, by_any: bool = False) -> Iterator[None]:
-    """Bad input leaves the estimator as it was. So does a divergence or Ctrl-C, if `by_any`."""
+def rollback_on_error(estimator: Any, always: bool = False) -> Iterator[None]:
+    """Restore the estimator's attributes after an error. Divergence and Ctrl-C count only if `always`."""
     before = dict(vars(estimator))
     try:
         yield
     except BaseException as error:
-        if by_any or not isinstance(error, DivergenceError | KeyboardInterrupt):
+        if always or not isinstance(error, DivergenceError | KeyboardInterrupt):
             vars(estimator).clear()
             vars(estimator).update(before)
         raise
 
 
 def check_inputs(estimator: Any, X: Any, reset: bool, name: str = "X") -> Array:
-    """Device arrays stay where they are. The network checks the values, and converts a block at a time."""
+    """Check X's shape and column names. Device arrays stay there, and the network checks the values."""
     if backends.is_foreign(X):
         if X.ndim != 2:
             raise ValueError(f"{name} must have the shape (rows, features), not {tuple(X.shape)}")
@@ -45,7 +45,7 @@ def check_inputs(estimator: Any, X: Any, reset: bool, name: str = "X") -> Array:
 
 
 def _require_plain(name: str, data: Any) -> None:
-    """Refuse what scikit-learn's conversion would hide, or refuse without a cure."""
+    """Refuse masked, complex and time values, which scikit-learn would convert or refuse without advice."""
     require_no_mask(name, data)
     kinds = require_no_times(name, data) if hasattr(data, "columns") else [str(getattr(data, "dtype", ""))]
     if any(kind.startswith("complex") for kind in kinds):
@@ -55,28 +55,28 @@ def _require_plain(name: str, data: Any) -> None:
 
 
 def check_targets(estimator: Any, y: Any, rows: int, dtype: str | None, name: str = "y") -> NDArray[Any]:
-    """A vector, or a matrix with several columns, on the host. Without a `dtype` it holds labels."""
+    """Check y, and return a vector or a matrix of several columns. `dtype` is None for labels."""
     if y is None:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None")
-    y = complete(name, y.toarray() if hasattr(y, "toarray") else y, are_labels=dtype is None)
+    y = checked_array(name, y.toarray() if hasattr(y, "toarray") else y, are_labels=dtype is None)
     y = check_array(y, ensure_2d=False, dtype=dtype, input_name=name, estimator=estimator)
     if len(y) != rows:
         raise ValueError(f"{name} has {len(y)} rows and X has {rows}: inconsistent numbers of samples")
     return column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
 
 
-def complete(name: str, data: Any, are_labels: bool = False) -> NDArray[Any]:
-    """Targets or weights as a host array, with the core's checks: an error names the first bad row."""
+def checked_array(name: str, data: Any, are_labels: bool = False) -> NDArray[Any]:
+    """Convert targets or weights to a NumPy array. A missing or infinite value's error names its row."""
     require_no_mask(name, data := on_host(data))
     # NumPy would turn a NaN among text into "nan", and nullable integers into floats.
     is_list = isinstance(data, list | tuple)
     array = np.array(data, object) if is_list else data.to_numpy() if hasattr(data, "to_numpy") else data
     array = np.asarray(array)
     if array.ndim and array.dtype.kind in "OMm" and not set(map(type, array.flat)) <= {str, int, bool}:
-        gaps = np.vectorize(is_missing, [bool])(array) if array.dtype == object else np.isnat(array)
-        for place in np.argwhere(gaps):
-            gap = array[tuple(place)]
-            shown = "NaN" if isinstance(gap, float) else gap
+        missing = np.vectorize(is_missing, [bool])(array) if array.dtype == object else np.isnat(array)
+        for place in np.argwhere(missing):
+            value = array[tuple(place)]
+            shown = "NaN" if isinstance(value, float) else value
             raise ValueError(f"{name} has {shown} in row {place[0]}, and each row needs a value")
     if array.dtype == object and (is_list or all(isinstance(v, numbers.Real | np.bool_) for v in array.flat)):
         array = np.array(array.tolist())
@@ -88,9 +88,12 @@ def complete(name: str, data: Any, are_labels: bool = False) -> NDArray[Any]:
 
 
 def check_weights(weights: Any, rows: int, name: str = "sample_weight") -> NDArray[np.float64] | None:
+    """Check sample weights, and return them in float64 with the shape (rows,), or None."""
     if weights is None:
         return None
-    found = complete(name, np.full(rows, weights) if np.isscalar(weights) else weights).astype(np.float64)
+    found = checked_array(name, np.full(rows, weights) if np.isscalar(weights) else weights).astype(
+        np.float64
+    )
     if found.shape != (rows,):
         raise ValueError(f"{name} must have the shape ({rows},), not {found.shape}")
     require_weights(open_array(name, found, backends.host()), "float64")
@@ -98,6 +101,7 @@ def check_weights(weights: Any, rows: int, name: str = "sample_weight") -> NDArr
 
 
 def on_host(data: Any) -> Any:
+    """Copy a CuPy, PyTorch or JAX array to NumPy, and return anything else as it is."""
     return backends.to_host(backends.plain(data)) if backends.is_foreign(data) else data
 
 
@@ -110,6 +114,7 @@ def take_rows(X: Array, rows: NDArray[np.intp]) -> Array:
 
 
 def random_source(random_state: Any) -> Random:
+    """Like scikit-learn's `check_random_state`, but a NumPy `Generator` is accepted too."""
     is_generator = isinstance(random_state, np.random.Generator)
     return random_state if is_generator else check_random_state(random_state)
 

@@ -1,4 +1,4 @@
-"""What scikit-learn does between epochs, as a callback: curves, its rule for stopping, and its schedules."""
+"""scikit-learn's work between epochs, as a callback: loss curves, stopping and learning-rate schedules."""
 
 import math
 from collections.abc import Callable
@@ -8,15 +8,19 @@ from ..training.history import History
 from .settings import uses_batches
 
 _SMALLEST_ADAPTIVE_RATE = 1e-6
-_LBFGS_STALL = 2.2e-9  # SciPy's: the least relative fall of the loss in an iteration
+_LBFGS_FTOL = 2.2e-9  # SciPy's default: the least relative improvement of the loss in an iteration
 
 
-def start_afresh(estimator: Any) -> None:
-    estimator._best_watched, estimator._stale_epochs, estimator._rate_factor = math.inf, 0, 1.0
+def reset_stopping_rule(estimator: Any) -> None:
+    """Forget the best loss and the count of epochs without improvement, and restore the learning rate."""
+    estimator._best_monitored, estimator._no_improvement_count, estimator._rate_factor = math.inf, 0, 1.0
 
 
 class Monitor:
-    """Keeps the estimator's fitted attributes up to date. `score` is given if it stops early."""
+    """The callback of `MLP.fit` that updates the estimator's fitted attributes, and returns True to stop.
+
+    `score` computes the validation score. It is given only with early stopping.
+    """
 
     def __init__(
         self, estimator: Any, solver: Any, rows: int, validates: bool, score: Callable[[], float] | None
@@ -28,49 +32,56 @@ class Monitor:
         estimator.validation_loss_curve_ = (kept.get("validation_loss_curve_") or []) if validates else None
         estimator.validation_scores_ = (kept.get("validation_scores_") or []) if score else None
         estimator.best_validation_score_ = -math.inf if score else None
-        estimator.best_loss_ = None if score else estimator._best_watched
+        estimator.best_loss_ = None if score else estimator._best_monitored
         self._set_rate(estimator._rate_factor)
 
     def __call__(self, history: History) -> bool:
         estimator = self._estimator
         estimator.n_iter_ += 1
         estimator.t_ += self._rows if uses_batches(estimator) else 0
-        estimator.loss_ = watched = history.loss[-1]
-        estimator.loss_curve_.append(watched)
-        report = f"Iteration {estimator.n_iter_}, loss = {watched:.8f}"
+        estimator.loss_ = monitored = history.loss[-1]
+        estimator.loss_curve_.append(monitored)
+        report = f"Iteration {estimator.n_iter_}, loss = {monitored:.8f}"
         if history.validation_loss:
             estimator.validation_loss_curve_.append(history.validation_loss[-1])
             report += f", validation loss = {history.validation_loss[-1]:.8f}"
         if self._score:
-            watched = history.validation_loss[-1]
+            monitored = history.validation_loss[-1]
             estimator.validation_scores_.append(score := self._score())
             estimator.best_validation_score_ = max(estimator.best_validation_score_, score)
             report += f"\nValidation score: {score:f}"
         else:
-            estimator.best_loss_ = min(estimator.best_loss_, watched)
+            estimator.best_loss_ = min(estimator.best_loss_, monitored)
         if estimator.verbose:
             print(report)
         if estimator.solver == "sgd" and estimator.learning_rate == "invscaling":
             self._set_rate((estimator.t_ + 1) ** -estimator.power_t)
-        return self._has_stalled(watched, history.loss_scale) and not self._lowers_rate()
+        return self._has_stalled(monitored, history.loss_scale) and not self._lowers_rate()
 
     def _has_stalled(self, loss: float, unit: float) -> bool:
+        """Record this epoch's loss, and say whether it has stopped improving. `unit` is the loss's scale."""
         estimator = self._estimator
-        fall, estimator._best_watched = estimator._best_watched - loss, min(estimator._best_watched, loss)
+        improvement, estimator._best_monitored = (
+            estimator._best_monitored - loss,
+            min(estimator._best_monitored, loss),
+        )
         if estimator.solver == "lbfgs":
-            return bool(fall < min(_LBFGS_STALL, estimator.tol**2) * max(abs(loss), unit))
+            return bool(improvement < min(_LBFGS_FTOL, estimator.tol**2) * max(abs(loss), unit))
         # Levenberg-Marquardt is chosen for losses far below any absolute tolerance.
-        enough = estimator.tol * (loss if estimator.solver == "lm" else unit)
-        estimator._stale_epochs = 0 if fall >= enough else estimator._stale_epochs + 1
-        return bool(estimator._stale_epochs > estimator.n_iter_no_change)
+        min_improvement = estimator.tol * (loss if estimator.solver == "lm" else unit)
+        estimator._no_improvement_count = (
+            0 if improvement >= min_improvement else estimator._no_improvement_count + 1
+        )
+        return bool(estimator._no_improvement_count > estimator.n_iter_no_change)
 
     def _lowers_rate(self) -> bool:
+        """Divide an "adaptive" learning rate by 5, and say whether training goes on with it."""
         estimator = self._estimator
         adapts = estimator.solver == "sgd" and estimator.learning_rate == "adaptive"
         if not adapts or self._solver.rate <= _SMALLEST_ADAPTIVE_RATE:
             return False
         self._set_rate(estimator._rate_factor / 5)
-        estimator._stale_epochs = 0
+        estimator._no_improvement_count = 0
         return True
 
     def _set_rate(self, factor: float) -> None:

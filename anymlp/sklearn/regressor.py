@@ -13,21 +13,40 @@ from ..formulas.losses import Loss, loss_with_output
 from ..formulas.outputs import find_output
 from ..schemas import Schema
 from .base import PICKLED, BaseMLP, Data, has_partial_fit
-from .inputs import check_targets, unchanged_by_errors
+from .docstrings import with_shared_text
+from .inputs import check_targets, rollback_on_error
 from .scoring import Regressor
 
 
+@with_shared_text
 @dataclass(eq=False, repr=False)
 class MLPRegressor(Regressor, BaseMLP):
-    """A multi-layer perceptron for numbers, with the arguments of scikit-learn's, and these:
+    """A multi-layer perceptron regressor that replaces scikit-learn's `MLPRegressor`.
 
-    loss: also "absolute_error", "huber", "quantile", or an `anymlp.Loss` such as `anymlp.quantile(0.9)`.
-    activation: also any of the core's names, an `anymlp.Activation`, or a list with one for each layer.
-    solver: also "lm", Levenberg-Marquardt, with which `alpha` may be "evidence".
-    dropout: the share of hidden units to drop, or a list with one for each layer.
-    standardize: whether to scale the inputs and the targets. False gives scikit-learn's plain arithmetic.
-    backend, device: where to train; by default where X is.
-    engine: "auto", "compiled" or "array".
+    $mlp_summary
+
+    Parameters
+    ----------
+    loss : str or Loss, default "squared_error"
+        "squared_error", "poisson", "absolute_error", "huber", "quantile", or an `anymlp.Loss` such as
+        `anymlp.quantile(0.9)`.
+    $mlp_parameters
+
+    Attributes
+    ----------
+    $mlp_attributes
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from anymlp.sklearn import MLPRegressor
+    >>> X = np.linspace(0, 3, 50)[:, None]
+    >>> y = 1000 + np.sin(X[:, 0])
+    >>> model = MLPRegressor(hidden_layer_sizes=(5,), activation="tanh", solver="lm", random_state=0)
+    >>> model.fit(X, y).predict([[1.0]]).round(1).tolist()
+    [1000.8]
+    >>> [weights.shape for weights in model.coefs_]
+    [(1, 5), (5, 1)]
     """
 
     loss: Any = "squared_error"
@@ -42,9 +61,28 @@ class MLPRegressor(Regressor, BaseMLP):
         return tags
 
     @available_if(has_partial_fit)  # type: ignore[untyped-decorator]
+    @with_shared_text
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """One epoch over these rows."""
-        with unchanged_by_errors(self):
+        """Train for one epoch on these rows. Only the solvers "adam" and "sgd" have this method.
+
+        Parameters
+        ----------
+        $mlp_X
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+            The targets.
+        $sample_weight
+
+        Returns
+        -------
+        Self
+            The estimator.
+
+        Raises
+        ------
+        ValueError
+            If the data is bad, or `early_stopping` is set. The estimator is left as it was.
+        """
+        with rollback_on_error(self):
             return self._partial_fit(X, y, sample_weight)
 
     def _encode(self, y: Any, weights: Any, rows: int, is_first: bool, name: str) -> tuple[NDArray[Any], Any]:
@@ -65,7 +103,21 @@ class MLPRegressor(Regressor, BaseMLP):
             return -np.inf
         return float(r2_score(data.y, predicted, sample_weight=data.weights))
 
+    @with_shared_text
     def predict(self, X: Any) -> Array:
+        """Predict the targets of each row.
+
+        Parameters
+        ----------
+        $mlp_X
+
+        Returns
+        -------
+        array of shape (n_samples,) or (n_samples, n_outputs)
+            In the units of y, on X's device.
+
+        $mlp_errors
+        """
         network, X = self._network_and_inputs(X)
         outputs = network.predict(X, engine=self.engine)
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs

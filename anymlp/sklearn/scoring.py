@@ -1,4 +1,4 @@
-"""scikit-learn's two mixins, with a `score` that takes the device arrays that `fit` takes."""
+"""scikit-learn's two mixins, with a `score` that accepts GPU arrays as `fit` does."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,23 +8,42 @@ from sklearn.metrics import accuracy_score, r2_score
 
 from ..data.checks import require_same_columns
 from ..data.holders import column_names
-from .inputs import check_weights, complete, on_host
+from .docstrings import with_shared_text
+from .inputs import check_weights, checked_array, on_host
 
 
 def _score(metric: Callable[..., Any], estimator: Any, X: Any, y: Any, sample_weight: Any) -> float:
     predicted = estimator.predict(X)
     require_same_columns("y", column_names(y), getattr(estimator, "_target_columns", None))
-    y = y if hasattr(y, "toarray") else complete("y", y, are_labels=metric is accuracy_score)
+    y = y if hasattr(y, "toarray") else checked_array("y", y, are_labels=metric is accuracy_score)
     return float(metric(y, on_host(predicted), sample_weight=check_weights(sample_weight, y.shape[0])))
 
 
 class Classifier(ClassifierMixin):  # type: ignore[misc]
+    @with_shared_text
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy."""
+        """Compute the accuracy of the predictions.
+
+        $score_parameters
+
+        Returns
+        -------
+        float
+            The weighted share of rows that are right. With several labels, all of a row's must be right.
+        """
         return _score(accuracy_score, self, X, y, sample_weight)
 
 
 class Regressor(RegressorMixin):  # type: ignore[misc]
+    @with_shared_text
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R²."""
+        """Compute R², the coefficient of determination of the predictions.
+
+        $score_parameters
+
+        Returns
+        -------
+        float
+            1 for perfect predictions, and 0 for the mean of y. Several outputs are averaged.
+        """
         return _score(r2_score, self, X, y, sample_weight)

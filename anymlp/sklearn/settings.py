@@ -1,4 +1,4 @@
-"""The constructor arguments that both MLP estimators have, and what they mean to the core."""
+"""The constructor arguments that both MLP estimators share, and their translation for `anymlp.MLP`."""
 
 import itertools
 import math
@@ -22,6 +22,8 @@ _AUTO_BATCH = 200
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Settings:
+    """The keyword arguments of both MLP estimators. `docstrings.py` describes them."""
+
     solver: str = "adam"
     alpha: Any = 1e-4
     batch_size: Any = "auto"
@@ -51,7 +53,7 @@ class Settings:
 
 
 def check(settings: Settings) -> None:
-    """Under the names that the user knows. The core checks the rest."""
+    """Check the arguments that `MLP.fit` knows by other names, so that errors use the user's names."""
     arguments.choice("solver", settings.solver, ("adam", "sgd", "lbfgs", "lm"))
     arguments.choice("learning_rate", settings.learning_rate, ("constant", "invscaling", "adaptive"))
     if not _uses_evidence(settings):
@@ -92,7 +94,7 @@ def make_solver(settings: Settings) -> Any:
 
 
 def batch_and_penalty(settings: Settings, rows: int, mean_weight: float) -> tuple[int, float]:
-    """`alpha` counts against the weight of one batch, and the core's `l2` against that of one row."""
+    """The `batch_size` and `l2` for `MLP.fit`. scikit-learn divides `alpha` by a batch's total weight."""
     wanted = _AUTO_BATCH if settings.batch_size == "auto" else settings.batch_size
     batch_size = wanted if uses_batches(settings) else rows
     alpha = 0.0 if _uses_evidence(settings) else settings.alpha
@@ -112,7 +114,7 @@ def hidden_activations(activation: Any, layers: int) -> list[Activation]:
 
 
 def draw_start(architecture: Architecture, random: Random) -> tuple[list[Any], list[Any]]:
-    """scikit-learn's weights and biases, from the same random stream, so that a seed keeps its meaning."""
+    """Draw initial weights and biases exactly as scikit-learn does, so that a seed gives the same ones."""
     require_memory(architecture, backends.host(), "hold", copies=4)
     spread = 2 if {each.name for each in architecture.activations} == {"sigmoid"} else 6
     weights, biases = [], []

@@ -1,4 +1,4 @@
-"""Rows to hold out."""
+"""The validation split of early stopping."""
 
 import math
 from typing import Any
@@ -9,8 +9,11 @@ from numpy.typing import NDArray
 from .inputs import Random
 
 
-def held_out(share: float, strata: NDArray[Any], weights: Any, random: Random) -> NDArray[np.bool_]:
-    """About this share of each stratum's rows of some weight. Each stratum keeps a row to train on."""
+def stratified_holdout(share: float, strata: NDArray[Any], weights: Any, random: Random) -> NDArray[np.bool_]:
+    """A mask of validation rows: about `share` of each stratum, among rows of positive weight.
+
+    Unlike scikit-learn's split, it accepts a stratum of one row, and leaves each a row to train on.
+    """
     rows = random.permutation(len(strata))
     rows = rows if weights is None else rows[weights[rows] > 0]
     rows = rows[np.argsort(strata[rows], kind="stable")]

@@ -1,7 +1,7 @@
 import pytest
 
 import anymlp
-from anymlp.sklearn.tabular import stages
+from anymlp.sklearn.tabular import ensemble
 
 
 def pytest_collection_modifyitems(items):
@@ -12,9 +12,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def quick(monkeypatch):
-    """One short stage, without compiling."""
+    """One small network, without compiling."""
     fit = anymlp.MLP.fit
-    monkeypatch.setattr(stages, "_stages", lambda rows, losses: [stages.Stage((32,), "silu", 12, 0.0)])
-    monkeypatch.setattr(stages, "_MAX_EPOCHS", 2)
-    monkeypatch.setattr(stages, "_RATE", 0.05)
+    monkeypatch.setattr(
+        ensemble, "_configs", lambda rows, losses: [ensemble.NetworkConfig((32,), "silu", 12, 0.0)]
+    )
+    monkeypatch.setattr(ensemble, "_MAX_EPOCHS", 2)
+    monkeypatch.setattr(ensemble, "_RATE", 0.05)
     monkeypatch.setattr(anymlp.MLP, "fit", lambda *given, **options: fit(*given, engine="array", **options))

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from anymlp.sklearn.tabular.columns import Table
 from anymlp.sklearn.tabular.encoding import Encoding
 from anymlp.sklearn.tabular.features import calendar, encode, fit_numerics
-from anymlp.sklearn.tabular.privacy import Owners
+from anymlp.sklearn.tabular.privacy import RowIds
 from anymlp.sklearn.tabular.rows import Rows
 
 DAY, NOON = dt.date(1970, 1, 2), dt.datetime(1970, 1, 1, 12)
@@ -153,7 +153,7 @@ def test_codes_and_few_levels_stay_categories(texts):
 
 def test_a_number_by_hand():
     alone = np.arange(30)
-    (numeric,) = fit_numerics([np.repeat([0, 1, 2, 3, 4, np.nan], 5)], 2, Owners(alone, alone))
+    (numeric,) = fit_numerics([np.repeat([0, 1, 2, 3, 4, np.nan], 5)], 2, RowIds(alone, alone))
     squashed = 0.5 / np.sqrt(1 + 0.25 / 9)
     expected = [[1, 0.5, squashed, 0], [1, 0, 0, 1], [1, 1, 3, 0], [0, 0, -3, 0]]
     assert_allclose(encode(numeric, np.array([3, np.nan, np.inf, -1e300])), expected, rtol=1e-6)
@@ -174,7 +174,7 @@ def test_an_id_leaks_no_target_and_takes_little_room():
     )
     tracemalloc.start()
     alone = np.arange(200_000)
-    rows = Rows(["id"], [Table(X).column(0)], y[:, 0], None, Owners(alone, alone))
+    rows = Rows(["id"], [Table(X).column(0)], y[:, 0], None, RowIds(alone, alone))
     features = Encoding.fit(rows, y, alone % 8)[1]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -14,7 +14,7 @@ from sklearn.metrics import log_loss
 import anymlp
 from anymlp import backends
 from anymlp.sklearn import MLPClassifier, MLPRegressor
-from anymlp.sklearn.splits import held_out
+from anymlp.sklearn.splits import stratified_holdout
 from tests.support import flat
 
 UNITS = {
@@ -57,7 +57,7 @@ def test_early_stopping_costs_iris_no_accuracy(seed):
 
 def test_the_split_is_stratified_and_a_lone_member_trains():
     y = np.repeat(["a", "b", "c"], [50, 49, 1])
-    assert y[held_out(0.1, y, None, np.random.default_rng(0))].tolist() == ["a"] * 5 + ["b"] * 5
+    assert y[stratified_holdout(0.1, y, None, np.random.default_rng(0))].tolist() == ["a"] * 5 + ["b"] * 5
     X = (y[:, None] == ["a", "b", "c"]).astype(float)
     assert_array_equal(MLPClassifier(early_stopping=True, random_state=0).fit(X, y).predict(X), y)
 

@@ -1,6 +1,12 @@
-"""Estimators for tables as they come.
+"""Estimators for tables of numbers, categories and dates, with no settings to tune.
 
-columns, text (reading) -> rows, entities, folds (which rows belong together) -> encoding, features (inputs)
--> stages (training) -> intervals -> classifier, regressor. `privacy` says what a model may keep, and
-`saving` how it is written.
+A fit passes through the modules in this order:
+
+1. `columns` and `text` read each column as numbers, times or categories.
+2. `rows`, `entities` and `folds` find related rows, and keep them in one fold.
+3. `encoding` and `features` turn the columns into the networks' inputs.
+4. `ensemble` trains the networks, and `model` blends them.
+5. `classifier` calibrates probabilities, or `regressor` and `intervals` calibrate intervals.
+
+`privacy` limits what a model keeps of its table. `saving`, `settings` and `migration` are its file format.
 """

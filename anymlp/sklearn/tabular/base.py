@@ -5,7 +5,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,28 +16,29 @@ from ... import backends
 from ...files import container
 from ...files.container import Contents, PathLike
 from ...network import MLP
-from ..inputs import Random, check_weights, draw_seed, random_source, unchanged_by_errors
+from ...schemas import Saved
+from ..inputs import Random, check_weights, draw_seed, random_source, rollback_on_error
 from . import saving
 from .columns import Table
 from .encoding import Encoding, Features
+from .ensemble import Trainer
 from .entities import Ids
 from .features import Floats
-from .folds import TEST, TRAIN, Splits, check_splits, deal
+from .folds import TEST, TRAIN, Splits, assign_folds, check_splits
 from .model import Classification, Regression
-from .privacy import Owners
-from .rows import Rows, check_groups, gather
+from .privacy import RowIds
+from .rows import Rows, check_groups, deduplicate
 from .settings import check_settings, describe_settings, read_settings, without_rows
-from .stages import Trainer
 
 _MIN_ROWS = 4
-_DENSE_ELEMENTS = 2**23  # of the inputs: no more than these are made once and kept during the fit
+_DENSE_ELEMENTS = 2**23  # encoded inputs up to this size are kept in memory, and larger ones streamed
 _FITTED = ("_model", "networks_", "classes_", "columns_", "n_features_in_", "feature_names_in_")
 M = TypeVar("M", Classification, Regression)
 
 
 @dataclass
-class Trial(Generic[M]):
-    """A model of one split's training rows, to be judged on its test rows."""
+class SplitModel(Generic[M]):
+    """A model fitted to one split's training rows, with the test rows on which it is judged."""
 
     model: M
     train: Rows
@@ -49,14 +50,14 @@ class Trial(Generic[M]):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class BaseTabular(BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
+class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
+    """The fit and the files of both table estimators. Pickles and files name the settings by `_schema`."""
+
     time_limit: float | None = None
     members: int = 8
     cv: Any = None
     backend: str = "numpy"
     random_state: Any = None
-
-    _KIND: ClassVar[str]  # in a saved file
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -65,36 +66,60 @@ class BaseTabular(BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
 
     @abstractmethod
     def _targets(self, y: Any, rows: int, weights: Floats | None) -> NDArray[Any]:
-        """The checked targets: floats, or the numbers of classes."""
+        """Check y, and return it as floats or as class indices."""
 
     @abstractmethod
-    def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> M: ...
+    def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> M:
+        """Fit a model to these rows, with a member for each fold."""
 
     @abstractmethod
-    def _calibrated(self, model: M, trials: list[Trial[M]]) -> M:
-        """No more confident than these models should have been. The last split comes first."""
+    def _calibrated(self, model: M, holdouts: list[SplitModel[M]]) -> M:
+        """Lower the model's confidence to what the splits' test rows support. The last split is first."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Train on the table X, with a target in y for each row.
+        """Fit the preprocessing, the networks and their calibration.
 
-        sample_weight: how much each row counts. A weight of 3 is as three copies of the row.
-        groups: a label for each row, such as its customer. A group's rows are held out together, so
-            intervals and probabilities hold for new groups.
+        Parameters
+        ----------
+        X : DataFrame, array-like or list of dict, of shape (n_samples, n_features)
+            The table, with at least 4 rows. A pandas or polars frame may hold numbers, text, categories,
+            dates and missing values.
+        y : array-like of shape (n_samples,)
+            The targets: numbers for the regressor, labels of up to 1,000 classes for the classifier.
+        sample_weight : array-like of shape (n_samples,), optional
+            How much each row counts. A weight of 3 is the same as three copies of the row.
+        groups : array-like of shape (n_samples,), optional
+            A label for each row, such as its customer. A group's rows are held out together, so intervals and
+            probabilities hold for new groups.
 
-        After Ctrl-C the estimator has the stages that had finished or, if none had, its earlier model.
+        Returns
+        -------
+        Self
+            The fitted estimator.
+
+        Raises
+        ------
+        ValueError
+            If a setting is out of range, a target is missing, or a column's text looks like numbers or dates
+            but cannot be parsed. The estimator is left as it was.
+        TypeError
+            If a setting has the wrong type, or a cell holds something other than a number, a text or a time.
+        KeyboardInterrupt
+            On Ctrl-C. The estimator keeps the networks that had finished or, if none had, its earlier model.
         """
-        with unchanged_by_errors(self, by_any=True):
+        with rollback_on_error(self, always=True):
             started, limit = time.monotonic(), check_settings(self.get_params(deep=False))
             backends.find(self.backend)
             rows, splits = self._read(X, y, sample_weight, groups)
             random = random_source(self.random_state)
             trainer = Trainer(self.backend, draw_seed(random), started + limit)
-            self._adopt(self._train(rows, splits, trainer, random))
+            self._set_model(self._train(rows, splits, trainer, random))
         if trainer.interruption:
             raise trainer.interruption
         return self
 
     def _read(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> tuple[Rows, Splits]:
+        """Check the data, merge duplicates, and parse `cv`."""
         table = Table(X)
         if table.rows < _MIN_ROWS:
             raise ValueError(f"X has n_samples={table.rows}, but a fit needs {_MIN_ROWS} rows")
@@ -102,49 +127,54 @@ class BaseTabular(BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         y = self._targets(y, table.rows, weights)
         splits = check_splits(self.cv, self.members, X, y, groups)
         columns, alone = [table.column(index) for index in range(table.width)], np.arange(table.rows)
-        rows, places = gather(
-            Rows(table.names, columns, y, weights, Owners(alone, alone)), groups, splits.roles
+        rows, indices = deduplicate(
+            Rows(table.names, columns, y, weights, RowIds(alone, alone)), groups, splits.roles
         )
-        splits = splits.take(places)
-        if not (rows.owners.entities if splits.folds is None else splits.folds).any():
+        splits = splits.take(indices)
+        if not (rows.row_ids.entities if splits.folds is None else splits.folds).any():
             raise ValueError(
                 "the rows that have weight are all one row, group or fold, so none can be held out"
             )
         return rows, splits
 
     def _train(self, rows: Rows, splits: Splits, trainer: Trainer, random: Random) -> M:
-        if splits.trials is None:
+        """Fit the model to all rows. If `cv` is no partition, calibrate it by a model for each split."""
+        if splits.holdouts is None:
             return self._fit(
-                rows, deal(rows, splits.members, random) if splits.folds is None else splits.folds, trainer
+                rows,
+                assign_folds(rows, splits.members, random) if splits.folds is None else splits.folds,
+                trainer,
             )
-        # The model itself learns from all rows. A model for each split shows how far such a one is off.
-        pairs = [(rows.take(roles == TRAIN), rows.take(roles == TEST)) for roles in splits.trials[::-1]]
-        pairs = [(train, test) for train, test in pairs if train.owners.entities.any() and len(test.y)]
+        pairs = [(rows.take(roles == TRAIN), rows.take(roles == TEST)) for roles in splits.holdouts[::-1]]
+        pairs = [(train, test) for train, test in pairs if train.row_ids.entities.any() and len(test.y)]
         if not pairs:
             raise ValueError("no split of cv has two rows or groups to train on and a row to test")
         deadline = trainer.deadline
         trainer.deadline = (time.monotonic() + deadline) / 2
-        model = self._fit(rows, deal(rows, splits.members, random), trainer)
-        trials: list[Trial[M]] = []
+        model = self._fit(rows, assign_folds(rows, splits.members, random), trainer)
+        holdouts: list[SplitModel[M]] = []
         try:
             for done, (train, test) in enumerate(pairs):
                 now = time.monotonic()
-                if trainer.interruption or (trials and now > deadline):
+                if trainer.interruption or (holdouts and now > deadline):
                     break
                 trainer.deadline = now + (deadline - now) / min(2, len(pairs) - done)
-                trials.append(
-                    Trial(self._fit(train, deal(train, splits.members, random), trainer), train, test)
+                holdouts.append(
+                    SplitModel(
+                        self._fit(train, assign_folds(train, splits.members, random), trainer), train, test
+                    )
                 )
         except KeyboardInterrupt as interruption:
             trainer.interruption = interruption
-        return self._calibrated(model, trials) if trials else model
+        return self._calibrated(model, holdouts) if holdouts else model
 
-    def _adopt(self, model: Any) -> None:
+    def _set_model(self, model: Any) -> None:
+        """Keep a fitted model, and set the public attributes from it."""
         self._model: M = model
         self.networks_: list[MLP] = model.blend.networks
         if isinstance(model, Classification):
             self.classes_: NDArray[Any] = model.classes
-        kinds = [known.kind if known.width else "unused" for known in model.encoding.columns]
+        kinds = [encoder.kind if encoder.width else "unused" for encoder in model.encoding.columns]
         self.n_features_in_: int = len(kinds)
         self.columns_: dict[Any, str] = dict(enumerate(kinds))
         self.__dict__.pop("feature_names_in_", None)
@@ -153,6 +183,7 @@ class BaseTabular(BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
             self.columns_ = dict(zip(model.encoding.names, kinds, strict=True))
 
     def _features(self, X: Any) -> Features:
+        """Check and encode a table to predict."""
         check_is_fitted(self)
         table, encoding = Table(X), self._model.encoding
         if table.width != self.n_features_in_ and not (table.names and encoding.names):
@@ -163,48 +194,79 @@ class BaseTabular(BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         return encoding.features(table)
 
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file, preprocessing included. It holds no pickle and no single row's data."""
+        """Write the model, with its preprocessing, to one safetensors file.
+
+        The file holds no pickle, and no single row's data.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file to write. An existing one is replaced.
+
+        Raises
+        ------
+        sklearn.exceptions.NotFittedError
+            If the estimator has not been fitted.
+        """
         check_is_fitted(self)
-        container.write(path, saving.to_file(self._model, describe_settings(self.get_params(deep=False))))
+        settings = describe_settings(self.get_params(deep=False), self._schema)
+        container.write(path, saving.to_file(self._model, settings))
 
     @classmethod
     def load(cls, path: PathLike, backend: str = "numpy") -> Self:
-        """The model that `save` wrote, on this backend. A file that is not whole raises ValueError."""
+        """Read a model that `save` wrote. `anymlp.load` opens the same files.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file to read.
+        backend : str, default "numpy"
+            The array library that will hold the networks, such as "numpy" or "cupy".
+
+        Returns
+        -------
+        Self
+            The fitted estimator.
+
+        Raises
+        ------
+        ValueError
+            If the file is damaged, is of a newer format, or holds another kind of model.
+        """
         contents, place = container.read(path), backends.find(backend)
         with container.wrap_load_errors(path):
-            model, settings = saving.from_file(cls._KIND, contents, place)
-            estimator = cls(**read_settings(settings), backend=backend)
-        estimator._adopt(model)
+            model, settings = saving.from_file(cls._schema.kind, contents, place)
+            estimator = cls(**read_settings(settings, cls._schema), backend=backend)
+        estimator._set_model(model)
         return estimator
 
     def __getstate__(self) -> dict[str, Any]:
-        """What was fitted goes in as a saved file holds it, so that a pickle too opens in later releases."""
+        """Pickle the fitted model in the file format, so that later releases can open it."""
         state = {name: value for name, value in vars(self).items() if name not in _FITTED}
         if hasattr(self, "_model"):
             state["cv"] = without_rows(self.cv)
             contents: Contents = saving.to_file(self._model, {})
             state["_saved"] = (container.VERSION, *contents, self.networks_[0].backend)
-        return state
+        return self._schema.saved(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A setting that is newer than the pickle keeps its default, which is an attribute of the class.
-        self.__dict__.update(state)
+        super().__setstate__(state)
         if saved := self.__dict__.pop("_saved", None):
             version, content, tensors, backend = saved
             container.require_known_version(version)
             place = backends.find_again((backend, ""), "float32")
             tensors = {name: np.array(array) for name, array in tensors.items()}  # joblib may map them
-            self._adopt(saving.from_file(self._KIND, Contents(content, tensors), place)[0])
+            self._set_model(saving.from_file(self._schema.kind, Contents(content, tensors), place)[0])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Unlike a pickle, a copy keeps any `cv`."""
+        """Copy all attributes. The default would go through `__getstate__`, which may drop `cv`."""
         twin = type(self).__new__(type(self))
         twin.__dict__.update(copy.deepcopy(vars(self), memo))
         return twin
 
 
 def encoded(rows: Rows, targets: Floats, folds: Ids) -> tuple[Encoding, Features, Any, NDArray[np.bool_]]:
-    """The encoding, its features, and the inputs and the folds as `MLP.fit` takes them."""
+    """Fit the encoding. Return it, its lazy features, and the inputs and fold masks for `MLP.fit`."""
     encoding, features = Encoding.fit(rows, targets, folds)
     inputs = features[:] if math.prod(features.shape) <= _DENSE_ELEMENTS else features
     return encoding, features, inputs, folds[:, None] == np.arange(folds.max() + 1)

@@ -1,46 +1,68 @@
-"""Calibrated probabilities of classes, from a table."""
+"""`TabularClassifier`: calibrated class probabilities from a table."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax, softmax
 from sklearn.utils import column_or_1d
 
 from ...formulas.losses import cross_entropy
+from ...formulas.outputs import softmax
+from ...schemas import Schema
+from ..docstrings import with_shared_text
 from ..inputs import check_targets, check_weights
-from ..labels import class_numbers, find_classes, with_class_weights
+from ..labels import class_indices, find_classes, log_softmax, with_class_weights
 from ..scoring import Classifier
-from .base import BaseTabular, Trial, encoded
-from .encoding import MAX_EFFECTS
+from .base import BaseTabular, SplitModel, encoded
+from .encoding import MAX_ENCODED_TARGETS
+from .ensemble import Task, Trainer, stop_jointly
 from .entities import Ids, effective_rows
 from .features import Floats
 from .model import Blend, Classification
 from .rows import Rows
 from .saving import CLASSIFIER
-from .stages import Task, Trainer, stop_jointly
 
 _MAX_CLASSES = 1000
 
 
+@with_shared_text
 @dataclass(kw_only=True, eq=False, repr=False)
 class TabularClassifier(Classifier, BaseTabular[Classification]):
-    """An ensemble of networks for a table as it comes, with nothing to tune.
+    """An ensemble of networks that classifies the rows of a table, with nothing to tune.
 
-    time_limit: in seconds. By default the size of the table decides, and a fit repeats exactly.
-    members: the number of folds, each with its own networks.
-    cv: a scikit-learn splitter, such as `TimeSeriesSplit()`, that holds rows out as new ones will come.
-    class_weight: "balanced", or a dict from labels to weights. It tilts the probabilities too.
-    backend: where to train, such as "numpy" or "cupy".
+    $table_method Probabilities are calibrated on the out-of-fold predictions by temperature scaling (Guo et
+    al. 2017).
 
-    After a fit, `columns_` says how each column was read, or that it is "unused".
+    Parameters
+    ----------
+    $table_parameters
+    class_weight : dict or "balanced", optional
+        A weight for each label, or weights that make all classes count the same. The probabilities are then
+        those of the weighted classes.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, sorted.
+    $table_attributes
+
+    Examples
+    --------
+    >>> from anymlp.sklearn import TabularClassifier
+    >>> X = [{"town": ["Bern", "Oslo"][i % 2], "area": 20 + i} for i in range(100)]
+    >>> y = ["large" if row["area"] > 70 else "small" for row in X]
+    >>> model = TabularClassifier(members=2, random_state=0).fit(X, y)
+    >>> model.predict([{"town": "Oslo", "area": 110}]).tolist()
+    ['large']
+    >>> model.columns_
+    {'town': 'categories', 'area': 'numbers'}
     """
 
     class_weight: Any = None
 
-    _KIND = CLASSIFIER
+    _schema: ClassVar[Schema] = Schema(CLASSIFIER, "time_limit members cv backend random_state class_weight")
 
     def _targets(self, y: Any, rows: int, weights: Floats | None) -> NDArray[Any]:
         y = column_or_1d(check_targets(self, y, rows, None))
@@ -48,10 +70,10 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
         if len(self.classes_) > _MAX_CLASSES:
             raise ValueError(f"y has {len(self.classes_):,} classes, but the limit is {_MAX_CLASSES:,}")
         check_weights(with_class_weights(self.class_weight, y, self.classes_, weights), rows, "class_weight")
-        return class_numbers(y, self.classes_)
+        return class_indices(y, self.classes_)
 
     def _weights(self, rows: Rows) -> Floats | None:
-        """The rows' own, times those of their classes."""
+        """The sample weights times the class weights."""
         weights = rows.weights
         if self.class_weight == "balanced":
             totals = np.bincount(rows.y, weights)
@@ -65,47 +87,81 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
     def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> Classification:
         labels, weights = rows.y, self._weights(rows)
         totals = np.bincount(labels, weights, minlength=max(2, len(self.classes_)))
-        commonest = np.argsort(-totals)[: min(len(totals) - 1, MAX_EFFECTS)]
+        commonest = np.argsort(-totals)[: min(len(totals) - 1, MAX_ENCODED_TARGETS)]
         encoding, _, inputs, held_out = encoded(rows, labels[:, None] == commonest, folds)
-        start = np.log(np.maximum(totals / totals.sum(), 1e-9))
-        jointly = stop_jointly(rows.owners.entities, held_out.shape[1])
-        task = Task(inputs, labels, weights, held_out, cross_entropy(), "softmax", start, jointly)
+        baseline = np.log(np.maximum(totals / totals.sum(), 1e-9))
+        jointly = stop_jointly(rows.row_ids.entities, held_out.shape[1])
+        task = Task(inputs, labels, weights, held_out, cross_entropy(), "softmax", baseline, jointly)
         blend, logits = Blend.fit(task, trainer, lambda logits: _log_loss(logits, labels, weights))
-        losses = log_softmax(logits, axis=1)[np.arange(len(labels)), labels]
-        sharpness = _sharpness(logits, labels, weights, effective_rows(rows.owners.entities, losses))
-        return Classification(encoding, blend, self.classes_, sharpness)
+        losses = log_softmax(np, logits)[np.arange(len(labels)), labels]
+        inverse_temperature = _fit_inverse_temperature(
+            logits, labels, weights, effective_rows(rows.row_ids.entities, losses)
+        )
+        return Classification(encoding, blend, self.classes_, inverse_temperature)
 
-    def _calibrated(self, model: Classification, trials: list[Trial[Classification]]) -> Classification:
+    def _calibrated(
+        self, model: Classification, split_models: list[SplitModel[Classification]]
+    ) -> Classification:
         logits = np.concatenate(
-            [each.model.sharpness * each.model.blend.logits(each.features) for each in trials]
+            [each.model.inverse_temperature * each.model.blend.logits(each.features) for each in split_models]
         )
-        labels = np.concatenate([trial.test.y for trial in trials])
-        weights = [each for trial in trials if (each := self._weights(trial.test)) is not None]
+        labels = np.concatenate([split.test.y for split in split_models])
+        weights = [each for split in split_models if (each := self._weights(split.test)) is not None]
         joint = np.concatenate(weights) if weights else None
-        factor = _sharpness(logits, labels, joint, len(labels))
-        return model._replace(sharpness=model.sharpness * min(1.0, factor))
+        factor = _fit_inverse_temperature(logits, labels, joint, len(labels))
+        return model._replace(inverse_temperature=model.inverse_temperature * min(1.0, factor))
 
+    @with_shared_text
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
-        """The probability of each of `classes_`, (rows, classes)."""
-        features = self._features(X)
-        return softmax(
-            self._model.sharpness * self._model.blend.logits(features)[:, : len(self.classes_)], axis=1
-        )
+        """Predict the calibrated probability of each class.
 
+        Parameters
+        ----------
+        $table_X
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            The probabilities, in the order of `classes_`.
+
+        $table_errors
+        """
+        features = self._features(X)
+        logits = self._model.blend.logits(features)[:, : len(self.classes_)]
+        return softmax(np, self._model.inverse_temperature * logits)
+
+    @with_shared_text
     def predict(self, X: Any) -> NDArray[Any]:
-        """The most probable class of each row."""
+        """Predict the most probable class of each row.
+
+        Parameters
+        ----------
+        $table_X
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            Labels from `classes_`.
+
+        $table_errors
+        """
         choices = self.predict_proba(X).argmax(axis=1)
         return self.classes_[choices]
 
 
 def _log_loss(logits: Floats, labels: NDArray[Any], weights: Floats | None) -> float:
-    return -float(np.average(log_softmax(logits, axis=1)[np.arange(len(labels)), labels], weights=weights))
+    return -float(np.average(log_softmax(np, logits)[np.arange(len(labels)), labels], weights=weights))
 
 
-def _sharpness(logits: Floats, labels: NDArray[Any], weights: Floats | None, independent: float) -> float:
-    """The factor on the logits that does best on these rows, which count as so many `independent` ones."""
+def _fit_inverse_temperature(
+    logits: Floats, labels: NDArray[Any], weights: Floats | None, independent: float
+) -> float:
+    """Temperature scaling: the factor on the logits that minimises the log loss.
 
-    # Separable classes would drive it up without end, so one row's worth of doubt holds it.
+    `independent` is the effective number of rows.
+    """
+
+    # A weak prior on the log temperature keeps it finite on separable data.
     def cost(factor: float) -> float:
         return _log_loss(factor * logits, labels, weights) + np.log(factor) ** 2 / independent
 

@@ -22,13 +22,15 @@ _KINDS: dict[Any, str] = {text.NUMBER: NUMBERS, text.DATE: TIMES, text.CLOCK: DU
 
 
 class Column(NamedTuple):
+    """One column's values, with the kind that it was read as."""
+
     kind: str
-    values: NDArray[Any]  # floats, with times in seconds and NaN where missing; or places in `levels`
+    values: NDArray[Any]  # floats, with times in seconds and NaN where missing; or indices into `levels`
     levels: Sequence[str | None] = ()  # None stands for a missing value
 
 
 class Table:
-    """Columns are read only when asked for, so one that the model does not use may hold anything."""
+    """A frame, array or list of rows. Columns are read on demand, so an unused one may hold anything."""
 
     def __init__(self, X: Any) -> None:
         self._frame: Any = nw.from_native(X, eager_only=True, pass_through=True)
@@ -61,16 +63,17 @@ class Table:
                 )
 
     def label(self, index: int) -> str:
+        """How an error message names the column."""
         return f"column {self.names[index] if self.names else index!r}"
 
     def column(self, index: int, kind: str | None = None) -> Column:
-        """The column as what it is or, where its type leaves that open, as the `kind` that a fit found."""
+        """Read a column. `kind`, from the fit, decides how text and Python objects are parsed."""
         label = self.label(index)
-        untyped: Any  # gives the values, unless the column has a type of its own
+        untyped: Any  # returns the raw values; None for a frame's column that has a dtype
         if isinstance(self._frame, np.ndarray):
             values = self._frame[:, index]
             found = _from_array(values, label)
-            is_text, was_table = found.kind == CATEGORIES, values.dtype.kind in "US"
+            is_text, is_string_array = found.kind == CATEGORIES, values.dtype.kind in "US"
             untyped = values.tolist
         else:
             series = self._frame.get_column((self._keys or [])[index])
@@ -79,11 +82,11 @@ class Table:
             is_text = found.kind == CATEGORIES and (
                 kind is not None or dtype not in (nw.Categorical, nw.Enum)
             )
-            was_table, untyped = False, series.to_list if dtype in (nw.Object, nw.Unknown) else None
+            is_string_array, untyped = False, series.to_list if dtype in (nw.Object, nw.Unknown) else None
         if kind == CATEGORIES and found.kind != CATEGORIES and untyped:
             found = _categories([None if is_missing(value) else value for value in untyped()])
         elif kind != CATEGORIES and is_text:
-            found = _from_text(found, label, kind, was_table)
+            found = _from_text(found, label, kind, is_string_array)
         is_empty = set(found.levels) == {None} if found.kind == CATEGORIES else np.isnan(found.values).all()
         return Column(EMPTY, np.full(self.rows, np.nan)) if is_empty else found
 
@@ -92,7 +95,10 @@ def _from_series(series: Any, dtype: Any, label: str) -> Column:
     if dtype.is_numeric() or dtype in (nw.Date, nw.Datetime, nw.Duration):
         found = _from_array((series.cast(nw.Float64) if dtype == nw.Int128 else series).to_numpy(), label)
         return found._replace(kind=ZONED_TIMES) if getattr(dtype, "time_zone", None) else found
-    values = [None if gap else v for v, gap in zip(series.to_list(), series.is_null().to_list(), strict=True)]
+    values = [
+        None if is_null else v
+        for v, is_null in zip(series.to_list(), series.is_null().to_list(), strict=True)
+    ]
     return (
         _categories(values) if dtype in (nw.Categorical, nw.Enum, nw.String) else _from_objects(values, label)
     )
@@ -110,10 +116,12 @@ def _from_array(array: NDArray[Any], label: str) -> Column:
     return _from_objects(array.tolist(), label)
 
 
-def _from_text(column: Column, label: str, kind: str | None, was_table: bool) -> Column:
-    """What the levels of a column of text spell, if anything."""
+def _from_text(column: Column, label: str, kind: str | None, is_string_array: bool) -> Column:
+    """Parse a column of text as numbers, durations or times, or leave it as categories."""
     texts = text.stripped(column.levels)
-    kind = kind or _KINDS.get(text.spelled(texts, np.bincount(column.values), label, was_table=was_table))
+    kind = kind or _KINDS.get(
+        text.detect_format(texts, np.bincount(column.values), label, is_string_array=is_string_array)
+    )
     if kind == NUMBERS:
         found = Column(NUMBERS, text.numbers(texts, label))
     elif kind == DURATIONS:
@@ -127,6 +135,7 @@ def _from_text(column: Column, label: str, kind: str | None, was_table: bool) ->
 
 
 def _from_objects(values: list[Any], label: str) -> Column:
+    """Read Python objects as the kind that all their types share, or else as categories."""
     for value in {type(value): value for value in values}.values():
         if (hasattr(value, "__len__") and not isinstance(value, str | bytes)) or isinstance(value, complex):
             raise TypeError(f"{label} holds {value!r}: each argument must be a string, a number or a date")
@@ -153,11 +162,12 @@ def _from_objects(values: list[Any], label: str) -> Column:
 
 
 def _categories(values: list[Any]) -> Column:
-    places: dict[Any, int] = {}
-    found = np.array([places.setdefault(value, len(places)) for value in values], np.int32)
-    # A gap turns a column of whole numbers into floats, so 1.0 is 1.
+    """Factorize the values by their text, with the levels sorted and the missing level last."""
+    indices: dict[Any, int] = {}
+    found = np.array([indices.setdefault(value, len(indices)) for value in values], np.int32)
+    # A missing value turns a column of whole numbers into floats, so 1.0 is 1.
     texts = [
-        None if v is None else str(int(v) if isinstance(v, float) and v.is_integer() else v) for v in places
+        None if v is None else str(int(v) if isinstance(v, float) and v.is_integer() else v) for v in indices
     ]
     levels = sorted(set(texts), key=lambda level: (level is None, level))  # whatever the order of the rows
     numbers_of = {level: number for number, level in enumerate(levels)}

@@ -1,4 +1,4 @@
-"""Deals a table's rows into folds, or takes them from a scikit-learn splitter."""
+"""Assigns a table's rows to folds, or takes the folds from a scikit-learn splitter."""
 
 import numbers
 from collections import deque
@@ -13,26 +13,26 @@ from ..inputs import Random
 from .entities import Ids
 from .rows import Rows
 
-_MAX_SPLITS, _MAX_FOLDS, _MAX_TRIALS = 1000, 16, 5
+_MAX_SPLITS, _MAX_FOLDS, _MAX_HOLDOUTS = 1000, 16, 5
 
 
 class Splits(NamedTuple):
-    """What `cv` asks for: so many folds, these folds, or trials that judge a model of all the rows."""
+    """What `cv` asks for: a number of folds, given `folds`, or `holdouts` that are no partition."""
 
     members: int
     folds: Ids | None = None
-    trials: NDArray[np.int8] | None = None  # (trials, rows): TRAIN, TEST or 0
+    holdouts: NDArray[np.int8] | None = None  # (splits, rows): TRAIN, TEST or 0
 
     @property
     def roles(self) -> Ids | None:
-        """A number that rows share if every split treats them alike."""
-        return self.folds if self.trials is None else 3 ** np.arange(len(self.trials)) @ self.trials
+        """A code for each row, equal for rows that every split treats alike."""
+        return self.folds if self.holdouts is None else 3 ** np.arange(len(self.holdouts)) @ self.holdouts
 
     def take(self, chosen: NDArray[np.intp]) -> "Splits":
         return Splits(
             self.members,
             None if self.folds is None else np.unique(self.folds[chosen], return_inverse=True)[1],
-            None if self.trials is None else self.trials[:, chosen],
+            None if self.holdouts is None else self.holdouts[:, chosen],
         )
 
 
@@ -40,11 +40,11 @@ TRAIN, TEST = 1, 2
 
 
 def check_splits(cv: Any, members: int, X: Any, y: NDArray[Any], groups: Ids | None) -> Splits:
-    """Splits that test each row once, and train on all the others, become the folds. Others become trials."""
+    """Parse `cv`. Splits that test each row once and train on the rest become folds; others, holdouts."""
     if cv is None or isinstance(cv, numbers.Number):
         return Splits(members if cv is None else arguments.integer("cv", cv, at_least=2))
     folds, tested, is_partition = np.zeros(len(y), np.intp), np.zeros(len(y), np.intp), True
-    trials: deque[NDArray[np.int8]] = deque(maxlen=_MAX_TRIALS)
+    holdouts: deque[NDArray[np.int8]] = deque(maxlen=_MAX_HOLDOUTS)
     count = 0
     for count, (train, test) in enumerate(check_cv(cv).split(X, y, groups), 1):
         if count > _MAX_SPLITS:
@@ -59,17 +59,17 @@ def check_splits(cv: Any, members: int, X: Any, y: NDArray[Any], groups: Ids | N
             raise ValueError(f"split {count} of cv needs rows to train on, and other rows to test")
         folds[test], is_partition = count - 1, is_partition and bool(roles.all())
         tested += roles == TEST
-        trials.append(roles)
+        holdouts.append(roles)
     if not count:
         raise ValueError("cv makes no splits. A generator of splits serves only one fit: pass a list")
     if is_partition and (tested == 1).all():
         return Splits(members, folds if count <= _MAX_FOLDS else folds % members)
-    return Splits(members, trials=np.array(trials))
+    return Splits(members, holdouts=np.array(holdouts))
 
 
-def deal(rows: Rows, count: int, random: Random) -> Ids:
-    """Each row's fold. An entity's rows share one, and each gets its part of each class or range of y."""
-    _, firsts, entities = np.unique(rows.owners.entities, return_index=True, return_inverse=True)
+def assign_folds(rows: Rows, count: int, random: Random) -> Ids:
+    """Each row's fold, by stratified group k-fold: an entity stays in one, and y is spread evenly."""
+    _, firsts, entities = np.unique(rows.row_ids.entities, return_index=True, return_inverse=True)
     order, folds = random.permutation(len(firsts)), np.empty(len(firsts), np.intp)
     folds[order[np.argsort(rows.y[firsts][order], kind="stable")]] = np.arange(len(firsts)) % count
     return folds[entities]

@@ -1,4 +1,4 @@
-"""Rewrites the table section of format 1, which named Python's classes and attributes, in format 2."""
+"""Upgrades a table model's file from format 1, which used the Python names of its day, to format 2."""
 
 import json
 from typing import Any
@@ -11,7 +11,7 @@ _KINDS = {"nothing": "unused", "times with a zone": "zoned_times"}
 
 
 def upgraded(contents: Contents) -> Contents:
-    """The contents in the present format, unchecked. The model that they describe predicts the same."""
+    """Convert the contents to the present format, without checking them. Predictions do not change."""
     table = contents.content["table"]
     if "fitted" not in table:
         return contents
@@ -38,7 +38,7 @@ def upgraded(contents: Contents) -> Contents:
             return found
         tensors[f"columns.{index}.levels"] = np.frombuffer(json.dumps(levels).encode(), np.uint8)
         tensors[f"columns.{index}.effects"] = tensor(fields["effects"])
-        # Without a flag, as in a column of ids, new levels are the rule and deserve no warning.
+        # With no one-hot level, as in a column of ids, new levels are the rule and deserve no warning.
         return found | {"flagged": flagged, "has_others": flagged != len(levels), "blank": float(not flagged)}
 
     encoding = _fields(fitted["_encoding"], "Encoding")

@@ -10,28 +10,31 @@ from scipy.special import ndtri
 from ...formulas.outputs import find_output
 from ...network import MLP
 from .encoding import Encoding, Features
+from .ensemble import Task, Trainer, predicted_logits
 from .features import Floats
-from .intervals import Doubt, Drift, Noise
-from .stages import Task, Trainer, predicted_logits
+from .intervals import Drift, Extrapolation, NoiseModel
 
-_PICKS = 6  # a stage's share of the blend is a multiple of one in so many
+_PICKS = 6  # the rounds of greedy selection: a network's share is a multiple of 1/6
 
 
 class Blend(NamedTuple):
-    """The stages in use, and their shares of the logits."""
+    """A weighted average of networks' logits. The `shares` add up to 1."""
 
     networks: list[MLP]
     shares: Floats
 
     @classmethod
     def fit(cls, task: Task, trainer: Trainer, loss_of: Callable[[Floats], float]) -> tuple["Blend", Floats]:
-        """Train, and pick the stages whose mean does best on held-out rows. Its logits for those follow."""
-        networks, logits = trainer.run(task, loss_of)
+        """Train the networks, and weight them by greedy ensemble selection (Caruana et al. 2004).
+
+        Returns the blend and its out-of-fold logits.
+        """
+        networks, logits = trainer.train_all(task, loss_of)
         picks = np.zeros(len(networks))
         for count in range(1, _PICKS + 1):
             total = np.tensordot(picks, logits, 1)
             picks[np.argmin([loss_of((total + each) / count) for each in logits])] += 1
-        blend = cls([networks[stage] for stage in np.flatnonzero(picks)], picks[picks > 0] / _PICKS)
+        blend = cls([networks[config] for config in np.flatnonzero(picks)], picks[picks > 0] / _PICKS)
         return blend, np.tensordot(picks / _PICKS, logits, 1)
 
     def logits(self, features: Features) -> Floats:
@@ -44,43 +47,49 @@ class Blend(NamedTuple):
         return self.networks[0].output
 
     def values(self, logits: Floats) -> Floats:
-        """The single output of a regressor."""
+        """Apply a regressor's output function: from logits, (rows, 1), to scaled predictions, (rows,)."""
         return find_output(self.output).value(np, logits)[:, 0]
 
 
 class Classification(NamedTuple):
+    """A fitted classifier: the preprocessing, the networks and the calibration."""
+
     encoding: Encoding
     blend: Blend
     classes: NDArray[Any]
-    sharpness: float  # the factor on the logits: one over the temperature
+    inverse_temperature: float  # multiplies the logits
 
 
 class Regression(NamedTuple):
+    """A fitted regressor: the preprocessing, the networks and the three parts of its uncertainty."""
+
     encoding: Encoding
     blend: Blend
     offset: float  # a target is offset + unit · the networks' output
     unit: float
-    noise: Noise
-    doubt: Doubt
+    noise: NoiseModel
+    extrapolation: Extrapolation
     drift: Drift
 
     def predict(self, features: Features) -> Floats:
         return self.offset + self.unit * self._scaled(features)
 
     def with_deviation(self, features: Features) -> tuple[Floats, Floats]:
+        """The predictions, and the standard deviation of a new target around each."""
         predicted, scales = self._with_scales(features)
         deviations = scales * self.noise.deviation
         return predicted, self._widened(features, deviations, 1.0)
 
     def interval(self, features: Features, coverage: float) -> tuple[Floats, Floats]:
+        """The prediction interval: that of the noise, widened for drift and extrapolation."""
         low, high = self.noise_interval(features, coverage)
         half = (high - low) / 2
         more = self._widened(features, half, ndtri(0.5 + coverage / 2)) - half
         return low - more, high + more
 
     def noise_interval(self, features: Features, coverage: float) -> tuple[Floats, Floats]:
-        """The interval for rows that are like those of the fit in every way."""
-        (predicted, scales), (low, high) = self._with_scales(features), self.noise.ends(coverage)
+        """The prediction interval for rows from the same distribution as the fit's."""
+        (predicted, scales), (low, high) = self._with_scales(features), self.noise.error_bounds(coverage)
         return predicted + scales * low, predicted + scales * high
 
     def _scaled(self, features: Features) -> Floats:
@@ -91,9 +100,9 @@ class Regression(NamedTuple):
         return self.offset + self.unit * scaled, self.unit * self.noise.scales(features, scaled)
 
     def _widened(self, features: Features, noise: Floats, deviations: float) -> Floats:
-        """A width that spans so many `deviations` of the noise, with the drift and the doubt added."""
-        doubt = deviations * self.unit * self.doubt.deviations(features)
-        return np.hypot(noise, np.hypot(self.drift.widths(features, noise, deviations), doubt))
+        """Add drift and extrapolation in quadrature to `noise`, a width of so many standard `deviations`."""
+        extrapolation = deviations * self.unit * self.extrapolation.deviations(features)
+        return np.hypot(noise, np.hypot(self.drift.widths(features, noise, deviations), extrapolation))
 
 
 Model = Classification | Regression

@@ -1,45 +1,48 @@
-"""What a model may keep of its table: nothing from which one row's value or target can be read."""
+"""Keeps single rows' values out of a fitted model, by a minimum count as in k-anonymity, and by rounding."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-MIN_ROWS = 5  # that must share a level or a number for a model to keep it
-_PHASE = 0.381966011250105  # of the grid that blurs a number: no round number lies on it
+MIN_ROWS = 5  # a model keeps a level or a number only if so many rows share it
+_PHASE = 0.381966011250105  # the offset of the rounding grid, so that no round number lies on it
 _STEPS = 256  # to which a statistic is rounded, for each unit of its scale
 
 
-class Owners(NamedTuple):
-    """Whose each row is. Copies of a row, or the rows of one entity, do not make a value common."""
+class RowIds(NamedTuple):
+    """Which rows are duplicates, and which are of one entity. Neither kind of repeat makes a value common."""
 
-    copies: NDArray[np.intp]  # a number from 0 for each row, which only its copies share
+    duplicates: NDArray[np.intp]  # a number from 0 for each row, which only its duplicates share
     entities: NDArray[np.intp]  # likewise, for the rows of one entity
 
-    def share(self, codes: NDArray[Any], count: int) -> NDArray[np.bool_]:
-        """For each of `count` values, whether enough rows hold it. `codes` is (rows,) or (columns, rows)."""
+    def is_common(self, codes: NDArray[Any], count: int) -> NDArray[np.bool_]:
+        """For each of `count` values, whether enough independent rows hold it.
 
-        def holders(owners: NDArray[np.intp]) -> NDArray[Any]:
-            total = int(owners.max()) + 1
-            held = codes if total == len(owners) else np.unique(codes * np.int64(total) + owners) // total
+        `codes` is (rows,) or (columns, rows).
+        """
+
+        def holders(ids: NDArray[np.intp]) -> NDArray[Any]:
+            total = int(ids.max()) + 1
+            held = codes if total == len(ids) else np.unique(codes * np.int64(total) + ids) // total
             return np.bincount(held.ravel(), minlength=count)
 
-        # A few large entities, such as hospitals, cannot be five to each value.
-        fewest_entities = np.clip((self.entities.max() + 1) // 4, 2, MIN_ROWS)
-        return (holders(self.copies) >= MIN_ROWS) & (holders(self.entities) >= fewest_entities)
+        # With a few large entities, such as hospitals, five for each value would be too much to ask.
+        min_entities = np.clip((self.entities.max() + 1) // 4, 2, MIN_ROWS)
+        return (holders(self.duplicates) >= MIN_ROWS) & (holders(self.entities) >= min_entities)
 
-    def share_any(self, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """For each line of `chosen`, (lines, rows), whether enough rows are True in it."""
+    def has_enough_rows(self, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """For each mask in `chosen`, (masks, rows), whether it selects enough independent rows."""
         codes = 2 * np.arange(len(chosen))[:, None] + chosen
-        return self.share(codes, 2 * len(chosen))[1::2]
+        return self.is_common(codes, 2 * len(chosen))[1::2]
 
 
-def quantiles(values: NDArray[Any], bins: int, owners: Owners) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The edges of each column's quantile bins, and its quartiles. `values` is (columns, rows).
+def quantiles(values: NDArray[Any], bins: int, row_ids: RowIds) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The edges of each column's quantile bins, and its quartiles, none of them a single row's value.
 
-    None is a single row's value. One that enough rows share is exact, and another moves to a grid as coarse
-    as the five values around it. The two outermost values at each end count only if they are common.
-    A column with too little to tell gets NaN.
+    `values` is (columns, rows). A quantile that enough rows share is exact. Any other is rounded to a grid as
+    coarse as the five values around it. The two outermost values at each end count only if they are common. A
+    column with too few values gets NaN.
     """
     # All columns at once: their distinct values follow one another in `distinct`.
     values = np.where(np.isfinite(values), values, np.inf)
@@ -50,13 +53,13 @@ def quantiles(values: NDArray[Any], bins: int, owners: Owners) -> tuple[NDArray[
     ranked, codes = np.cumsum(is_first).reshape(values.shape) - 1, np.empty(values.shape, np.intp)
     np.put_along_axis(codes, order, ranked, axis=1)
     distinct = ordered[is_first]
-    is_common = owners.share(codes, len(distinct)) & np.isfinite(distinct)
+    is_common = row_ids.is_common(codes, len(distinct)) & np.isfinite(distinct)
 
     last_row = np.maximum(np.isfinite(values).sum(axis=1, keepdims=True) - 1, 0)
     first, last = ranked[:, :1], np.take_along_axis(ranked, last_row, axis=1)
-    places = np.arange(len(distinct))
-    first_common = np.minimum.reduceat(np.where(is_common, places, len(places)), first[:, 0])[:, None]
-    last_common = np.maximum.reduceat(np.where(is_common, places, -1), first[:, 0])[:, None]
+    indices = np.arange(len(distinct))
+    first_common = np.minimum.reduceat(np.where(is_common, indices, len(indices)), first[:, 0])[:, None]
+    last_common = np.maximum.reduceat(np.where(is_common, indices, -1), first[:, 0])[:, None]
     margin = np.where(last_common < 0, np.clip((last - first + 1 - MIN_ROWS) // 3, 0, 2), 2)
     low, high = np.minimum(first + margin, first_common), np.maximum(last - margin, last_common)
 
@@ -73,19 +76,19 @@ def quantiles(values: NDArray[Any], bins: int, owners: Owners) -> tuple[NDArray[
             picked == low, np.floor(cells), np.where(picked == high, np.ceil(cells), np.rint(cells))
         )
         found = np.where(is_common[picked], distinct[picked], (cells + _PHASE) * step)
-    is_told = owners.share_any(np.isfinite(values))[:, None] & (high > low) & np.isfinite(found)
-    found = np.where(is_told, found, np.nan)
+    is_kept = row_ids.has_enough_rows(np.isfinite(values))[:, None] & (high > low) & np.isfinite(found)
+    found = np.where(is_kept, found, np.nan)
     return found[:, 3:], found[:, :3]
 
 
 def rounded(value: Any, scale: Any = None) -> Any:
-    """A statistic to about 1/256 of a scale, by default its own size. Its last digits are single rows'."""
+    """Round to about 1/256 of `scale`, by default of the value itself. More digits could reveal a row."""
     step = np.ldexp(1 / _STEPS, np.frexp(value if scale is None else scale)[1] - 1)
     return np.rint(value / step) * step
 
 
-def bounded(weights: NDArray[Any] | None, rows: int) -> NDArray[Any]:
-    """Weights with the mean 1 for a statistic that is kept, so bounded that it is no few rows' own."""
+def capped_weights(weights: NDArray[Any] | None, rows: int) -> NDArray[Any]:
+    """Sample weights capped at the fifth largest, with the mean 1, so that no few rows rule a statistic."""
     if weights is None:
         return np.ones(rows)
     weights = np.minimum(weights, np.sort(weights)[-min(MIN_ROWS, rows)])

@@ -1,7 +1,7 @@
-"""Numbers with their uncertainty, from a table."""
+"""`TabularRegressor`: predictions with calibrated intervals from a table."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,35 +10,56 @@ from sklearn.utils import column_or_1d
 from ... import arguments
 from ...formulas.losses import loss_with_output, row_losses
 from ...formulas.outputs import find_output
+from ...schemas import Schema
+from ..docstrings import with_shared_text
 from ..inputs import check_targets
 from ..scoring import Regressor
 from . import privacy
-from .base import BaseTabular, Trial, encoded
+from .base import BaseTabular, SplitModel, encoded
+from .ensemble import Task, Trainer, stop_jointly
 from .entities import Ids
 from .features import Floats
-from .intervals import CHECKED_COVERAGE, Doubt, Drift, Noise
+from .intervals import CHECKED_COVERAGE, Drift, Extrapolation, NoiseModel
 from .model import Blend, Regression
 from .rows import Rows
 from .saving import REGRESSOR
-from .stages import Task, Trainer, stop_jointly
 
 
+@with_shared_text
 @dataclass(kw_only=True, eq=False, repr=False)
 class TabularRegressor(Regressor, BaseTabular[Regression]):
-    """An ensemble of networks for a table as it comes, with nothing to tune.
+    """An ensemble of networks that predicts a number for each row of a table, with nothing to tune.
 
-    time_limit: in seconds. By default the size of the table decides, and a fit repeats exactly.
-    members: the number of folds, each with its own networks.
-    cv: a scikit-learn splitter, such as `TimeSeriesSplit()`, that holds rows out as new ones will come.
-    loss: "squared_error", "absolute_error", "huber", "poisson", or one such as `anymlp.quantile(0.9)`.
-    backend: where to train, such as "numpy" or "cupy".
+    $table_method Intervals are normalised cross-conformal intervals (Papadopoulos et al. 2008; Vovk 2015): a
+    small network learns the size of the out-of-fold errors.
 
-    After a fit, `columns_` says how each column was read, or that it is "unused".
+    Parameters
+    ----------
+    $table_parameters
+    loss : str or Loss, default "squared_error"
+        "squared_error", "absolute_error", "huber", "poisson", or a built-in loss with settings, such as
+        `anymlp.quantile(0.9)`.
+
+    Attributes
+    ----------
+    $table_attributes
+
+    Examples
+    --------
+    >>> from anymlp.sklearn import TabularRegressor
+    >>> X = [{"town": ["Bern", "Oslo"][i % 2], "area": 20 + i} for i in range(100)]
+    >>> y = [5 * row["area"] + i % 7 for i, row in enumerate(X)]
+    >>> model = TabularRegressor(members=2, random_state=0).fit(X, y)
+    >>> model.score(X, y) > 0.95
+    True
+    >>> low, high = model.predict_interval(X[:3], coverage=0.9)
+    >>> (low < high).tolist()
+    [True, True, True]
     """
 
     loss: Any = "squared_error"
 
-    _KIND = REGRESSOR
+    _schema: ClassVar[Schema] = Schema(REGRESSOR, "time_limit members cv backend random_state loss")
 
     def _targets(self, y: Any, rows: int, weights: Floats | None) -> NDArray[Any]:
         y = column_or_1d(check_targets(self, y, rows, "float64"))
@@ -48,9 +69,9 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
 
     def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> Regression:
         loss, output = loss_with_output(self.loss)
-        # A wild target must not set the units of a loss that was chosen to withstand it.
-        usual = rows.y if loss.name in ("squared_error", "poisson") else _tamed(rows.y)
-        offset, unit = _units(usual, privacy.bounded(rows.weights, len(usual)), output)
+        # Under a robust loss, an outlier must not set the scale of the targets.
+        usual = rows.y if loss.name in ("squared_error", "poisson") else _winsorized(rows.y)
+        offset, unit = _units(usual, privacy.capped_weights(rows.weights, len(usual)), output)
         scaled = (rows.y - offset) / (unit or 1.0)
         encoding, features, inputs, held_out = encoded(rows, (usual[:, None] - offset) / (unit or 1.0), folds)
 
@@ -58,44 +79,78 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
             losses = row_losses(np, find_output(output), loss, logits, scaled[:, None])
             return float(np.average(losses[:, 0], weights=rows.weights))
 
-        jointly = stop_jointly(rows.owners.entities, held_out.shape[1])
+        jointly = stop_jointly(rows.row_ids.entities, held_out.shape[1])
         task = Task(inputs, scaled, rows.weights, held_out, loss, output, np.zeros(1), jointly)
         blend, logits = Blend.fit(task, trainer, loss_of)
-        noise = Noise.fit(task, blend.values(logits), trainer, rows.owners)
-        return Regression(encoding, blend, offset, unit, noise, Doubt.fit(*blend, features), Drift())
+        noise = NoiseModel.fit(task, blend.values(logits), trainer, rows.row_ids)
+        return Regression(encoding, blend, offset, unit, noise, Extrapolation.fit(*blend, features), Drift())
 
-    def _calibrated(self, model: Regression, trials: list[Trial[Regression]]) -> Regression:
+    def _calibrated(self, model: Regression, split_models: list[SplitModel[Regression]]) -> Regression:
         splits = [
             (
-                trial.test.y,
-                privacy.bounded(trial.test.weights, len(trial.test.y)),
-                *trial.model.noise_interval(trial.features, CHECKED_COVERAGE),
+                split.test.y,
+                privacy.capped_weights(split.test.weights, len(split.test.y)),
+                *split.model.noise_interval(split.features, CHECKED_COVERAGE),
             )
-            for trial in trials
+            for split in split_models
         ]
         last = (
             model.encoding.features_of(rows.columns, len(rows.y))
-            for rows in (trials[0].train, trials[0].test)
+            for rows in (split_models[0].train, split_models[0].test)
         )
         return model._replace(drift=Drift.fit(splits, *last))
 
+    @with_shared_text
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """A number for each row.
+        """Predict the target of each row.
 
-        With `return_std`, also the deviation of a new target from the prediction, noise included.
+        Parameters
+        ----------
+        $table_X
+        return_std : bool, default False
+            Whether to return standard deviations too.
+
+        Returns
+        -------
+        predictions : ndarray of shape (n_samples,)
+            In the units of y.
+        std : ndarray of shape (n_samples,)
+            The standard deviation of a new target around its prediction, noise included. Only returned with
+            `return_std`.
+
+        $table_errors
         """
         features = self._features(X)
         return self._model.with_deviation(features) if return_std else self._model.predict(features)
 
+    @with_shared_text
     def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[Floats, Floats]:
-        """`(low, high)`, between which this share of new targets lies."""
+        """Predict an interval for the target of each row.
+
+        It widens for numbers outside the range of the fit, and for unseen levels.
+
+        Parameters
+        ----------
+        $table_X
+        coverage : float, default 0.9
+            The share of new targets that should lie in their intervals, above 0 and below 1.
+
+        Returns
+        -------
+        low : ndarray of shape (n_samples,)
+            The lower bounds.
+        high : ndarray of shape (n_samples,)
+            The upper bounds.
+
+        $table_errors
+        """
         coverage, features = arguments.real("coverage", coverage, above=0, below=1), self._features(X)
         low, high = self._model.interval(features, coverage)
         return (np.maximum(low, 0), np.maximum(high, 0)) if self._model.blend.output == "exp" else (low, high)
 
 
 def _units(y: Floats, weights: Floats, output: str) -> tuple[float, float]:
-    """The offset and the unit of the networks' targets."""
+    """The offset and scale that standardize the targets. Counts are only divided by their mean."""
     mean = np.average(y, weights=weights)
     if output == "exp":
         return 0.0, float(privacy.rounded(mean))
@@ -105,6 +160,7 @@ def _units(y: Floats, weights: Floats, output: str) -> tuple[float, float]:
     return float(privacy.rounded(mean, deviation)), float(privacy.rounded(deviation))
 
 
-def _tamed(y: Floats) -> Floats:
+def _winsorized(y: Floats) -> Floats:
+    """Clip outliers that lie beyond the 5th or 95th percentile by more than the range between the two."""
     low, high = np.quantile(y, [0.05, 0.95], method="nearest")
     return np.clip(y, 2 * low - high, 2 * high - low) if high > low else y

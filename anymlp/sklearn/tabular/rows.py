@@ -8,16 +8,26 @@ from numpy.typing import NDArray
 from ...data.holders import is_missing
 from ..inputs import on_host
 from .columns import Column
-from .entities import Ids, coded, find_copies, find_entities, joined, with_repeats, without_rounding
-from .privacy import Owners
+from .entities import (
+    Ids,
+    combined_ids,
+    factorize,
+    find_duplicates,
+    find_entities,
+    with_repeats,
+    without_rounding,
+)
+from .privacy import RowIds
 
 
 class Rows(NamedTuple):
+    """A table's columns, targets and sample weights, with the ids of its duplicates and entities."""
+
     names: list[str] | None
     columns: list[Column]
     y: NDArray[Any]  # floats, or the numbers of classes
     weights: NDArray[np.float64] | None
-    owners: Owners
+    row_ids: RowIds
 
     def take(self, chosen: NDArray[Any]) -> "Rows":
         return Rows(
@@ -25,12 +35,12 @@ class Rows(NamedTuple):
             [column._replace(values=column.values[chosen]) for column in self.columns],
             self.y[chosen],
             None if self.weights is None else self.weights[chosen],
-            Owners(*(np.unique(ids[chosen], return_inverse=True)[1] for ids in self.owners)),
+            RowIds(*(np.unique(ids[chosen], return_inverse=True)[1] for ids in self.row_ids)),
         )
 
 
 def check_groups(groups: Any, rows: int) -> Ids | None:
-    """A number from 0 for each row's group."""
+    """Check `fit`'s groups, and number them from 0."""
     if groups is None:
         return None
     groups = on_host(groups)
@@ -51,55 +61,56 @@ def check_groups(groups: Any, rows: int) -> Ids | None:
     return found
 
 
-def gather(rows: Rows, groups: Ids | None, splits: Ids | None) -> tuple[Rows, NDArray[np.intp]]:
-    """The rows to fit, with their owners found, and their places among the given ones.
+def deduplicate(rows: Rows, groups: Ids | None, splits: Ids | None) -> tuple[Rows, NDArray[np.intp]]:
+    """Merge duplicates and find entities. Return the rows to fit, and their indices among the given rows.
 
-    Rows of no weight go, and exact copies become one row with their weight. Rows that differ in `groups`, or
-    in `splits`, a number for their part in the user's cross-validation, stay apart.
+    Rows of zero weight are dropped, and exact duplicates become one row with their total weight. Rows stay
+    apart if they differ in `groups`, or in `splits`, the code of their roles in the user's `cv`.
     """
-    places = np.arange(len(rows.y))
+    indices = np.arange(len(rows.y))
     if rows.weights is not None and not rows.weights.all():
-        places = np.flatnonzero(rows.weights)
-        rows = rows.take(places)
-    if len(places) < 2:
-        return rows, places
-    keys = [ids[places] for ids in (groups, splits) if ids is not None]
+        indices = np.flatnonzero(rows.weights)
+        rows = rows.take(indices)
+    if len(indices) < 2:
+        return rows, indices
+    keys = [ids[indices] for ids in (groups, splits) if ids is not None]
     rows = rows._replace(columns=without_rounding(rows.columns, rows.y))
     repeating, unique = with_repeats(rows.columns)
-    target = coded(rows.y)
-    copies = find_copies(repeating, target, any(column.is_measured for column in unique))
-    rows = rows._replace(owners=Owners(copies, copies))
+    target = factorize(rows.y)
+    duplicates = find_duplicates(repeating, target, any(column.is_measured for column in unique))
+    rows = rows._replace(row_ids=RowIds(duplicates, duplicates))
 
     _, firsts, merged = np.unique(
-        joined(copies, *keys, *(c.codes for c in unique)), return_index=True, return_inverse=True
+        combined_ids(duplicates, *keys, *(c.codes for c in unique)), return_index=True, return_inverse=True
     )
     weights = np.bincount(merged, rows.weights).astype(float)
     if is_even := bool((weights == weights[0]).all()):
         order = np.argsort(firsts)
-    else:  # in an order of their own, so that a weight of 3 and three copies give the same model
+    else:  # sort the rows by value, so that a weight of 3 and three copies give the same model
         order = np.lexsort(
             [*(key[firsts] for key in keys), rows.y[firsts], *(c.values[firsts] for c in rows.columns)]
         )
-    if len(firsts) < len(places) or not is_even:
-        rows, places = rows.take(firsts[order]), places[firsts[order]]
-        repeating, target = with_repeats(rows.columns)[0], coded(rows.y)
-    copies = _by_first_row(rows.owners.copies)
+    if len(firsts) < len(indices) or not is_even:
+        rows, indices = rows.take(firsts[order]), indices[firsts[order]]
+        repeating, target = with_repeats(rows.columns)[0], factorize(rows.y)
+    duplicates = _by_first_row(rows.row_ids.duplicates)
 
     if groups is not None:
-        entities = groups[places]
+        entities = groups[indices]
     else:
         entities, are_equal = find_entities(rows.columns, repeating, target, rows.y)
-        # A user's splits say which rows are apart, but one target many times is still one entity's.
-        entities = _linked(entities, copies) if splits is None or are_equal else copies
+        # A user's splits override detected entities, except those whose rows all have the same target.
+        entities = _linked(entities, duplicates) if splits is None or are_equal else duplicates
     relative = None if is_even else weights[order] / weights.mean()
-    return rows._replace(weights=relative, owners=Owners(copies, _by_first_row(entities))), places
+    return rows._replace(weights=relative, row_ids=RowIds(duplicates, _by_first_row(entities))), indices
 
 
 def _by_first_row(ids: Ids) -> Ids:
+    """Renumber the ids in the order of their first rows."""
     _, firsts, numbers = np.unique(ids, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(firsts))[numbers]
 
 
-def _linked(entities: Ids, copies: Ids) -> Ids:
-    """Each copy joins the entity of its first."""
-    return entities[np.unique(copies, return_index=True)[1]][copies]
+def _linked(entities: Ids, duplicates: Ids) -> Ids:
+    """Move each duplicate into the entity of its first occurrence."""
+    return entities[np.unique(duplicates, return_index=True)[1]][duplicates]

@@ -1,6 +1,7 @@
-"""A fitted table model as JSON and named arrays, and back. Nothing that is read is trusted.
+"""Writes a fitted table model as JSON and named arrays, and reads it back with every value checked.
 
-The keys and the tensor names that are spelled out here are the format, which docs/tables.md describes.
+The keys and the tensor names that are spelled out here are the format, which docs/tables.md describes. They
+never change, so some differ from the names in the code.
 """
 
 import json
@@ -14,9 +15,9 @@ from ...backends import Backend
 from ...files.container import Contents
 from ...network import MLP, from_contents, to_contents
 from .columns import CATEGORIES, DURATIONS, EMPTY, NUMBERS, TIMES, ZONED_TIMES
-from .encoding import Encoding, Known
-from .features import CALENDAR_PARTS, Floats, Numeric
-from .intervals import Doubt, Drift, Noise
+from .encoding import ColumnEncoder, Encoding
+from .features import CALENDAR_PARTS, Floats, NumericEncoder
+from .intervals import Drift, Extrapolation, NoiseModel
 from .migration import upgraded
 from .model import Blend, Classification, Model, Regression
 
@@ -35,7 +36,7 @@ _LARGEST_TARGET, _LARGEST_FACTOR = 1e200, 1e30  # past these, a prediction would
 
 
 def to_file(model: Model, settings: dict[str, Any]) -> Contents:
-    """`settings` are JSON."""
+    """The contents of a model's file. `settings` are the estimator's, as JSON."""
     encoding, tensors = model.encoding, {"means": model.encoding.means}
 
     def network(name: str, network: MLP) -> Any:
@@ -43,18 +44,18 @@ def to_file(model: Model, settings: dict[str, Any]) -> Contents:
         tensors.update({f"{name}.{key}": array for key, array in own.items()})
         return content["network"]
 
-    def column(index: int, known: Known) -> dict[str, Any]:
-        found = {"kind": _KIND_NAMES[known.kind], "numerics": [*map(_describe_numeric, known.numerics)]}
-        if known.kind == CATEGORIES:
+    def column(index: int, encoder: ColumnEncoder) -> dict[str, Any]:
+        found = {"kind": _KIND_NAMES[encoder.kind], "numerics": [*map(_describe_numeric, encoder.numerics)]}
+        if encoder.kind == CATEGORIES:
             # As a tensor, since safetensors limits the size of its header.
-            tensors[f"columns.{index}.levels"] = np.frombuffer(json.dumps(known.levels).encode(), np.uint8)
-            tensors[f"columns.{index}.effects"] = known.effects
+            tensors[f"columns.{index}.levels"] = np.frombuffer(json.dumps(encoder.levels).encode(), np.uint8)
+            tensors[f"columns.{index}.effects"] = encoder.target_encodings
             return found | {
-                "flagged": known.flagged,
-                "has_others": known.has_others,
-                "blank": known.blank_share,
+                "flagged": encoder.one_hot_count,
+                "has_others": encoder.has_infrequent,
+                "blank": encoder.unknown_share,
             }
-        return found | {"blank": known.blank_share}
+        return found | {"blank": encoder.unknown_share}
 
     table = {
         "kind": CLASSIFIER if isinstance(model, Classification) else REGRESSOR,
@@ -68,7 +69,11 @@ def to_file(model: Model, settings: dict[str, Any]) -> Contents:
     if isinstance(model, Classification):
         classes = model.classes
         labels = (classes.view(np.int64) if classes.dtype.kind in "Mm" else classes).tolist()
-        table["answer"] = {"labels": labels, "dtype": classes.dtype.str, "sharpness": model.sharpness}
+        table["answer"] = {
+            "labels": labels,
+            "dtype": classes.dtype.str,
+            "sharpness": model.inverse_temperature,
+        }
     else:
         table["answer"] = {
             "offset": model.offset,
@@ -76,30 +81,33 @@ def to_file(model: Model, settings: dict[str, Any]) -> Contents:
             "noise": network("noise.network", model.noise.network),
             "prediction": _describe_numeric(model.noise.prediction),
             "deviation": model.noise.deviation,
-            "trust": model.noise.trust,
+            "trust": model.noise.shrinkage,
             "drift": {
                 "relative": model.drift.relative,
                 "absolute": model.drift.absolute,
-                "clock": model.drift.clock,
+                "clock": model.drift.time_feature,
                 "horizon": model.drift.horizon,
             },
         }
         tensors["noise.quantiles"] = model.noise.quantiles
-        tensors["doubt.slopes"], tensors["doubt.unknowns"] = model.doubt.slopes, model.doubt.unknowns
+        tensors["doubt.slopes"], tensors["doubt.unknowns"] = (
+            model.extrapolation.slopes,
+            model.extrapolation.unknowns,
+        )
     return Contents({"table": table}, tensors)
 
 
-def _describe_numeric(numeric: Numeric) -> dict[str, Any]:
+def _describe_numeric(numeric: NumericEncoder) -> dict[str, Any]:
     return {
         "edges": numeric.edges.tolist(),
         "centre": numeric.centre,
         "spread": numeric.spread,
-        "has_gaps": numeric.has_gaps,
+        "has_gaps": numeric.has_missing,
     }
 
 
 def from_file(kind: str, contents: Contents, backend: Backend) -> tuple[Model, dict[str, Any]]:
-    """The model, which must be of this kind, and its settings as JSON."""
+    """Read a model of this kind and its settings, which stay JSON. Older formats are upgraded first."""
     if (found := contents.content.get("table", {"kind": "plain network"})["kind"]) != kind:
         raise ValueError(f"it holds a {found}, and no {kind}")
     contents = upgraded(contents)
@@ -109,7 +117,7 @@ def from_file(kind: str, contents: Contents, backend: Backend) -> tuple[Model, d
     columns = [_read_column(contents, index, saved) for index, saved in enumerate(_list(columns, 1))]
     if names is not None and not (_are_distinct(_list(names), str) and len(names) == len(columns)):
         raise ValueError(f"it needs a name of its own for each of its {len(columns)} columns")
-    inputs = max(1, sum(known.width for known in columns))
+    inputs = max(1, sum(encoder.width for encoder in columns))
     means = _bounded(contents, "means", (inputs,), -4, 4, "float32")
     encoding = Encoding(names, columns, means, arguments.flag("strict_levels", is_strict))
     networks = [
@@ -123,38 +131,45 @@ def from_file(kind: str, contents: Contents, backend: Backend) -> tuple[Model, d
     return _read_regression(contents, encoding, blend, answer, backend), settings
 
 
-def _read_column(contents: Contents, index: int, saved: Any) -> Known:
+def _read_column(contents: Contents, index: int, saved: Any) -> ColumnEncoder:
     kind, count = _KINDS[saved["kind"]]
     _, numerics, blank, *rest = _fields(
         saved, "kind numerics blank" + " flagged has_others" * (count is None)
     )
     numerics = [*map(_read_numeric, _list(numerics))]
-    known = Known(kind, numerics, blank_share=arguments.real("blank", blank, at_least=0, at_most=1))
+    encoder = ColumnEncoder(
+        kind, numerics, unknown_share=arguments.real("blank", blank, at_least=0, at_most=1)
+    )
     if count is not None:
         if len(numerics) != count:
             raise ValueError(f"its column {index} has {len(numerics)} numerics, and {kind} need {count}")
-        return known
+        return encoder
     name = f"columns.{index}.levels"
     levels = _list(json.loads(contents.tensor(name, (contents.tensors[name].size,), "uint8").tobytes()), 1)
-    flagged = arguments.integer("flagged", rest[0], at_least=0)
-    if not _are_distinct(levels, str | None) or flagged > len(levels):
+    one_hot_count = arguments.integer("flagged", rest[0], at_least=0)
+    if not _are_distinct(levels, str | None) or one_hot_count > len(levels):
         raise ValueError(f"its column {index} needs levels that are distinct texts, and one for each flag")
-    effects = contents.tensor(f"columns.{index}.effects", (len(levels) + 1, len(numerics)), "float64")
-    return known._replace(
-        levels=levels, flagged=flagged, effects=effects, has_others=arguments.flag("has_others", rest[1])
+    target_encodings = contents.tensor(
+        f"columns.{index}.effects", (len(levels) + 1, len(numerics)), "float64"
+    )
+    return encoder._replace(
+        levels=levels,
+        one_hot_count=one_hot_count,
+        target_encodings=target_encodings,
+        has_infrequent=arguments.flag("has_others", rest[1]),
     )
 
 
-def _read_numeric(saved: Any) -> Numeric:
-    edges, centre, spread, has_gaps = _fields(saved, "edges centre spread has_gaps")
+def _read_numeric(saved: Any) -> NumericEncoder:
+    edges, centre, spread, has_missing = _fields(saved, "edges centre spread has_gaps")
     edges = np.array([arguments.real("an edge", edge) for edge in _list(edges)])
     if (edges[1:] <= edges[:-1]).any():
         raise ValueError("it has edges that do not rise")
-    return Numeric(
+    return NumericEncoder(
         edges,
         arguments.real("centre", centre),
         arguments.real("spread", spread, above=0),
-        arguments.flag("has_gaps", has_gaps),
+        arguments.flag("has_gaps", has_missing),
     )
 
 
@@ -166,14 +181,14 @@ def _read_network(contents: Contents, name: str, saved: Any, backend: Backend) -
     return from_contents(Contents({"network": saved}, own), backend)
 
 
-def _require_ends(networks: list[MLP], inputs: int, outputs: int, output: str) -> None:
+def _require_shape(networks: list[MLP], inputs: int, outputs: int, output: str) -> None:
     for network in networks:
         if (network.sizes[0], network.sizes[-1], network.output) != (inputs, outputs, output):
             raise ValueError(f"it needs {inputs} inputs and {outputs} {output} outputs, but has {network!r}")
 
 
 def _read_classification(encoding: Encoding, blend: Blend, saved: Any) -> Classification:
-    labels, dtype, sharpness = _fields(saved, "labels dtype sharpness")
+    labels, dtype, inverse_temperature = _fields(saved, "labels dtype sharpness")
     kind = np.dtype(dtype).kind if isinstance(dtype, str) else "none"
     types = {"b": bool, "i": int, "u": int, "M": int, "m": int, "f": float, "U": str, "O": str, "S": bytes}
     if not _are_distinct(_list(labels, 1), types[kind]):
@@ -181,49 +196,51 @@ def _read_classification(encoding: Encoding, blend: Blend, saved: Any) -> Classi
     classes = np.array(labels, kind if kind in "US" else dtype)
     if not (classes[1:] > classes[:-1]).all() or (kind == "f" and not np.isfinite(classes).all()):
         raise ValueError("its classes are not in order")
-    _require_ends(blend.networks, len(encoding.means), max(2, len(classes)), "softmax")
-    sharpness = arguments.real("sharpness", sharpness, above=0, at_most=_LARGEST_FACTOR)
-    return Classification(encoding, blend, classes, sharpness)
+    _require_shape(blend.networks, len(encoding.means), max(2, len(classes)), "softmax")
+    inverse_temperature = arguments.real("sharpness", inverse_temperature, above=0, at_most=_LARGEST_FACTOR)
+    return Classification(encoding, blend, classes, inverse_temperature)
 
 
 def _read_regression(
     contents: Contents, encoding: Encoding, blend: Blend, saved: Any, backend: Backend
 ) -> Regression:
-    offset, unit, network, prediction, deviation, trust, drift = _fields(
+    offset, unit, network, prediction, deviation, shrinkage, drift = _fields(
         saved, "offset unit noise prediction deviation trust drift"
     )
     count = max(1, contents.tensors["noise.quantiles"].size)
-    noise = Noise(
+    noise = NoiseModel(
         _read_network(contents, "noise.network", network, backend),
         _read_numeric(prediction),
         _bounded(contents, "noise.quantiles", (count,), -_LARGEST_FACTOR, _LARGEST_FACTOR),
         arguments.real("deviation", deviation, at_least=0, at_most=_LARGEST_FACTOR),
-        arguments.real("trust", trust, at_least=0, at_most=1),
+        arguments.real("trust", shrinkage, at_least=0, at_most=1),
     )
     if count < 2 or (np.diff(noise.quantiles) < 0).any():
         raise ValueError("it needs two or more quantiles of its errors, in order")
     inputs, is_count = len(encoding.means), blend.output == "exp"
-    _require_ends(blend.networks, inputs, 1, "exp" if is_count else "identity")
-    _require_ends([noise.network], inputs + noise.prediction.width, 1, "exp")
-    numerics = [numeric for known in encoding.columns for numeric in known.numerics]
-    doubt = Doubt(
+    _require_shape(blend.networks, inputs, 1, "exp" if is_count else "identity")
+    _require_shape([noise.network], inputs + noise.prediction.width, 1, "exp")
+    numerics = [numeric for encoder in encoding.columns for numeric in encoder.numerics]
+    extrapolation = Extrapolation(
         _bounded(contents, "doubt.slopes", (len(numerics), 2), 0, _LARGEST_FACTOR),
         _bounded(contents, "doubt.unknowns", (len(encoding.columns),), 0, _LARGEST_FACTOR),
     )
-    reach = 0 if is_count else _LARGEST_TARGET
-    offset = arguments.real("offset", offset, at_least=-reach, at_most=reach)
+    limit = 0 if is_count else _LARGEST_TARGET
+    offset = arguments.real("offset", offset, at_least=-limit, at_most=limit)
     unit = arguments.real("unit", unit, at_least=0, at_most=_LARGEST_TARGET)
-    return Regression(encoding, blend, offset, unit, noise, doubt, _read_drift(drift, numerics))
+    return Regression(encoding, blend, offset, unit, noise, extrapolation, _read_drift(drift, numerics))
 
 
-def _read_drift(saved: Any, numerics: list[Numeric]) -> Drift:
-    relative, absolute, clock, horizon = _fields(saved, "relative absolute clock horizon")
-    if clock is not None and not len(numerics[arguments.integer("clock", clock, at_least=0)].edges):
+def _read_drift(saved: Any, numerics: list[NumericEncoder]) -> Drift:
+    relative, absolute, time_feature, horizon = _fields(saved, "relative absolute clock horizon")
+    if time_feature is not None and not len(
+        numerics[arguments.integer("clock", time_feature, at_least=0)].edges
+    ):
         raise ValueError("its clock has no range")
     return Drift(
         arguments.real("relative", relative, at_least=0, at_most=_LARGEST_FACTOR),
         arguments.real("absolute", absolute, at_least=0, at_most=_LARGEST_TARGET),
-        clock,
+        time_feature,
         arguments.real("horizon", horizon, above=0),
     )
 
@@ -248,6 +265,7 @@ def _are_distinct(values: list[Any], kind: Any) -> bool:
 def _bounded(
     contents: Contents, name: str, shape: tuple[int, ...], low: float, high: float, dtype: str = "float64"
 ) -> Floats:
+    """Read a tensor of this shape, whose values must lie between `low` and `high`."""
     found: NDArray[Any] = contents.tensor(name, shape, dtype)
     if ((found < low) | (found > high)).any():
         raise ValueError(f"{name} must lie between {low:g} and {high:g}")

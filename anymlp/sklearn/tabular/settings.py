@@ -1,4 +1,4 @@
-"""A table estimator's settings: their checks, and their form in a file."""
+"""Checks a table estimator's constructor arguments, and converts them to JSON and back."""
 
 import inspect
 import math
@@ -11,6 +11,7 @@ from sklearn import model_selection
 
 from ... import arguments
 from ...formulas.losses import LOSSES, BuiltInLoss, loss_with_output
+from ...schemas import Schema
 
 # A file can name only these.
 _SPLITTERS = {
@@ -20,11 +21,10 @@ _SPLITTERS = {
         *("ShuffleSplit", "StratifiedShuffleSplit", "GroupShuffleSplit", "TimeSeriesSplit"),
     )
 }
-_SAVED = ("time_limit", "members", "cv", "random_state", "loss", "class_weight")
 
 
 def check_settings(settings: Mapping[str, Any]) -> float:
-    """Raises for a wrong one among those given. Returns the seconds that a fit may take."""
+    """Check the settings that are given, and return the time limit in seconds, or infinity."""
     arguments.integer("members", settings.get("members", 2), at_least=2)
     cv = settings.get("cv")
     if isinstance(cv, numbers.Number):
@@ -45,7 +45,7 @@ def check_settings(settings: Mapping[str, Any]) -> float:
 
 
 def without_rows(cv: Any) -> Any:
-    """`cv`, or None if it may hold something for each row, as index lists and `PredefinedSplit` do."""
+    """Return `cv`, or None if it may hold data on single rows, as index lists and `PredefinedSplit` do."""
 
     def is_plain(value: Any) -> bool:
         if isinstance(value, dict):
@@ -60,9 +60,11 @@ def without_rows(cv: Any) -> Any:
     return cv if isinstance(cv, numbers.Integral) or (fields is not None and is_plain(fields)) else None
 
 
-def describe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+def describe_settings(settings: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
+    """The settings as JSON, under their saved names. The backend is left to whoever loads the file."""
     check_settings(settings)
-    found = {name: _plain(settings[name]) for name in _SAVED if name in settings}
+    found = {name: _plain(settings[name]) for name in schema.attributes.values() if name in settings}
+    found.pop("backend", None)
     cv, loss, weights = (settings.get(name) for name in ("cv", "loss", "class_weight"))
     if type(cv) in _SPLITTERS.values():
         own = {name: _plain(getattr(cv, name)) for name in inspect.signature(type(cv)).parameters}
@@ -71,20 +73,20 @@ def describe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         found["loss"] = {"name": loss.name, "settings": loss.settings}
     if isinstance(weights, dict):
         found["class_weight"] = [[_plain(label), _plain(weight)] for label, weight in weights.items()]
-    return found
+    return schema.saved(found)
 
 
 def _plain(value: Any) -> Any:
-    """A number or a text as JSON takes it. Anything else, such as a random generator, is not saved."""
+    """Return a number or a text as JSON takes it, and None for anything else, such as a random generator."""
     value = value.item() if isinstance(value, np.generic) else value
     return value if isinstance(value, int | float | str) else None
 
 
-def read_settings(saved: dict[str, Any]) -> dict[str, Any]:
-    """The constructor's arguments. One that the file does not name keeps its default."""
-    if unknown := saved.keys() - _SAVED:
+def read_settings(saved: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    """Rebuild the constructor's arguments from JSON. One that is absent keeps its default."""
+    if unknown := saved.keys() - (schema.attributes.keys() - {"backend"}):
         raise ValueError(f"it has the unknown settings {sorted(unknown)}")
-    found = dict(saved)
+    found = schema.restored(saved)
     for name, makers in (("cv", _SPLITTERS), ("loss", LOSSES)):
         if isinstance(found.get(name), dict):
             own = found[name]["settings"]

@@ -1,6 +1,6 @@
-"""Reads text as the numbers, dates or times of day that it spells, and refuses what only looks like them.
+"""Parses text as numbers, dates or times of day, and refuses ambiguous formats such as "1,234".
 
-Each function takes a column's distinct texts, stripped, with None for a gap.
+Most functions take a column's distinct texts, stripped, with None for a missing value.
 """
 
 import re
@@ -24,11 +24,11 @@ DATE = re.compile(
     re.ASCII,
 )
 
-_GAPS = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none"}
+_MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none"}
 _FEW_LEVELS = 24
 _REPEATED = 0.8  # the share of rows in common levels from which a column's levels count as repeated
-_STRAYS, _STRAY_SHARE = 3, 0.1  # distinct texts of another kind do not hide what the others are
-_LONGEST = 64  # characters of a number or a date
+_MAX_MISMATCHES, _MISMATCH_SHARE = 3, 0.1  # so many odd texts still leave a column numbers or dates
+_MAX_LENGTH = 64  # characters of a number or a date
 
 _GROUPED = r"\d{1,3}(?P<mark>[,.'’\s])(\d{2,3}(?P=mark))*\d{3}((?!(?P=mark))[.,]\d+)?"
 _AMOUNT = rf"({_GROUPED}|\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?"
@@ -57,53 +57,60 @@ TO_TIMES = "Convert the column to dates or times, with pandas.to_datetime(column
 
 
 def stripped(levels: Texts) -> list[str | None]:
-    """Without the spaces around them, and with None for the usual spellings of a gap."""
+    """Strip the texts, and replace the usual spellings of a missing value by None."""
     texts = (level and level.strip() for level in levels)
-    return [None if text is None or text.lower() in _GAPS else text for text in texts]
+    return [None if text is None or text.lower() in _MISSING else text for text in texts]
 
 
-def spaced(level: str) -> str:
-    """One spelling for those that differ only in their spaces, or in how Unicode composes a letter."""
+def normalized(level: str) -> str:
+    """Collapse white space and apply Unicode's NFKC normalisation."""
     return " ".join(unicodedata.normalize("NFKC", level).split())
 
 
-def spelled(texts: Texts, counts: NDArray[Any], label: str, *, was_table: bool) -> re.Pattern[str] | None:
-    """NUMBER, DATE or CLOCK if the texts should be read as such, or None if they are categories.
+def detect_format(
+    texts: Texts, counts: NDArray[Any], label: str, *, is_string_array: bool
+) -> re.Pattern[str] | None:
+    """The pattern NUMBER, DATE or CLOCK that all texts match, or None if they are categories.
 
-    `counts` has each text's rows. With `was_table`, NumPy has made text of whatever the column held.
+    `counts` has the number of rows of each text. `is_string_array` says that they come from a NumPy array of
+    strings, where numbers have become text too. Raises ValueError if most texts look like numbers or dates
+    but cannot be parsed.
     """
     present = [text for text in texts if text is not None]
     counts = counts[[text is not None for text in texts]]
     is_repeated = counts[counts >= MIN_ROWS].sum() >= _REPEATED * counts.sum()
     if not present or _are_codes(present, is_repeated):
         return None
-    if was_table and not _strays(present, NUMBER):
+    if is_string_array and not _mismatches(present, NUMBER):
         return NUMBER
     if is_repeated and len(set(present)) <= _FEW_LEVELS:
         return None
     for pattern in (NUMBER, DATE, CLOCK):
-        if not _strays(present, pattern):
+        if not _mismatches(present, pattern):
             return pattern
-    for like, exact, kind, cure in (
+    for like, exact, kind, advice in (
         (_LIKE_NUMBER, NUMBER, "numbers", TO_NUMBERS),
         (_LIKE_TIME, DATE, "dates or times", TO_TIMES),
         *([] if is_repeated else [(_WITH_UNIT, NUMBER, "numbers with a unit", TO_NUMBERS)]),
     ):
-        others = _strays(present, like)
-        if len(others) < len(present) / 2 and len(others) <= max(_STRAYS, _STRAY_SHARE * len(present)):
-            value = (others or _strays(present, exact))[0][:_LONGEST]
+        others = _mismatches(present, like)
+        if len(others) < len(present) / 2 and len(others) <= max(
+            _MAX_MISMATCHES, _MISMATCH_SHARE * len(present)
+        ):
+            value = (others or _mismatches(present, exact))[0][:_MAX_LENGTH]
             raise ValueError(
-                f"{label} seems to hold {kind}, but {value!r} cannot be read as such. {cure}. {AS_CATEGORIES}"
+                f"{label} seems to hold {kind}, but {value!r} cannot be read as such. "
+                f"{advice}. {AS_CATEGORIES}"
             )
     return None
 
 
-def _strays(texts: list[str], pattern: re.Pattern[str]) -> list[str]:
-    return [text for text in texts if len(text) > _LONGEST or not pattern.fullmatch(text)]
+def _mismatches(texts: list[str], pattern: re.Pattern[str]) -> list[str]:
+    return [text for text in texts if len(text) > _MAX_LENGTH or not pattern.fullmatch(text)]
 
 
 def _are_codes(texts: list[str], is_repeated: bool) -> bool:
-    """Digits with a zero in front, such as 02134, or long runs of digits of one length that repeat."""
+    """Whether the texts are codes: zero-padded, as 02134, or repeated long digit strings of one length."""
     digits = [text for text in texts if text.isdecimal()]
     is_padded = any(text[0] == "0" and len(text) > 1 for text in digits) and len(digits) > len(texts) / 2
     return is_padded or (
@@ -111,10 +118,10 @@ def _are_codes(texts: list[str], is_repeated: bool) -> bool:
     )
 
 
-def _require(texts: Texts, pattern: re.Pattern[str], label: str, kind: str, cure: str) -> None:
-    for stray in _strays([text for text in texts if text is not None], pattern):
+def _require(texts: Texts, pattern: re.Pattern[str], label: str, kind: str, advice: str) -> None:
+    for stray in _mismatches([text for text in texts if text is not None], pattern):
         raise ValueError(
-            f"{label} should hold {kind}, but {stray[:_LONGEST]!r} cannot be read as such. {cure}"
+            f"{label} should hold {kind}, but {stray[:_MAX_LENGTH]!r} cannot be read as such. {advice}"
         )
 
 
@@ -124,13 +131,13 @@ def numbers(texts: Texts, label: str) -> NDArray[np.float64]:
 
 
 def clocks(texts: Texts, label: str) -> NDArray[np.timedelta64]:
-    """The time since midnight."""
+    """Parse times of day as durations since midnight."""
     _require(texts, CLOCK, label, "durations or times of day", TO_TIMES)
     return np.array([text and f"1970-01-01T{text}" for text in texts], "M8[us]") - np.datetime64(0, "us")
 
 
 def dates(texts: Texts, label: str) -> tuple[NDArray[np.datetime64], bool]:
-    """The times of ISO 8601 texts, in UTC if they have zones, and whether they have."""
+    """Parse ISO 8601 texts. Return the times, in UTC if they have zones, and whether they have zones."""
     _require(texts, DATE, label, "dates", TO_TIMES)
     matches = [DATE.fullmatch(text or "") for text in texts]
     examples = {bool(match["zone"]): match[0] for match in matches if match}
