@@ -1,4 +1,4 @@
-"""Installs what is needed, then runs ruff, mypy and the tests. Arguments go to pytest.
+"""Installs what is needed, then runs ruff, mypy, the docs build and the tests. Arguments go to pytest.
 
 The tests of PyTorch and JAX are skipped without them. `--require torch --require jax` installs both.
 """
@@ -13,9 +13,10 @@ parser.add_argument("--require", action="append", default=[])
 required = parser.parse_known_args()[0].require
 
 run(
-    ",".join(["test", "lint", *(f"test-{name}" for name in ("jax", "torch") if name in required)]),
+    ",".join(["test", "lint", "docs", *(f"test-{name}" for name in ("jax", "torch") if name in required)]),
     ["-m", "ruff", "check"],
     ["-m", "ruff", "format", "--check"],
     ["-m", "mypy"],
+    ["-m", "mkdocs", "build", "--strict"],
     ["-m", "pytest", "-n", "auto", "--maxprocesses", "4", *sys.argv[1:]],
 )

@@ -1,17 +1,33 @@
-"""Runs the examples of each page in order, and the scripts in examples/."""
+"""Runs the examples of each page and docstring and the scripts in examples/, and checks the API reference."""
 
+import doctest
 import gzip
 import importlib.util
+import inspect
 import re
 import runpy
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
+import anymlp
+import anymlp.sklearn
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
+# Found by their text, since importing every module would need every optional dependency.
+MODULES_WITH_EXAMPLES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted((ROOT / "anymlp").rglob("*.py"))
+    if ">>> " in path.read_text(encoding="utf-8")
+]
+PUBLIC = {
+    f"{package.__name__}.{name}": getattr(package, name)
+    for package in (anymlp, anymlp.sklearn)
+    for name in package.__all__
+}
 
 
 def examples(page, mark=""):
@@ -31,6 +47,67 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("module", MODULES_WITH_EXAMPLES)
+def test_the_docstrings_examples_run(module, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runner, tests = doctest.DocTestRunner(verbose=False), doctest.DocTestFinder()
+    for test in tests.find(pytest.importorskip(module, exc_type=ModuleNotFoundError)):
+        runner.run(test)
+    assert runner.tries
+    assert not runner.failures
+
+
+def test_the_reference_lists_each_public_name_once():
+    text = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs/api").glob("*.md"))
+    assert sorted(re.findall(r"^::: (\S+)", text, re.MULTILINE)) == sorted(PUBLIC)
+
+
+def numpydoc_entries(thing, *sections):
+    """The names that these sections of its docstring describe."""
+    _, *parts = re.split(r"^(\w[\w ]*)\n-{3,}$", inspect.getdoc(thing) or "", flags=re.MULTILINE)
+    text = "".join(body for title, body in zip(parts[::2], parts[1::2], strict=True) if title in sections)
+    heads = re.findall(r"^([*\w][*\w, ]*?)(?: :.*)?$", text, re.MULTILINE)
+    return {name.strip(" *") for head in heads for name in head.split(",")}
+
+
+def callables(name):
+    """A public function, or a public class and the public methods that anymlp gives it."""
+    yield name, PUBLIC[name]
+    if inspect.isclass(PUBLIC[name]):
+        for member, method in inspect.getmembers(PUBLIC[name], inspect.isroutine):
+            if not member.startswith("_") and (getattr(method, "__module__", "") or "").startswith("anymlp"):
+                yield f"{name}.{member}", method
+
+
+def parameters(thing):
+    # A class that only inherits a built-in constructor, as an exception may, has no signature.
+    if inspect.isclass(thing) and not any(map(inspect.isfunction, (thing.__init__, thing.__new__))):
+        return set()
+    return inspect.signature(thing).parameters.keys() - {"self"}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_parameter_is_in_its_docstring(name):
+    faults = {}
+    for path, thing in callables(name):
+        taken, described = parameters(thing), numpydoc_entries(thing, "Parameters", "Other Parameters")
+        fields = numpydoc_entries(thing, "Attributes")  # a result record lists its fields there
+        faults[path, "has no docstring"] = not inspect.getdoc(thing)
+        faults[path, "does not describe"] = taken - described - fields
+        faults[path, "describes, but does not take"] = described - taken
+    assert {fault: names for fault, names in faults.items() if names} == {}
+
+
+@pytest.mark.parametrize("name", anymlp.sklearn.__all__)
+def test_each_fitted_attribute_is_in_its_docstring(name, linear):
+    X, _, labels = linear
+    settings = {"members": 2, "time_limit": 1e-3} if "Tabular" in name else {"solver": "lbfgs", "tol": 1.0}
+    model = getattr(anymlp.sklearn, name)(random_state=0, **settings)
+    model.fit(pd.DataFrame(X, columns=[*"abc"]), labels)
+    fitted = {each for each in dir(model) if each.endswith("_") and not each.startswith("_")}
+    assert fitted == numpydoc_entries(type(model), "Attributes")
 
 
 def accuracy(script, capsys):
