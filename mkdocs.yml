@@ -35,10 +35,11 @@ nav:
       - scikit-learn estimators: api/sklearn.md
       - Table estimators: api/tables.md
       - Errors and warnings: api/errors.md
-  - Architecture: architecture.md
-  # - Extending: extending.md
-  - Contributing: contributing.md
-  - Changelog: changelog.md
+  - Development:
+      - Architecture: architecture.md
+      # - Extending: extending.md
+      - Contributing: contributing.md
+      - Changelog: changelog.md
 
 validation:
   omitted_files: warn

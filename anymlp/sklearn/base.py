@@ -43,7 +43,7 @@ PICKLED = (
     "verbose warm_start momentum nesterovs_momentum early_stopping validation_fraction beta_1 beta_2 epsilon "
     "n_iter_no_change max_fun dropout standardize backend device engine hidden_layer_sizes activation loss "
     "_network _lent=_exposed _rescales=_learns_scaling _best_watched=_best_monitored "
-    "_stale_epochs=_no_improvement_count _rate_factor"
+    "_stale_epochs=_plateau_epochs _rate_factor"
 )
 
 
@@ -192,7 +192,7 @@ class BaseMLP(Settings, Coefficients):
         is_first, random = not self.__sklearn_is_fitted__(), random_source(self.random_state)
         data = self._check_data(X, y, sample_weight, is_first)
         self._prepare_network(data.X, is_first, random)
-        if not hasattr(self, "_no_improvement_count"):
+        if not hasattr(self, "_plateau_epochs"):
             reset_stopping_rule(self)
         self._learns_scaling = is_first or self._learns_scaling
         rows = data.X.shape[0]

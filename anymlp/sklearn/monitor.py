@@ -13,7 +13,7 @@ _LBFGS_FTOL = 2.2e-9  # SciPy's default: the least relative improvement of the l
 
 def reset_stopping_rule(estimator: Any) -> None:
     """Forget the best loss and the count of epochs without improvement, and restore the learning rate."""
-    estimator._best_monitored, estimator._no_improvement_count, estimator._rate_factor = math.inf, 0, 1.0
+    estimator._best_monitored, estimator._plateau_epochs, estimator._rate_factor = math.inf, 0, 1.0
 
 
 class Monitor:
@@ -69,10 +69,8 @@ class Monitor:
             return bool(improvement < min(_LBFGS_FTOL, estimator.tol**2) * max(abs(loss), unit))
         # Levenberg-Marquardt is chosen for losses far below any absolute tolerance.
         min_improvement = estimator.tol * (loss if estimator.solver == "lm" else unit)
-        estimator._no_improvement_count = (
-            0 if improvement >= min_improvement else estimator._no_improvement_count + 1
-        )
-        return bool(estimator._no_improvement_count > estimator.n_iter_no_change)
+        estimator._plateau_epochs = 0 if improvement >= min_improvement else estimator._plateau_epochs + 1
+        return bool(estimator._plateau_epochs > estimator.n_iter_no_change)
 
     def _lowers_rate(self) -> bool:
         """Divide an "adaptive" learning rate by 5, and say whether training goes on with it."""
@@ -81,7 +79,7 @@ class Monitor:
         if not adapts or self._solver.rate <= _SMALLEST_ADAPTIVE_RATE:
             return False
         self._set_rate(estimator._rate_factor / 5)
-        estimator._no_improvement_count = 0
+        estimator._plateau_epochs = 0
         return True
 
     def _set_rate(self, factor: float) -> None:

@@ -106,7 +106,7 @@ def test_periods_are_their_first_moments():
 
 @pytest.mark.parametrize("holder", HOLDERS)
 @pytest.mark.parametrize(
-    ("texts", "value", "cure"),
+    ("texts", "value", "advice"),
     [
         (["?", *map(str, N)], "'?'", "na_values"),
         (["-", *map(str, N)] * 50, "'-'", "na_values"),
@@ -125,8 +125,8 @@ def test_periods_are_their_first_moments():
         (["2021-02-03T00:00Z", *HOURS.astype(str)], "'2021-02-03T00:00Z'", "Give a zone"),
     ],
 )
-def test_text_that_only_looks_like_numbers_or_dates_is_refused(holder, texts, value, cure):
-    with pytest.raises(ValueError, match=f"^column ('a'|0) .*{cure}") as caught:
+def test_text_that_only_looks_like_numbers_or_dates_is_refused(holder, texts, value, advice):
+    with pytest.raises(ValueError, match=f"^column ('a'|0) .*{advice}") as caught:
         Table(holder(texts)).column(0)
     assert value in str(caught.value)
 

@@ -18,7 +18,7 @@ def coverage(model, X, y):
 
 def entities(X, y, kind=TabularRegressor):
     """The number that the fit gives to each row's entity."""
-    return kind()._read(X, y, None, None)[0].owners.entities
+    return kind()._read(X, y, None, None)[0].row_ids.entities
 
 
 def thrice(columns):
@@ -49,15 +49,15 @@ def test_copies_are_found_when_all_rows_have_some_or_only_a_part(columns, rows):
     assert entities(X, y).max() + 1 == len(originals)
 
 
-def visits(fingerprint, customers=60, each=8):
+def visits(identifier, customers=60, each=8):
     """Each row's customer, and columns of which the first are fixed for each. 400 new customers follow."""
     random = np.random.default_rng(0)
     who = np.r_[random.permutation(np.arange(customers * each) % customers), customers : customers + 400]
-    fixed = fingerprint(random, customers + 400)[who]
+    fixed = identifier(random, customers + 400)[who]
     return who, np.c_[fixed, random.normal(size=(len(who), 2))], random.normal(size=customers + 400)[who]
 
 
-def test_customers_are_known_by_their_fingerprint():
+def test_customers_are_known_by_their_identifier():
     _, X, y = visits(lambda random, count: random.normal(size=(count, 4)))
     model = TabularClassifier(random_state=0).fit(X[:480], y[:480] > 0)
     assert log_loss(y[480:] > 0, model.predict_proba(X[480:])) < 0.76
@@ -65,7 +65,7 @@ def test_customers_are_known_by_their_fingerprint():
 
 
 @pytest.mark.parametrize(
-    "fingerprint",
+    "identifier",
     [
         lambda random, count: random.normal(size=(count, 1)),
         lambda random, count: random.normal(size=(count, 2)).round(2),
@@ -73,8 +73,8 @@ def test_customers_are_known_by_their_fingerprint():
     ],
 )
 @pytest.mark.parametrize(("customers", "each"), [(60, 8), (200, 2)])
-def test_other_fingerprints_and_targets_that_are_only_alike(fingerprint, customers, each):
-    who, X, y = (part[: customers * each] for part in visits(fingerprint, customers, each))
+def test_other_identifiers_and_targets_that_are_only_alike(identifier, customers, each):
+    who, X, y = (part[: customers * each] for part in visits(identifier, customers, each))
     found = entities(X, y + 0.7 * np.random.default_rng(1).normal(size=len(y)))
     assert len({*zip(who, found, strict=True)}) == customers
     assert found.max() > 0.9 * customers

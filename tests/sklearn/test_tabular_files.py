@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 from anymlp.files import container
+from anymlp.schemas import Schema
 from anymlp.sklearn import TabularClassifier, TabularRegressor
 from tests.support import ROOT
 
@@ -83,6 +84,28 @@ def test_frozen_estimators_that_were_never_fitted_keep_their_settings(quick, fol
     assert classifier.get_params() == TabularClassifier(class_weight="balanced", time_limit=30).get_params()
     assert np.mean(clone(regressor).fit(X, Y).predict(X) > Y) > 0.7
     assert classifier.fit(X, LABELS).score(X, LABELS) > 0.5
+
+
+@pytest.mark.parametrize("kind", [TabularClassifier, TabularRegressor])
+def test_every_setting_has_its_place_in_the_schema(kind):
+    assert set(kind._schema.attributes.values()) == kind().get_params().keys()
+
+
+def test_a_renamed_setting_keeps_its_name_in_files_and_pickles(tmp_path):
+    @dataclass(kw_only=True, eq=False, repr=False)
+    class Later(TabularRegressor):
+        seed: int | None = None
+
+        _schema = Schema("TabularRegressor", "time_limit members cv backend random_state=seed loss")
+
+    model = Later.load(FOLDERS[1] / "table-regressor.safetensors")
+    assert (model.seed, model.random_state) == (3, None)
+    model.save(tmp_path / "model")
+    assert TabularRegressor.load(tmp_path / "model").random_state == 3
+    restored = Later.__new__(Later)
+    restored.__setstate__(TabularRegressor(random_state=5).__getstate__())
+    assert restored.seed == 5
+    assert restored.__getstate__() == TabularRegressor(random_state=5).__getstate__()
 
 
 def test_a_new_option_leaves_old_files_alone():

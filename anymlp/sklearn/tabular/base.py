@@ -200,7 +200,7 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
 
         Parameters
         ----------
-        path : str or path-like
+        path : str or PathLike
             The file to write. An existing one is replaced.
 
         Raises
@@ -218,7 +218,7 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
 
         Parameters
         ----------
-        path : str or path-like
+        path : str or PathLike
             The file to read.
         backend : str, default "numpy"
             The array library that will hold the networks, such as "numpy" or "cupy".
