@@ -1,7 +1,6 @@
 """Multi-layer perceptrons from one set of Array API formulas, compiled for speed."""
 
-from .approximation import Approximation, approximate
-from .approximation.rounds import Round
+from .approximation import Approximation, Round, approximate
 from .backends import BackendUnavailable, OutOfDeviceMemory
 from .formulas.activations import Activation, leaky_relu, sigmoid, sine
 from .formulas.layers import Activate, Dense, Dropout, Fourier, Layer, LayerNorm, ParameterSpec, Residual

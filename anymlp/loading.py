@@ -26,7 +26,7 @@ def load(
 
     Parameters
     ----------
-    path : str or path-like
+    path : str or PathLike
     backend : str or namespace, default "numpy"
         Where the network is to live: any backend will do, whichever saved it.
     device : optional

@@ -537,7 +537,7 @@ class MLP:
             Whether to show a bar. By default only long fits do, on a terminal or in a notebook.
         engine : {"auto", "compiled", "array"}, default "auto"
             "auto" takes the compiled engine wherever it can be used.
-        checkpoint : str or path-like, optional
+        checkpoint : str or PathLike, optional
             A file that the fit saves itself to. The same call goes on from it after any crash.
         comm : mpi4py communicator, optional
             Each rank passes its own rows, and `batch_size` counts those of all ranks.
@@ -935,7 +935,7 @@ class MLP:
 
         Parameters
         ----------
-        path : str or path-like
+        path : str or PathLike
         solver_state : bool, default True
             Whether to keep the optimizer state. Without Adam's, the file is about a third the size.
 
@@ -1021,7 +1021,7 @@ class MLP:
 
         Parameters
         ----------
-        path : str or path-like
+        path : str or PathLike
         input_dtype : {"float32", "float64"}, optional
             By default it is the network's, or float64 if a column's offset is too large for float32.
 
