@@ -291,7 +291,7 @@ class Optimizer:
             carry.average and carry.parameters,
             (),
             scalars,
-            True,
+            self._solver._is_built_in,  # a user's may share a built-in one's name
         )
         parameters = {**start.parameters, **(carry.average or carry.parameters)}
         state = start._replace(parameters=parameters, epochs=epochs, steps=start.steps + steps, solver=solver)
@@ -307,11 +307,14 @@ def _solver_state(
     """Return the last solver's state if this one can go on from it, or else a new state."""
     known = state.solver if state.solver and state.solver.kind == solver._kind else None
     if not (known and known.is_verified and solver._is_built_in):
-        new = {name: solver.init(xp, spec, state.parameters[name]) for name, spec in specs.items()}
+        own = {
+            name: xp.astype(p, p.dtype, copy=not solver._is_built_in) for name, p in state.parameters.items()
+        }
+        new = {name: solver.init(xp, spec, own[name]) for name, spec in specs.items()}
         for name, arrays in new.items():
             dtype = state.parameters[name].dtype
             if not isinstance(arrays, tuple) or not all(
-                getattr(a, "dtype", None) == dtype and (not members or a.shape[:1] == (members,))
+                hasattr(a, "dtype") and a.dtype == dtype and (not members or a.shape[:1] == (members,))
                 for a in arrays
             ):
                 raise ValueError(
