@@ -17,6 +17,7 @@ from ..formulas.architecture import Architecture
 from ..formulas.layers import Parameters, ParameterSpec
 from ..formulas.losses import Loss
 from ..formulas.objective import Examples, Scalar
+from ..formulas.tracing import trace
 from ..schemas import Saved, Schema
 from .schedules import Rate
 
@@ -159,6 +160,26 @@ class GradientSolver(Saved, ABC):
         return state
 
 
+def update_digests(
+    solver: GradientSolver,
+    specs: Mapping[str, ParameterSpec],
+    state: Mapping[str, ParameterState],
+    front: tuple[int, ...],
+) -> list[str | None]:
+    """Digest each parameter's `update`, so that a change in any constant that it reads can be seen."""
+    names = list(solver.scalars(1.0, np.ones(1, np.int64)))
+
+    def digest(spec: ParameterSpec, shapes: list[tuple[int, ...]]) -> str | None:
+        def update(xp: Namespace, gradient: Array, *arrays: Array) -> Any:
+            scalars = dict(zip(names, arrays[len(shapes) :], strict=True))
+            return solver.update(xp, spec, gradient, arrays[: len(shapes)], scalars)
+
+        found = trace(update, (*front, *spec.shape), *shapes, *[()] * len(names))
+        return found.digest if found else None
+
+    return [digest(spec, [tuple(array.shape) for array in state[name]]) for name, spec in specs.items()]
+
+
 def _check_rate(rate: Any) -> Rate:
     return rate if callable(rate) else arguments.real("rate", rate, at_least=0)
 
@@ -253,7 +274,7 @@ class Point(NamedTuple):
     scalars : dict of float
         Numbers to remember, such as a step length.
     loss : float
-        The mean loss at `w`, with the L2 penalty. It is NaN before the first step.
+        The mean loss at `w`, with the L2 penalty. A step must give it. It is NaN before the first step.
     cache : object
         Anything that saves the next step some work. It is None at the start of a fit.
     stop_reason : str or None

@@ -7,6 +7,7 @@ from ..distributed import Communicator
 from ..formulas.fingerprints import current_digests, is_alike
 from ..formulas.objective import Objective
 from ..schemas import as_json
+from ..solvers.base import GradientSolver, update_digests
 from ..state import Model, State
 from .history import History
 from .options import Options, check_solver
@@ -15,22 +16,29 @@ from .options import Options, check_solver
 class Callback:
     def __init__(self, model: Model, objective: Objective, options: Options, comm: Communicator) -> None:
         self._model, self._objective, self._options, self._comm = model, objective, options, comm
-        self._compiled_in = self._constants()
+        self._compiled_in: Any = None
 
-    def _constants(self) -> Any:
+    def _constants(self, state: State) -> Any:
         """Describe what the compiled step holds as constants. A built-in solver's numbers are inputs."""
         solver, architecture = self._options.solver, self._objective.architecture
         settings = getattr(solver, "average", None) if solver._is_built_in else as_json(solver)
+        if state.solver and isinstance(solver, GradientSolver) and not solver._is_built_in:
+            front = architecture.leading_shape
+            settings = (
+                settings,
+                update_digests(solver, architecture.trained, state.solver.by_parameter, front),
+            )
         return settings, current_digests(architecture, self._objective.loss)
 
     def __call__(self, history: History, state: State) -> tuple[bool, State | None]:
         """Return whether the fit is to stop and, if its steps must be made anew, the state to go on from."""
         options, comm = self._options, self._comm
+        self._compiled_in = self._compiled_in or self._constants(state)
         asks_to_stop = bool(options.callback and _is_true(options.callback(history)))
         check_solver(options.solver, self._objective.architecture.members)
         if comm.size > 1:
             comm.require_same({"solver": as_json(options.solver)}, is_alike)
-        now, before, self._compiled_in = self._model.state, self._compiled_in, self._constants()
+        now, before, self._compiled_in = self._model.state, self._compiled_in, self._constants(state)
         news = comm.all_gather(
             "the callback", (asks_to_stop, now is not state or self._compiled_in != before)
         )
