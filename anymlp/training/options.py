@@ -147,7 +147,7 @@ def _dropout_rates(dropout: Any, architecture: Architecture) -> tuple[float, ...
     """Return a share for each `Dropout` layer."""
     count = len(architecture.dropouts)
     rates = arguments.each(dropout, lambda rate: arguments.real("dropout", rate, at_least=0, below=1))
-    if rates and not count and len(architecture.with_weights) > 1:
+    if rates and not count and not architecture.is_plain:
         raise ValueError("dropout needs a place in the network: put anymlp.Dropout() among its layers")
     if not isinstance(rates, tuple):
         return (rates,) * count
