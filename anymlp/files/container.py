@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 FORMAT, VERSION = "anymlp", 3
 PathLike = str | os.PathLike[str]
 # What reading a wrong value in place of a right one can raise.
-_MISREADINGS = (LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+MISREADINGS = (LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 class Contents(NamedTuple):
@@ -165,5 +165,5 @@ def wrap_load_errors(path: PathLike) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from error
-    except _MISREADINGS as error:
+    except MISREADINGS as error:
         raise ValueError(f"cannot load {path}: its description is malformed ({error!r})") from error

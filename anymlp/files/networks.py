@@ -1,6 +1,7 @@
 """A network as JSON and named host arrays, and back. Nothing that is read is trusted."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,15 +12,15 @@ from ..backends import Backend
 from ..data.statistics import Summary
 from ..formulas import fingerprints
 from ..formulas.activations import Activation, built_in, find_output
-from ..formulas.architecture import Architecture, stack_of_layers
-from ..formulas.layers import BUILT_IN_LAYERS, Activate, Layer, Parameters, Residual
+from ..formulas.architecture import MAX_LISTED_LAYERS, Architecture, check_sizes, stack_of_layers
+from ..formulas.layers import BUILT_IN_LAYERS, Activate, Dropout, Layer, Parameters, Residual
 from ..formulas.own_layers import GuardedLayer
 from ..formulas.scaling import Scale, Scaling
 from ..schemas import as_json
 from ..solvers.base import ParameterState
 from ..state import AVERAGED_STEPS, EVALUATIONS, SolverState, State, Summaries
 from ..trees import Flattener
-from .container import Contents
+from .container import MISREADINGS, Contents
 
 OwnLayer = Layer | type[Layer]
 # The tensors of a scale and of a summary, by their saved names, in the order of the classes' fields.
@@ -45,8 +46,10 @@ def describe_architecture(architecture: Architecture, backend: Backend, like: An
     def described(layer: Layer) -> dict[str, Any]:
         if isinstance(layer, Residual):
             return {"kind": "Residual", "layers": list(map(described, layer.layers))}
+        if isinstance(layer, Dropout):
+            return {"kind": "Dropout"}
         if not layer._is_built_in:
-            return fingerprints.of_layer(next(own_layers))
+            return fingerprints.of_layer(next(own_layers), backend)
         return {"kind": "Activate"} if isinstance(layer, Activate) else as_json(layer)
 
     return {
@@ -124,7 +127,17 @@ def read_network(
     contents: Contents, activations: Sequence[Activation], layers: Sequence[OwnLayer], backend: Backend
 ) -> tuple[Architecture, State]:
     """Return the architecture and the state, on the host. `activations` and `layers` are the user's own."""
-    saved = contents.content["network"]
+    try:
+        architecture = _read_architecture(contents, activations, layers, backend)
+        return architecture, read_state(contents, contents.content["network"]["state"], "", architecture)
+    except MISREADINGS as error:
+        raise ValueError(f"its description is malformed ({error!r})") from error
+
+
+def _read_architecture(
+    contents: Contents, activations: Sequence[Activation], layers: Sequence[OwnLayer], backend: Backend
+) -> Architecture:
+    saved, counted = contents.content["network"], itertools.count(1)
     sizes = [arguments.integer("a size", size) for size in saved["sizes"]]
     largest = max(tensor.size for tensor in contents.tensors.values())
 
@@ -134,8 +147,10 @@ def read_network(
     def read_layers(described: Any, width: int, remaining: Iterator[Any]) -> tuple[list[Layer], int]:
         found: list[Layer] = []
         for each in described:
+            if next(counted) > MAX_LISTED_LAYERS:
+                raise ValueError(f"it claims more than {MAX_LISTED_LAYERS:,} layers")
             if "own" in each:
-                found.append(_read_own_layer(each, width, layers))
+                found.append(_read_own_layer(each, width, layers, backend, largest))
             elif each["kind"] == "Activate":
                 found.append(Activate(activation(next(remaining, None), width)))
             elif each["kind"] == "Residual":
@@ -152,7 +167,7 @@ def read_network(
         raise ValueError(f"it claims the sizes {sizes}, but holds no such weights")
     if saved.get("layers") is None:
         hidden = [activation(*each) for each in zip(saved["activations"], sizes[1:-1], strict=True)]
-        stack = stack_of_layers(sizes, hidden)
+        stack = stack_of_layers(check_sizes(sizes), hidden)
     else:
         stack, _ = read_layers(saved["layers"], sizes[0], iter(saved["activations"]))
     architecture = Architecture(
@@ -163,7 +178,9 @@ def read_network(
         None if saved["members"] is None else arguments.integer("members", saved["members"]),
         arguments.flag("tf32", saved["tf32"]),
     )
-    return architecture, read_state(contents, saved["state"], "", architecture)
+    if list(architecture.sizes) != sizes or len(architecture.activations) != len(saved["activations"]):
+        raise ValueError("its layers do not match its sizes and activations")
+    return architecture
 
 
 def _read_activation(described: Any, width: int, own: Sequence[Activation], backend: Backend) -> Any:
@@ -179,7 +196,10 @@ def _read_activation(described: Any, width: int, own: Sequence[Activation], back
     raise ValueError(f"it needs your own activation {name!r}: {_advice(namesakes)}, as activations=[...]")
 
 
-def _read_own_layer(described: Any, width: int, own: Sequence[OwnLayer]) -> Layer:
+def _read_own_layer(
+    described: Any, width: int, own: Sequence[OwnLayer], backend: Backend, largest: int
+) -> Layer:
+    """Find the user's layer that is described. `largest` is the size of the file's largest tensor."""
     kind, settings = described["own"], described["settings"]
     shown = f"{kind}({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
     namesakes = [each for each in own if each._kind == kind]
@@ -191,10 +211,14 @@ def _read_own_layer(described: Any, width: int, own: Sequence[OwnLayer]) -> Laye
                 f"it needs your own layer {shown}, which cannot be made so: pass an instance"
             ) from error
         try:
-            found = fingerprints.of_layer(GuardedLayer(layer, width))
+            guarded = GuardedLayer(layer, width)
         except ValueError:  # this one belongs to another width
             continue
-        if (found["settings"], found["calls"]) == (settings, described["calls"]):
+        sizes = [math.prod(spec.shape) for spec in guarded.specs.values()]
+        if max(sizes, default=0) > largest or guarded.outputs > max(largest, _WIDTH_TO_TRUST):
+            if layer is not each:  # its fingerprint would take arrays of any size that the file asks for
+                raise ValueError(f"it claims the layer {shown}, but holds no such weights")
+        elif fingerprints.is_alike(fingerprints.of_layer(guarded, backend), described):
             return layer
     raise ValueError(f"it needs your own layer {shown}: {_advice(namesakes)}, as layers=[...]")
 
@@ -216,7 +240,7 @@ def _read_solver(contents: Contents, saved: Any, prefix: str, architecture: Arch
             return tuple(contents.tensor(key, lead + shape, architecture.dtype) for key in keys)
         found = {key: contents.tensors[key] for key in keys}
         return tuple(
-            contents.tensor(key, lead + a.shape[len(lead) :], a.dtype.name) for key, a in found.items()
+            contents.tensor(key, lead + a.shape[len(lead) :], architecture.dtype) for key, a in found.items()
         )
 
     by_parameter = {name: moments(name, spec.shape) for name, spec in architecture.trained.items()}

@@ -26,6 +26,8 @@ from .own_layers import GuardedLayer
 Activations = str | Activation | Sequence[str | Activation]
 # Each member and each layer takes some work in Python, however small it is.
 MAX_MEMBERS, MAX_LAYERS = 100_000, 10_000
+MAX_LISTED_LAYERS = 5 * MAX_LAYERS  # `stack_of_layers` makes up to five for each size
+_FORMULAS = ("output_width", "parameters", "forward", "backward", "gradients")
 
 
 class PlacedLayer(NamedTuple):
@@ -79,7 +81,9 @@ class Architecture:
         self.sizes = (inputs, *(self.placed[index].outputs for index in self.with_weights[:-1]), self.outputs)
         self.parameter_count = (members or 1) * sum(math.prod(spec.shape) for spec in self.specs.values())
         # The numbers that one row makes on its way through the network.
-        widths = (each.outputs for each in self.placed if each.names and type(each.layer) is not Dropout)
+        widths = (
+            each.outputs for each in self.placed if type(each.layer) not in (Activate, Dropout, Residual)
+        )
         self.unit_count = inputs + (members or 1) * sum(widths)
 
         self.dense = [Affine(*each.names.values()) for each in self.placed if type(each.layer) is Dense]
@@ -128,12 +132,15 @@ def _place(inputs: int, layers: Sequence[Layer]) -> tuple[list[PlacedLayer], dic
 
     def add(layer: Layer, width: int) -> int:
         shortcut = None
+        _require_same_formulas(layer)
         if isinstance(layer, Residual):
             shortcut, inner = len(placed), width
             for each in layer.layers:
                 inner = add(each, inner)
             if inner != width:
                 raise ValueError(f"a Residual must keep its width, but {layer!r} turns {width} into {inner}")
+        elif isinstance(layer, Dropout):
+            layer = Dropout()
         elif not layer._is_built_in:
             layer = GuardedLayer(layer, width)
         specs = layer.parameters(width)
@@ -153,6 +160,17 @@ def _place(inputs: int, layers: Sequence[Layer]) -> tuple[list[PlacedLayer], dic
         if last := [name for name in each.names.values() if name in specs and specs[name].is_weight]:
             return placed, specs | {n: dataclasses.replace(specs[n], role="output_weight") for n in last}
     return placed, specs
+
+
+def _require_same_formulas(layer: Layer) -> None:
+    """The network does the work of these two kinds of layer itself, and would ignore a subclass's."""
+    for kind in (Residual, Dropout):
+        if isinstance(layer, kind) and any(
+            getattr(type(layer), f) is not getattr(kind, f) for f in _FORMULAS
+        ):
+            raise TypeError(
+                f"a subclass of {kind.__name__} cannot change its formulas: subclass anymlp.Layer"
+            )
 
 
 def stack_of_layers(
@@ -202,8 +220,8 @@ def check_depth(layers: Sequence[Layer]) -> tuple[Layer, ...]:
             yield from flattened(layer.layers) if isinstance(layer, Residual) else ()
 
     checked = check_layers(layers)
-    if next(itertools.islice(flattened(checked), MAX_LAYERS, None), None):
-        raise ValueError(f"a network has at most {MAX_LAYERS:,} layers")
+    if next(itertools.islice(flattened(checked), MAX_LISTED_LAYERS, None), None):
+        raise ValueError(f"a network has at most {MAX_LISTED_LAYERS:,} layers")
     return checked
 
 

@@ -6,7 +6,7 @@ values stand in only where it cannot be traced, or where a file holds nothing el
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -50,11 +50,22 @@ def of_loss(loss: Loss, architecture: Architecture, backend: Backend, like: Any 
     return {"name": loss.name, "samples": _samples(gradient, points, backend, architecture.dtype)}
 
 
-def of_layer(layer: GuardedLayer) -> Fingerprint:
+def of_layer(layer: GuardedLayer, backend: Backend) -> Fingerprint:
     """Describe a user's layer. Its plain settings let `load` make one from its class."""
     named = as_json(layer.layer).items()
     settings = {name: value for name, value in named if name != "kind" and _is_plain_setting(value)}
-    return {"own": layer.kind, "settings": settings, "calls": _layer_digest(layer, forward_only=True)}
+    found = {"own": layer.kind, "settings": settings, "calls": _layer_digest(layer, forward_only=True)}
+    if found["calls"]:
+        return found
+    random = np.random.RandomState(0)
+    p = {
+        name: backend.put(random.uniform(0.1, 1, s.shape) / s.shape[0], "float32")
+        for name, s in layer.specs.items()
+    }
+    x = random.uniform(-0.5, 1, (1, 1, layer.inputs))
+    return found | {
+        "samples": _samples(lambda x: layer.forward(backend.xp, p, x), x, backend, "float32", (1,))
+    }
 
 
 def _is_plain_setting(value: Any) -> bool:
@@ -111,9 +122,15 @@ def _is_self_contained(formula: Any) -> bool:
     )
 
 
-def _samples(formula: Callable[..., Array], points: Any, backend: Backend, dtype: str) -> list[float | None]:
+def _samples(
+    formula: Callable[..., Array],
+    points: Any,
+    backend: Backend,
+    dtype: str,
+    factors: Sequence[float] = _FACTORS,
+) -> list[float | None]:
     with backend.active(), np.errstate(all="ignore"):
-        found = [formula(*(backend.put(each * factor, dtype) for each in points)) for factor in _FACTORS]
+        found = [formula(*(backend.put(each * factor, dtype) for each in points)) for factor in factors]
     values = np.concatenate([backends.to_host(each).ravel() for each in found])
     return [value if np.isfinite(value) else None for value in values.tolist()]
 
@@ -124,6 +141,10 @@ def is_alike(ours: Any, theirs: Any) -> bool:
         return len(ours) == len(theirs) and all(map(is_alike, ours, theirs))
     if isinstance(ours, dict) and isinstance(theirs, dict) and "samples" in ours and "samples" in theirs:
         first, second = (np.array(each["samples"], float) for each in (ours, theirs))
-        agree = np.allclose(first[: len(second)], second, 1e-4, 1e-6, equal_nan=True)
-        return ours["name"] == theirs["name"] and agree
+        agree = len(first) >= len(second) and np.allclose(
+            first[: len(second)], second, 1e-4, 1e-6, equal_nan=True
+        )
+        return {**ours, "samples": None} == {**theirs, "samples": None} and agree
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours.keys() == theirs.keys() and all(is_alike(ours[key], theirs[key]) for key in ours)
     return bool(ours == theirs)

@@ -312,10 +312,10 @@ class Fourier(Layer):
     ----------
     frequencies : int, default 64
         The number of rows of B. There are twice as many outputs.
-    scale : float, default 1
+    scale : float, default 2
         The deviation of B's normal entries, in cycles for each unit of x. With ``standardize=True`` that
         unit is the input's standard deviation. Too small a scale blurs, and too large a one gives noise
-        between the training points.
+        between the training points. The default suits a picture about 100 pixels wide.
 
     Examples
     --------
@@ -326,7 +326,7 @@ class Fourier(Layer):
     """
 
     frequencies: int = 64
-    scale: float = 1.0
+    scale: float = 2.0
 
     _schema: ClassVar[Schema] = Schema("Fourier", "frequencies scale")
 

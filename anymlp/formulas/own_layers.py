@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import arguments
 from ..backends import Array, Backend, Namespace, to_host
+from .activations import Activation
 from .layers import Layer, Parameters, ParameterSpec
 
 _ROWS, _MEMBERS = 3, 2  # of the arrays on which a layer is tried
@@ -70,10 +71,26 @@ class GuardedLayer(Layer):
         y = self.forward(xp, p, x)
         return [y, self.backward(xp, p, x, y, grad), *self.gradients(xp, p, x, y, grad).values()]
 
+    def as_activation(self) -> Activation:
+        """Return `forward` as a function of x alone, for tracing."""
+
+        def value(xp: Namespace, x: Array) -> Array:
+            return self.forward(xp, {name: xp.ones(spec.shape) for name, spec in self.specs.items()}, x)
+
+        return Activation(self.kind, value, lambda xp, z, a: NotImplemented)
+
 
 def _copies(xp: Namespace, p: Parameters, *arrays: Array) -> list[Any]:
-    own = {name: xp.astype(array, array.dtype, copy=True) for name, array in p.items()}
-    return [own, *(xp.astype(array, array.dtype, copy=True) for array in arrays)]
+    """Copy a layer's arguments. The rows all get the same axes in front, so that `x *= grad` works too."""
+
+    def copy(array: Array, shape: tuple[int, ...]) -> Array:
+        return xp.astype(
+            array if array.shape == shape else xp.broadcast_to(array, shape), array.dtype, copy=True
+        )
+
+    front = max((tuple(array.shape[:-2]) for array in (*arrays, *p.values())), key=len)
+    own = {name: copy(array, array.shape) for name, array in p.items()}
+    return [own, *(copy(array, (*front, *array.shape[-2:])) for array in arrays)]
 
 
 def require_independent_rows(layer: GuardedLayer, start: Parameters, backend: Backend, dtype: str) -> None:
@@ -102,7 +119,14 @@ def require_independent_rows(layer: GuardedLayer, start: Parameters, backend: Ba
         y, *others = results(stacked, inputs, np.stack([grad, grad / 2]))
         return [y[0] if y.ndim == 3 else y, *(each[0] for each in others)]
 
+    held = dict(vars(layer.layer))
     expected = results(p, x, grad)
+    for name, value in vars(layer.layer).items():
+        if value is not held.get(name) and getattr(value, "shape", ())[:1] == (_ROWS,):
+            raise ValueError(
+                f"the layer {layer.kind} keeps an array of rows as self.{name}, but a layer holds settings only: "
+                "backward and gradients get x and y, and can work out the rest again"
+            )
     forms: list[Callable[[], list[Array]]] = [
         row_by_row,
         lambda: as_members(x),
@@ -120,4 +144,5 @@ def require_independent_rows(layer: GuardedLayer, start: Parameters, backend: Ba
         for what, ours, theirs in zip(["forward", "backward", *["gradients"] * len(p)], found, expected):  # noqa: B905
             tolerance = 1e-2 * np.nan_to_num(abs(theirs)).max() + 1e-5
             if ours.shape != theirs.shape or not np.allclose(ours, theirs, 0, tolerance, equal_nan=True):
-                raise ValueError(f"{rule}. With such an axis its {what} gives another result")
+                hint = ": they must be summed over axis -2" if what == "gradients" else ""
+                raise ValueError(f"{rule}. With such an axis, {what} gives other results{hint}")

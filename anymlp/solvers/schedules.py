@@ -220,11 +220,14 @@ Rate = float | Schedule | Callable[[int], float]
 
 def rates_at(rate: Rate, steps: Steps, total: int | None) -> Rates | float:
     """Return the learning rate of each step, or one for all."""
-    if isinstance(rate, Schedule):
-        return rate(steps, total)
     if not callable(rate):
         return arguments.real("rate", rate, at_least=0)
-    rates = np.array([float(rate(step)) for step in steps.tolist()])
+    if not isinstance(rate, Schedule):
+        rates = np.array([float(rate(step)) for step in steps.tolist()])
+    elif rate._is_built_in:
+        return rate(steps, total)
+    else:
+        rates = np.broadcast_to(rate(steps, total), steps.shape).astype(float)
     for index in np.flatnonzero(~((rates >= 0) & (rates < math.inf))):
         arguments.real(f"the rate at step {steps[index]}", float(rates[index]), at_least=0)
     return rates

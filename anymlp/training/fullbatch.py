@@ -7,7 +7,8 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from ..backends import Array
+from .. import arguments
+from ..backends import Array, nan_unless_finite
 from ..data.dataset import Dataset
 from ..engines import Engine
 from ..formulas.activations import Activation, may_have_kink
@@ -52,16 +53,23 @@ class FullBatchProblem:
     def unflatten(self, w: Array) -> Parameters:
         return {**self._start, **self._flattener.unflatten(w)}
 
+    def narrowed(self, w: Array) -> Array:
+        """Give a vector the network's dtype: NumPy widens one that a float64 number multiplies."""
+        return self.xp.astype(w, self.backend.dtype(self.architecture.dtype), copy=False)
+
     def flatten(self, arrays: Parameters) -> Array:
         return self._flattener.flatten({name: arrays[name] for name in self.architecture.trained})
 
     def loss(self, w: Array) -> float:
         self.evaluations += 1
-        return self._mean(self.losses(self.unflatten(w)))
+        return self._mean(self.losses(self.unflatten(self.narrowed(w))))
 
     def loss_and_gradient(self, w: Array) -> tuple[float, Array]:
         self.evaluations += 1
-        parameters, strength = self.unflatten(w), self.l2 * self.rows * self._objective.loss_scale
+        parameters, strength = (
+            self.unflatten(self.narrowed(w)),
+            self.l2 * self.rows * self._objective.loss_scale,
+        )
         found = self.gradients(parameters, self._scalars)
         total, gradient = self._objective.with_penalty(
             self.xp, parameters, found, strength, self._scalars.factor
@@ -123,18 +131,32 @@ class FullBatchTrainer:
         yield Chunk(self._problem.rows)
 
     def step(self, chunk: Chunk) -> None:
-        point = self._point
-        if (
-            not self._solver._is_built_in
-        ):  # it may change its arrays in place, and the network's are among them
-            copy = self._problem.backend.copy
-            point = point._replace(w=copy(point.w), memory=tuple(map(copy, point.memory)))
-        found = self._solver.step(self._problem, point)
-        if not isinstance(found, Point) or any(v.shape != point.w.shape for v in (found.w, *found.memory)):
+        solver = self._solver
+        self._point = solver.step(self._problem, self._point) if solver._is_built_in else self._guarded_step()
+        self._iterations += 1
+
+    def _guarded_step(self) -> Point:
+        """Hand a user's solver copies, which it may change in place, and check what it returns."""
+        problem, point, kind = self._problem, self._point, self._solver._kind
+        w, *memory = map(problem.backend.copy, (point.w, *point.memory))
+        found = self._solver.step(
+            problem, point._replace(w=w, memory=tuple(memory), scalars={**point.scalars})
+        )
+        if not (
+            isinstance(found, Point)
+            and isinstance(found.memory, tuple | list)
+            and all(getattr(vector, "shape", None) == w.shape for vector in (found.w, *found.memory))
+        ):
+            raise TypeError(f"{kind}.step must return an anymlp.Point whose vectors are like point.w")
+        if found.loss is Point._field_defaults["loss"]:
             raise TypeError(
-                f"{self._solver._kind}.step must return an anymlp.Point whose vectors are like point.w"
+                f"{kind}.step must return a point with its loss, as in anymlp.Point(w, loss=loss)"
             )
-        self._point, self._iterations = found, self._iterations + 1
+        w, *memory = map(problem.narrowed, (found.w, *found.memory))
+        loss = float(found.loss) + sum(float(nan_unless_finite(problem.xp, each)) for each in (w, *memory))
+        for name, number in found.scalars.items() if math.isfinite(loss) else ():  # a file must hold them
+            arguments.real(f"the scalar {name!r} of {kind}", float(number))
+        return found._replace(w=w, memory=tuple(memory), loss=loss)
 
     def sync(self) -> SyncResult:
         point, start, problem = self._point, self.start, self._problem
@@ -164,7 +186,8 @@ class FullBatchTrainer:
         if point.stop_reason != "stalled":
             return point.stop_reason, None
         is_exact = abs(point.loss) < _EXACT_FIT * float(np.finfo(architecture.dtype).eps) ** 2
-        for activation, width in architecture.functions:
+        own = [(layer.as_activation(), layer.inputs) for layer in architecture.own_layers]
+        for activation, width in (*architecture.functions, *own):
             if not is_exact and isinstance(activation, Activation) and may_have_kink(activation, width):
                 return "stalled", (
                     f"no step lowers the loss, but a kink of {activation.name!r} can cause that "
