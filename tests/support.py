@@ -32,6 +32,10 @@ class Setup(NamedTuple):
         options = {"seed": 0, "dtype": "float64"} | options
         return anymlp.MLP(sizes, backend=self.backend, device=self.device, **options)
 
+    def from_layers(self, inputs, layers, **options):
+        options = {"seed": 0, "dtype": "float64"} | options
+        return anymlp.MLP.from_layers(inputs, layers, backend=self.backend, device=self.device, **options)
+
     def from_weights(self, weights, biases, **options):
         return anymlp.MLP.from_weights([*map(self.array, weights)], [*map(self.array, biases)], **options)
 
@@ -50,6 +54,27 @@ def flat(arrays):
 
 def parameters(net):
     return flat([*net.weights, *net.biases])
+
+
+def named(net):
+    """The parameters of all layers, in scaled units."""
+    return flat(net.parameters.values())
+
+
+def finite_differences(net, X, y):
+    """The derivatives of the mean squared error by each parameter of a float64 network on NumPy."""
+    start, found = net.parameters, {}
+    for name, array in start.items():
+        found[name] = np.zeros_like(array)
+        for index in np.ndindex(array.shape):
+            for step in (1e-6, -1e-6):
+                moved = array.copy()
+                moved[index] += step
+                net.set_parameters({name: moved})
+                errors = net.predict(X, engine="array") - np.reshape(y, (len(y), -1))
+                found[name][index] += np.sum(errors**2) / (2 * len(y)) / (2 * step)
+        net.set_parameters({name: array})
+    return found
 
 
 def r_squared(predicted, y):
