@@ -51,11 +51,11 @@ class Backend:
     def __str__(self) -> str:
         return "numpy" if self.is_numpy else f"{self.name} ({self.device})"
 
-    @property
+    @functools.cached_property
     def is_numpy(self) -> bool:
         return self.name == "numpy"
 
-    @property
+    @functools.cached_property
     def is_cupy(self) -> bool:
         return self.name == "cupy"
 
@@ -110,12 +110,15 @@ class Backend:
             return importlib.import_module("jax").default_matmul_precision("highest")
         return _on_gpu(self.device.id) if self.is_cupy else contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def computing(self, waits: bool = False) -> Iterator[None]:
+    def computing(self, waits: bool = False) -> contextlib.AbstractContextManager[Any]:
         """Like `active`, without NumPy's warnings: what is not finite is found, and reported by name.
 
         With `waits`, all results are complete at the end, so that any stream may read them next.
         """
+        return np.errstate(all="ignore") if self.is_numpy else self._computing(waits)
+
+    @contextlib.contextmanager
+    def _computing(self, waits: bool) -> Iterator[None]:
         with self.active(), np.errstate(all="ignore"):
             try:
                 yield
@@ -126,7 +129,8 @@ class Backend:
     def put(self, array: Array, dtype: str | None = None) -> Array:
         """An array from anywhere, as one of this backend. It may share memory with the original."""
         if self.is_numpy:
-            return _laid_out(array, dtype, ["C", "A"])
+            laid_out = np.asarray(array if type(array) is np.ndarray else to_host(array), dtype, "C")
+            return laid_out if laid_out.flags.aligned else laid_out.copy()
         with self.active():
             if self.holds(array):
                 array = array if dtype is None else self.xp.astype(array, self.dtype(dtype), copy=False)
@@ -264,8 +268,12 @@ def _is_dtype(dtype: Any, name: str, xp: Namespace) -> bool:
 
 def host_memory() -> float:
     """The bytes of ordinary memory that this process may take: the machine's, or its container's."""
-    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-    return min(whole, cgroups.memory_limit())
+    return min(_physical_memory(), cgroups.memory_limit())
+
+
+@functools.cache
+def _physical_memory() -> float:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
 
 
 def find(backend: str | Namespace, device: Any = None) -> Backend:
@@ -325,7 +333,7 @@ def host() -> Backend:
 def is_foreign(array: Any) -> bool:
     """Whether this is an array of an Array API library other than NumPy."""
     return (
-        not isinstance(array, np.ndarray | np.generic)
+        not isinstance(array, (np.ndarray, np.generic))
         and compat.is_array_api_obj(array)
         and (not compat.is_pydata_sparse_array(array) and not compat.is_dask_array(array))
     )
@@ -376,7 +384,7 @@ def over_rows(reduce: Callable[..., Array], x: Array) -> Array:
 
     CuPy gives a block to each few columns, however tall they are. Groups of rows keep the whole GPU busy.
     """
-    while compat.is_cupy_array(x) and x.shape[-2] > 4 * _REDUCTION_GROUP:
+    while type(x) is not np.ndarray and compat.is_cupy_array(x) and x.shape[-2] > 4 * _REDUCTION_GROUP:
         *leading, rows, columns = x.shape
         whole = rows - rows % _REDUCTION_GROUP
         groups = reduce(x[..., :whole, :].reshape(*leading, -1, _REDUCTION_GROUP, columns), axis=-2)
@@ -386,6 +394,11 @@ def over_rows(reduce: Callable[..., Array], x: Array) -> Array:
             else compat.array_namespace(x).concat([groups, x[..., whole:, :]], axis=-2)
         )
     return reduce(x, axis=-2, keepdims=True)
+
+
+def extremes(array: Array) -> tuple[float, float]:
+    """Return the smallest and the largest entry of a NumPy array. Both are NaN if any entry is."""
+    return float(array.item(array.argmin())), float(array.item(array.argmax()))  # quicker than min and max
 
 
 def nan_unless_finite(xp: Namespace, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
@@ -407,7 +420,7 @@ def is_jax_tracer(array: Any) -> bool:
 
 def tracks_gradient(array: Any) -> bool:
     """Whether PyTorch expects derivatives of whatever is computed from this array."""
-    if not compat.is_torch_array(array):
+    if type(array) is np.ndarray or not compat.is_torch_array(array):
         return False
     torch = sys.modules["torch"]
     has_tangent = torch.autograd.forward_ad.unpack_dual(array).tangent is not None

@@ -5,6 +5,7 @@ compiler's code for it. Either gives a `Scan`, a loop like `jax.lax.scan`.
 """
 
 import itertools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -26,6 +27,7 @@ from .formulas.objective import Examples, is_zero
 EngineName = Literal["auto", "array", "compiled"]
 MAX_STEPS = 4096  # in one run
 _MAX_PASSES = 128
+ONE_INDEX = np.zeros(1, np.int32)  # shows the form of `rows`, where those are indices
 _STEPS_BETWEEN_FLUSHES = 32
 _KEPT_PROGRAMS, _KEPT_BYTES = 16, 2**27  # by each network, and for each program that trains
 
@@ -51,7 +53,7 @@ class Operands(NamedTuple, Generic[Carry, Constants, Scalars]):
 class StepKey(NamedTuple):
     """Tells one of a network's steps from its others, and so finds code that was compiled before."""
 
-    name: Hashable | None  # of the step and the form of its carry. None if no name can: it is recorded anew
+    name: Hashable | None  # of the step and its operands' form. None if there is none: it is recorded anew
     architecture: Architecture
     loss: Loss | None = None  # one that the step calls
 
@@ -92,12 +94,20 @@ class Scan(ABC, Generic[Carry, Constants, Scalars]):
 
     engine: Literal["array", "compiled"]
     reason: str | None = None  # why it is not compiled, if that was tried
+    idle: list[Any] | None = None  # where it waits between calls, if it is kept
 
     @abstractmethod
     def load(self, carry: Carry) -> None: ...
 
     @abstractmethod
+    def clear(self, part: Array) -> None:
+        """Set one array of `peek()` to 0."""
+
+    @abstractmethod
     def bind(self, constants: Constants, tables: Tables = None) -> None: ...
+
+    def unbind(self) -> None:
+        """Let go of the caller's arrays, if the scan may outlive the call."""
 
     @abstractmethod
     def run(self, rows: Arrays, scalars: Scalars, passes: int = 1) -> Arrays:
@@ -141,6 +151,10 @@ class ArrayScan(Scan[Carry, Constants, Scalars]):
     def load(self, carry: Carry) -> None:
         self._carry, self._unflushed = carry, 0
 
+    def clear(self, part: Array) -> None:
+        zeros = self._backend.xp.zeros_like(part)
+        self._carry = trees.map_leaves(lambda x: zeros if x is part else x, self._carry)
+
     def bind(self, constants: Constants, tables: Tables = None) -> None:
         self._constants, self._tables = constants, tables
 
@@ -152,10 +166,11 @@ class ArrayScan(Scan[Carry, Constants, Scalars]):
             for first in range(0, total, length)
             for start in range(first, first + length, size)
         ]
+        build = trees.builder(scalars)
         columns, found = [self._by_step(number, len(batches)) for number in trees.leaves(scalars)], []
         with np.errstate(all="ignore"):  # what is not finite is found afterwards, and reported by name
             for index, (start, stop) in enumerate(batches):
-                now = trees.with_leaves(scalars, [column[index] for column in columns])
+                now = build(column[index] for column in columns)
                 batch = rows if len(batches) == 1 else [each[start:stop, ...] for each in rows]
                 self._carry, results = self._step(
                     self._backend.xp, self._carry, self._constants, self._tables, batch, now
@@ -180,7 +195,7 @@ class ArrayScan(Scan[Carry, Constants, Scalars]):
         xp = self._backend.xp
 
         def flushed(x: Array) -> Array:
-            if isinstance(x, int | float) or not x.ndim:
+            if isinstance(x, (int, float)) or not x.ndim:
                 return x
             return xp.where(xp.abs(x) < float(xp.finfo(x.dtype).smallest_normal), 0.0, x)
 
@@ -215,10 +230,12 @@ class ArrayScan(Scan[Carry, Constants, Scalars]):
 
 class CompiledScan(Scan[Carry, Constants, Scalars]):
     engine = "compiled"
+    idle: list[Any]
 
     def __init__(self, executable: Executable, carry: Carry, idle: list[Any]) -> None:
-        self._executable, self._idle = executable, idle
-        self._live = trees.with_leaves(carry, map(executable.peek, itertools.count()))
+        self._executable, self.idle = executable, idle
+        self._build = trees.builder(carry)
+        self._live = self._build(map(executable.peek, itertools.count()))
         self._current: list[Array] = []  # what was last loaded or read, while the executable holds its values
         self._constants: Constants | None = None
         self._tables: Tables = None
@@ -228,10 +245,18 @@ class CompiledScan(Scan[Carry, Constants, Scalars]):
         if all(map(is_zero, values)):
             self._executable.clear()
         else:
-            for position, value in enumerate(values):
-                if not self._current or value is not self._current[position]:
-                    self._executable.load(position, value)
+            differs = map(operator.is_not, values, self._current) if self._current else itertools.repeat(True)
+            for position in itertools.compress(range(len(values)), differs):
+                self._executable.load(position, values[position])
         self._current = values
+
+    def clear(self, part: Array) -> None:
+        self._current = []
+        part.fill(0)
+
+    def unbind(self) -> None:
+        self._constants = self._tables = None
+        self._executable.unbind()
 
     def bind(self, constants: Constants, tables: Tables = None) -> None:
         if constants is not self._constants or tables is not self._tables:
@@ -241,11 +266,11 @@ class CompiledScan(Scan[Carry, Constants, Scalars]):
 
     def run(self, rows: Arrays, scalars: Scalars, passes: int = 1) -> Arrays:
         self._current = []
-        return self._executable.run(rows, trees.leaves(scalars), passes)
+        return self._executable.run(rows, () if scalars is None else trees.leaves(scalars), passes)
 
     def carry(self) -> Carry:
         self._current = self._executable.snapshot()
-        return trees.with_leaves(self._live, self._current)
+        return self._build(iter(self._current))
 
     def peek(self) -> Carry:
         return self._live
@@ -262,16 +287,16 @@ class CompiledScan(Scan[Carry, Constants, Scalars]):
         return self._executable.read([floats, *counts])
 
     def release(self, *, stay_bound: bool = False) -> None:
-        if not stay_bound:  # the user's data must not outlive the call
-            self._constants = self._tables = None
-            self._executable.unbind()
+        if not stay_bound:
+            self.unbind()
         if stay_bound or self._executable.nbytes <= _KEPT_BYTES:
-            self._idle.append(self)
+            self.idle.append(self)
 
 
 class Engine:
     """The array engine, and the base of the compiled one."""
 
+    name = "array"  # by which users choose it
     max_passes = 1  # the most epochs that it pays to take in one run
 
     def __init__(self, backend: Backend) -> None:
@@ -280,34 +305,37 @@ class Engine:
     def scan(
         self,
         step: Step[Carry, Constants, Scalars],
-        example: Operands[Carry, Constants, Scalars],
+        example: Callable[[], Operands[Carry, Constants, Scalars]],
         batch_size: int,
         key: StepKey,
     ) -> Scan[Carry, Constants, Scalars]:
-        """Prepare a step for operands like those of `example`, and batches of up to `batch_size` rows.
+        """Prepare a step for operands like those of `example()`, and batches of up to `batch_size` rows.
 
-        For the same key and the same form of operands, the scan may be one that was released earlier.
+        For the same key and batch size, the scan may be one that was released earlier.
         """
         return ArrayScan(self.backend, step, batch_size, key.architecture.dtype)
 
 
 class CompiledEngine(Engine):
-    """Compiles each step once, and keeps the executables. Any number of threads may use it at once."""
+    """Compiles each step once, and keeps the executables. Any number of threads may use it at once.
 
-    def __init__(self, backend: Backend, tf32: bool, falls_back: bool) -> None:
+    Under the name "auto", it runs on arrays whatever cannot be compiled.
+    """
+
+    def __init__(self, backend: Backend, tf32: bool, name: str) -> None:
         super().__init__(backend)
-        self._tf32, self._falls_back = tf32, falls_back
+        self.name, self._tf32 = name, tf32
         self.max_passes = _MAX_PASSES if backend.is_numpy else 1
         self._idle: dict[Hashable, list[CompiledScan[Any, Any, Any]] | str] = {}  # or why there is none
 
     def scan(
         self,
         step: Step[Carry, Constants, Scalars],
-        example: Operands[Carry, Constants, Scalars],
+        example: Callable[[], Operands[Carry, Constants, Scalars]],
         batch_size: int,
         key: StepKey,
     ) -> Scan[Carry, Constants, Scalars]:
-        entry, dtype = _cache_key(key, batch_size, example), key.architecture.dtype
+        entry, dtype = _cache_key(key, batch_size), key.architecture.dtype
         idle = self._idle.get(entry, [])
         if not isinstance(idle, str):
             try:
@@ -317,13 +345,14 @@ class CompiledEngine(Engine):
             try:
                 if not (self.backend.is_numpy or self.backend.is_cupy):
                     raise NotCompilable(f"there is no compiled engine for {self.backend.name}")
+                operands = example()
                 executable = make_executable(
-                    record(step, example, batch_size, dtype), self.backend, self._tf32
+                    record(step, operands, batch_size, dtype), self.backend, self._tf32
                 )
-                return CompiledScan(executable, example.carry, self._keep(entry, idle))
+                return CompiledScan(executable, operands.carry, self._keep(entry, idle))
             except NotCompilable as error:
                 idle = self._keep(entry, str(error))
-        if not self._falls_back:
+        if self.name != "auto":
             raise ValueError(f"engine='compiled' cannot be used: {idle}")
         scan = super().scan(step, example, batch_size, key)
         scan.reason = idle
@@ -335,27 +364,31 @@ class CompiledEngine(Engine):
         return entry
 
 
-def _cache_key(key: StepKey, batch_size: int, example: Operands[Any, Any, Any]) -> Hashable | None:
+def _cache_key(key: StepKey, batch_size: int) -> Hashable | None:
     """Describe all that a recorded step depends on, the constants in a user's formulas included."""
-    (name, architecture, loss), (_, constants, tables, rows, scalars) = key, example
-    digests = current_digests(architecture, loss)
+    name, architecture, loss = key
+    is_built_in = loss is None or isinstance(loss, BuiltInLoss)
+    digests = () if is_built_in and not architecture.has_own_formulas else current_digests(architecture, loss)
     if name is None or None in digests:
         return None
-    return (
-        (name, batch_size, architecture.members, architecture.dtype, *digests),
-        loss if isinstance(loss, BuiltInLoss) else None,
-        trees.form(constants, lambda x: (x.shape, x.dtype) if hasattr(x, "shape") else type(x).__name__),
-        trees.form((tables, tuple(rows)), lambda x: (x.shape[1:], x.dtype)),
-        trees.form(scalars, lambda x: getattr(x, "shape", ())[1:]),
-    )
+    return name, batch_size, architecture.members, architecture.dtype, is_built_in and loss, *digests
+
+
+def operand_form(*operands: Any) -> Hashable:
+    """Describe tables, constants or scalars for a `StepKey`: which are there, with dtypes and widths."""
+    return trees.form(operands, _leaf_form)
+
+
+def _leaf_form(leaf: Any) -> Hashable:
+    return () if getattr(leaf, "ndim", 0) < 2 else (leaf.shape[1:], leaf.dtype)
 
 
 def make_engines(backend: Backend, tf32: bool) -> dict[str, Engine]:
     """Make one network's engines, under the names by which users choose them."""
     return {
-        "auto": CompiledEngine(backend, tf32, falls_back=True),
+        "auto": CompiledEngine(backend, tf32, "auto"),
         "array": Engine(backend),
-        "compiled": CompiledEngine(backend, tf32, falls_back=False),
+        "compiled": CompiledEngine(backend, tf32, "compiled"),
     }
 
 

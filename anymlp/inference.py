@@ -13,7 +13,19 @@ from .data.checks import elements_in_a_block, require_one_piece, require_scalabl
 from .data.dataset import scale_on
 from .data.inputs import InputArray
 from .distributed import ALONE
-from .engines import Arrays, Engine, Operands, Step, StepKey, Tables, capacity_for, chunk_steps, piece_rows
+from .engines import (
+    Arrays,
+    Engine,
+    Operands,
+    Scan,
+    Step,
+    StepKey,
+    Tables,
+    capacity_for,
+    chunk_steps,
+    operand_form,
+    piece_rows,
+)
 from .formulas import propagation
 from .formulas.architecture import Architecture
 from .formulas.layers import Dense, Parameters
@@ -205,39 +217,73 @@ def without_diverged(
 class Evaluator:
     """Answers one query about a model's present state. Any number of threads may call it at once."""
 
-    def __init__(self, model: Model, query: Query) -> None:
+    _network: Network
+    _scaling: Scaling  # on the host
+    _dtype: str  # of the results
+    # The idle scans of earlier calls, by the engine's name, the dtype of x and whether it is one row.
+    _kept: dict[tuple[str, Any, bool], list[Scan[Totals, Network, None]]]
+
+    def __init__(self, model: Model, query: Query, earlier: "Evaluator | None" = None) -> None:
+        """It takes over what still holds from the `earlier` evaluator of this query, if there was one."""
         architecture, backend, state = model.architecture, model.backend, model.state
         self.state, self._query, self._backend, parameters = state, query, backend, state.parameters
         if not query.by_member:
             architecture, parameters = without_diverged(architecture, backend, state)
-        self._architecture, self._scaling = architecture, state.scaling or Scaling()
-        if query.on_logits:
-            self._scaling = on_logits(self._scaling, architecture.output.kind)
+        self._architecture, self._passes = architecture, architecture.outputs if query.by_output else 1
+        self._piece_rows = max(1, piece_rows(architecture, backend) // self._passes)
+        if earlier and earlier._architecture is architecture and earlier.state.scaling is state.scaling:
+            self._scaling, self._dtype, self._kept = earlier._scaling, earlier._dtype, earlier._kept
+            self._network = Network(parameters, earlier._network.scaling)
+            return
+        scaling = state.scaling or Scaling()
+        self._scaling = on_logits(scaling, architecture.output.kind) if query.on_logits else scaling
         self._network = Network(parameters, Scaling(*(scale_on(backend, scale) for scale in self._scaling)))
         offsets = self._scaling.targets if query.to_user is _values_to_user else None
         self._dtype = exact_dtype(architecture.dtype, offsets)
-        self._passes = architecture.outputs if query.by_output else 1
+        self._kept = {}
+
+    def again(self, X: Array, engine: str) -> Array | None:
+        """Answer for a few rows of a NumPy array with code that an earlier call has left, if there is any.
+
+        That code verifies the shape and finds values that are not finite. None leaves all else, errors
+        included, to the usual call, whose Python takes ten times as long as a small network.
+        """
+        try:
+            X = X[None] if X.ndim == 1 and self._architecture.inputs > 1 else X
+            if len(X) > self._piece_rows:
+                return None
+            idle = self._kept[engine, X.dtype, len(X) == 1]
+            scan = idle.pop()
+        except (LookupError, TypeError):
+            return None
+        try:
+            scan.bind(self._network)
+            (result,) = scan.run((X,), None)
+        except ValueError:
+            result = None
+        if scan.peek().probe:
+            scan.load(Totals(0.0, None))
+            result = None
+        idle.append(scan)
+        return result
 
     def __call__(self, engine: Engine, x: InputArray, *more: InputArray) -> tuple[Arrays, Parameters | None]:
         """Return the results, in the kind of array that x came in, and the gradient if it is summed."""
         query, backend, architecture = self._query, self._backend, self._architecture
         # Large offsets need float64. If the backend has none, the host does the scaling.
         on_host = not backend.has_float64 and x.backend.is_numpy
-        limit = max(1, piece_rows(architecture, backend) // self._passes)
-        batch_size = capacity_for(x.rows, backend, limit)
+        batch_size = capacity_for(x.rows, backend, self._piece_rows)
         block_rows = self._block_rows(x, batch_size)
         blocks = zip(
             *(self._blocks(each, block_rows, on_host and each is x) for each in (x, *more)), strict=True
         )
-        zeros = {
-            name: backend.xp.zeros_like(self._network.parameters[name])
-            for name in architecture.trained
-            if query.sums_gradient
-        }
+        summed = architecture.trained if query.sums_gradient else ()
+        zeros = {name: backend.xp.zeros_like(self._network.parameters[name]) for name in summed}
         rows, totals = next(blocks), Totals(0.0, zeros or None)
         step: Step[Any, Network, None] = query_step(query, architecture, self._dtype_on(backend), on_host)
-        key = StepKey((query.name, self._dtype), architecture, query.loss)
-        scan = engine.scan(step, Operands(totals, self._network, None, rows, None), batch_size, key)
+        name = query.name, self._dtype, operand_form(self._network.scaling, rows)
+        example = Operands(totals, self._network, None, rows, None)
+        scan = engine.scan(step, lambda: example, batch_size, StepKey(name, architecture, query.loss))
         scan.load(totals)
         scan.bind(self._network)
 
@@ -256,6 +302,8 @@ class Evaluator:
             require_scalable(x, self._scaling.inputs, architecture.dtype)
         gradient = scan.carry().gradient if query.sums_gradient else None
         scan.release(stay_bound=True)
+        if scan.idle is not None and backend.is_numpy and not architecture.has_own_formulas:
+            self._kept[engine.name, rows[0].dtype, x.rows == 1] = scan.idle
         if x.backend.is_numpy and not x.caller_backend.is_numpy:
             narrow = None if x.caller_backend.has_float64 else "float32"
             joined = [x.caller_backend.put(each, narrow) for each in joined]

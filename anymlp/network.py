@@ -14,7 +14,7 @@ from .compiler.graph import NotCompilable
 from .data.checks import check_examples, open_beside, open_inputs, require_memory
 from .data.inputs import USE_JACOBIAN, InputArray
 from .data.randomness import Stream, random_stream
-from .distributed import ALONE, connect
+from .distributed import ALONE, Communicator, connect
 from .engines import Engine, EngineName
 from .export.graph import prediction_graph
 from .export.onnx import to_onnx
@@ -32,7 +32,7 @@ from .formulas.architecture import (
 )
 from .formulas.initialization import initial_parameters
 from .formulas.layers import Layer, Parameters
-from .formulas.losses import Loss, find_loss
+from .formulas.losses import BuiltInLoss, Likelihood, Loss, find_loss
 from .formulas.objective import Examples, Objective
 from .formulas.own_layers import GuardedLayer, require_independent_rows
 from .formulas.scaling import Scaling
@@ -41,9 +41,11 @@ from .state import Model, State
 from .training import gradients
 from .training.fit import fit
 from .training.history import History
+from .training.online import OnlineFit
 from .training.options import REDUCTIONS, Options, Reduction, Solver
 
 FloatName = Literal["float32", "float64"]
+_PLAIN_KINDS = frozenset({type(None), bool, int, float, np.float64, str, BuiltInLoss, Likelihood})
 _STATE_COPIES = 9  # of the parameters, under Adam: the state, the engine's copy of it, and the next state
 
 
@@ -127,6 +129,7 @@ class MLP:
         backend.finish()  # the network may be used on another stream next
         self._model = Model(architecture, backend, state)
         self._evaluators: dict[str, Evaluator] = {}
+        self._online: tuple[object, OnlineFit] | None = None  # the last call of `fit`, if it took one step
         self._fit_locks: dict[int, threading.RLock] = {}  # by process: a fork may copy a lock that is held
 
     @classmethod
@@ -359,6 +362,7 @@ class MLP:
     def tf32(self, allowed: bool) -> None:
         architecture = self._model.architecture.replace(tf32=arguments.flag("tf32", allowed))
         self._model.set_architecture(architecture)
+        self._evaluators, self._online = {}, None
 
     @property
     def backend(self) -> str:
@@ -563,9 +567,37 @@ class MLP:
         >>> min(history.validation_loss) < 0.02
         True
         """
-        model = self._model
+        model, given = self._model, Examples(X, y, sample_weight, target_weight)
+        lock = self._fit_locks.get(os.getpid()) or self._fit_locks.setdefault(os.getpid(), threading.RLock())
+        call = None
+        if (
+            input_rates is validation is patience is time_limit is None
+            and callback is None
+            and checkpoint is comm is None
+        ):
+            name = solver if solver is None or isinstance(solver, str) else True
+            call = _plain(
+                (
+                    loss,
+                    name,
+                    epochs,
+                    batch_size,
+                    shuffle,
+                    reduction,
+                    l2,
+                    dropout,
+                    rescale,
+                    min_improvement,
+                    progress,
+                    engine,
+                )
+            )
+        if call and (online := self._online) and online[0] == call:
+            with lock, model.backend.computing(waits=True):
+                if online is self._online and (history := online[1].again(model, given, solver)):
+                    return history
 
-        def run(communicator: Any) -> History:
+        def run(communicator: Communicator) -> History:
             objective = self._objective(loss)
             options = Options(
                 objective,
@@ -587,12 +619,11 @@ class MLP:
                 checkpoint=checkpoint,
             )
             require_memory(model.architecture, model.backend, "train", _STATE_COPIES)
-            with (
-                self._fit_locks.setdefault(os.getpid(), threading.RLock()),
-                model.backend.computing(waits=True),
-            ):
-                given = Examples(X, y, sample_weight, target_weight)
-                return fit(model, objective, given, validation, options, communicator)
+            with lock, model.backend.computing(waits=True):
+                self._online = None
+                history, set_up = fit(model, objective, given, validation, options, communicator)
+                self._online = (call, set_up) if call and set_up and not progress else None
+                return history
 
         if comm is None:
             return run(ALONE)
@@ -699,6 +730,8 @@ class MLP:
         return self._evaluate(inference.JACOBIAN, X, engine)
 
     def _evaluate(self, query: Query, X: Any, engine: str) -> Array:
+        if type(X) is np.ndarray and (found := self._evaluator(query).again(X, engine)) is not None:
+            return found
         if query is not inference.JACOBIAN and backends.tracks_gradient(X):
             raise TypeError(
                 f"X requires a gradient, but PyTorch's autograd cannot see into anymlp: {USE_JACOBIAN}. "
@@ -710,7 +743,8 @@ class MLP:
     def _evaluator(self, query: Query) -> Evaluator:
         evaluator = self._evaluators.get(query.name)
         if evaluator is None or evaluator.state is not self._model.state:
-            self._evaluators[query.name] = evaluator = Evaluator(self._model, query)
+            with self._model.backend.active():
+                self._evaluators[query.name] = evaluator = Evaluator(self._model, query, evaluator)
         return evaluator
 
     def _open(self, X: Any) -> InputArray:
@@ -1072,6 +1106,12 @@ class MLP:
         container.require_known_version(saved["version"])
         backend = backends.find_again(saved["backend"], saved["content"]["network"]["dtype"])
         self._set_up(*_read(saved, backend, saved["activations"], saved.get("layers", [])))
+
+
+def _plain(settings: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Return settings in a form that equals another only if both mean the same. None if one is a list."""
+    kinds = tuple(map(type, settings))
+    return (kinds, settings) if _PLAIN_KINDS.issuperset(kinds) else None
 
 
 def _new_state(architecture: Architecture, backend: Backend, standardize: bool, seed: int | None) -> State:

@@ -45,6 +45,8 @@ class Summaries(NamedTuple):
     targets: Summary | None
     loss: str | None = None  # names the last loss of the user's own, by its digests
     loss_gradients: Summary | None = None  # that loss's, by outputs that lie at the targets' mean
+    # The inputs' and the targets' columns that may still change the scaling, once a fit has listed them.
+    constant_columns: tuple[Any, ...] | None = None
 
 
 class State(NamedTuple):

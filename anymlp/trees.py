@@ -2,24 +2,27 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 Tree = TypeVar("Tree")
+_BRANCHES = (tuple, dict)
 
 
 def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
-    _collect(tree, found)
+    _collect((tree,), found)
     return found
 
 
-def _collect(tree: Any, found: list[Any]) -> None:
-    if isinstance(tree, tuple | dict):
-        for child in tree.values() if isinstance(tree, dict) else tree:
+def _collect(children: Iterable[Any], found: list[Any]) -> None:
+    for child in children:
+        if isinstance(child, tuple):
             _collect(child, found)
-    elif tree is not None:
-        found.append(tree)
+        elif isinstance(child, dict):
+            _collect(child.values(), found)
+        elif child is not None:
+            found.append(child)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
@@ -33,17 +36,35 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
     return mapped
 
 
+def builder(tree: Tree) -> Callable[[Iterator[Any]], Tree]:
+    """Return a function that makes trees of this form from an iterator of leaves, far quicker than a walk."""
+    build: Any
+    if not isinstance(tree, _BRANCHES):
+        build = (lambda _: None) if tree is None else next
+        return build
+    children = [builder(child) for child in (tree.values() if isinstance(tree, dict) else tree)]
+    kind: Any = type(tree)
+    count, keys = len(children), tuple(tree) if isinstance(tree, dict) else None
+    is_flat = all(child is next for child in children)
+
+    def build_branch(source: Iterator[Any]) -> Any:
+        values = itertools.islice(source, count) if is_flat else [child(source) for child in children]
+        return tuple.__new__(kind, values) if keys is None else dict(zip(keys, values))  # noqa: B905
+
+    return build_branch
+
+
 def with_leaves(tree: Tree, new_leaves: Iterable[Any]) -> Tree:
     """Return a tree of the same form that holds other leaves."""
-    remaining = iter(new_leaves)
-    return map_leaves(lambda _: next(remaining), tree)
+    return builder(tree)(iter(new_leaves))
 
 
 def form(tree: Any, describe: Callable[[Any], Hashable]) -> Hashable:
     """Return the tree's structure, with a description of each leaf, as something hashable."""
-    if isinstance(tree, tuple | dict):
-        return tuple([form(child, describe) for child in (tree.values() if isinstance(tree, dict) else tree)])
-    return None if tree is None else describe(tree)
+    children = tree.values() if isinstance(tree, dict) else tree or ()
+    return tuple(
+        [c if c is None else form(c, describe) if isinstance(c, _BRANCHES) else describe(c) for c in children]
+    )
 
 
 class Flattener:
@@ -51,7 +72,7 @@ class Flattener:
 
     def __init__(self, xp: Any, tree: Any) -> None:
         self._xp, self._shapes = xp, [array.shape for array in leaves(tree)]
-        self._form = map_leaves(lambda _: 0, tree)
+        self._build = builder(tree)
         self._places = list(itertools.pairwise([0, *itertools.accumulate(map(math.prod, self._shapes))]))
 
     def flatten(self, tree: Any) -> Any:
@@ -59,4 +80,4 @@ class Flattener:
 
     def unflatten(self, vector: Any) -> Any:
         pairs = zip(self._places, self._shapes, strict=True)
-        return with_leaves(self._form, (self._xp.reshape(vector[a:b], shape) for (a, b), shape in pairs))
+        return self._build(self._xp.reshape(vector[a:b], shape) for (a, b), shape in pairs)

@@ -15,7 +15,7 @@ from ..formulas.losses import BuiltInLoss, Likelihood, Loss
 from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scale, to_scaled
 from ..formulas.tracing import mixes_rows
-from .inputs import InputArray, is_on_disk, open_array, require_no_mask
+from .inputs import LARGEST, InputArray, is_on_disk, open_array, require_no_mask
 
 _SUM_TOLERANCE = 0.01  # probabilities that were rounded, or held as float16, miss 1 by about this much
 _SHARE_OF_MEMORY = 0.25  # the most that one copy of the data may take
@@ -44,7 +44,9 @@ def open_inputs(
 
 
 def require_same_columns(name: str, columns: Columns, expected: Columns) -> None:
-    for index, (given, known) in enumerate(zip(columns or (), expected or (), strict=False)):
+    if not (columns and expected):
+        return
+    for index, (given, known) in enumerate(zip(columns, expected, strict=False)):
         if given != known:
             raise ValueError(
                 f"column {index} of {name} is {given!r}, but the network was fitted with "
@@ -142,9 +144,12 @@ def _check_mask(validation: Any, rows: int, members: int | None) -> NDArray[np.b
 
 def require_scalable(source: InputArray, scale: Scale | None, dtype: str) -> None:
     """Refuse an entry that is not finite, as it stands or once it is scaled."""
-    extremes = np.array(source.require_finite(dtype))[:, None]
-    with np.errstate(all="ignore"):
-        if scale is not None and not np.isfinite(to_scaled(np, extremes, scale, dtype)).all():
+    low, high = source.require_finite(dtype)
+    if scale is None:
+        return
+    (least, most), (narrowest, _) = backends.extremes(scale.mean), backends.extremes(scale.deviation)
+    if max(high - least, most - low) / narrowest > LARGEST[dtype] / 2:  # only then can any entry overflow
+        with np.errstate(all="ignore"):
             source.refuse_any(
                 lambda values: ~np.isfinite(to_scaled(np, values, scale, dtype)),
                 f"that is so far from the data that set the scaling that it overflows {dtype} when scaled",
@@ -239,6 +244,8 @@ def _check_targets(y: InputArray, architecture: Architecture, loss: Loss) -> Non
 
 
 def _is_whole(y: InputArray) -> bool:
+    if getattr(y.array.dtype, "kind", "f") in "biu":
+        return True
     return not any(y.backend.xp.any(block != y.backend.xp.round(block)) for _, block in y.blocks())
 
 

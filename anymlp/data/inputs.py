@@ -1,6 +1,6 @@
 """Opens the user's arrays, lists, frames and files, so that all else reads them alike: in blocks of rows."""
 
-import functools
+import math
 import mmap
 import numbers
 import re
@@ -23,6 +23,8 @@ USE_TWO_COLUMNS = "Complex data not supported: give the real and the imaginary p
 _STORED_READS = (2**20, 2**24)  # the fewest and the most elements to ask of a file at a time
 _TIMES = re.compile("date|time|duration|period", re.IGNORECASE)
 
+LARGEST = {name: float(np.finfo(name).max) for name in ("float32", "float64")}
+
 Rows = NDArray[np.int32]  # indices, in rising order
 
 
@@ -37,21 +39,17 @@ class InputArray:
     columns: tuple[str, ...] | None = None  # a frame's column names
     was_vector: bool = False
 
-    @property
-    def rows(self) -> int:
-        return int(self.array.shape[0])
-
-    @property
-    def width(self) -> int:
-        return int(self.array.shape[1])
-
-    @property
-    def float_dtype(self) -> str:
-        """The narrower of float32 and float64 that holds the values, as far as its backend allows."""
-        xp, dtype = self.backend.xp, self.array.dtype
-        if isinstance(dtype, np.dtype) and self.backend.has_float64:
-            return "float32" if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else "float64"
-        return "float32" if dtype == xp.float32 else self.backend.widest_float
+    def __post_init__(self) -> None:
+        self.rows, self.width = map(int, self.array.shape)
+        # The narrower of float32 and float64 that holds the values, as far as its backend allows.
+        dtype, backend = self.array.dtype, self.backend
+        if isinstance(dtype, np.dtype) and backend.has_float64:
+            self.float_dtype = "float32" if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else "float64"
+        else:
+            self.float_dtype = "float32" if dtype == backend.xp.float32 else backend.widest_float
+        # A small array in memory is a block by itself, and so spares the calls that cut and join blocks.
+        self.is_one_block = type(self.array) is np.ndarray and self.array.size <= _HOST_BLOCK
+        self._extremes: tuple[float, float] | None = None
 
     def as_one_row(self, data: Any) -> "InputArray":
         """A vector, read as a single example. `data`, as the user gave it, may name its entries."""
@@ -89,6 +87,8 @@ class InputArray:
 
     def converted(self, convert: Callable[[Array], Array]) -> Array:
         """Return one array of what `convert` makes of each block."""
+        if self.is_one_block:
+            return convert(self.backend.put(self.array, self.float_dtype))
         return self.backend.join((convert(block) for _, block in self.blocks()), self.rows)
 
     def refuse_any(self, is_wrong: Callable[[Any], Any], reason: str) -> None:
@@ -112,19 +112,22 @@ class InputArray:
             return f"in row {row}"
         return f"in row {row}, column {column}" + (f" ({self.columns[column]!r})" if self.columns else "")
 
-    @functools.cached_property
+    @property
     def extremes(self) -> tuple[float, float]:
         """The smallest and the largest entry. Both are NaN if any entry is."""
-        xp = self.backend.xp
-        ends = xp.stack([end(block) for _, block in self.blocks() for end in (xp.min, xp.max)])
-        host_ends = backends.to_host(ends)
-        return float(host_ends.min()), float(host_ends.max())
+        if self._extremes is None:
+            xp, ends = self.backend.xp, self.array
+            if not (self.is_one_block and ends.dtype.kind in "biuf"):
+                ends = backends.to_host(
+                    xp.stack([end(block) for _, block in self.blocks() for end in (xp.min, xp.max)])
+                )
+            self._extremes = backends.extremes(ends)
+        return self._extremes
 
     def require_finite(self, dtype: str) -> tuple[float, float]:
         """Refuse what `dtype` cannot hold, and return the extremes."""
-        low, high = self.extremes
-        limit = float(np.finfo(dtype).max)
-        if np.isnan(low) or np.isinf([low, high]).any():
+        (low, high), limit = self.extremes, LARGEST[dtype]
+        if not -math.inf < low <= high < math.inf:
             self.refuse(lambda values: ~np.isfinite(values), "every value must be finite")
         if max(-low, high) > limit:
             self.refuse(lambda values: abs(values) > limit, f"that overflows {dtype}")
@@ -146,6 +149,9 @@ def require_no_tracer(name: str, data: Any) -> None:
 
 def open_array(name: str, data: Any, backend: Backend) -> InputArray:
     """Check the kind and the rank of `data`, for a network on `backend`. A vector becomes a column."""
+    if type(data) is np.ndarray and 0 < data.ndim <= 2 and data.size and data.dtype.kind in "biuf":
+        host, is_vector = backends.host(), data.ndim == 1  # the usual case needs none of what follows
+        return InputArray(name, data[:, None] if is_vector else data, host, host, None, is_vector)
     require_no_tracer(name, data)
     caller = home = backends.of(data)
     if caller.is_numpy:

@@ -47,6 +47,8 @@ class Shuffler:
 
 
 def row_numbers(count: int, backend: Backend) -> Array:
+    if backend.is_numpy:  # the wrapper takes longer than a few numbers do
+        return np.arange(count, dtype=np.int32)
     return backend.xp.arange(count, dtype=backend.xp.int32, device=backend.device)
 
 

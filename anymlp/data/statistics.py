@@ -52,15 +52,15 @@ def merge(summaries: Iterable[Summary | None]) -> Summary | None:
 
 def merge_two(a: Summary, b: Summary) -> Summary:
     weight, gap = a.weight + b.weight, b.mean - a.mean
-    share = b.weight / np.where(weight > 0, weight, 1)
-    first, second = np.sqrt(a.weight / np.where(weight > 0, weight, 1)), np.sqrt(share)
+    has_both = np.count_nonzero(a.weight) + np.count_nonzero(b.weight) == 2 * weight.size
+    divisor = weight if has_both else np.where(weight > 0, weight, 1)
+    share = b.weight / divisor
+    first, second = np.sqrt(a.weight / divisor), np.sqrt(share)
     deviation = np.hypot(np.hypot(first * a.deviation, second * b.deviation), first * second * gap)
     low, high = np.minimum(a.low, b.low), np.maximum(a.high, b.high)
     nonzero = a.nonzero + share * (b.nonzero - a.nonzero)
     both = Summary(weight, a.rows + b.rows, a.mean + share * gap, deviation, low, high, nonzero)
-    return (
-        both if a.weight.all() and b.weight.all() else where(b.weight == 0, a, where(a.weight == 0, b, both))
-    )
+    return both if has_both else where(b.weight == 0, a, where(a.weight == 0, b, both))
 
 
 def summarise(
@@ -83,11 +83,14 @@ def summarise(
         columns = [_of_block(backend, block[:, j : j + 1], each) or empty for j, each in enumerate(weights.T)]
         return Summary._make(map(np.hstack, zip(*columns, strict=True)))
 
+    if source.is_one_block:
+        return of_block(slice(0, source.rows), backend.put(source.array, source.float_dtype))
     return merge(of_block(span, block) for span, block in source.blocks())
 
 
 def _of_block(backend: Backend, block: Array, weights: Floats | None) -> Summary | None:
-    xp, weight = backend.xp, float(block.shape[0]) if weights is None else weights.sum()
+    xp = np if backend.is_numpy else backend.xp  # the wrappers would take as long as a small batch does
+    weight = float(block.shape[0]) if weights is None else weights.sum()
     if not weight:
         return None
     if weights is not None and not weights.all():
@@ -95,8 +98,8 @@ def _of_block(backend: Backend, block: Array, weights: Floats | None) -> Summary
     low, high = (xp.astype(backends.over_rows(end, block), xp.float64) for end in (xp.min, xp.max))
     # Measured from the middle and in units of the range, no square overflows, vanishes or cancels.
     reach = high / 2 - low / 2
-    offsets = xp.astype(block, xp.float64)
-    offsets -= low + reach
+    middle = low + reach
+    offsets = block - middle
     offsets /= xp.where(reach > 0, reach, 1.0)
     if weights is None:
         shares = xp.full((1, block.shape[0]), 1 / weight, dtype=xp.float64, device=backend.device)
@@ -106,8 +109,10 @@ def _of_block(backend: Backend, block: Array, weights: Floats | None) -> Summary
     offsets *= offsets
     deviation = reach * xp.sqrt(xp.maximum(shares @ offsets - shift * shift, 0.0))
     nonzero = xp.astype(xp.astype(shares, xp.float32) @ xp.astype(block != 0, xp.float32), xp.float64)
-    found = np.array(backends.to_host(xp.stack([low + reach + reach * shift, deviation, low, high, nonzero])))
-    return Summary(np.full_like(found[0], weight), np.full_like(found[0], block.shape[0]), *found)
+    found = np.empty((len(Summary._fields), 1, block.shape[1]))
+    found[0], found[1] = weight, block.shape[0]
+    found[2:, 0] = backends.to_host(xp.concat([middle + reach * shift, deviation, low, high, nonzero]))
+    return Summary._make(found)
 
 
 def is_constant(summary: Summary) -> Flags:

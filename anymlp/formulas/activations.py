@@ -65,10 +65,10 @@ class BuiltIn:
     settings: dict[str, float]
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and repr(other) == repr(self)
+        return isinstance(other, type(self)) and (other.name, other.settings) == (self.name, self.settings)
 
     def __hash__(self) -> int:
-        return hash(repr(self))
+        return hash(self.name)
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(f'{name}={value!r}' for name, value in self.settings.items())})"
@@ -249,12 +249,16 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
 }
 
 
+_BY_NAME = {name: make() for name, make in ACTIVATIONS.items()}
+
+
 def built_in(name: str, settings: dict[str, float]) -> Activation:
-    return ACTIVATIONS[arguments.choice("activation", name, ACTIVATIONS)](**settings)
+    arguments.choice("activation", name, ACTIVATIONS)
+    return ACTIVATIONS[name](**settings) if settings else _BY_NAME[name]
 
 
 def find_activation(activation: str | Activation) -> Activation:
-    if not isinstance(activation, str | Activation):
+    if not isinstance(activation, (str, Activation)):
         raise TypeError(f"activation must be a name or an anymlp.Activation, not {activation!r}")
     if isinstance(activation, ActivationName):
         return activation.activation

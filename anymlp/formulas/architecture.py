@@ -66,6 +66,7 @@ class Architecture:
         self.leading_shape = (members,) if members else ()  # of every parameter's array
         self.placed, self.specs = _place(inputs, self.layers)
         self.trained = {name: spec for name, spec in self.specs.items() if spec.role != "constant"}
+        self.constants = [name for name in self.specs if name not in self.trained]
         if not self.trained:
             raise ValueError("a network needs a layer with parameters to train, such as anymlp.Dense")
         self.first_trained = next(index for index, each in enumerate(self.placed) if each.is_trained)

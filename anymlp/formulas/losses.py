@@ -165,11 +165,14 @@ LOSSES: dict[str, Callable[[], Loss]] = {
 }
 
 
+_BY_NAME = {name: make() for name, make in LOSSES.items()}
+
+
 def loss_with_output(loss: str | Loss) -> tuple[Loss, str]:
     """Return the loss, and the name of the output function that goes with it."""
-    if not isinstance(loss, str | Loss):
+    if not isinstance(loss, (str, Loss)):
         raise TypeError(f"loss must be a name or an anymlp.Loss, not {loss!r}")
-    found = loss if isinstance(loss, Loss) else LOSSES[arguments.choice("loss", loss, LOSSES)]()
+    found = loss if isinstance(loss, Loss) else _BY_NAME[arguments.choice("loss", loss, LOSSES)]
     return found, found.output if isinstance(found, Likelihood) else "identity"
 
 

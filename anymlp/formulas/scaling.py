@@ -36,8 +36,8 @@ class Scaling(NamedTuple):
 def to_scaled(xp: Namespace, values: Array, scale: Scale | None, dtype: Any) -> Array:
     """Return (values - mean) / deviation. The cast comes last, so that a large offset costs no precision."""
     if scale is not None:
-        values = (xp.astype(values, scale.mean.dtype, copy=False) - scale.mean) / scale.deviation
-    return xp.astype(values, dtype, copy=False)
+        values = (values - scale.mean) / scale.deviation  # in the scale's dtype, which is the widest
+    return values if values.dtype == dtype else xp.astype(values, dtype)
 
 
 def to_user(xp: Namespace, values: Array, scale: Scale | None, dtype: Any) -> Array:

@@ -34,7 +34,6 @@ from .settings import Settings
 from .splits import stratified_holdout
 
 _ROWS_TO_FIX_SCALING = 100  # after a `fit` on fewer, `partial_fit` goes on learning the scaling
-_STEPS_TO_COMPILE = 8  # a `partial_fit` of fewer steps is quicker on the array engine
 _SINGLE_CLASS_LOGIT = 30  # a classifier of one class starts this sure, and has nothing left to learn
 _WARM_START_ATTRIBUTES = ("classes_", "t_", "loss_curve_", "validation_loss_curve_", "validation_scores_")
 # What the pickles of both estimators hold, besides scikit-learn's own fitted attributes.
@@ -175,7 +174,7 @@ class BaseMLP(Settings, Coefficients):
             self._learns_scaling = (
                 data.X.shape[0] < _ROWS_TO_FIX_SCALING if is_first else self._learns_scaling
             )
-            history = self._train(data, validation, random, epochs=self.max_iter, engine=self.engine)
+            history = self._train(data, validation, random, epochs=self.max_iter)
         if (reason := history.stop_reason) == "stalled":
             warnings.warn(f"The solver has stalled: {history.message}.", ConvergenceWarning, stacklevel=2)
         if reason in ("epochs", "max_evaluations"):
@@ -195,10 +194,7 @@ class BaseMLP(Settings, Coefficients):
         if not hasattr(self, "_plateau_epochs"):
             reset_stopping_rule(self)
         self._learns_scaling = is_first or self._learns_scaling
-        rows = data.X.shape[0]
-        is_short = rows < _STEPS_TO_COMPILE * settings.batch_and_penalty(self, rows, 1.0)[0]
-        engine = "array" if is_short and self.engine == "auto" else self.engine
-        self._train(data, None, random, epochs=1, engine=engine, rescale=self._learns_scaling)
+        self._train(data, None, random, epochs=1, rescale=self._learns_scaling)
         return self
 
     def _clear_fitted(self) -> None:
@@ -264,8 +260,10 @@ class BaseMLP(Settings, Coefficients):
             weights, biases, activation=activations, output=self._loss_and_output()[1], seed=0
         )
 
-    def _train(self, data: Data, given: Data | None, random: Random, **options: Any) -> History:
-        """Call `MLP.fit` with these further options. `given` is the user's validation set, if any."""
+    def _train(
+        self, data: Data, given: Data | None, random: Random, epochs: int, rescale: bool = False
+    ) -> History:
+        """Call `MLP.fit`. `given` is the user's validation set, if any."""
         network, solver = self._fitted_network(), settings.make_solver(self)
         stops_early = self.early_stopping and self.solver != "lbfgs"
         validation: Any = given
@@ -278,9 +276,13 @@ class BaseMLP(Settings, Coefficients):
 
         def score() -> float:
             assert given is not None
-            return self._validation_score(given, backends.to_host(network.logits(given.X, engine="array")))
+            return self._validation_score(
+                given, backends.to_host(network.logits(given.X, engine=self.engine))
+            )
 
-        batch_size, l2 = settings.batch_and_penalty(self, len(weights), weights.mean())
+        batch_size, l2 = settings.batch_and_penalty(self, len(weights), weights.sum() / len(weights))
+        monitor = Monitor(self, solver, len(weights), given is not None, score if stops_early else None)
+        is_last = epochs == 1 and not stops_early  # nothing then needs the monitor before the fit is over
         history = network.fit(
             data.X,
             data.y,
@@ -293,10 +295,14 @@ class BaseMLP(Settings, Coefficients):
             dropout=self.dropout,
             validation=validation,
             patience=self.max_iter + 1 if stops_early else None,  # keeps the best weights; the monitor stops
-            callback=Monitor(self, solver, len(weights), given is not None, score if stops_early else None),
+            callback=None if is_last else monitor,
             progress=False,
-            **options,
+            epochs=epochs,
+            rescale=rescale,
+            engine=self.engine,
         )
+        if is_last and monitor(history):
+            history.stop_reason = "callback"
         self._exposed = {}
         return history
 

@@ -111,7 +111,8 @@ class MLPClassifier(Classifier, BaseMLP):
     def _encode(self, y: Any, weights: Any, rows: int, is_first: bool, name: str) -> tuple[NDArray[Any], Any]:
         self._has_sparse_labels = issparse(y) if is_first else self._has_sparse_labels
         y = check_targets(self, y, rows, None, name)
-        present = find_classes(y)
+        # Later vectors of labels need only be among the known ones.
+        present = find_classes(y) if is_first or y.ndim > 1 else self.classes_
         if is_first:
             self.classes_ = getattr(self, "classes_", present)
             self.n_outputs_ = len(self.classes_) if y.ndim == 2 or len(self.classes_) > 2 else 1

@@ -41,6 +41,9 @@ def rollback_on_error(estimator: Any, always: bool = False) -> Iterator[None]:
 
 def check_inputs(estimator: Any, X: Any, reset: bool, name: str = "X") -> Array:
     """Check X's shape and column names. Device arrays stay there, and the network checks the values."""
+    is_unnamed = not (reset or hasattr(estimator, "feature_names_in_"))
+    if is_unnamed and _is_numeric_array(X) and X.shape[1:] == (getattr(estimator, "n_features_in_", None),):
+        return X  # scikit-learn would pass it too, but would take longer than a small batch does
     if backends.is_foreign(X):
         if X.ndim != 2:
             raise ValueError(f"{name} must have the shape (rows, features), not {tuple(X.shape)}")
@@ -48,6 +51,10 @@ def check_inputs(estimator: Any, X: Any, reset: bool, name: str = "X") -> Array:
         return validate_data(estimator, X, reset=reset, skip_check_array=True)
     _require_plain(name, X)
     return validate_data(estimator, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
+
+
+def _is_numeric_array(data: Any) -> bool:
+    return type(data) is np.ndarray and data.dtype.kind in "iuf" and data.size > 0
 
 
 def _require_plain(name: str, data: Any) -> None:
@@ -62,6 +69,9 @@ def _require_plain(name: str, data: Any) -> None:
 
 def check_targets(estimator: Any, y: Any, rows: int, dtype: str | None, name: str = "y") -> NDArray[Any]:
     """Check y, and return a vector or a matrix of several columns. `dtype` is None for labels."""
+    if _is_numeric_array(y) and y.shape[:1] == (rows,) and (y.ndim == 1 or (y.ndim == 2 and y.shape[1] > 1)):
+        open_array(name, y, backends.host()).require_finite("float64")
+        return y
     if y is None:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None")
     y = checked_array(name, y.toarray() if hasattr(y, "toarray") else y, are_labels=dtype is None)

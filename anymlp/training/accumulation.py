@@ -12,6 +12,7 @@ from ..backends import Array, Backend, Namespace
 from ..data.checks import require_one_piece
 from ..data.dataset import Blocks, Dataset
 from ..engines import (
+    ONE_INDEX,
     Arrays,
     Engine,
     Operands,
@@ -20,6 +21,7 @@ from ..engines import (
     Tables,
     chunk_steps,
     next_power_of_two,
+    operand_form,
     piece_rows,
 )
 from ..formulas.layers import Parameters
@@ -77,15 +79,15 @@ class Accumulator(Generic[Total]):
         name: str,
     ) -> None:
         """`example` has the total of no rows, parameters and scalars. Calls have about `max_rows` rows."""
-        architecture, backend, (self._zeros, parameters, scalars) = (
-            objective.architecture,
-            data.backend,
-            example,
-        )
+        architecture, backend = objective.architecture, data.backend
+        self._zeros, parameters, scalars = example
         self._data, rows = data, min(piece_rows(architecture, backend), next_power_of_two(max_rows))
-        indices = [backend.put(np.zeros(1, np.int32))]
-        operands = Operands(self._zeros, _Constants(parameters, data.units), data.tables, indices, scalars)
-        self.scan = engine.scan(step, operands, rows, StepKey(name, architecture, objective.loss))
+
+        def operands() -> Operands[Total, _Constants, Any]:
+            return Operands(example[0], _Constants(parameters, data.units), data.tables, [ONE_INDEX], scalars)
+
+        key = StepKey((name, operand_form(data.tables, data.units, scalars)), architecture, objective.loss)
+        self.scan = engine.scan(step, operands, rows, key)
         self._chunk_rows = rows * chunk_steps(architecture, backend, rows, self.scan.engine)
         if self.scan.engine == "compiled":  # its memory is filled faster than copied into
             self._zeros = trees.map_leaves(lambda _: 0.0, self._zeros)

@@ -27,6 +27,7 @@ from .identity import rank_identity
 from .loss_scale import with_loss_scale
 from .minibatch import Chunk, make_minibatch_trainer
 from .monitor import EarlyStopping, Monitor
+from .online import OnlineFit, online_fit
 from .optimizer import Losses, SyncResult
 from .options import Options
 from .progress import Progress
@@ -42,8 +43,8 @@ def fit(
     validation: Any,
     options: Options,
     comm: Communicator,
-) -> History:
-    """Train the model on the user's data, and return the record of that."""
+) -> tuple[History, OnlineFit | None]:
+    """Train the model on the user's data. Returns the record of that and, after one step, its set-up."""
     backend, state = model.backend, model.state
     examples, validation, columns = check_fit_data(
         given, validation, objective, backend, (state.columns, state.target_columns)
@@ -58,7 +59,7 @@ def fit(
         resumed = checkpoints.resume()
     if resumed and resumed.history.stop_reason:
         model.state = resumed.state
-        return resumed.history
+        return resumed.history, None
     run = checkpoints.run if checkpoints else None
     if not resumed and (state.diverged or state.is_unseeded or state.is_drawn or state.run != run):
         state = state._replace(diverged=(), is_unseeded=False, is_drawn=False, run=run)
@@ -80,11 +81,14 @@ def fit(
     if columns != (state.columns, state.target_columns):
         state = state._replace(columns=columns[0], target_columns=columns[1])
 
-    _TrainingLoop(model, objective, options, datasets, FitState(state, history, stopping), checkpoints).run()
+    loop = _TrainingLoop(model, objective, options, datasets, FitState(state, history, stopping), checkpoints)
+    loop.run()
     if history.diverged:
         message = f"members {history.diverged} diverged, and predict leaves them out of its average"
         warnings.warn(message, DivergenceWarning, stacklevel=4)
-    return history
+    return history, online_fit(
+        objective, options, loop.trainer, datasets[0], model.state
+    ) if options.epochs == 1 else None
 
 
 class Trainer(Protocol):
@@ -155,7 +159,7 @@ class _TrainingLoop:
             while history.stop_reason is None:
                 before = self._state
                 losses, is_whole = self._train(self._epochs_at_once())
-                judged = before if self._trainer.loss_precedes_step else self._state
+                judged = before if self.trainer.loss_precedes_step else self._state
                 self._monitor.record(losses, judged, self._state)
                 if self._progress:
                     self._progress.show(len(history.loss))
@@ -163,7 +167,7 @@ class _TrainingLoop:
                 if history.stop_reason:
                     self._check_last_step(before)
                 if checkpoints and is_whole:
-                    steps = len(history.loss) * self._trainer.steps_per_epoch
+                    steps = len(history.loss) * self.trainer.steps_per_epoch
                     checkpoints.offer(
                         FitState(self._state, history, self._monitor.stopping), steps, self._final
                     )
@@ -176,7 +180,7 @@ class _TrainingLoop:
                 self._progress.close()
             if checkpoints:
                 checkpoints.flush()
-        self._trainer.close()
+        self.trainer.close()
         self._monitor.close()
         final = self._final(self._state, self._monitor.stopping)
         if self._data.comm.size > 1:
@@ -191,13 +195,13 @@ class _TrainingLoop:
         return (
             1
             if self._looks_at_each_epoch or before_last < 2
-            else min(before_last, self._trainer.epochs_at_once())
+            else min(before_last, self.trainer.epochs_at_once())
         )
 
     def _train(self, epochs: int) -> tuple[Losses, bool]:
         """Train for so many epochs. Returns each one's mean loss, and False if the time ran out within it."""
         total: Losses | float = 0.0
-        trainer, rows, all_rows = self._trainer, 0, self._data.total
+        trainer, rows, all_rows = self.trainer, 0, self._data.total
         chunks, wait_for_device = trainer.chunks(epochs), self._data.backend.throttle()
         try:
             for chunk in chunks:
@@ -211,7 +215,7 @@ class _TrainingLoop:
                 if self._progress:
                     self._progress.show(len(self._history.loss) + rows / all_rows)
                 if trainer.needs_sync:
-                    total = total + self._take_in(trainer.sync())[:1]
+                    total = total + self._take_in(trainer.sync())
         except KeyboardInterrupt:  # keep the steps that have finished
             synced = trainer.sync()
             if synced.is_finite and synced.state.steps > self._state.steps:
@@ -222,9 +226,10 @@ class _TrainingLoop:
         synced = trainer.sync()
         if epochs > 1 and not synced.is_finite:  # take these epochs again, to find the one that failed
             self._looks_at_each_epoch = True
+            trainer.close()
             self._start_trainer(self._state)
             return self._train(1)
-        return (total + self._take_in(synced)[:epochs]) / rows, rows == all_rows
+        return (total + self._take_in(synced)) / rows, rows == all_rows
 
     def _take_in(self, synced: SyncResult) -> Losses:
         """Adopt the new state, but for members that have failed. If all have, the fit has."""
@@ -239,18 +244,19 @@ class _TrainingLoop:
             )
             if rolled_back is None:
                 raise self._divergence_error(len(self._history.loss) + 1)
-            self._trainer.load_state(state := rolled_back)
+            self.trainer.load_state(state := rolled_back)
         self._adopt(state)
         return losses
 
     def _stop_reason(self, is_whole: bool) -> str | None:
-        (own_reason, advice), options = self._trainer.verdict, self._options
+        (own_reason, advice), options = self.trainer.verdict, self._options
         if self._callback:
             asks_to_stop, changed = self._callback(self._history, self._state)
             if changed:
+                self.trainer.close()
                 self._start_trainer(changed)
                 self._adopt(self._state)
-                self._monitor.revise(self._state, self._trainer.loss_precedes_step)
+                self._monitor.revise(self._state, self.trainer.loss_precedes_step)
                 own_reason = None
             if asks_to_stop:
                 return "callback"
@@ -284,7 +290,7 @@ class _TrainingLoop:
             raise self._divergence_error(len(losses))
 
     def _divergence_error(self, epoch: int) -> DivergenceError:
-        return divergence.error(self._objective, self._state, self._history, epoch, self._trainer.last_rate)
+        return divergence.error(self._objective, self._state, self._history, epoch, self.trainer.last_rate)
 
     def _final(self, state: State, stopping: EarlyStopping | None) -> State:
         """Return what the network is left with if the fit ends here."""
@@ -298,16 +304,16 @@ class _TrainingLoop:
         options, history, comm = self._options, self._history, self._data.comm
         engine, solver = self._model.engines[options.engine], options.solver
         task = (engine, self._objective, options, self._data, state, len(history.loss))
-        self._trainer: Trainer = (
+        self.trainer: Trainer = (
             FullBatchTrainer(solver, *task)
             if isinstance(solver, SearchSolver)
             else make_minibatch_trainer(solver, *task)
         )
-        self._monitor.prepare(engine, self._trainer.start)
+        self._monitor.prepare(engine, self.trainer.start)
         self._state, history.engine, history.engine_reason = (
-            self._trainer.start,
-            self._trainer.scan.engine,
-            self._trainer.scan.reason,
+            self.trainer.start,
+            self.trainer.scan.engine,
+            self.trainer.scan.reason,
         )
         if comm.size > 1:
             comm.require_same({"engine": history.engine}, is_alike)

@@ -43,6 +43,7 @@ class MinibatchTrainer:
     """A `Trainer` whose batches are small enough to take whole, so that a step is one piece of code."""
 
     verdict = (None, None)
+    _passes = 1  # the epochs that the last chunk had
 
     def __init__(
         self,
@@ -90,15 +91,11 @@ class MinibatchTrainer:
 
     def chunks(self, epochs: int) -> Generator[Chunk, None, None]:
         data, first = self._data, self._epochs
-        self._epochs += epochs
+        self._epochs, self._passes = first + epochs, epochs
         if epochs > 1:
-            orders = [
-                data.order(self._shuffler, epoch)
-                for epoch in range(first, self._epochs if self._shuffler else first + 1)
-            ]
-            yield Chunk(
-                data.count, data.tables, np.tile(np.concatenate(orders), epochs // len(orders)), epochs
-            )
+            orders = [data.order(self._shuffler, first + k) for k in range(epochs if self._shuffler else 1)]
+            order = np.concatenate(orders) if self._shuffler else np.tile(orders[0], epochs)
+            yield Chunk(data.count, data.tables, order, epochs)
             return
         with contextlib.closing(data.blocks(self._shuffler, first, self._batch_size)) as blocks:
             for tables, order in blocks:
@@ -114,11 +111,8 @@ class MinibatchTrainer:
 
     def _batch_scalars(self, first: int, rows: int, epochs: int = 1) -> BatchScalars:
         """Work out the scalars of the batches of so many rows in each epoch. The first is step `first`."""
-        options, members, loss_scale = (
-            self._options,
-            self._objective.architecture.members,
-            self._objective.loss_scale,
-        )
+        options, (architecture, _, loss_scale) = self._options, self._objective
+        members = architecture.members
         full, rest = divmod(rows, self._batch_size)
         count, mean_weight = full + bool(rest), self._data.mean_weight
         sizes: Any = (
@@ -133,9 +127,8 @@ class MinibatchTrainer:
             penalty = options.l2 * sizes * loss_scale
         if self._dropout_key is not None:
             steps = (self._first_step + first + np.arange(count * epochs)).astype(np.int32)
-            first_row = np.int32(
-                sum(self._data.counts[: self._data.comm.rank]) % 2**31
-            )  # masks differ by rank
+            # Ranks number their rows alike, but their masks must differ.
+            first_row = np.int32(sum(self._data.counts[: self._data.comm.rank]) % 2**31)
             dropout = dropout_scalars(scramble(steps ^ self._dropout_key) + first_row, options.dropout)
         if self._has_epoch_places:
             epoch = np.arange(count * epochs) // count if epochs > 1 else 0
@@ -146,13 +139,23 @@ class MinibatchTrainer:
         return BatchScalars(GradientScalars(factor, dropout), penalty, epoch)
 
     def sync(self) -> SyncResult:
-        return self._optimizer.sync(self._epochs)
+        return self._optimizer.sync(self._epochs, self._passes)
 
     def load_state(self, state: State) -> None:
         self._optimizer.load_state(state)
 
+    def step_on(self, data: Dataset, solver: GradientSolver) -> SyncResult:
+        """After `close`, take one more epoch of one step, on other rows of the same form."""
+        self._data, self._optimizer.solver, self._epochs = data, solver, self._epochs + 1
+        self.step(Chunk(data.count, data.tables, data.order(None, 0)))
+        synced = self.sync()
+        self.scan.unbind()
+        del self._data
+        return synced
+
     def close(self) -> None:
         self.scan.release()
+        del self._data
 
     @property
     def needs_sync(self) -> bool:

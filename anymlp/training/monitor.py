@@ -79,6 +79,7 @@ class Monitor:
     def prepare(self, engine: Engine, state: State) -> None:
         """Get ready for training that starts from this state, with the user's formulas as they are now."""
         if self._validation:
+            self.close()
             self._scorer = loss_accumulator(engine, self._objective, self._validation, state.parameters)
         if self._options.patience and not self.stopping:
             self.stopping = EarlyStopping.start(self._members or 1, state)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from .. import trees
 from ..backends import Array, Namespace
 from ..data.dataset import Dataset
-from ..engines import MAX_STEPS, Arrays, Engine, Operands, StepKey, Tables
+from ..engines import MAX_STEPS, ONE_INDEX, Arrays, Engine, Operands, StepKey, Tables, operand_form
 from ..formulas.layers import Parameters, ParameterSpec
 from ..formulas.objective import GradientScalars, LossAndGradient, Objective, Scalar, gather, is_zero
 from ..formulas.scaling import Scaling
@@ -160,47 +160,37 @@ class Optimizer:
         `batches` is the dataset and the largest batch. Without it, each step is given its gradient.
         """
         architecture, backend = objective.architecture, engine.backend
-        self._solver, self._architecture, self._backend, self._schedule = (
-            solver,
-            architecture,
-            backend,
-            schedule,
-        )
+        self.solver, self._schedule = solver, schedule
+        self._architecture, self._backend = architecture, backend
         self._known = _solver_state(solver, backend.xp, architecture.trained, architecture.members, state)
         self.start = state if self._known is state.solver else state._replace(solver=self._known)
         self.steps = self._synced_steps = 0
         self._last_rates: Any = None
+        self._has_old_losses = False  # in the carry, since they were read
 
-        no_loss: Scalar = 0.0
-        if example.epoch is not None:
-            no_loss = np.zeros((*architecture.leading_shape, 1, engine.max_passes), architecture.dtype)
-        elif architecture.members:
-            no_loss = np.zeros(architecture.members, architecture.dtype)
-        self.no_loss = backend.put(np.asarray(no_loss, architecture.dtype))
-        carry = self._carry_of(self.start)
-        self._constants = TrainConstants(
-            {name: array for name, array in state.parameters.items() if name not in carry.parameters},
-            None if input_rates is None else backend.put(input_rates[..., None], architecture.dtype),
-            batches[0].units if batches else Scaling(),
-            None if batches else LossAndGradient(self.no_loss, carry.parameters),
-        )
-        self._one_row = backend.put(np.zeros(1, np.int32))
-        tables, batch_size = (batches[0].tables, batches[1]) if batches else (None, 1)
-        operands = Operands(carry, self._constants, tables, [self._one_row], self._scalars(example, 1, 0.0))
+        shape = architecture.leading_shape + (() if example.epoch is None else (1, engine.max_passes))
+        self.no_loss = backend.put(np.zeros(shape, architecture.dtype))
+        carry, (data, batch_size) = self._carry_of(self.start), batches or (None, 1)
+        tables, units = (data.tables, data.units) if data else (None, Scaling())
+        rates = None if input_rates is None else backend.put(input_rates[..., None], architecture.dtype)
+        untrained = {name: state.parameters[name] for name in architecture.constants}
+        given = None if data else LossAndGradient(self.no_loss, carry.parameters)
+        self._constants = TrainConstants(untrained, rates, units, given)
+
+        def operands() -> Operands[TrainCarry, TrainConstants, StepScalars]:
+            return Operands(carry, self._constants, tables, [ONE_INDEX], self._scalars(example, 1, 0.0))
+
         # A user's solver may read anything, so it is recorded anew each time. Equal graphs compile once.
-        key = StepKey(
-            (solver._kind, solver.average) if solver._is_built_in else None, architecture, objective.loss
-        )
-        step = functools.partial(train_step, objective, solver)
-        self.scan = engine.scan(step, operands, batch_size, key)
+        name = (solver._kind, solver.average, operand_form(tables, units, rates, example))
+        key = StepKey(name if solver._is_built_in else None, architecture, objective.loss)
+        self.scan = engine.scan(functools.partial(train_step, objective, solver), operands, batch_size, key)
         self.scan.load(carry)
 
     def _carry_of(self, state: State) -> TrainCarry:
         assert state.solver
-        own, iterates = (
-            {name: state.parameters[name] for name in self._architecture.trained},
-            state.solver.iterates,
-        )
+        own, iterates = state.parameters, state.solver.iterates
+        if self._architecture.constants:
+            own = {name: own[name] for name in self._architecture.trained}
         return TrainCarry(
             iterates or own, state.solver.by_parameter, iterates and own, self.no_loss, self._synced_steps
         )
@@ -211,7 +201,7 @@ class Optimizer:
 
     def apply(self, found: LossAndGradient, scalars: BatchScalars) -> None:
         """Take one step down a gradient that was worked out elsewhere."""
-        self._run(self._constants._replace(given=found), None, self._one_row, scalars, 1, 1)
+        self._run(self._constants._replace(given=found), None, self._backend.put(ONE_INDEX), scalars, 1, 1)
 
     def _run(
         self,
@@ -222,28 +212,35 @@ class Optimizer:
         steps: int,
         passes: int,
     ) -> None:
-        if self._is_refresh_due():
+        if self._has_old_losses:
+            self.scan.clear(self.scan.peek().losses)
+            self._has_old_losses = False
+        if self.solver.refresh_every and self._is_refresh_due():
             self._refresh()
-        scalars = self._scalars(batch, steps, self._solver.rate)
+        scalars = self._scalars(batch, steps, self.solver.rate)
         self.scan.bind(constants, tables)
         self.steps += steps
         self.scan.run([rows], scalars, passes)
 
     def _scalars(self, batch: BatchScalars, count: int, rate: Any) -> StepScalars:
         """Work out the scalars of the next `count` steps."""
-        solver, members, (first, total) = self._solver, self._architecture.members, self._schedule
-        steps = np.arange(self.steps, self.steps + count)
-        numbers = self._known.steps + 1 + steps
-        share = 8 / (self._known.scalars[AVERAGED_STEPS] + 8 + steps) if self._known.iterates else None
+        solver, members, (first, total) = self.solver, self._architecture.members, self._schedule
+        known, done = self._known, self._known.steps + self.steps
+        numbers = np.arange(done + 1, done + 1 + count)
+        share = 8 / (numbers + (known.scalars[AVERAGED_STEPS] - known.steps + 7)) if known.iterates else None
+        shift = first - known.steps - 1  # from the solver's count of a step to its place in the schedule
         rates: Scalar
         decay: Scalar
         if members:
-            rates = for_members(rate, members, lambda each: rates_at(each, first + steps, total))
-            numbers, decay = numbers[:, None, None, None], for_members(solver.weight_decay, members) * rates
+            rates = for_members(rate, members, lambda each: rates_at(each, numbers + shift, total))
+            decay = for_members(solver.weight_decay, members) * rates
         else:
-            rates = rate if isinstance(rate, float) else rates_at(rate, first + steps, total)
+            rates = rate if isinstance(rate, float) else rates_at(rate, numbers + shift, total)
             decay = solver.weight_decay * rates if solver.weight_decay else 0.0
-        self._last_rates, own = rates, solver.scalars(rates, numbers)
+        self._last_rates, own = (
+            rates,
+            solver.scalars(rates, numbers[:, None, None, None] if members else numbers),
+        )
         if not solver._is_built_in:  # integers and NumPy's own floats would change the dtype of the step
             own = {name: np.asarray(n, float) if np.ndim(n) else float(n) for name, n in own.items()}
         return StepScalars(batch, own, decay, share)
@@ -254,7 +251,7 @@ class Optimizer:
 
     def steps_before_sync(self) -> int:
         """A long epoch syncs now and then, to bound what a rollback loses and what float32 sums."""
-        every, room = self._solver.refresh_every, MAX_STEPS - (self.steps - self._synced_steps)
+        every, room = self.solver.refresh_every, MAX_STEPS - (self.steps - self._synced_steps)
         return min(room, every - (self._known.steps + self.steps) % every) if every else room
 
     @property
@@ -263,39 +260,38 @@ class Optimizer:
 
     def _is_refresh_due(self) -> bool:
         """It falls just before a step, and counts the solver's own steps, so a resumed fit repeats it."""
-        every, done = self._solver.refresh_every, self._known.steps + self.steps
+        every, done = self.solver.refresh_every, self._known.steps + self.steps
         return bool(every and done and not done % every)
 
     def _refresh(self) -> None:
         xp, carry, refreshed = self._backend.xp, self.scan.carry(), {}
         for name, state in carry.optimizer_state.items():
-            found = self._solver.refresh(
+            found = self.solver.refresh(
                 xp, self._architecture.trained[name], tuple(map(self._backend.copy, state))
             )
             refreshed[name] = _like(
-                xp, state, found, f"the state that {self._solver._kind}.refresh gives {name}"
+                xp, state, found, f"the state that {self.solver._kind}.refresh gives {name}"
             )
         self.scan.load(carry._replace(optimizer_state=refreshed))
 
-    def sync(self, epochs: int) -> SyncResult:
-        """Read back the steps that have finished. `epochs` is the new state's count of those."""
-        carry, start, known = self.scan.carry(), self.start, self._known
-        (*losses, steps), is_finite = self.scan.read(carry.losses, carry.steps)
-        self.scan.load(carry._replace(losses=self.no_loss))
-        self._synced_steps = steps = int(steps)
-        scalars = {AVERAGED_STEPS: known.scalars[AVERAGED_STEPS] + steps} if carry.average else known.scalars
-        solver = SolverState(
-            known.kind,
-            known.steps + steps,
-            carry.optimizer_state,
-            carry.average and carry.parameters,
-            (),
-            scalars,
-            True,
+    def sync(self, epochs: int, passes: int = 1) -> SyncResult:
+        """Read back the finished steps. The new state counts `epochs`, and `passes` of them have just run."""
+        carry, self._has_old_losses = self.scan.carry(), True
+        start, known = self.start, self._known
+        has_places = carry.losses.ndim > 1
+        (*losses, steps), is_finite = self.scan.read(
+            carry.losses[..., :passes] if has_places else carry.losses, carry.steps
         )
-        parameters = {**start.parameters, **(carry.average or carry.parameters)}
+        self._synced_steps = steps = int(steps)
+        own, iterates, scalars = carry.parameters, None, known.scalars
+        if carry.average:
+            own, iterates, scalars = carry.average, own, {AVERAGED_STEPS: scalars[AVERAGED_STEPS] + steps}
+        solver = SolverState(
+            known.kind, known.steps + steps, carry.optimizer_state, iterates, (), scalars, True
+        )
+        parameters = {**start.parameters, **own} if self._architecture.constants else own
         state = start._replace(parameters=parameters, epochs=epochs, steps=start.steps + steps, solver=solver)
-        return SyncResult(state, np.array(losses).reshape(self._architecture.members or 1, -1).T, is_finite)
+        return SyncResult(state, np.array(losses).reshape(-1, passes).T, is_finite)
 
     def load_state(self, state: State) -> None:
         self.scan.load(self._carry_of(state))

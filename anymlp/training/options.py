@@ -62,7 +62,8 @@ class Options:
     ) -> None:
         architecture, self.started = objective.architecture, time.monotonic()
         self.solver = find_solver("adam" if solver is None else solver)
-        check_solver(self.solver, architecture.members)
+        if self.solver is solver:  # it may have changed since it was made
+            check_solver(self.solver, architecture.members)
         self.epochs = arguments.integer("epochs", epochs)
         self.batch_size = None if batch_size is None else arguments.integer("batch_size", batch_size)
         self.shuffle = arguments.flag("shuffle", shuffle)

@@ -1,6 +1,7 @@
 """Learns a network's scaling from a fit's rows. A later change of it leaves the network's function alone."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -67,6 +68,8 @@ def with_scaling(
     architecture, known, old = model.architecture, state.summaries, state.scaling
     if not (known and old.inputs):  # it does no scaling, or has none of its own making
         return state
+    if known.constant_columns and not rescale and _are_still_constant(known, examples, comm):
+        return state
     of_inputs, of_targets = summarisers(examples, rows, comm)
     inputs, new_inputs = _updated(
         known.inputs, old.inputs, of_inputs, statistics.is_constant, input_scale, rescale
@@ -75,10 +78,14 @@ def with_scaling(
     if targets and new_targets:
         make_scale = functools.partial(statistics.target_scale, kind=kind)
         targets, new_targets = _updated(
-            targets, new_targets, of_targets, lambda summary: summary.deviation == 0, make_scale, rescale
+            targets, new_targets, of_targets, _is_constant_target, make_scale, rescale
         )
     if inputs is not known.inputs or targets is not known.targets:
-        state = state._replace(summaries=known._replace(inputs=inputs, targets=targets))
+        state = state._replace(
+            summaries=known._replace(inputs=inputs, targets=targets, constant_columns=None)
+        )
+    elif not rescale:
+        state = state._replace(summaries=known._replace(constant_columns=_constant_columns(known)))
     if new_inputs is old.inputs and new_targets is old.targets:
         return state
     if np.isinf(old.inputs.deviation).all() and new_inputs is not old.inputs:
@@ -97,6 +104,29 @@ def with_scaling(
         unchanged = Scale(np.zeros_like(known.targets.mean), np.ones_like(known.targets.mean))
         change = change._replace(targets=where(known.targets.deviation == 0, unchanged, change.targets))
     return _with_same_function(state, model, change)._replace(scaling=new)
+
+
+def _is_constant_target(summary: Summary) -> Flags:
+    return summary.deviation == 0
+
+
+def _constant_columns(known: Summaries) -> tuple[Rows, ...] | None:
+    """List each side's constant columns, if all its other columns have had enough rows to fix their scale."""
+    sides = [(known.inputs, statistics.is_constant(known.inputs))]
+    sides += [(known.targets, _is_constant_target(known.targets))] if known.targets else []
+    if all((is_constant | (summary.rows >= ROWS_TO_FIX_SCALE)).all() for summary, is_constant in sides):
+        return tuple(np.flatnonzero(is_constant).astype(np.int32) for _, is_constant in sides)
+    return None
+
+
+def _are_still_constant(known: Summaries, examples: Examples[InputArray], comm: Communicator) -> bool:
+    """Whether it is plain, without any statistics, that these rows cannot change the scaling."""
+    for columns, summary, source in zip(known.constant_columns or (), known[:2], examples[:2], strict=False):
+        if summary and len(columns):
+            is_at_hand = comm.size == 1 and source.is_one_block
+            if not (is_at_hand and (source.array[:, columns] == summary.low[:, columns]).all()):
+                return False
+    return True
 
 
 def _with_first_scaling(
@@ -224,11 +254,14 @@ def _updated(
     rescale: bool,
 ) -> tuple[Summary, Scale]:
     """Return the summary and the scale of the inputs or the targets, after a later fit's rows."""
+    new = summarise() if rescale else None
+    if new and _is_routine(known, new):
+        return merge_two(known, new), scale
     was_constant = is_constant(known)
     is_open = was_constant | (known.rows < ROWS_TO_FIX_SCALE) | rescale
     if not is_open.any():
         return known, scale
-    new = summarise()
+    new = new or summarise()
     if was_constant.any():  # the same number, held once in float32 and once in float64, has not varied
         is_open &= ~(was_constant & is_constant(new) & _are_one_float32(known.mean, new.mean))
     watched = is_open & ~was_constant & (known.rows >= _FEW_ROWS)
@@ -240,6 +273,17 @@ def _updated(
     gap = np.maximum(abs(wanted.mean - scale.mean), abs(wanted.deviation - scale.deviation))
     has_moved = is_open & ~is_constant(summary) & (was_constant | (gap > _DRIFT * scale.deviation))
     return summary, where(has_moved, wanted, scale) if has_moved.any() else scale
+
+
+def _is_routine(known: Summary, new: Summary) -> bool:
+    """Whether a stream's batch is too small and too ordinary to be worth a look at the scale.
+
+    That gets a look whenever a column leaves its range, and whenever the rows have grown by a sixteenth.
+    """
+    before, added = known.rows.item(known.rows.argmax()), new.rows.item(new.rows.argmax())
+    if before < ROWS_TO_FIX_SCALE or int(16 * math.log(before)) != int(16 * math.log(before + added)):
+        return False
+    return not np.count_nonzero((new.low < known.low) | (new.high > known.high))
 
 
 def _are_one_float32(a: Any, b: Any) -> Flags:
