@@ -11,12 +11,13 @@ import numpy as np
 
 from . import arguments, backends
 from .backends import Array, Backend, Namespace
-from .compiler.graph import NotCompilable
+from .compiler.graph import Graph, NotCompilable
 from .data.checks import check_examples, open_beside, open_inputs
 from .data.inputs import USE_JACOBIAN
 from .data.randomness import Stream, random_stream
 from .data.weights import read_weights
 from .distributed import join
+from .export.c import to_c
 from .export.graph import prediction_graph
 from .export.onnx import to_onnx
 from .files import container
@@ -384,6 +385,41 @@ class MLP:
         except NotCompilable as error:
             raise ValueError(f"this network cannot be exported to ONNX: {error}") from error
         container.replace_file(path, model)
+
+    def to_c(self, path: PathLike, *, name: str = "model", input_dtype: Any = None) -> None:
+        """Write `predict` as one C99 file that defines ``void name(const T *x, T *y)``, for one row.
+
+        The file needs only libm, allocates nothing and keeps no state. Scaling is included.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file to write, atomically.
+        name : str, default "model"
+            The function's name.
+        input_dtype : {"float32", "float64"}, optional
+            T, the type of both `x` and `y`. By default it is the network's dtype, or double if an
+            input's or a target's offset is too large for float. The file's first lines state it.
+
+        Raises
+        ------
+        ValueError
+            If `name` is no C identifier or is taken by C, C++ or their library, or if a formula of your
+            own cannot be recorded.
+        """
+        try:
+            source = to_c(*self._prediction_graph(input_dtype, self.dtype), name)
+        except NotCompilable as error:
+            raise ValueError(f"this network cannot be exported to C: {error}") from error
+        container.replace_file(path, source.encode())
+
+    def _prediction_graph(self, input_dtype: Any, dtype: str) -> tuple[Graph, list[Any]]:
+        """`predict` as a graph that computes in `dtype`, and the host arrays of its fixed inputs."""
+        host, scaling = backends.host(), self._state.scaling or Scaling()
+        input_dtype = exact_dtype(dtype, *scaling) if input_dtype is None else host.float_name(input_dtype)
+        state = self._state._replace(solver=None).moved(lambda array: host.put(array, dtype))
+        architecture, parameters = evaluation.averaged(self._architecture._replace(dtype=dtype), host, state)
+        return prediction_graph(architecture, parameters, scaling, input_dtype)
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:

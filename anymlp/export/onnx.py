@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..compiler.graph import DynamicDim, Graph, Node, NotCompilable, Role, Shape
+from ..compiler.graph import DynamicDim, Graph, Node, NotCompilable, Shape
+from .freezing import freeze
 
 _OPSET, _IR_VERSION, _MAX_BYTES = 17, 8, 2**31 - 2**20
+_OLDEST_OPSET = 11  # the first that compares floats for equality
 
 _SAME = "abs acos acosh add asin asinh atan atanh ceil cos cosh equal exp floor greater less log pow round"
 _NAMES = {op: op.capitalize() for op in f"{_SAME} sin sinh sqrt tan tanh where".split()} | {
@@ -18,68 +20,84 @@ _NAMES = {op: op.capitalize() for op in f"{_SAME} sin sinh sqrt tan tanh where".
     "maximum": "Max",
     "minimum": "Min",
     "matmul": "MatMul",
-    "less_equal": "LessOrEqual",
-    "greater_equal": "GreaterOrEqual",
 }
+_OR_EQUAL = {"less_equal": "Less", "greater_equal": "Greater"}
 _ON_BOOLEANS = {"bitwise_and": "And", "bitwise_or": "Or", "bitwise_xor": "Xor"}
 
 
 def _log1p(op: Any, number: Any, x: str) -> Any:
     u = op("Add", x, number(1))  # log(u) x / (u - 1) makes up for the rounding of 1 + x
     corrected = op("Mul", op("Log", u), op("Div", x, op("Sub", u, number(1))))
-    return op("Where", op("Equal", u, number(1)), x, corrected)
+    return op("Where", op("Or", op("Equal", u, number(1)), op("Equal", u, number(np.inf))), x, corrected)
+
+
+def _expm1(op: Any, number: Any, x: str) -> Any:
+    """tanh(x / 2) (exp(x) + 1), in which nothing cancels near 0."""
+    return op("Mul", op("Tanh", op("Mul", x, number(0.5))), op("Add", op("Exp", x), number(1)))
+
+
+def _hypot(op: Any, number: Any, x: str, y: str) -> Any:
+    """By the ratio of the sides, whose square cannot overflow."""
+    sides = op("Abs", x), op("Abs", y)
+    long, short = op("Max", *sides), op("Min", *sides)
+    ratio = op("Where", op("Equal", short, long), number(1), op("Div", short, long))
+    return op("Mul", long, op("Sqrt", op("Add", op("Mul", ratio, ratio), number(1))))
+
+
+def _copysign(op: Any, number: Any, x: str, y: str) -> Any:
+    is_negative = op("Less", op("Add", y, op("Div", number(1), y)), number(0))  # 1 / y shows a zero's sign
+    return op("Mul", op("Abs", x), op("Where", is_negative, number(-1), number(1)))
 
 
 # What ONNX lacks, in terms of what it has.
 _COMPOSED: dict[str, Callable[..., Any]] = {
     "log1p": _log1p,
-    "expm1": lambda op, number, x: op("Sub", op("Exp", x), number(1)),
+    "expm1": _expm1,
+    "hypot": _hypot,
+    "copysign": _copysign,
     "not_equal": lambda op, number, x, y: op("Not", op("Equal", x, y)),
     "trunc": lambda op, number, x: op("Mul", op("Sign", x), op("Floor", op("Abs", x))),
-    "hypot": lambda op, number, x, y: op("Sqrt", op("Add", op("Mul", x, x), op("Mul", y, y))),
-    "copysign": lambda op, number, x, y: op(
-        "Where", op("Less", y, number(0)), op("Neg", op("Abs", x)), op("Abs", x)
-    ),
 }
 
 
 def to_onnx(graph: Graph, arrays: list[Any]) -> bytes:
-    """Translate a graph, whose fixed inputs have these values."""
+    """Translate a graph, whose fixed inputs have these values, to the contents of an ONNX file."""
+    return bytes(onnx_model(graph, arrays, _OPSET).SerializeToString())
+
+
+def onnx_model(graph: Graph, arrays: list[Any], opset: int) -> Any:
+    """Translate a graph to a `ModelProto` from "X" to "y", with the operators of this opset."""
     try:
         import onnx
     except ImportError as error:
         raise ImportError("to_onnx needs the package onnx: install anymlp's 'onnx' extra") from error
+    if opset < _OLDEST_OPSET:
+        raise NotCompilable(f"it needs the opset {_OLDEST_OPSET} or a later one, not {opset}")
     if sum(array.nbytes for array in arrays) > _MAX_BYTES:
         raise ValueError("an ONNX file holds at most 2 GB, and this network is larger")
-    return _Writer(onnx, graph, arrays).model()
+    return _Writer(onnx, freeze(graph, arrays), opset).model()
 
 
 class _Writer:
-    def __init__(self, onnx: Any, graph: Graph, arrays: list[Any]) -> None:
-        self._onnx, self._graph, self._arrays = onnx, graph, arrays
+    def __init__(self, onnx: Any, graph: Graph, opset: int) -> None:
+        self._onnx, self._graph, self._opset = onnx, graph, opset
         self._nodes: list[Any] = []
         self._initializers: list[Any] = []
 
-    def model(self) -> bytes:
+    def model(self) -> Any:
         helper, nodes, (last,) = self._onnx.helper, self._graph.nodes, self._graph.results
-        live = {last}
-        for position in reversed(range(len(nodes))):
-            live.update(nodes[position].args if position in live else ())
-        names: dict[int, str] = {}
-        for position in sorted(live):
-            names[position] = self._translate(nodes[position], [names[arg] for arg in nodes[position].args])
+        names: list[str] = []
+        for node in nodes:
+            names.append(self._translate(node, [names[arg] for arg in node.args]))
         self._nodes.append(helper.make_node("Identity", [names[last]], ["y"]))
-        first = next(node for node in nodes if node.detail == (Role.STREAM, 0))
+        first = next(node for node in nodes if node.op == "input")
         x, y = (
             helper.make_tensor_value_info(name, self._type(node.dtype), ["rows", *node.shape[1:]])
             for name, node in (("X", first), ("y", nodes[last]))
         )
         graph = helper.make_graph(self._nodes, "anymlp", [x], [y], self._initializers)
-        imports = [helper.make_opsetid("", _OPSET)]
-        model = helper.make_model(
-            graph, producer_name="anymlp", opset_imports=imports, ir_version=_IR_VERSION
-        )
-        return bytes(model.SerializeToString())
+        imports = [helper.make_opsetid("", self._opset)]
+        return helper.make_model(graph, producer_name="anymlp", opset_imports=imports, ir_version=_IR_VERSION)
 
     def _type(self, dtype: str) -> Any:
         return self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
@@ -95,33 +113,54 @@ class _Writer:
         return name
 
     def _shape(self, shape: Shape) -> str:
-        rows = self._op("Shape", "X", end=1) if any(isinstance(dim, DynamicDim) for dim in shape) else ""
+        if not any(isinstance(dim, DynamicDim) for dim in shape):
+            return self._constant(shape)
+        rows = self._op("Gather", self._op("Shape", "X"), self._constant([0]))
         dims = [rows if isinstance(dim, DynamicDim) else self._constant([dim]) for dim in shape]
-        return self._op("Concat", *dims, axis=0) if dims else self._constant([])
+        return self._op("Concat", *dims, axis=0)
+
+    def _reduce(self, kind: str, x: str, axes_are_input_since: int) -> str:
+        if self._opset < axes_are_input_since:
+            return self._op(kind, x, axes=[-1])
+        return self._op(kind, x, self._constant([-1]))
+
+    def _slice(self, node: Node, x: str) -> str:
+        lengths = self._graph.nodes[node.args[0]].shape
+        for axis, ((start, step), dim) in enumerate(zip(node.detail, node.shape, strict=True)):
+            if isinstance(dim, int) and (dim, step) != (lengths[axis], 1):
+                x = self._op("Gather", x, self._constant(start + step * np.arange(dim)), axis=axis)
+        return x
 
     def _translate(self, node: Node, args: list[str]) -> str:
         op, dtype, detail = node.op, node.dtype, node.detail
         if op == "input":
-            return "X" if detail[0] is Role.STREAM else self._constant(self._arrays[detail[1]], dtype)
+            return "X"
         if op == "constant":
             return self._constant(np.frombuffer(detail, dtype).reshape(node.shape), dtype)
         if op == "astype":
             return self._op("Cast", *args, to=self._type(dtype))
         if op == "sum":
-            return self._op("ReduceSum", *args, self._constant([-1]))
+            return self._reduce("ReduceSum", args[0], axes_are_input_since=13)
         if op == "max":
-            return self._op("ReduceMax", *args, axes=[-1])
+            return self._reduce("ReduceMax", args[0], axes_are_input_since=18)
         if op == "permute":
             return self._op("Transpose", *args, perm=detail)
         if op in ("reshape", "broadcast"):
             return self._op("Reshape" if op == "reshape" else "Expand", *args, self._shape(node.shape))
         if op == "slice":
-            for axis, ((start, step), dim) in enumerate(zip(detail, node.shape, strict=True)):
-                if isinstance(dim, int):
-                    args = [
-                        self._op("Gather", *args, self._constant(start + step * np.arange(dim)), axis=axis)
-                    ]
-            return args[0]
+            return self._slice(node, *args)
+        if op == "take":
+            return self._op("Gather", *args)
+        if op in _OR_EQUAL and self._opset >= 12:
+            return self._op(f"{_OR_EQUAL[op]}OrEqual", *args)
+        if op in _OR_EQUAL:
+            return self._op("Or", self._op(_OR_EQUAL[op], *args), self._op("Equal", *args))
+        if op in ("maximum", "minimum") and dtype.startswith("int") and self._opset < 12:
+            return self._op("Where", self._op("Greater" if op == "maximum" else "Less", *args), *args)
+        if op == "where" and dtype == "bool":  # ONNX Runtime has no Where for them
+            condition, chosen, other = args
+            otherwise = self._op("And", self._op("Not", condition), other)
+            return self._op("Or", self._op("And", condition, chosen), otherwise)
         if op in _COMPOSED:
             return str(_COMPOSED[op](self._op, lambda number: self._constant(number, dtype), *args))
         name = _NAMES.get(op) or (dtype == "bool" and _ON_BOOLEANS.get(op))

@@ -1,8 +1,11 @@
 """scikit-learn estimators. They validate, encode and translate, and leave the training to `anymlp.MLP`."""
 
 from .classifier import MLPClassifier
+from .conversion import register_with_skl2onnx
 from .regressor import MLPRegressor
 from .tabular.classifier import TabularClassifier
 from .tabular.regressor import TabularRegressor
 
 __all__ = ["MLPClassifier", "MLPRegressor", "TabularClassifier", "TabularRegressor"]
+
+register_with_skl2onnx()

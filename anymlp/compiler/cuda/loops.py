@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..c_expressions import TYPES, expression, instruction_count, literal
 from ..kernels import Gather, Instruction, Loop
-from .expressions import TYPES, expression, instruction_count, literal
 from .operands import THREADS, WARP, Operand, Part, block, unravel, when, within
 
 _REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..c_expressions import TYPES
 from ..executable import lay_out
 from ..graph import DynamicDim, Role
 from ..kernels import Buffer, Plan
-from .expressions import TYPES
 from .nests import is_number
 from .operands import VECTOR_BYTES
 

@@ -2,7 +2,7 @@
 
 import math
 
-from .expressions import TYPES
+from ..c_expressions import TYPES
 from .loops import Code, vector_code
 from .operands import THREADS, WARP, Operand, Part, block, unravel, when, within
 from .tilings import COLUMNS, MMA_COLUMNS, MMA_ROWS, ROWS, Side, Tiling

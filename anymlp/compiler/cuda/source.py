@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from ..c_expressions import TYPES, instruction_count, literal
 from ..executable import aligned
 from ..graph import Dim, Role
 from ..kernels import Access, Buffer, Gather, Instruction, Loop, Matmul, Store
 from ..plan import dense_strides
-from .expressions import TYPES, instruction_count, literal
 from .loops import Code, gather_code, loop_code
 from .memory import Memory
 from .nests import Nest, Shares, is_number, is_rows

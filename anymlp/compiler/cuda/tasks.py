@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..c_expressions import instruction_count
 from ..executable import aligned
 from ..graph import Dim, DynamicDim, Role, capacity
 from ..kernels import Access, Buffer, Gather, Loop, Matmul
 from ..plan import copy_kernel, dense_strides
-from .expressions import instruction_count
 from .grouping import Use, dependencies
 from .nests import Nest, as_nest, is_number
 from .operands import THREADS, VECTOR_BYTES

@@ -1,0 +1,103 @@
+"""A loop's instructions as expressions of C99 or CUDA C++ that mean what the Array API says."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .kernels import Instruction, Loop
+
+TYPES = {"bool": "bool", "int32": "int", "int64": "long long", "float32": "float", "float64": "double"}
+
+_OPERATORS = {
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+}
+_EXTREMES = {"maximum": ">", "minimum": "<"}
+_ON_ANY = {
+    **{op: f"{{0}} {sign} {{1}}" for op, sign in _OPERATORS.items()},
+    "astype": "({type}){0}",
+    "where": "{0} ? {1} : {2}",
+    "negative": "-{0}",
+    # fmax would drop NaN.
+    **{op: f"{{0}} {sign} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}" for op, sign in _EXTREMES.items()},
+}
+# C leaves signed overflow and long shifts undefined.
+_ON_INTEGERS = {
+    **{op: f"(unsigned {{type}}){{0}} {_OPERATORS[op]} {{1}}" for op in ("add", "subtract", "multiply")},
+    "negative": "0 - (unsigned {type}){0}",
+    "abs": "{0} < 0 ? 0 - (unsigned {type}){0} : {0}",
+    "bitwise_left_shift": "(unsigned {type}){1} < {bits} ? (unsigned {type}){0} << {1} : 0",
+    "bitwise_right_shift": "{0} >> ((unsigned {type}){1} < {bits} ? {1} : {bits} - 1)",
+}
+_C_NAMES = {"abs": "fabs", "round": "rint"}
+_SINGLE = {"load", "constant", *_ON_ANY, *_ON_INTEGERS, "copysign", "floor", "ceil", "round", "trunc"}
+_LENGTHS = {**dict.fromkeys(_SINGLE, 1), "divide": 10, "sqrt": 10, "sin": 80, "cos": 80, "tan": 80, "pow": 80}
+
+
+def _by_bits(data: bytes, dtype: str) -> str:
+    """A constant by its bits, since NVRTC has no names for infinity and NaN."""
+    bits = hex(int.from_bytes(data, "little"))
+    as_float = {"float32": f"__int_as_float((int){bits}u)", "float64": f"__longlong_as_double({bits}ull)"}
+    return as_float.get(dtype, f"({TYPES[dtype]}){bits}ull")
+
+
+def c_number(value: float, dtype: str) -> str:
+    """A constant that may initialise an array. Floats are hexadecimal, which is exact and quick to parse."""
+    if isinstance(value, int):  # C has no negative literals, and the lowest integer has no opposite
+        return f"({value + 1} - 1)" if value < 0 else str(int(value))
+    if not math.isfinite(value):
+        return str(value).replace("inf", "INFINITY").replace("nan", "NAN")
+    digits, _, exponent = value.hex().partition("p")
+    return f"{digits.rstrip('0').rstrip('.')}p{exponent}{'f' * (dtype == 'float32')}"
+
+
+class Dialect(NamedTuple):
+    """What differs between the languages of the C family."""
+
+    literal: Callable[[bytes, str], str]
+    on_floats: Mapping[str, str]  # templates that replace the common ones
+    on_integers: Mapping[str, str]
+
+
+CUDA = Dialect(_by_bits, {}, {})
+C99 = Dialect(
+    lambda data, dtype: c_number(np.frombuffer(data, dtype).item(), dtype),
+    # `||` is a branch, which keeps a loop from being vectorised.
+    {op: f"({{0}} {sign} {{1}}) | ({{0}} != {{0}}) ? {{0}} : {{1}}" for op, sign in _EXTREMES.items()},
+    # The common ones draw warnings, for comparing an integer with itself and for mixing signs.
+    {op: f"{{0}} {sign} {{1}} ? {{0}} : {{1}}" for op, sign in _EXTREMES.items()}
+    | {"abs": "{0} < 0 ? ({type})(0 - (unsigned {type}){0}) : {0}"},
+)
+
+
+def literal(data: bytes, dtype: str, dialect: Dialect = CUDA) -> str:
+    return dialect.literal(data, dtype)
+
+
+def expression(instruction: Instruction, args: Sequence[str], dialect: Dialect = CUDA) -> str:
+    op, _, dtype, detail = instruction
+    if op == "constant":
+        return literal(detail, dtype, dialect)
+    special = {**_ON_INTEGERS, **dialect.on_integers} if dtype.startswith("int") else dialect.on_floats
+    if template := special.get(op) or _ON_ANY.get(op):
+        return template.format(*args, type=TYPES[dtype], bits=8 * np.dtype(dtype).itemsize)
+    return f"{_C_NAMES.get(op, op)}{'f' * (dtype == 'float32')}({', '.join(args)})"
+
+
+def instruction_count(loop: Loop) -> int:
+    """About how many machine instructions one element takes."""
+    lengths = [(_LENGTHS.get(each.op, 20), each.dtype) for each in loop.body]
+    return sum(length * (3 if length > 1 and dtype == "float64" else 1) for length, dtype in lengths)
