@@ -1,6 +1,6 @@
 """Microseconds a row for exported C, beside ONNX Runtime and `predict`, each called with one row at a time.
 
-The arguments name workloads, or shapes such as 30-200-4:tanh:1. C is timed from C, and the others from Python.
+The arguments are workloads, or shapes such as 30-200-4:tanh:1. C is timed from C, the others from Python.
 """
 
 import ctypes
@@ -47,6 +47,11 @@ def in_c(folder: Path, flags: str, X: np.ndarray, expected: np.ndarray) -> tuple
     return time, seconds
 
 
+def in_onnx_runtime(path: Path, rows: list[np.ndarray]) -> float:
+    session = onnxruntime.InferenceSession(path)
+    return microseconds_a_row(lambda: [session.run(None, {"X": row}) for row in rows])
+
+
 def measure(name: str, folder: Path) -> list[object]:
     workload = parse(name)
     X, y = workload._replace(steps=1, batch_size=ROWS).data()
@@ -64,9 +69,8 @@ def measure(name: str, folder: Path) -> list[object]:
     net.to_onnx(folder / "model.onnx")
     (folder / "caller.c").write_text(CALLER)
     times, seconds = zip(*(in_c(folder, flags, X, net.predict(X)) for flags in FLAGS), strict=True)
-    session, rows = onnxruntime.InferenceSession(folder / "model.onnx"), list(X[:, None])
-    theirs = microseconds_a_row(lambda: [session.run(None, {"X": row}) for row in rows])
-    del session  # its threads spin
+    rows = list(X[:, None])
+    theirs = in_onnx_runtime(folder / "model.onnx", rows)
     ours = microseconds_a_row(lambda: [net.predict(row) for row in rows])
     shape = "-".join(map(str, workload.sizes)) + f", {workload.activation}"
     return [

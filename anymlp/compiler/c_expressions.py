@@ -76,7 +76,7 @@ CUDA = Dialect(_by_bits, {}, {})
 C99 = Dialect(
     lambda data, dtype: c_number(np.frombuffer(data, dtype).item(), dtype),
     # `||` is a branch, which keeps a loop from being vectorised.
-    {op: f"({{0}} {sign} {{1}}) | ({{0}} != {{0}}) ? {{0}} : {{1}}" for op, sign in _EXTREMES.items()},
+    {op: f"(({{0}} {sign} {{1}}) | ({{0}} != {{0}})) ? {{0}} : {{1}}" for op, sign in _EXTREMES.items()},
     # The common ones draw warnings, for comparing an integer with itself and for mixing signs.
     {op: f"{{0}} {sign} {{1}} ? {{0}} : {{1}}" for op, sign in _EXTREMES.items()}
     | {"abs": "{0} < 0 ? ({type})(0 - (unsigned {type}){0}) : {0}"},

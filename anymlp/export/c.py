@@ -19,6 +19,7 @@ from ..compiler.kernels import Access, Buffer, Gather, Instruction, Kernel, Loop
 from ..compiler.plan import dense_strides, make_plan
 from .c_memory import make_blocks, make_stack
 from .c_names import function_name
+from .c_tanh import tanh_function
 from .freezing import freeze
 
 _VECTOR_BYTES = 16  # what every x86-64 and ARM64 processor has
@@ -46,7 +47,7 @@ _FILE = """\
 #define {name}_PRAGMA(text)
 #endif
 
-{constants}
+{definitions}
 #ifdef __cplusplus
 extern "C"
 #endif
@@ -84,7 +85,7 @@ class _Writer:
         (self._x,), (self._y,) = plan.inputs[Role.STREAM], plan.results
         self._name, self._blocks = name, make_blocks(plan.kernels)
         self._stack = make_stack(self._blocks, self._y)
-        self._constants: list[str] = []
+        self._definitions: dict[str, str] = {}  # of the static symbols, by name
         self._constant_names: dict[Buffer, str] = {}
         self._lines: list[str] = []
         self._depth = 1
@@ -110,7 +111,7 @@ class _Writer:
             last_input=inputs - 1,
             last_output=outputs - 1,
             stack_bytes=stack_bytes,
-            constants="\n".join(self._constants),
+            definitions="\n".join(self._definitions.values()),
             body="\n".join(self._lines),
         )
 
@@ -142,10 +143,15 @@ class _Writer:
         self._add(f"for (long l = 0; l < {lanes}; l++) {statement}")
 
     def _constant(self, values: NDArray[Any]) -> str:
-        name, dtype = f"{self._name}_c{len(self._constants)}", values.dtype.name
+        name, dtype = f"{self._name}_c{len(self._definitions)}", values.dtype.name
         numbers = [c_number(value, dtype) for value in values.tolist()]
         rows = "".join(f"    {', '.join(numbers[i : i + 6])},\n" for i in range(0, len(numbers), 6))
-        self._constants.append(f"static const {TYPES[dtype]} {name}[{len(numbers)}] = {{\n{rows}}};\n")
+        self._definitions[name] = f"static const {TYPES[dtype]} {name}[{len(numbers)}] = {{\n{rows}}};\n"
+        return name
+
+    def _tanh(self) -> str:
+        name = f"{self._name}_tanh"
+        self._definitions.setdefault(name, tanh_function(name))
         return name
 
     def _array(self, buffer: Buffer) -> str:
@@ -188,6 +194,8 @@ class _Writer:
                 for position, instruction in enumerate(loop.body):
                     if instruction.op == "load":
                         text = self._at(loop.reads[instruction.detail], *row, j)
+                    elif (instruction.op, instruction.dtype) == ("tanh", "float32"):
+                        text = f"{self._tanh()}(v{instruction.args[0]})"
                     else:
                         text = expression(instruction, [f"v{arg}" for arg in instruction.args], C99)
                     self._add(f"const {TYPES[instruction.dtype]} v{position} = {text};")
@@ -228,10 +236,11 @@ class _Writer:
         dtype, depth = out.buffer.dtype, capacity(product.depth)
         right = self._right_operand(product, columns, width)
         with self._for("j", columns.start, columns.stop, width) as j:
+            self._pointer("w", right, *row[:-1], j, "0", "0")
             self._add(f"{TYPES[dtype]} s[{width}] = {{0}};")
             with self._for("k", 0, depth) as k:
-                factors = self._at(left, *row, k), self._at(right, *row[:-1], k, j, "l")
-                self._across(width, dtype, f"s[l] += {' * '.join(factors)};")
+                weight = f"w[{_flat_index(0, (k, 'l'), right.strides[-2:])}]"
+                self._across(width, dtype, f"s[l] += {self._at(left, *row, k)} * {weight};")
             self._across(width, dtype, f"{self._at(out, *row, f'({j} + l)')} = s[l];")
 
     def _dot_products(self, product: Matmul, row: list[str], columns: range) -> None:
@@ -239,11 +248,16 @@ class _Writer:
         (left, _), (out,) = product.reads, product.writes
         dtype, depth = out.buffer.dtype, capacity(product.depth)
         right, whole = self._right_operand(product, columns, 1), depth - depth % _LANES
+
+        def term(k: str) -> str:
+            first, second = (
+                _flat_index(0, [k], [stride]) for stride in (left.strides[-1], right.strides[-2])
+            )
+            return f"a[{first}] * w[{second}]"
+
         with self._for("j", columns.start, columns.stop) as j:
-
-            def term(k: str) -> str:
-                return f"{self._at(left, *row, k)} * {self._at(right, *row[:-1], k, j, '0')}"
-
+            self._pointer("a", left, *row, "0")
+            self._pointer("w", right, *row[:-1], j, "0", "0")
             self._add(f"{TYPES[dtype]} total = 0;")
             if whole:
                 self._add(f"{TYPES[dtype]} s[{_LANES}] = {{0}};")
@@ -255,14 +269,18 @@ class _Writer:
                     self._add(f"total += {term(k)};")
             self._add(f"{self._at(out, *row, j)} = total;")
 
+    def _pointer(self, name: str, access: Access, *indices: str) -> None:
+        """GCC leaves the sums in memory if their loop indexes an array itself, at a third of the speed."""
+        self._add(f"const {TYPES[access.buffer.dtype]} *{name} = &{self._at(access, *indices)};")
+
     def _right_operand(self, product: Matmul, columns: range, width: int) -> Access:
-        """These columns, indexed by (..., depth, a panel's first column, the column in the panel).
+        """These columns, indexed by (..., a panel's first column, depth, the column in the panel).
 
         Weights are laid out anew, panel after panel, so that they are read in order.
         """
         buffer, offset, strides = product.reads[1]
         if buffer.data is None:
-            return Access(buffer, offset, (*strides, strides[-1]))
+            return Access(buffer, offset, (*strides[:-2], strides[-1], *strides[-2:]))
         depth = capacity(product.depth)
         lead = [n if stride else 1 for n, stride in zip(_lengths(product.shape[:-2]), strides, strict=False)]
         values = np.ndarray(
@@ -274,4 +292,4 @@ class _Writer:
         )
         panels = values[..., columns.start : columns.stop].reshape(*lead, depth, -1, width).swapaxes(-2, -3)
         packed = Buffer(panels.shape, buffer.dtype, data=panels.tobytes())
-        return Access(packed, -columns.start * depth, (*dense_strides(panels.shape)[:-3], width, depth, 1))
+        return Access(packed, -columns.start * depth, (*dense_strides(panels.shape)[:-3], depth, width, 1))

@@ -122,11 +122,11 @@ def test_it_may_write_over_its_input(path):
 
 @pytest.mark.skipif(not shutil.which("nm"), reason="needs nm")
 def test_it_has_one_public_symbol_no_variables_and_needs_only_libm(path):
-    anymlp.MLP([3, 9, 3], activation="tanh", output="softmax").to_c(path)
+    anymlp.MLP([3, 9, 3], activation="softplus", output="softmax").to_c(path)
     cc("-c", "-fno-stack-protector", path, "-o", path.with_suffix(".o"))
     lines = subprocess.check_output(["nm", "-P", path.with_suffix(".o")], text=True).splitlines()
     symbols = {(name.lstrip("_"), kind) for name, kind, *_ in map(str.split, lines) if kind not in "rst"}
-    assert symbols == {("model", "T"), ("tanhf", "U"), ("expf", "U")}
+    assert symbols == {("model", "T"), ("log1pf", "U"), ("expf", "U")}
 
 
 def stack_bytes(net, path):

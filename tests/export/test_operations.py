@@ -87,6 +87,14 @@ def test_float64_operations_in_c(tmp_path):
     assert_allclose(in_c(function, values[:, None], [values], tmp_path), expected, rtol=1e-14)
 
 
+def test_the_float_tanh_of_c_is_right_over_the_whole_range(tmp_path):
+    sizes = np.concatenate([np.geomspace(1e-37, 3e38, 8000), np.linspace(0, 12, 24000)])
+    X = np.float32([sizes, -sizes]).reshape(-1, 1000)
+    found = in_c(lambda xp, x: xp.tanh(x), X, [], tmp_path)
+    assert_allclose(found, np.tanh(X.astype(float)), rtol=5e-7)
+    assert_array_equal(found[abs(X) > 11], np.sign(X[abs(X) > 11]))
+
+
 def test_composed_operations_keep_their_digits_and_their_range(compare):
     values = np.array([1e-200, -1e-12, 1e-5, 3, 1e200])
     compare(applying(["expm1", "log1p", "hypot"], "float64"), values[:, None], values, rtol=1e-14)
