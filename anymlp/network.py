@@ -27,6 +27,7 @@ from .files.pickles import pickled, unpickled
 from .formulas.activations import Activation, ActivationName
 from .formulas.architecture import Architecture, Parameters, describe, initial_parameters
 from .formulas.losses import Loss, find_loss
+from .formulas.outputs import find_output
 from .formulas.scaling import Scaling, exact_dtype
 from .solvers.base import GradientSolver
 from .solvers.search import SearchSolver
@@ -413,13 +414,15 @@ class MLP:
             raise ValueError(f"this network cannot be exported to C: {error}") from error
         container.replace_file(path, source.encode())
 
-    def _prediction_graph(self, input_dtype: Any, dtype: str) -> tuple[Graph, list[Any]]:
-        """`predict` as a graph that computes in `dtype`, and the host arrays of its fixed inputs."""
-        host, scaling = backends.host(), self._state.scaling or Scaling()
+    def _prediction_graph(
+        self, input_dtype: Any, dtype: str, output: str | None = None
+    ) -> tuple[Graph, list[Any]]:
+        """`predict` as a graph that computes in `dtype`, and its arrays. `output` replaces the network's."""
+        host, scaling, architecture = backends.host(), self._state.scaling or Scaling(), self._architecture
         input_dtype = exact_dtype(dtype, *scaling) if input_dtype is None else host.float_name(input_dtype)
+        architecture = architecture._replace(dtype=dtype, output=find_output(output or self.output))
         state = self._state._replace(solver=None).moved(lambda array: host.put(array, dtype))
-        architecture, parameters = evaluation.averaged(self._architecture._replace(dtype=dtype), host, state)
-        return prediction_graph(architecture, parameters, scaling, input_dtype)
+        return prediction_graph(*evaluation.averaged(architecture, host, state), scaling, input_dtype)
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:

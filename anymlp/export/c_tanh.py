@@ -1,5 +1,7 @@
 """A float tanh for exported C. libm's is not vectorised, and would take most of a small network's time."""
 
+from typing import Any
+
 import numpy as np
 
 from ..compiler.c_expressions import c_number
@@ -23,7 +25,7 @@ def tanh_function(name: str) -> str:
     for odd in range(_LAST_ODD, 0, -2):
         above, below = below, odd * below + square * above
 
-    def horner(coefficients: list[float]) -> str:
+    def horner(coefficients: list[Any]) -> str:
         terms = [c_number(float(np.float32(c / coefficients[0])), "float32") for c in coefficients]
         return " + s * (".join(terms) + ")" * (len(terms) - 1)
 

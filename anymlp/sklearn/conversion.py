@@ -53,8 +53,9 @@ def _register() -> None:
     from skl2onnx import update_registered_converter as register
 
     register(MLPRegressor, "AnymlpMLPRegressor", _regressor_shapes, _convert_regressor)
-    flag = [True, False]
+    flag: list[Any] = [True, False]
     options = {"zipmap": [*flag, "columns"], "output_class_labels": flag, "nocl": flag}
+    options["raw_scores"] = flag  # a calibration asks for it, since it was fitted to decision_function
     register(MLPClassifier, "AnymlpMLPClassifier", _classifier_shapes, _convert_classifier, options=options)
 
 
@@ -110,8 +111,8 @@ class _Builder:
         self._container.add_initializer(name, tensor.data_type, array.shape, content)
         return name
 
-    def predictions(self, output: str | None = None) -> str:
-        """Copy in what `to_onnx` would write for the estimator's network."""
+    def predictions(self, output: str | None = None, *, raw: bool = False) -> str:
+        """Copy in what `to_onnx` would write for the estimator's network, or with `raw` for its logits."""
         from onnx.helper import get_attribute_value
         from onnx.numpy_helper import to_array
         from skl2onnx.common.data_types import Int64TensorType
@@ -120,7 +121,7 @@ class _Builder:
         # Whole numbers such as Unix times may need more digits than float has.
         input_dtype = None if isinstance(self._x.type, Int64TensorType) else self.dtype
         try:
-            graph, arrays = network._prediction_graph(input_dtype, self.dtype)
+            graph, arrays = network._prediction_graph(input_dtype, self.dtype, "identity" if raw else None)
             model = onnx_model(graph, arrays, self._container.target_opset_onnx)
         except NotCompilable as error:
             kind = type(self._estimator).__name__
@@ -142,13 +143,15 @@ def _convert_classifier(scope: Any, operator: Any, container: Any) -> None:
 
     estimator, build = operator.raw_operator, _Builder(scope, operator, container)
     label, probabilities = (variable.full_name for variable in operator.outputs)
-    classes, found = get_label_classes(scope, estimator), build.predictions()
-    if estimator.n_outputs_ == 1:  # the chance of the second class, if there is one
-        first = build.op("Sub", build.constant(np.array(1, build.dtype)), found)
+    raw = container.get_options(estimator, {"raw_scores": False})["raw_scores"]
+    classes, found = get_label_classes(scope, estimator), build.predictions(raw=raw)
+    tie = np.array(0 if raw else 0.5, build.dtype)  # the value of a logistic unit that cannot decide
+    if estimator.n_outputs_ == 1:  # it stands for the second class, if there is one
+        first = build.op("Sub", build.constant(np.array(2 * tie, build.dtype)), found)
         found = build.op("Concat", *[first, found][: len(classes)], axis=1)
     build.op("Identity", found, output=probabilities)
     if estimator._is_multilabel:
-        build.cast(build.op("Greater", found, build.constant(np.array(0.5, build.dtype))), "int64", label)
+        build.cast(build.op("Greater", found, build.constant(tie)), "int64", label)
     else:
         labels = classes.astype(object if isinstance(classes[0], str) else np.int64)
         chosen = build.op("ArgMax", found, axis=1, keepdims=0)

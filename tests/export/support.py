@@ -20,9 +20,10 @@ def cc(*arguments, compiler="cc", standard="c99"):
     return done.stdout
 
 
-def load(*paths, **options):
+def load(*paths, language="c"):
     library = paths[0].with_suffix(".so")
-    cc("-shared", "-fPIC", *paths, "-o", library, "-lm", **options)
+    options = {"compiler": "c++", "standard": "c++17"} if language == "c++" else {}
+    cc("-shared", "-fPIC", "-x", language, *paths, "-o", library, "-lm", **options)
     return ctypes.CDLL(str(library))
 
 

@@ -89,6 +89,11 @@ def test_a_users_activation_is_exported_and_a_users_text_is_not(path, linear):
     assert "zebra" not in path.read_text()
 
 
+def test_a_users_output_is_exported(path, linear):
+    square = anymlp.Activation("square", lambda xp, z: z * z, lambda xp, z, a: 2 * z)
+    check(anymlp.MLP([3, 5, 2], output=square, seed=0), linear[0], path)
+
+
 def test_a_failure_leaves_the_earlier_file(path):
     path.write_text("earlier")
     in_python = anymlp.Activation("step", lambda xp, z: z if xp.sum(z) > 0 else -z, lambda xp, z, a: a)
@@ -101,12 +106,12 @@ def test_a_failure_leaves_the_earlier_file(path):
     assert [each.read_text() for each in path.parent.iterdir()] == ["earlier"]
 
 
-@pytest.mark.parametrize(("compiler", "standard"), [("cc", "c99"), ("c++", "c++17")])
-def test_files_link_together_whatever_their_names(tmp_path, linear, compiler, standard):
+@pytest.mark.parametrize("language", ["c", "c++"])
+def test_files_link_together_whatever_their_names(tmp_path, linear, language):
     nets = {name: anymlp.MLP([3, 9, 3], seed=seed) for seed, name in enumerate(["x", "x_c0", "t0"])}
     for name, net in nets.items():
         net.to_c(tmp_path / f"{name}.c", name=name)
-    library = load(*tmp_path.glob("*.c"), compiler=compiler, standard=standard)
+    library = load(*tmp_path.glob("*.c"), language=language)
     for name, net in nets.items():
         expected = net.predict(linear[0], engine="array")
         assert_allclose(call(library[name], linear[0], 3, "float32"), expected, atol=1e-5)

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import neural_network
 from sklearn.base import clone
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import VotingClassifier
 from sklearn.exceptions import NotFittedError
@@ -121,6 +122,17 @@ def test_inside_a_search_and_an_ensemble(linear):
     check_classifier(GridSearchCV(classifier, {"alpha": [0.1]}, cv=2).fit(X, y), X)
     voters = [("a", classifier), ("b", clone(classifier).set_params(activation="tanh"))]
     check_classifier(VotingClassifier(voters, voting="soft", flatten_transform=False).fit(X, y), X)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_raw_scores_are_the_decision_function_that_a_calibration_needs(linear, classes):
+    X, y = linear[0].astype(np.float32), linear[2] % classes
+    classifier = MLPClassifier(**OURS).fit(X, y)
+    labels, scores = run(skl2onnx.to_onnx(classifier, X, options=PLAIN | {"raw_scores": True}), X)
+    expected = classifier.decision_function(X)
+    assert_array_equal(labels, classifier.predict(X))
+    assert_allclose(scores, np.c_[-expected, expected] if classes == 2 else expected, atol=1e-5)
+    check_classifier(CalibratedClassifierCV(classifier, cv=2).fit(X, y), X)
 
 
 def test_what_cannot_be_converted_is_named(linear):
