@@ -10,8 +10,13 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from .. import backends
 from ..compiler.graph import NotCompilable
+from ..export.graph import prediction_graph
 from ..export.onnx import onnx_model
+from ..formulas.activations import find_output
+from ..formulas.architecture import Architecture
+from ..state import Model
 from .classifier import MLPClassifier
 from .regressor import MLPRegressor
 
@@ -81,6 +86,14 @@ def _set_columns(operator: Any) -> None:
     operator.outputs[0].type.shape = [rows, columns]
 
 
+def _as_converted(model: Model, dtype: str, raw: bool) -> Model:
+    """The same network on the host in this dtype, and with `raw`, without its output function."""
+    host, old = backends.host(), model.architecture
+    output = find_output("identity") if raw else old.output
+    state = model.state._replace(solver=None).moved(lambda array: host.put(array, dtype))
+    return Model(Architecture(old.inputs, old.layers, output, dtype, old.members), host, state)
+
+
 class _Builder:
     """Adds an estimator's nodes to skl2onnx's graph, under names that are unique there."""
 
@@ -117,11 +130,11 @@ class _Builder:
         from onnx.numpy_helper import to_array
         from skl2onnx.common.data_types import Int64TensorType
 
-        network = self._estimator.network_
+        converted = _as_converted(self._estimator.network_._model, self.dtype, raw)
         # Whole numbers such as Unix times may need more digits than float has.
         input_dtype = None if isinstance(self._x.type, Int64TensorType) else self.dtype
         try:
-            graph, arrays = network._prediction_graph(input_dtype, self.dtype, "identity" if raw else None)
+            graph, arrays = prediction_graph(converted, input_dtype)
             model = onnx_model(graph, arrays, self._container.target_opset_onnx)
         except NotCompilable as error:
             kind = type(self._estimator).__name__

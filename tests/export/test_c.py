@@ -94,6 +94,16 @@ def test_a_users_output_is_exported(path, linear):
     check(anymlp.MLP([3, 5, 2], output=square, seed=0), linear[0], path)
 
 
+@pytest.mark.parametrize("members", [None, 2])
+@pytest.mark.parametrize("first", [anymlp.Fourier(8), anymlp.LayerNorm()], ids=repr)
+def test_stacks_of_layers(path, linear, first, members):
+    block = anymlp.Residual([anymlp.LayerNorm(), anymlp.Dense(9), anymlp.Activate("gelu")])
+    layers = [first, anymlp.Dense(9), anymlp.Dropout(), block, anymlp.Dense(1)]
+    X, net = linear[0] + 5, anymlp.MLP.from_layers(3, layers, members=members, seed=0)
+    net.fit(X, linear[1], epochs=1, engine="array")
+    check(net, X, path)
+
+
 def test_a_failure_leaves_the_earlier_file(path):
     path.write_text("earlier")
     in_python = anymlp.Activation("step", lambda xp, z: z if xp.sum(z) > 0 else -z, lambda xp, z, a: a)
