@@ -16,6 +16,7 @@ from .data.inputs import USE_JACOBIAN, InputArray
 from .data.randomness import Stream, random_stream
 from .distributed import ALONE, Communicator, connect
 from .engines import Engine, EngineName
+from .export.c import to_c
 from .export.graph import prediction_graph
 from .export.onnx import to_onnx
 from .files import container
@@ -35,7 +36,7 @@ from .formulas.layers import Layer, Parameters
 from .formulas.losses import BuiltInLoss, Likelihood, Loss, find_loss
 from .formulas.objective import Examples, Objective
 from .formulas.own_layers import GuardedLayer, require_independent_rows
-from .formulas.scaling import Scaling
+from .formulas.scaling import Scaling, exact_dtype
 from .inference import Evaluator, LayerTrace, Query
 from .state import Model, State
 from .training import gradients
@@ -1076,6 +1077,39 @@ class MLP:
         except NotCompilable as error:
             raise ValueError(f"this network cannot be exported to ONNX: {error}") from error
         container.replace_file(path, exported)
+
+    def to_c(self, path: PathLike, *, name: str = "model", input_dtype: FloatName | Any = None) -> None:
+        """Write `predict` as one C99 file that defines ``void name(const T *x, T *y)``, for one row.
+
+        The file needs only libm, allocates nothing and keeps no state. Scaling is included.
+
+        Parameters
+        ----------
+        path : str or path-like
+        name : str, default "model"
+            The function's name.
+        input_dtype : {"float32", "float64"}, optional
+            T, the type of both `x` and `y`. By default it is the network's dtype, or double if an
+            input's or a target's offset is too large for float. The file's first lines state it.
+
+        Raises
+        ------
+        ValueError
+            If `name` is no C identifier or is taken by C, C++ or their library, or if a formula of your
+            own cannot be recorded.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> anymlp.MLP([3, 8, 1]).to_c("surrogate.c", name="surrogate")
+        """
+        if input_dtype is None:
+            input_dtype = exact_dtype(self.dtype, *(self._model.state.scaling or ()))
+        try:
+            source = to_c(*prediction_graph(self._model, input_dtype), name)
+        except NotCompilable as error:
+            raise ValueError(f"this network cannot be exported to C: {error}") from error
+        container.replace_file(path, source.encode())
 
     def __repr__(self) -> str:
         architecture, names = self._model.architecture, list(self.activations)
