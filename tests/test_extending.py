@@ -50,7 +50,7 @@ class Gated(anymlp.Layer):
 
 @dataclasses.dataclass
 class Shampoo(anymlp.GradientSolver):
-    """Multiplies a weight's gradient G by (Σ G Gᵀ)^(-1/4) and (Σ Gᵀ G)^(-1/4), which it renews now and then."""
+    """Multiplies a weight's gradient G by (Σ G Gᵀ)^(-1/4) and (Σ Gᵀ G)^(-1/4), renewed now and then."""
 
     rate: float = 0.1
     refresh_every: int = 3

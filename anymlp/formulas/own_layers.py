@@ -124,8 +124,8 @@ def require_independent_rows(layer: GuardedLayer, start: Parameters, backend: Ba
     for name, value in vars(layer.layer).items():
         if value is not held.get(name) and getattr(value, "shape", ())[:1] == (_ROWS,):
             raise ValueError(
-                f"the layer {layer.kind} keeps an array of rows as self.{name}, but a layer holds settings only: "
-                "backward and gradients get x and y, and can work out the rest again"
+                f"the layer {layer.kind} keeps an array of rows as self.{name}, but a layer holds "
+                "settings only: backward and gradients get x and y, and can work out the rest again"
             )
     forms: list[Callable[[], list[Array]]] = [
         row_by_row,
