@@ -265,10 +265,15 @@ def find_activation(activation: str | Activation) -> Activation:
     return activation if isinstance(activation, Activation) else built_in(activation, {})
 
 
+def is_rectifier(activation: Activation) -> bool:
+    """Whether it is a built-in one with f(c z) = c f(z) for any c > 0."""
+    return isinstance(activation, BuiltIn) and activation.name in ("relu", "leaky_relu")
+
+
 def may_have_kink(activation: Activation, width: int) -> bool:
     """Whether its derivative can jump. A user's can, if the formula chooses between pieces."""
     if isinstance(activation, BuiltIn):
-        return activation.name in ("relu", "leaky_relu")
+        return is_rectifier(activation)
     found = trace(activation.value, (2, width))
     return not found or any(
         call.name in ("maximum", "minimum", "clip", "where", "abs") for call in found.calls

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..backends import Array, Namespace
-from .activations import Activation, BuiltIn
+from .activations import Activation, BuiltIn, is_rectifier
 from .architecture import Architecture, PlacedLayer
 from .layers import Activate, Dense, Parameters, ParameterSpec
 
@@ -55,24 +55,39 @@ def _dense_bounds(architecture: Architecture) -> dict[str, float]:
     for start, stop in zip(starts, [*starts[1:], len(placed)], strict=False):
         after = next((p.layer.activation for p in placed[start:stop] if type(p.layer) is Activate), None)
         if type(placed[start].layer) is Dense:
-            found = _bounds(placed[start], before, after, start == 0, stop == len(placed))
+            found = _bounds(
+                placed[start], before, after, start == 0, len(starts) - 1 if stop == len(placed) else None
+            )
             bounds |= zip(placed[start].names.values(), found, strict=True)
         before = after
     return bounds
 
 
 def _bounds(
-    dense: PlacedLayer, before: Activation | None, after: Activation | None, is_first: bool, is_last: bool
+    dense: PlacedLayer, before: Activation | None, after: Activation | None, is_first: bool, depth: int | None
 ) -> tuple[float, float]:
+    """`depth` is None but for the last layer, where it counts the layers with weights before it."""
     inputs = dense.inputs
-    if is_last and after is None:
+    if depth is not None and after is None:
         if before and _is_siren(before):
             return before.gain * math.sqrt(3 / inputs), 0.0
-        return math.sqrt(6 / (inputs + dense.outputs)), 0.0
+        # A small last layer starts near the mean. A deep network needs more of it, to pass gradients back.
+        return min(max(depth / 8, 0.25), 0.5) * math.sqrt(6 / (inputs + dense.outputs)), 0.0
     bias = 1 / math.sqrt(inputs)  # so that the units do not all bend at the origin
     if is_first and after and _is_siren(after):
         return 1 / inputs, bias
-    return (after.gain if after else 1.0) * math.sqrt(3 / inputs), bias
+    factor = first_layer_factor(after, inputs) if is_first and after else 1.0
+    return factor * (after.gain if after else 1.0) * math.sqrt(3 / inputs), bias
+
+
+def first_layer_factor(activation: Activation, inputs: int) -> float:
+    """Return the size of the first layer's weights, as a share of the size that would keep the variance.
+
+    Random weights on inputs that do not matter are noise that training must undo, so they start small. But
+    with few inputs, a smooth activation then starts out nearly linear. Later layers keep the variance, so
+    the signal shrinks only once, however deep the network.
+    """
+    return 0.3 if is_rectifier(activation) else min(max(math.sqrt(2 / inputs), 0.3), 1.0)
 
 
 def _is_siren(activation: Activation) -> bool:

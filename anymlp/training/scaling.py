@@ -14,7 +14,7 @@ from ..data.dataset import Dataset
 from ..data.inputs import InputArray, Rows, row_weights
 from ..data.statistics import FURTHEST_INPUT, Flags, Summary, input_scale, merge, merge_two, where
 from ..distributed import Communicator
-from ..formulas.activations import BuiltIn
+from ..formulas.activations import is_rectifier
 from ..formulas.architecture import Architecture
 from ..formulas.layers import Parameters
 from ..formulas.objective import Examples, Objective
@@ -212,10 +212,7 @@ def _balancing_factors(architecture: Architecture, before: Parameters, after: Pa
 
     If inputs and targets both widen a thousandfold, no weights are then left too large or too small to train.
     """
-    rectifiers = (
-        isinstance(f, BuiltIn) and f.name in ("relu", "leaky_relu") for f in architecture.activations
-    )
-    if not (architecture.is_plain and all(rectifiers)):
+    if not (architecture.is_plain and all(map(is_rectifier, architecture.activations))):
         return {}
     weights, biases = zip(*architecture.dense, strict=True)
     sizes = np.array(

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from ... import backends
 from ...engines import EngineName
+from ...formulas.activations import find_activation
+from ...formulas.initialization import first_layer_factor
 from ...formulas.losses import Loss
 from ...network import MLP
 from ...solvers.adam import Adam
@@ -149,8 +151,9 @@ class Trainer:
             seed=seed,
         )
         (first, *others, last), (*biases, bias) = network.weights, network.biases
+        scale = _INPUT_WEIGHT_SCALE / first_layer_factor(find_activation(config.activation), inputs)
         network.set_weights(
-            [first * _INPUT_WEIGHT_SCALE * rates[:, None, :], *others, 0 * last],
+            [first * scale * rates[:, None, :], *others, 0 * last],
             [*biases, bias + task.baseline],
         )
         return network.to(self._backend)
