@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from array_api_compat import device
 from numpy.typing import NDArray
 
 from .. import arguments
@@ -15,9 +16,15 @@ from .adam import Adam
 from .base import ParameterState, Scalars
 from .schedules import Rate
 
-# Each round maps a singular value s to a s + b s³ + c s⁵ (Jordan et al., 2024).
-_ROUNDS = [(3.4445, -4.7750, 2.0315)] * 5
-_SMALLEST_NORM = 1e-12  # a gradient of 0 gives a step of 0
+# Each round maps a singular value s to a s + b s³ + c s⁵: the quintic that keeps closest to 1 over the range
+# that the rounds before have left, as in Polar Express (Amsel et al., 2025). Together they take any s from
+# 0.003 to 1 to between 0.78 and 1.22.
+_ROUNDS = [
+    (7.5011, -20.9484, 15.0591),
+    (4.1209, -3.4734, 0.7536),
+    (3.6665, -2.9459, 0.6298),
+    (2.5186, -1.8301, 0.4236),
+]
 
 
 @dataclass
@@ -32,9 +39,9 @@ class Muon(Adam):
     rate : float, Schedule or callable, default 0.02
         The learning rate, or a function from the number of the step to it. With members, it may be a list
         with an entry for each.
-    momentum : float, default 0.95
+    momentum : float, default 0.9
         The share of the momentum that each step keeps.
-    adam_factor : float, default 0.05
+    adam_factor : float, default 0.2
         Adam's learning rate, for the biases, the gains and the last layer, as a multiple of `rate`.
     beta1, beta2, epsilon : float
         Adam's, with its defaults.
@@ -52,8 +59,8 @@ class Muon(Adam):
 
     rate: Rate | Sequence[Rate] = 0.02
     _: KW_ONLY
-    momentum: float = 0.95
-    adam_factor: float = 0.05
+    momentum: float = 0.9
+    adam_factor: float = 0.2
 
     _schema: ClassVar[Schema] = Schema(
         "Muon", "rate momentum adam_factor beta1 beta2 epsilon weight_decay average"
@@ -84,11 +91,22 @@ class Muon(Adam):
 
 
 def orthogonalize(xp: Namespace, x: Array) -> Array:
-    """Bring the singular values of each matrix near 1, by Newton-Schulz rounds on its shorter side."""
+    """Bring the singular values of each matrix near 1, by Newton-Schulz rounds.
+
+    A round multiplies x by a polynomial in its Gram matrix. So all rounds can work on that square, of the
+    shorter side, and x is multiplied only once.
+    """
     is_tall = x.shape[-2] > x.shape[-1]
-    x = x / (xp.sqrt(xp.sum(x * x, axis=(-2, -1), keepdims=True)) + _SMALLEST_NORM)
-    for a, b, c in _ROUNDS:
-        gram = x.mT @ x if is_tall else x @ x.mT
-        polynomial = b * gram + c * (gram @ gram)
-        x = a * x + (x @ polynomial if is_tall else polynomial @ x)
-    return x
+    gram = x.mT @ x if is_tall else x @ x.mT
+    indices = xp.arange(gram.shape[-1], dtype=xp.int32, device=device(x))
+    identity = xp.astype(indices[:, None] == indices, x.dtype)
+    # Its Frobenius norm bounds the largest s². The trace comes first, so that no fourth power underflows.
+    trace = xp.sum(gram * identity, axis=(-2, -1), keepdims=True) + 1e-30
+    gram = gram / trace
+    norm = xp.sqrt(xp.sum(gram * gram, axis=(-2, -1), keepdims=True)) + 1e-6
+    gram, product = gram / norm, None
+    for remaining, (a, b, c) in zip(reversed(range(len(_ROUNDS))), _ROUNDS, strict=True):
+        factor = a * identity + b * gram + c * (gram @ gram)
+        product = factor / (xp.sqrt(trace) * xp.sqrt(norm)) if product is None else product @ factor
+        gram = factor @ (gram @ factor) if remaining else gram
+    return x @ product if is_tall else product @ x
