@@ -22,10 +22,10 @@ def record(function, *arrays):
 
 
 def compiled(function, *arrays):
-    machine = CpuExecutable(record(function, *arrays))
-    machine.bind(arrays)
-    machine.run([np.zeros(1, np.int32)])
-    return machine.snapshot()[0]
+    executable = CpuExecutable(record(function, *arrays))
+    executable.bind(arrays)
+    executable.run([np.zeros(1, np.int32)])
+    return executable.snapshot()[0]
 
 
 _AWKWARD = np.array([0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -3, 40, np.inf, -np.inf, np.nan])
@@ -60,6 +60,11 @@ def every_operation():
         yield expected, compiled(function, *arrays)
 
 
+def _softmax(xp, x):
+    powers = xp.exp(x - xp.max(x, axis=-1, keepdims=True))
+    return powers / xp.sum(powers, axis=-1, keepdims=True)
+
+
 EXPRESSIONS = {
     "row sums": lambda xp, x: xp.sum(x, axis=-1),
     "middle sums": lambda xp, x: xp.sum(x * x, axis=1, keepdims=True),
@@ -67,6 +72,9 @@ EXPRESSIONS = {
     "first maxima": lambda xp, x: xp.max(x, axis=0),
     "minima and means": lambda xp, x: xp.min(x, axis=-1) - xp.mean(x, axis=-1),
     "centred": lambda xp, x: x - xp.max(x, axis=-1, keepdims=True),
+    "short rows": lambda xp, x: (
+        _softmax(xp, x[0, :, :3] * 2) + xp.sum(x[1, :, :3] * 1, axis=-1, keepdims=True)
+    ),
     "slices": lambda xp, x: x[1, ::-2, 3:17] + x[0, None, 2, 1:15],
     "permuted": lambda xp, x: xp.permute_dims(x, (2, 0, 1)) + 1,
     "reshaped": lambda xp, x: xp.reshape(x.mT, (5, -1)) * 2,

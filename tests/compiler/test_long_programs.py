@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose
 
 import anymlp
 from anymlp.compiler.cpu import executable
-from anymlp.compiler.cpu.bundles import make_phases
-from anymlp.compiler.cpu.driver import generate
+from anymlp.compiler.cpu.codegen import generate
+from anymlp.compiler.cpu.phases import make_phases
 from anymlp.compiler.cpu.target import host
-from anymlp.compiler.cuda.program import Program
+from anymlp.compiler.cuda.program import CudaProgram
 from anymlp.compiler.cuda.schedules import choose_schedule
 from anymlp.compiler.graph import NotCompilable
 from anymlp.compiler.plan import make_plan
@@ -41,7 +41,7 @@ def chain_of_scalars(xp, x):
 @pytest.mark.parametrize("function", [elementwise_chain, chain_of_views, chain_of_scalars])
 def test_a_chain_of_1400_operations(function):
     assert_allclose(compiled(function, X), function(np, X), rtol=1e-13)
-    assert "__global__" in Program(make_plan(record(function, X)), H100).source
+    assert "__global__" in CudaProgram(make_plan(record(function, X)), H100).source
 
 
 @pytest.mark.parametrize(("members", "cores"), [(None, 1), (None, 2), (2, 2)])
@@ -94,7 +94,7 @@ def lines_run(function, *args):
 @pytest.mark.parametrize("members", [None, 2])
 def test_planning_for_the_cpu_is_linear_in_depth(step_graph, members):
     def plan(graph):
-        make_phases(make_plan(graph), threads=2, work_to_share=0)
+        make_phases(make_plan(graph).kernels, threads=2, work_to_share=0)
 
     shallow, deep = (lines_run(plan, step_graph(depth, members)) for depth in (10, 60))
     assert deep < 6 * shallow

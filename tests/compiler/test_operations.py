@@ -24,6 +24,18 @@ def test_views_and_reductions(name):
     assert_allclose(compiled(EXPRESSIONS[name], x), EXPRESSIONS[name](np, x), atol=1e-13)
 
 
+@pytest.mark.parametrize("columns", [2, 3, 5, 7, 8])
+def test_rows_that_share_a_vector_stay_apart(columns):
+    def function(xp, x, row):
+        y = x * row[::-1]
+        return xp.where(y > 0, y - xp.max(y, axis=-1, keepdims=True), xp.sum(y, axis=-1, keepdims=True))
+
+    x = np.random.default_rng(0).integers(-9, 9, (23, columns)).astype(np.float32)
+    x[4, -1], x[11, 0] = np.nan, -np.inf
+    row = np.arange(1, columns + 1, dtype=np.float32)
+    assert_array_equal(compiled(function, x, row), function(np, x, row))
+
+
 LENGTHS = st.one_of(
     st.integers(1, 9), st.integers(10, 100), st.integers(101, 1100), st.sampled_from([256, 1024])
 )
@@ -31,13 +43,16 @@ LENGTHS = st.one_of(
 
 @settings(max_examples=200)
 @example(shape=(67, 301, 200), turned=(True, False), dtype="float32", lacking=())  # packed, with a short tile
+@example(shape=(1, 300, 531), turned=(False, False), dtype="float32", lacking=())  # one row
+@example(shape=(1, 77, 3), turned=(False, False), dtype="float64", lacking=())
+@example(shape=(1, 77, 35), turned=(False, True), dtype="float32", lacking=())
 @given(
     shape=st.tuples(LENGTHS, LENGTHS, LENGTHS),
     turned=st.tuples(st.booleans(), st.booleans()),
     dtype=st.sampled_from(["float32", "float64"]),
     lacking=st.sampled_from([(), ("avx512",), ("avx", "fma", "f16c", "vaes", "vpclmul")]),
 )
-def test_products_are_exact_on_whole_numbers_at_each_vector_width(shape, turned, dtype, lacking):
+def test_matmuls_are_exact_on_whole_numbers_at_each_vector_width(shape, turned, dtype, lacking):
     random = np.random.default_rng(0)
     left, right = (random.integers(-4, 5, size).astype(dtype) for size in (shape[:2], shape[1:]))
     stored = [np.ascontiguousarray(x.T) if turn else x for x, turn in zip((left, right), turned, strict=True)]

@@ -142,8 +142,7 @@ def _sine(name: str, x: Value, half_turns: Value, n: Value) -> Value:
     result = (r * square).mul_add(_polynomial(square, series), r)
     result = (n & 1).equals(0).select(result, -result)
     huge = abs(x) > form.sine_reach
-    any_huge = x.code.emit(f"bitcast {huge} to i{x.lanes}", f"i{x.lanes}").differs(0)
-    return x.code.replace_when(any_huge, [result], lambda: [huge.select(c_library(name, x), result)])[0]
+    return x.code.replace_when(huge.any(), [result], lambda: [huge.select(c_library(name, x), result)])[0]
 
 
 def c_library(name: str, *args: Value) -> Value:

@@ -1,7 +1,5 @@
 """Runs a compiled program on the CPU, on as many threads as pay."""
 
-import _thread
-import contextlib
 import ctypes
 import functools
 import math
@@ -14,12 +12,13 @@ from numpy.typing import NDArray
 from ..executable import Executable, lay_out
 from ..graph import Graph, Role
 from ..kernels import Gather, Plan
+from .entries import COUNTER_SPACING, COUNTERS, HEADER_WORDS, MEMORY, PASS_ROWS, PASSES
 from .jit import compile_graph
+from .pool import run_on_threads
 from .target import CACHE_LINE
-from .teamwork import COUNTER_SPACING, HEADER_WORDS, PASS_ROWS, PASSES, SCRATCH
 from .threads import core_count, thread_limit
 
-_WORK_TO_START_THREADS = 30_000_000  # a thread takes about 0.1 ms to start
+_LONE_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # In NumPy's C ABI the data pointer follows the object's header. `array.ctypes.data` takes a microsecond.
 _DATA_FIELD = object.__basicsize__
 
@@ -50,16 +49,14 @@ def _address(array: NDArray[Any]) -> int:
 
 
 class CpuExecutable(Executable):
+    """A graph compiled for this processor. It takes NumPy arrays."""
+
     def __init__(self, graph: Graph, max_steps: int = 1) -> None:
-        self._program = program = compile_graph(graph, core_count())
-        plan, source = program.plan, program.source
-        working = [
-            (buffer, buffer.nbytes * (max_steps if buffer.role else 1))
-            for buffer in source.buffers
-            if buffer.role in (None, Role.SCALAR) and buffer not in plan.results
-        ]
-        spans, end = lay_out(plan, working, CACHE_LINE)
-        super().__init__(np, plan, spans, end + source.threads * source.scratch_bytes, max_steps)
+        self._program = plan, code, engine = compile_graph(graph, core_count())
+        own = [(buffer, buffer.nbytes) for buffer in code.buffers if buffer.data]
+        own += [(buffer, buffer.nbytes * max_steps) for buffer in plan.inputs[Role.SCALAR]]
+        spans, end = lay_out(plan, own, CACHE_LINE)
+        super().__init__(np, plan, spans, end, max_steps)
         self._scalars = [
             self._memory[spans[b]].view(b.dtype).reshape(-1, *b.shape) for b in plan.inputs[Role.SCALAR]
         ]
@@ -68,17 +65,28 @@ class CpuExecutable(Executable):
         ]
         self._lookups = _find_lookups(plan)
         base = _address(self._memory)
-        addresses = [base + spans[buffer].start if buffer in spans else 0 for buffer in source.buffers]
+        addresses = [base + spans[buffer].start if buffer in spans else 0 for buffer in code.buffers]
         table = np.array([*[0] * HEADER_WORDS, *addresses], np.uint64)
         self._table, self._first_fixed_slot = table.data, HEADER_WORDS + len(plan.flowing)
-        self._table_address, self._scratch_address = _address(table), base + end
+        self._table_address, self._sharing = _address(table), code.sharing
+        self._entries = {name: engine.get_function_address(name) for name in code.entries}
         self._run_alone = functools.partial(
-            program.run_alone, ctypes.byref(ctypes.c_char.from_buffer(table.data))
+            _LONE_ENTRY(self._entries["run_alone"]), ctypes.byref(ctypes.c_char.from_buffer(table.data))
         )
-        self._table[SCRATCH] = self._scratch_address
-        self._rows_to_share = (
-            _WORK_TO_START_THREADS * self._step_rows // source.step_work if source.threads > 1 else 2**63
-        )
+        self._rows_to_share = code.sharing.min_rows()
+        self._thread_memory = self._counters = np.empty(0, np.uint8)
+        self._reserve(code.sharing.memory_bytes("run_alone", 1), 0)
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self._thread_memory.nbytes + self._counters.nbytes
+
+    def _reserve(self, nbytes: int, counters: int) -> None:
+        """Make room for the threads of a run. Nothing in it lasts from one run to the next."""
+        if nbytes > len(self._thread_memory):
+            self._table[MEMORY], self._thread_memory = _address(memory := self._allocate(nbytes)), memory
+        if (nbytes := 8 * COUNTER_SPACING * counters) > len(self._counters):
+            self._table[COUNTERS], self._counters = _address(memory := self._allocate(nbytes)), memory
 
     def _allocate(self, nbytes: int) -> NDArray[np.uint8]:
         memory = np.empty(nbytes + CACHE_LINE, np.uint8)
@@ -117,13 +125,19 @@ class CpuExecutable(Executable):
         for array in flowing:
             table[slot] = id(array) + _DATA_FIELD
             slot += 1
-        if (
-            pass_rows * passes < self._rows_to_share
-            or (threads := min(self._program.source.threads, thread_limit())) == 1
-        ):
+        if pass_rows * passes < self._rows_to_share:
             self._run_alone()
         else:
-            self._run_together(threads)
+            self._run_on_threads(pass_rows, passes)
+
+    def _run_on_threads(self, pass_rows: int, passes: int) -> None:
+        entry, threads = self._sharing.choose(pass_rows, passes, limit := thread_limit())
+        if threads == 1:
+            self._run_alone()
+            return
+        self._reserve(self._sharing.memory_bytes(entry, threads), threads + 2)
+        self._counters.fill(0)
+        run_on_threads(self._entries[entry], self._table_address, threads, limit)
 
     def _verify_indices(self, arrays: Sequence[NDArray[Any]]) -> None:
         """Raise if an index lies outside its table. `arrays` are the fixed inputs and then the streams."""
@@ -133,30 +147,3 @@ class CpuExecutable(Executable):
             for table in tables:
                 if largest >= len(arrays[table]) or largest >= first_negative:
                     raise IndexError(f"an index lies outside a table of {len(arrays[table])} rows")
-
-    def _run_together(self, threads: int) -> None:
-        """No thread outlives the call, so there is no pool to mend after a fork."""
-        counters = np.zeros((threads + 1) * COUNTER_SPACING, np.int64)
-
-        def work(thread: int) -> None:
-            scratch = self._scratch_address + thread * self._program.source.scratch_bytes
-            self._program.run(self._table_address, scratch, counters.ctypes.data, thread, threads)
-
-        def assist(thread: int, is_busy: _thread.LockType) -> None:
-            try:
-                work(thread)
-            finally:
-                is_busy.release()
-
-        locks = []
-        try:
-            with contextlib.suppress(RuntimeError):  # the system is out of threads: fewer can do the work
-                for thread in range(1, threads):
-                    lock = _thread.allocate_lock()
-                    lock.acquire()
-                    _thread.start_new_thread(assist, (thread, lock))  # Thread.start would wait for it
-                    locks.append(lock)
-        finally:
-            work(0)  # also after Ctrl-C, so that nothing still writes to memory when the caller goes on
-        for lock in locks:
-            lock.acquire()

@@ -2,7 +2,7 @@
 
 from ..graph import capacity
 from ..kernels import Gather
-from .ir import KINDS, SIZES, Function, Module
+from .ir import KINDS, SIZES, FunctionBuilder, Module
 from .target import CACHE_LINE
 
 _BYTES_AHEAD = 2048  # shuffled rows defeat the hardware's prefetcher
@@ -10,7 +10,7 @@ _BYTES_AHEAD = 2048  # shuffled rows defeat the hardware's prefetcher
 
 def emit_gather(module: Module, gather: Gather) -> str:
     """Define `f(indices, table, out, rows)`, with `indices` and `out` at their first row."""
-    code = Function(module)
+    code = FunctionBuilder(module)
     indices, table, out = (
         code.pointer_parameter(KINDS[access.buffer.dtype]) for access in (*gather.reads, *gather.writes)
     )

@@ -1,7 +1,11 @@
-"""A small writer of LLVM IR text, with Python's operators on its values.
+"""A small builder of LLVM IR text, with Python's operators on its values.
 
 The code is written in SSA and vector form directly, so no optimisation pass needs to run. Pointers are
 spelled with types, which every supported LLVM reads.
+
+llvmlite.ir is not used. It too hands LLVM text, but first makes objects of every type and instruction, which
+the first fit would wait for. It has no operators, and it cannot compile equal functions only once, which
+here takes one look-up of their text.
 """
 
 from __future__ import annotations
@@ -30,7 +34,7 @@ class Value:
 
     __slots__ = ("code", "kind", "lanes", "name")
 
-    def __init__(self, code: Function, name: str, kind: str, lanes: int = 0) -> None:
+    def __init__(self, code: FunctionBuilder, name: str, kind: str, lanes: int = 0) -> None:
         self.code, self.name, self.kind, self.lanes = code, name, kind, lanes
 
     @property
@@ -76,6 +80,13 @@ class Value:
     def cast(self, op: str, kind: str) -> Value:
         return self.code.emit(f"{op} {self} to {type_of(kind, self.lanes)}", kind, self.lanes)
 
+    def any(self) -> Value:
+        """Whether any lane of a vector of booleans is true."""
+        return self.code.emit(f"bitcast {self} to i{self.lanes}", f"i{self.lanes}").differs(0)
+
+    def as_pointer(self, kind: str) -> Pointer:
+        return Pointer(self.code, self.cast("inttoptr", "i8*").name, kind)
+
     def intrinsic(self, name: str, *others: Any) -> Value:
         args = [self, *map(self.like, others)]
         return self.code.call(f"llvm.{name}.{mangled(self.kind, self.lanes)}", args, self.kind, self.lanes)
@@ -103,7 +114,7 @@ class Pointer:
 
     __slots__ = ("code", "kind", "name")
 
-    def __init__(self, code: Function, name: str, kind: str) -> None:
+    def __init__(self, code: FunctionBuilder, name: str, kind: str) -> None:
         self.code, self.name, self.kind = code, name, kind
 
     type = "i8*"
@@ -143,7 +154,25 @@ class Pointer:
 
     def load_pointer(self, kind: str) -> Pointer:
         """Load an address, of elements of this kind."""
-        return Pointer(self.code, self.to("i64").load().cast("inttoptr", "i8*").name, kind)
+        return self.to("i64").load().as_pointer(kind)
+
+    def address(self) -> Value:
+        return self.code.emit(f"ptrtoint {self} to i64", "i64")
+
+    def load_atomic(self) -> Value:
+        return self.code.emit(f"load atomic i64, {self.typed('i64')} acquire, align 8", "i64")
+
+    def update_atomic(self, op: str, operand: Value | int) -> Value:
+        """Apply "add" or "xchg" to a 64-bit word, and return the word's old value."""
+        return self.code.emit(
+            f"atomicrmw {op} {self.typed('i64')}, {self.code.index(operand)} acq_rel", "i64"
+        )
+
+    def swap_if(self, old: Value | int, new: Value | int) -> Value:
+        """Atomically set a 64-bit word to `new` if it is `old`, and return whether it was."""
+        operands = f"{self.typed('i64')}, {self.code.index(old)}, {self.code.index(new)}"
+        swap = self.code.emit(f"cmpxchg {operands} acq_rel acquire", "{ i64, i1 }")
+        return self.code.emit(f"extractvalue {swap}, 1", "i1")
 
     def load_where(self, mask: Value) -> Value:
         code, lanes, suffix = self.code, mask.lanes, mangled(self.kind, mask.lanes)
@@ -204,7 +233,7 @@ class Module:
         self._names: dict[str, str] = {}
         self._definitions: list[str] = []
 
-    def define(self, function: Function, name: str, *, exported: bool = False) -> str:
+    def define(self, function: FunctionBuilder, name: str, *, exported: bool = False) -> str:
         """Add a function, and return the name to call it by."""
         text = function.text()
         if text not in self._names:
@@ -219,7 +248,7 @@ class Module:
         return "\n".join([*self.declarations.values(), *self._definitions, attributes])
 
 
-class Function:
+class FunctionBuilder:
     """The body of a function that returns nothing."""
 
     def __init__(self, module: Module) -> None:
@@ -293,6 +322,15 @@ class Function:
             f"call void @{name}({', '.join(f'i64 {a}' if isinstance(a, int) else str(a) for a in args)})"
         )
 
+    def invoke_at(self, address: Value, *args: Value | Pointer) -> None:
+        """Call the function at an address."""
+        function = address.cast("inttoptr", f"void ({', '.join(arg.type for arg in args)})*")
+        self.line(f"call void {function.name}({', '.join(map(str, args))})")
+
+    def stack_array(self, kind: str, length: int) -> Pointer:
+        slot = self.emit(f"alloca {kind}, i32 {length}, align 8", f"{kind}*")
+        return Pointer(self, slot.cast("bitcast", "i8*").name, kind)
+
     def label(self) -> str:
         return self._fresh("b")
 
@@ -306,6 +344,21 @@ class Function:
     def branch(self, condition: Value, yes: str, no: str) -> None:
         self.line(f"br {condition}, label %{yes}, label %{no}")
 
+    def jump_if(self, condition: Value, label: str) -> None:
+        otherwise = self.label()
+        self.branch(condition, label, otherwise)
+        self.enter(otherwise)
+
+    @contextmanager
+    def forever(self) -> Iterator[str]:
+        """`while True`. A jump to the label that it gives is a `break`."""
+        again, end = self.label(), self.label()
+        self.jump(again)
+        self.enter(again)
+        yield end
+        self.jump(again)
+        self.enter(end)
+
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         body, after = self.label(), self.label()
@@ -314,6 +367,14 @@ class Function:
         yield
         self.jump(after)
         self.enter(after)
+
+    def each_vector(self, elements: Value, lanes: int, emit: Callable[[Value, Value | None], None]) -> None:
+        """Cover so many elements by `emit(start, count)`. The count is None for a full vector."""
+        full = elements & -lanes
+        with self.when(full > 0), self.loop(0, full, lanes) as start:
+            emit(start, None)
+        with self.when(full < elements):
+            emit(full, elements - full)
 
     def replace_when(
         self, condition: Value, values: Sequence[Value], replacements: Callable[[], Sequence[Value]]

@@ -12,7 +12,7 @@ import numpy as np
 from ..graph import Role, capacity
 from ..kernels import Access, Instruction, Loop
 from . import elementary
-from .ir import FLOATS, KINDS, SIZES, Function, Module, Pointer, Value
+from .ir import FLOATS, KINDS, SIZES, FunctionBuilder, Module, Pointer, Value
 from .target import Target
 
 _SMALLEST_NORMAL = {"float": 2.0**-126, "double": 2.0**-1022}
@@ -84,7 +84,7 @@ def _convert(x: Value, kind: str) -> Value:
 class _Body:
     """Evaluates a loop's instructions on vectors, keeping what an outer level has worked out already."""
 
-    def __init__(self, code: Function, loop: Loop, lanes: int, known: dict[int, Value] | None = None):
+    def __init__(self, code: FunctionBuilder, loop: Loop, lanes: int, known: dict[int, Value] | None = None):
         self.code, self.loop, self.lanes, self.known = code, loop, lanes, dict(known or {})
 
     def given(self, loads: dict[int, Value]) -> "_Body":
@@ -123,7 +123,7 @@ def emit_loop(module: Module, loop: Loop, target: Target) -> str:
     """Define `f(*reads, *writes, rows, columns)`, with each pointer at its first row."""
     if not target.is_x86:  # x86 runs in a mode that flushes every result
         loop = _with_flushed_carry(loop)
-    code = Function(module)
+    code = FunctionBuilder(module)
     reads, writes = (
         [code.pointer_parameter(KINDS[access.buffer.dtype]) for access in accesses]
         for accesses in (loop.reads, loop.writes)
@@ -132,12 +132,15 @@ def emit_loop(module: Module, loop: Loop, target: Target) -> str:
     columns = capacity(loop.shape[-1])
     lanes = target.vector_bytes // max(4, *(SIZES[KINDS[instruction.dtype]] for instruction in loop.body))
     flat = _is_flat(loop)
-    if not flat:
+    short_rows = not flat and target.has_masks and _has_short_rows(loop, lanes)
+    if not flat and not short_rows:
         lanes = min(lanes, 1 << (columns - 1).bit_length())
     scalars = {i: reads[i].load().splat(lanes) for i, access in enumerate(loop.reads) if _is_scalar(access)}
     body = _Body(code, loop, lanes).given(scalars)
     if flat:
         _emit_flat(body, reads, writes, rows * runtime_columns)
+    elif short_rows:
+        _emit_short_rows(body, reads, writes, rows)
     else:
         with code.loop(0, rows) as row:
             at_row = [
@@ -173,11 +176,51 @@ def _emit_flat(body: _Body, reads: list[Pointer], writes: list[Pointer], element
         for pointer, store in zip(writes, loop.stores, strict=True):
             (pointer + start).store(values[store.value], count)
 
-    full = elements & -lanes
-    with code.when(full > 0), code.loop(0, full, lanes) as start:
-        vector(start, None)
-    with code.when(full < elements):
-        vector(full, elements - full)
+    code.each_vector(elements, lanes, vector)
+
+
+def _has_short_rows(loop: Loop, lanes: int) -> bool:
+    """Whether a vector has room for several rows, and each read is dense, one column or one row."""
+    rows, columns = map(capacity, loop.shape[-2:])
+    layouts = [access.strides[-2:] for access in loop.reads]
+    return rows > 1 < columns <= lanes // 2 and all(s in ((columns, 1), (1, 0)) or not s[0] for s in layouts)
+
+
+def _emit_short_rows(body: _Body, reads: list[Pointer], writes: list[Pointer], rows: Value) -> None:
+    """Put as many whole rows in each vector as fit, such as five rows of three logits."""
+    code, loop, lanes, columns = body.code, body.loop, body.lanes, capacity(body.loop.shape[-1])
+    group, strides = lanes // columns, [access.strides[-2:] for access in loop.reads]
+    row_of, column_of = [lane // columns for lane in range(lanes)], [lane % columns for lane in range(lanes)]
+    same_in_each_row = [(i, along) for i, (down, along) in enumerate(strides) if along and not down]
+    body = body.given(
+        {i: reads[i].gather(along, lanes, columns).shuffle(column_of) for i, along in same_in_each_row}
+    )
+    with code.loop(0, rows, group) as first:
+        count = (rows - first).at_most(group)
+        start, elements = first * columns, count * columns
+        loads = {
+            i: (reads[i] + start).load(lanes, elements)
+            if along
+            else (reads[i] + first).load(lanes, count).shuffle(row_of)
+            for i, (down, along) in enumerate(strides)
+            if down
+        }
+        values = body.given(loads).known
+        for pointer, store in zip(writes, loop.stores, strict=True):
+            value = values[store.value]
+            if not store.reduction:
+                (pointer + start).store(value, elements)
+                continue
+            combine, identity = _REDUCTIONS[store.reduction]
+            for half in reversed([1 << bit for bit in range((columns - 1).bit_length())]):
+                partners = [
+                    i + half if column_of[i] + half < columns and row_of[i] < group else lanes
+                    for i in range(lanes)
+                ]
+                value = combine(value, value.shuffle(partners, value.like(identity)))
+            (pointer + first).store(
+                value.shuffle([min(row, group - 1) * columns for row in range(lanes)]), count
+            )
 
 
 def _emit_row(body: _Body, reads: list[Pointer], writes: list[Pointer], columns: int) -> None:

@@ -1,20 +1,27 @@
-"""Products with too few columns to fill a vector. Their vectors run along the left matrix instead."""
+"""Matmuls that are too narrow for tiles: those with one row, and those whose columns cannot fill a vector.
 
+Each emitter returns its function's name and the bytes of scratch that the function needs.
+"""
+
+import functools
 import math
+import operator
 
-from .ir import SIZES, Function, Module, Pointer, Value
+from .ir import SIZES, FunctionBuilder, Module, Pointer, Value
 from .target import Target
-from .tiles import TALLEST
+from .tiles import TALLEST, Tile
+
+_SUMS_IN_FLIGHT = 8  # two multiply-adds a cycle, each of which takes four
 
 
 def emit_dots(
     module: Module, kind: str, target: Target, shape: tuple[int, int], row_stride: int, right: tuple[int, ...]
 ) -> tuple[str, int]:
-    """For a left matrix with contiguous rows. `shape` and `right` are the right one's, and its strides."""
+    """Few columns, as dot products along contiguous left rows. `shape` and `right` are the right matrix's."""
     (depth, columns), lanes = shape, target.vector_bytes // SIZES[kind]
     height = min(TALLEST, lanes // columns)
     full, padded = depth - depth % lanes, math.ceil(depth / lanes) * lanes
-    code, left_start, right_start, out, rows, _, scratch = product_function(module, kind)
+    code, left_start, right_start, out, rows, _, scratch = matmul_function(module, kind)
     with code.loop(0, depth) as k:
         for column in range(columns):
             (scratch + column * padded + k).store((right_start + k * right[0] + column * right[1]).load())
@@ -50,10 +57,10 @@ def _totals(vectors: list[Value]) -> Value:
 def emit_columns(
     module: Module, kind: str, target: Target, columns: int, depth_stride: int, right: tuple[int, ...]
 ) -> tuple[str, int]:
-    """For a left matrix with contiguous columns."""
+    """Few columns, with vectors that run down the contiguous columns of the left matrix."""
     lanes = target.vector_bytes // SIZES[kind]
     height = lanes * max(1, min(4, 8 // columns))
-    code, left_start, right_start, out, rows, depth, scratch = product_function(module, kind)
+    code, left_start, right_start, out, rows, depth, scratch = matmul_function(module, kind)
     with code.loop(0, rows, height) as first:
         count = (rows - first).at_most(height)
         starts = range(0, height, lanes)
@@ -74,6 +81,61 @@ def emit_columns(
     return module.define(code, "columns"), columns * height * SIZES[kind]
 
 
+def emit_one_row(
+    module: Module, kind: str, target: Target, shape: tuple[int, int], left_stride: int, right_stride: int
+) -> tuple[str, int]:
+    """One row times a matrix of this `shape` with contiguous rows, which is read nearly in its own order."""
+    (max_depth, columns), lanes = shape, target.vector_bytes // SIZES[kind]
+    code, left, right, out, _, depth, _ = matmul_function(module, kind)
+
+    def emit_panel(first: Value | int, width: int) -> None:
+        vectors = Tile(1, width, min(lanes, 1 << (width - 1).bit_length()))
+        # Alternate terms go to different sums, so that a multiply-add need not wait for the one before.
+        ways = max(1, min(_SUMS_IN_FLIGHT // len(vectors.vectors), max_depth // 8))
+        sums = [code.constant(0, kind, vectors.lanes)] * (ways * len(vectors.vectors))
+
+        def add_terms(start: Value | int, stop: Value, count: int) -> list[Value]:
+            new = list(sums)
+            with code.loop(start, stop, count, new) as k:
+                line, factors = right + first + k * right_stride, left + k * left_stride
+                for way in range(count):
+                    factor = (factors + way * left_stride).load().splat(vectors.lanes)
+                    for j, (column, used) in enumerate(vectors.vectors, way * len(vectors.vectors)):
+                        new[j] = factor.mul_add(
+                            (line + (way * right_stride + column)).load(vectors.lanes, used), new[j]
+                        )
+            return new
+
+        if ways == 1:
+            sums = add_terms(0, depth, 1)
+        else:
+            full = depth - depth % ways
+            sums = code.replace_when(full > 0, sums, lambda: add_terms(0, full, ways))
+            count = len(vectors.vectors)
+            sums = [functools.reduce(operator.add, sums[j::count]) for j in range(count)]
+            sums = code.replace_when(full < depth, sums, lambda: add_terms(full, depth, 1))
+        for total, (column, used) in zip(sums, vectors.vectors, strict=True):
+            (out + first + column).store(total, used)
+
+    width = lanes * target.vector_registers // 2
+    if columns >= width:
+        with code.loop(0, columns - columns % width, width) as first:
+            emit_panel(first, width)
+    if columns % width:
+        emit_panel(columns - columns % width, columns % width)
+    return module.define(code, "one_row"), 0
+
+
+def emit_one_row_by_dots(
+    module: Module, kind: str, target: Target, shape: tuple[int, int], left_stride: int, column_stride: int
+) -> tuple[str, int]:
+    """One row times a matrix of this `shape` with contiguous columns: the transpose has one column."""
+    dots, scratch_bytes = emit_dots(module, kind, target, (shape[0], 1), column_stride, (left_stride, 0))
+    code, left, right, out, _, depth, scratch = matmul_function(module, kind)
+    code.invoke(dots, right, left, out, shape[1], depth, scratch)
+    return module.define(code, "one_row"), scratch_bytes
+
+
 def _store_first(at: Pointer, vector: Value, used: int, room: Value) -> None:
     with at.code.when(room >= used):
         at.store(vector, used)
@@ -81,11 +143,11 @@ def _store_first(at: Pointer, vector: Value, used: int, room: Value) -> None:
         at.store(vector, room)
 
 
-def product_function(
+def matmul_function(
     module: Module, kind: str
-) -> tuple[Function, Pointer, Pointer, Pointer, Value, Value, Pointer]:
-    """Begin `f(left, right, out, rows, depth, scratch)`, the form of every product."""
-    code = Function(module)
+) -> tuple[FunctionBuilder, Pointer, Pointer, Pointer, Value, Value, Pointer]:
+    """Begin `f(left, right, out, rows, depth, scratch)`, the form of every matmul."""
+    code = FunctionBuilder(module)
     left, right, out = (code.pointer_parameter(kind) for _ in range(3))
     rows, depth = code.index_parameter(), code.index_parameter()
     return code, left, right, out, rows, depth, code.pointer_parameter(kind)

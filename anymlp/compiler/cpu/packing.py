@@ -1,23 +1,25 @@
-"""Copies a block of a product's operand into the order in which tiles will read it.
+"""Copies a block of a matmul's operand into the order in which tiles will read it.
 
 The block has `count` lines (the left matrix's rows, or the right one's columns) of `depth` terms. They are
 grouped `width` at a time, and each group is stored term by term. The last group may be padded with anything.
 """
 
-from .ir import SIZES, Function, Module, Pointer, Value
+from .ir import SIZES, FunctionBuilder, Module, Pointer, Value
 
 _TERMS_AHEAD = 4
 
 
-def emit_pack(module: Module, kind: str, width: int, group_stride: int, strides: tuple[int, int]) -> str:
+def emit_pack(
+    module: Module, kind: str, width: int, group_stride: int, strides: tuple[int, int], lanes: int
+) -> str:
     """Define `f(source, packed, count, depth)`. `strides` lie between the source's lines and its terms."""
-    code = Function(module)
+    code = FunctionBuilder(module)
     source, packed = code.pointer_parameter(kind), code.pointer_parameter(kind)
     count, depth = code.index_parameter(), code.index_parameter()
     if strides[0] == 1:
         _copy(source, packed, count, depth, width, group_stride, strides[1])
     else:
-        _transpose(source, packed, count, depth, width, group_stride, strides)
+        _transpose(source, packed, count, depth, width, group_stride, strides, lanes)
     return module.define(code, "pack")
 
 
@@ -45,24 +47,48 @@ def _transpose(
     width: int,
     group_stride: int,
     strides: tuple[int, int],
+    lanes: int,
 ) -> None:
-    """Turns over squares of 16 bytes a side, which every processor can shuffle cheaply."""
+    """Pack `lanes` lines at a time, as squares of 16 bytes a side, which every processor shuffles cheaply."""
     code, side = source.code, 16 // SIZES[source.kind]
     full = depth & -side if strides[1] == 1 else code.index(0)
-    with code.loop(0, count, side) as first:
-        lines = [source + (first + i).at_most(count - 1) * strides[0] for i in range(side)]
-        out = packed + first // width * group_stride + first % width
-        with code.when(full > 0), code.loop(0, full, side) as k:
-            for i, vector in enumerate(_turn_over([(line + k).load(side) for line in lines])):
+    whole = count & -lanes
+    with code.when((whole > 0) & (full > 0)), code.loop(0, whole, lanes) as first:
+        corner, out = source + first * strides[0], packed + first // width * group_stride + first % width
+        with code.loop(0, full, side) as k:
+            at = corner + k
+            pieces = [
+                [(at + line * strides[0]).load(side) for line in range(i, lanes, side)] for i in range(side)
+            ]
+            for i, vector in enumerate(_transpose_squares([*map(_concatenate, pieces)])):
                 (out + (k + i) * width).store(vector)
-        with code.when(full < depth), code.loop(full, depth) as k:
-            (out + k * width).store(code.vector([(line + k * strides[1]).load() for line in lines]))
+    with (
+        code.when((whole < count) | (full < depth)),
+        code.loop((full < depth).select(code.index(0), whole), count) as line,
+    ):
+        start, out = (line < whole).select(full, 0), packed + line // width * group_stride + line % width
+        with code.loop(start, depth) as k:
+            (out + k * width).store((source + line * strides[0] + k * strides[1]).load())
 
 
-def _turn_over(vectors: list[Value]) -> list[Value]:
-    """Transpose a square by interleaving its halves, log₂(side) times."""
-    side, half = len(vectors), len(vectors) // 2
-    picks = [[lane for i in range(start, start + half) for lane in (i, side + i)] for start in (0, half)]
+def _concatenate(vectors: list[Value]) -> Value:
+    while len(vectors) > 1:
+        vectors = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]
+
+
+def _transpose_squares(vectors: list[Value]) -> list[Value]:
+    """Transpose each square that lies across the vectors, by interleaving its halves log₂(side) times."""
+    side, half, lanes = len(vectors), len(vectors) // 2, vectors[0].lanes
+    picks = [
+        [
+            square + i + other
+            for square in range(0, lanes, side)
+            for i in range(start, start + half)
+            for other in (0, lanes)
+        ]
+        for start in (0, half)
+    ]
     for _ in range(half.bit_length()):
-        vectors = [vectors[i].shuffle(lanes, vectors[i + half]) for i in range(half) for lanes in picks]
+        vectors = [vectors[i].shuffle(order, vectors[i + half]) for i in range(half) for order in picks]
     return vectors

@@ -27,6 +27,15 @@ class Target(NamedTuple):
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_linux(self) -> bool:
+        return "linux" in self.triple
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether loading and storing some lanes of a vector is as quick as all."""
+        return self.has("avx512f")
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
 

@@ -7,7 +7,7 @@ the right one. The columns of the right matrix that one tile needs are a panel.
 import math
 from typing import NamedTuple
 
-from .ir import Function, Module
+from .ir import FunctionBuilder, Module
 from .target import Target
 
 TALLEST = 8  # each row of a tile keeps its address in a register
@@ -54,7 +54,7 @@ def choose_tiles(rows: int, columns: int, lanes: int, target: Target) -> list[Ti
     return [best(width), best(columns % width)] if columns % width else [best(width)]
 
 
-class Layout(NamedTuple):
+class OperandStrides(NamedTuple):
     """How an operand's elements lie, whether it is packed or not."""
 
     across: int  # from a tile's first row or column to the next, had the tiles no height or width
@@ -64,10 +64,16 @@ class Layout(NamedTuple):
 
 
 def emit_tiles(
-    module: Module, kind: str, tile: Tile, left: Layout, right: Layout, out_stride: int, accumulates: bool
+    module: Module,
+    kind: str,
+    tile: Tile,
+    left: OperandStrides,
+    right: OperandStrides,
+    out_stride: int,
+    accumulates: bool,
 ) -> str:
     """Define `f(left, right, out, rows, columns, depth, done)`. It adds to `out` unless `done` is 0."""
-    code = Function(module)
+    code = FunctionBuilder(module)
     left_start, right_start, out = (code.pointer_parameter(kind) for _ in range(3))
     rows, columns, depth, done = (code.index_parameter() for _ in range(4))
     with code.loop(0, rows, tile.rows) as first:

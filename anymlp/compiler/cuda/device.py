@@ -9,7 +9,7 @@ from typing import Any
 
 from ..graph import NotCompilable
 from .cublas import Cublas
-from .program import ADVANCE, Program
+from .program import ADVANCE, CudaProgram
 from .schedules import Limits
 
 COMPILER_OPTIONS = ("-std=c++17",)
@@ -53,7 +53,7 @@ class Device:
             raise ValueError(f"compiled for GPU {self._number}, but given an array on {array.device}")
         return int(array.data.ptr)
 
-    def _compile(self, program: Program) -> dict[str, Any]:
+    def _compile(self, program: CudaProgram) -> dict[str, Any]:
         """A program's kernels by name. They are loaded now, and not during a capture."""
         shared_bytes = {ADVANCE: 0} | {launch.name: launch.shared_bytes for launch in program.launches}
         try:

@@ -51,7 +51,7 @@ class _Footprint(NamedTuple):
         )
 
 
-class Program:
+class CudaProgram:
     """All that can be worked out without a device."""
 
     def __init__(self, plan: Plan, limits: Limits, tf32: bool = False, schedule: str | None = None) -> None:
@@ -77,8 +77,10 @@ class Program:
 
 
 @functools.lru_cache(_CACHED_PROGRAMS)
-def make_program(graph: Graph, limits: Limits, tf32: bool = False, schedule: str | None = None) -> Program:
-    return Program(make_plan(graph), limits, tf32, schedule)
+def make_program(
+    graph: Graph, limits: Limits, tf32: bool = False, schedule: str | None = None
+) -> CudaProgram:
+    return CudaProgram(make_plan(graph), limits, tf32, schedule)
 
 
 def _global_uses(launch: Launch) -> list[tuple[Buffer, bool]]:

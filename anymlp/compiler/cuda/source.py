@@ -9,10 +9,10 @@ from ..kernels import Access, Buffer, Gather, Instruction, Loop, Matmul, Store
 from ..plan import dense_strides
 from .expressions import TYPES, instruction_count, literal
 from .loops import Code, gather_code, loop_code
+from .matmul import SUM, product_code
 from .memory import Memory
 from .nests import Nest, Shares, is_number, is_rows
 from .operands import THREADS, VECTOR_BYTES, WARP, Length, Operand, Part, block
-from .products import SUM, product_code
 from .tasks import Task
 from .tilings import MAX_SUM_REGISTERS, Finish, Tiling, choose_tiling, lasting_tiling, registers
 

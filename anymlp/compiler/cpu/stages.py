@@ -1,13 +1,16 @@
 """Which kernels can run on the same rows without waiting for any other rows.
 
 A chain is a list of kernels in which row r of each needs only row r of the earlier ones, so a target may
-run the whole chain on a block of rows while that block is in cache: this is how a product is fused with
-its ending. The chains of one stage are independent. Between stages, all work must finish.
+run the whole chain on a block of rows while that block is in cache: this is how a matmul is fused with
+the loop after it. The chains of one stage are independent. Between stages, all work must finish.
 """
 
-from .graph import capacity
-from .kernels import Access, Hazards, Kernel, Loop, Plan
-from .plan import connected_components
+from collections.abc import Sequence
+
+from ..graph import capacity
+from ..kernels import Access, Hazards, Kernel, Loop
+from ..plan import connected_components
+from .split_sums import PartialMatmul
 
 Chain = list[Kernel]
 Stage = list[Chain]
@@ -15,15 +18,17 @@ Stage = list[Chain]
 
 def by_rows(kernel: Kernel) -> list[tuple[Access, bool]]:
     """A kernel's reads and then its writes, each with whether its rows follow the kernel's rows."""
+    if isinstance(kernel, PartialMatmul):
+        return [*((access, True) for access in kernel.reads), (kernel.writes[0], False)]
     reads = [(access, isinstance(kernel, Loop) or i == 0) for i, access in enumerate(kernel.reads)]
     return reads + [(access, True) for access in kernel.writes]
 
 
-def make_stages(plan: Plan) -> list[Stage]:
+def make_stages(kernels: Sequence[Kernel]) -> list[Stage]:
     stage_of: dict[Kernel, int] = {}
     links: list[tuple[Kernel, Kernel]] = []
     hazards: Hazards[tuple[Kernel, int]] = Hazards()
-    for kernel in plan.kernels:
+    for kernel in kernels:
         operands = [(access.buffer, i >= len(kernel.reads)) for i, (access, _) in enumerate(by_rows(kernel))]
         earlier = [
             (other, _same_rows(kernel, i, other, j))
@@ -35,7 +40,7 @@ def make_stages(plan: Plan) -> list[Stage]:
         for i, operand in enumerate(operands):
             hazards.add(*operand, (kernel, i))
     stages: list[Stage] = [[] for _ in range(max(stage_of.values()) + 1)]
-    for chain in connected_components(plan.kernels, links):
+    for chain in connected_components(kernels, links):
         stages[stage_of[chain[0]]].append(chain)
     return stages
 

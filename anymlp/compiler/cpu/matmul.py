@@ -10,16 +10,16 @@ from typing import NamedTuple
 from ..graph import capacity
 from ..kernels import Matmul
 from .ir import KINDS, SIZES, Module
-from .narrow import emit_columns, emit_dots, product_function
+from .narrow import emit_columns, emit_dots, emit_one_row, emit_one_row_by_dots, matmul_function
 from .packing import emit_pack
 from .target import CACHE_LINE, Target
-from .tiles import TALLEST, Layout, choose_tiles, emit_tiles
+from .tiles import TALLEST, OperandStrides, choose_tiles, emit_tiles
 
 _DEPTH_BLOCK = 512
 _FIRST_LEVEL_BYTES = 32 * 1024
 
 
-class ProductCode(NamedTuple):
+class MatmulCode(NamedTuple):
     name: str  # of f(left, right, out, rows, depth, scratch)
     scratch_bytes: int
 
@@ -34,20 +34,28 @@ def _thrashes(stride_bytes: int, count: int) -> bool:
     return count * min(spacing, abs(stride_bytes)) > _FIRST_LEVEL_BYTES // 2
 
 
-def emit_product(module: Module, product: Matmul, target: Target, max_rows: int) -> ProductCode:
+def emit_matmul(module: Module, product: Matmul, target: Target, max_rows: int) -> MatmulCode:
     kind = KINDS[product.writes[0].buffer.dtype]
     rows, columns = map(capacity, product.shape[-2:])
     lanes, depth = target.vector_bytes // SIZES[kind], product.depth
     (row_stride, depth_stride), right = (read.strides[-2:] for read in product.reads)
+    if rows == 1 and (right[1] == 1 or columns == 1):
+        return MatmulCode(
+            *emit_one_row(module, kind, target, (capacity(depth), columns), depth_stride, right[0])
+        )
+    if rows == 1 and right[0] == 1 and isinstance(depth, int) and depth >= lanes:
+        return MatmulCode(
+            *emit_one_row_by_dots(module, kind, target, (depth, columns), depth_stride, right[1])
+        )
     if 2 * columns <= lanes <= rows:
         if depth_stride == 1 and isinstance(depth, int) and depth >= 4 * columns and depth >= lanes:
-            return ProductCode(*emit_dots(module, kind, target, (depth, columns), row_stride, right))
+            return MatmulCode(*emit_dots(module, kind, target, (depth, columns), row_stride, right))
         if row_stride == 1:
-            return ProductCode(*emit_columns(module, kind, target, columns, depth_stride, right))
+            return MatmulCode(*emit_columns(module, kind, target, columns, depth_stride, right))
     return _emit_tiled(module, kind, product, target, max_rows)
 
 
-def _emit_tiled(module: Module, kind: str, product: Matmul, target: Target, max_rows: int) -> ProductCode:
+def _emit_tiled(module: Module, kind: str, product: Matmul, target: Target, max_rows: int) -> MatmulCode:
     size, columns, whole_depth = SIZES[kind], capacity(product.shape[-1]), capacity(product.depth)
     (row_stride, left_stride), (right_stride, column_stride) = (read.strides[-2:] for read in product.reads)
     column_stride = 1 if columns == 1 else column_stride
@@ -57,31 +65,33 @@ def _emit_tiled(module: Module, kind: str, product: Matmul, target: Target, max_
     panels = math.ceil(columns / tile.columns)
     block_panels = _even_share(panels, max(1, target.second_level_bytes // 2 // (block_depth * width * size)))
 
-    right = Layout(1, 1, right_stride)
+    right = OperandStrides(1, 1, right_stride)
     crowded = _thrashes(right_stride * size, block_depth)
     packed_depth = block_depth + 1  # the spare line keeps groups from sharing cache sets
     if column_stride != 1 or (max_rows > 2 * tile.rows and panels > 1 and crowded):
-        right = Layout(packed_depth, 1, width, packed=True)
-    left = Layout(row_stride, row_stride, left_stride)
+        right = OperandStrides(packed_depth, 1, width, packed=True)
+    left = OperandStrides(row_stride, row_stride, left_stride)
     if row_stride == 1 and panels > 2 and _thrashes(left_stride * size, block_depth):
-        left = Layout(packed_depth, 1, tile.rows, packed=True)
+        left = OperandStrides(packed_depth, 1, tile.rows, packed=True)
         tiles = [each._replace(rows=tile.rows) for each in tiles]
     right_room = right.packed * block_panels * width * packed_depth
     left_room = left.packed * (max_rows + TALLEST) * packed_depth
 
-    code, left_start, right_start, out, rows, depth_now, scratch = product_function(module, kind)
+    code, left_start, right_start, out, rows, depth_now, scratch = matmul_function(module, kind)
     with code.loop(0, depth_now if whole_depth > block_depth else 1, block_depth) as done:
         depth = (depth_now - done).at_most(block_depth)
         left_block = left_start + done * left_stride
         if left.packed:
-            pack = emit_pack(module, kind, tile.rows, tile.rows * packed_depth, (1, left_stride))
+            pack = emit_pack(module, kind, tile.rows, tile.rows * packed_depth, (1, left_stride), tile.lanes)
             code.invoke(pack, left_block, scratch + right_room, rows, depth)
             left_block = scratch + right_room
         with code.loop(0, columns, block_panels * tile.columns) as first:
             count = (columns - first).at_most(block_panels * tile.columns)
             right_block = right_start + done * right_stride + first * column_stride
             if right.packed:
-                pack = emit_pack(module, kind, width, width * packed_depth, (column_stride, right_stride))
+                pack = emit_pack(
+                    module, kind, width, width * packed_depth, (column_stride, right_stride), tile.lanes
+                )
                 code.invoke(pack, right_block, scratch, count, depth)
                 right_block = scratch
             full = count - count % tile.columns
@@ -92,4 +102,4 @@ def _emit_tiled(module: Module, kind: str, product: Matmul, target: Target, max_
                 with code.when(length > 0):
                     at = right_block + start * right.across
                     code.invoke(name, left_block, at, out + first + start, rows, length, depth, done)
-    return ProductCode(module.define(code, "product"), (right_room + left_room) * size)
+    return MatmulCode(module.define(code, "product"), (right_room + left_room) * size)

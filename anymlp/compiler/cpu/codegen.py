@@ -1,0 +1,273 @@
+"""Turns a plan into a module of LLVM IR: a function for each stage, and the entry points that call them.
+
+A stage's function takes one thread through its part of the stage. This file also gives each temporary buffer
+its place: in a thread's scratch if one chain or slice uses it, and otherwise in the working memory.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..executable import aligned
+from ..graph import Dim, DynamicDim, Role, capacity
+from ..kernels import Buffer, Gather, Kernel, Loop, Matmul, Plan, work
+from .entries import HEADER_WORDS, Frame, Step, emit_run_alone, emit_share_stages, emit_share_steps
+from .gathers import emit_gather
+from .ir import KINDS, FunctionBuilder, Module, Pointer, Value
+from .loops import emit_loop
+from .matmul import emit_matmul
+from .phases import Phase, keeps_to_slice, make_phases, split_at_carry
+from .sharing import STEP_WORK_PER_THREAD, Sharing
+from .split_sums import AddPartials, PartialMatmul, emit_add_partials, split_sums
+from .stages import Chain, Stage, by_rows
+from .target import CACHE_LINE, Target
+
+_BLOCK_ROWS = 528  # a multiple of most tile heights, and enough rows to repay the packing of a matmul
+_WORK_TO_SHARE = 20_000  # a smaller chain goes to one thread whole
+_ITEMS_IN_A_FUNCTION = 48  # chains or kernels
+_MIN_STEP_THREADS = 4  # if fewer threads could take whole steps at once, the steps count as dependent
+
+
+class GeneratedCode(NamedTuple):
+    """A module of LLVM IR, and what its entry points expect."""
+
+    text: str
+    entries: list[str]
+    buffers: list[Buffer]  # those whose addresses are in the table, in order
+    sharing: Sharing
+
+
+def generate(plan: Plan, target: Target, cores: int) -> GeneratedCode:
+    """Generate code that is tuned for so many cores, and right for any number of threads."""
+    step_work = sum(map(work, plan.kernels))
+    parts = max(1, min(cores, step_work // STEP_WORK_PER_THREAD))
+    independent, ordered = split_at_carry(kernels := split_sums(plan.kernels))
+    step_threads = step_work // max(1, sum(map(work, ordered)))
+    if step_threads < _MIN_STEP_THREADS or cores == 1:
+        independent, ordered, step_threads = [], kernels, 1
+    usual_parts = min(parts, 2) if independent else parts  # long runs then give each thread whole steps
+    early, late = (make_phases(each, parts, STEP_WORK_PER_THREAD) for each in (independent, ordered))
+    generator = _Generator(plan, [*early, *late], target, usual_parts)
+    first, last = ([name for phase in each for name in generator.define(phase)] for each in (early, late))
+    sizes = aligned(generator.working_bytes, 2 * CACHE_LINE), aligned(generator.scratch_bytes, 2 * CACHE_LINE)
+    step = Step([*first, *last], len(first), plan.step_rows, *sizes)
+    entries = {"run_alone": emit_run_alone}
+    if parts > 1:
+        entries["share_stages"] = emit_share_stages
+    if step_threads > 1:
+        entries["share_steps"] = emit_share_steps
+    for emit in entries.values():
+        emit(generator.module, target, step)
+    row_work = sum(work(kernel) for kernel in plan.kernels if _shrinks_with_rows(kernel))
+    sharing = Sharing(plan.step_rows, row_work, step_work - row_work, parts, step_threads, *sizes)
+    return GeneratedCode(generator.module.text(), list(entries), list(generator.slots), sharing)
+
+
+def _shrinks_with_rows(kernel: Kernel) -> bool:
+    return any(isinstance(dim, DynamicDim) for dim in (*kernel.shape, getattr(kernel, "depth", 0)))
+
+
+class _Generator:
+    """Writes the functions of the stages. Blocks and tiles are sized for stages cut into `parts` parts."""
+
+    def __init__(self, plan: Plan, phases: list[Phase], target: Target, parts: int) -> None:
+        self.target, self.parts = target, parts
+        self.module = Module()
+        self.flowing = set(plan.flowing)
+        roles = (Role.FIXED, Role.CARRIED, Role.SCALAR)
+        external = [*plan.flowing, *(buffer for role in roles for buffer in plan.inputs[role])]
+        self.slots = {buffer: slot for slot, buffer in enumerate(external)}
+        self.working_bytes = self.scratch_bytes = 0
+        self._working: dict[Buffer, int] = {}
+        self._small_chains = 0
+        chains = [[chain for stage in phase.stages for chain in stage] for phase in phases]
+        self._private = self._used_by_one(chain for group in chains for chain in group)
+        self._in_one_phase = self._used_by_one([k for chain in group for k in chain] for group in chains)
+
+    def _used_by_one(self, groups: Iterable[list[Kernel]]) -> set[Buffer]:
+        users = Counter(buffer for kernels in groups for buffer in _buffers(kernels))
+        return {b for b, n in users.items() if n == 1 and b not in self.slots and not b.data}
+
+    def _open_function(self, indices: int) -> list[Value]:
+        """Start `f(*frame, ...)` with so many more indices, and return those."""
+        self.code = code = FunctionBuilder(self.module)
+        table, working, scratch = (code.pointer_parameter(kind) for kind in ("i64", "i8", "i8"))
+        step, first_row, rows, *others = (code.index_parameter() for _ in range(3 + indices))
+        self.frame = Frame(table, working, scratch, step, first_row, rows)
+        return others
+
+    def _begin(self) -> tuple[FunctionBuilder, Value, Value]:
+        """Start `f(*frame, part, parts)`."""
+        part, parts = self._open_function(2)
+        self._of_slice: dict[Buffer, int] = {}  # the places in scratch that each slice uses in turn
+        self._reserved = 0
+        return self.code, part, parts
+
+    def _emit_each(self, items: Sequence[Any], emit: Callable[..., None], *indices: Value) -> None:
+        """`emit(item, *indices)` for each item, in several functions if there are many.
+
+        The time that LLVM takes over a function grows faster than the function's length.
+        """
+        if len(items) <= _ITEMS_IN_A_FUNCTION:
+            for item in items:
+                emit(item, *indices)
+            return
+        caller, frame = self.code, self.frame
+        for start in range(0, len(items), _ITEMS_IN_A_FUNCTION):
+            own = self._open_function(len(indices))
+            self._emit_each(items[start : start + _ITEMS_IN_A_FUNCTION], emit, *own)
+            caller.invoke(self.module.define(self.code, "piece"), *frame, *indices)
+        self.code, self.frame = caller, frame
+
+    def define(self, phase: Phase) -> list[str]:
+        """Define the functions of a phase, each of which a barrier must follow, and return their names."""
+        if phase.slices:
+            return [self._define_sliced(phase.stages, phase.slices)]
+        return [*map(self._define_stage, phase.stages)]
+
+    def _define_sliced(self, stages: list[Stage], slices: int) -> str:
+        code, part, parts = self._begin()
+        chains = [chain for stage in stages for chain in stage]
+        for write in (write for chain in chains for kernel in chain for write in kernel.writes):
+            is_passed_on = write.buffer in self._in_one_phase and write.buffer not in self._private
+            if is_passed_on and keeps_to_slice(write, slices):
+                self._of_slice[write.buffer] = self._reserved
+                self._reserved += aligned(write.buffer.nbytes // slices, CACHE_LINE)
+        start, stop = part * slices // parts, (part + 1) * slices // parts
+        with code.when(start < stop), code.loop(start, stop) as one_slice:
+            self._emit_each(chains, self._emit_whole, one_slice)
+        return self.module.define(code, "stage")
+
+    def _define_stage(self, stage: Stage) -> str:
+        code, part, parts = self._begin()
+        self._emit_each(stage, self._emit_part, part, parts)
+        return self.module.define(code, "stage")
+
+    def _emit_whole(self, chain: Chain, one_slice: Value | None = None) -> None:
+        rows = chain[0].shape[-2]
+        self._emit_chain(chain, 0, self._length(rows), capacity(rows), one_slice)
+
+    def _emit_part(self, chain: Chain, part: Value, parts: Value) -> None:
+        code, rows = self.code, chain[0].shape[-2]
+        if capacity(rows) == 1 or self.parts == 1 or sum(map(work, chain)) < _WORK_TO_SHARE:
+            self._small_chains += 1
+            with code.when((code.index(self._small_chains) % parts).equals(part)):
+                self._emit_whole(chain)
+        else:
+            length, unit = self._length(rows), _fixed_block(chain) or 1
+            units = (length + (unit - 1)) // unit
+            start, stop = ((units * p // parts * unit).at_most(length) for p in (part, part + 1))
+            with code.when(start < stop):
+                self._emit_chain(chain, start, stop, math.ceil(capacity(rows) / self.parts))
+
+    def _length(self, dim: Dim) -> Value | int:
+        return self.frame.rows if isinstance(dim, DynamicDim) else dim
+
+    def _emit_chain(
+        self, chain: Chain, start: Value | int, stop: Value | int, share: int, one_slice: Value | None = None
+    ) -> None:
+        """Run the chain on blocks of rows. Values that no other chain needs stay in the thread's scratch."""
+        code = self.code
+        block = _fixed_block(chain) or math.ceil(share / math.ceil(share / _BLOCK_ROWS))
+        local: dict[Buffer, int] = {}
+        used = self._reserved
+        for kernel in chain:
+            for access in kernel.writes:
+                if access.buffer in self._private:
+                    local[access.buffer] = used
+                    width = access.strides[-2] or capacity(kernel.shape[-1])
+                    used += aligned(access.buffer.itemsize * block * width, CACHE_LINE)
+        self.scratch_bytes = max(self.scratch_bytes, used)
+
+        def emit_kernel(kernel: Kernel, first: Value, rows: Value, *outer: Value) -> None:
+            pointers = []
+            for access, follows_rows in by_rows(kernel):
+                kind = KINDS[access.buffer.dtype]
+                if access.buffer in local:
+                    pointers.append((self.frame.scratch + local[access.buffer]).to(kind) + access.offset)
+                    continue
+                moves = list(zip([*outer, first][: len(outer) + follows_rows], access.strides, strict=False))
+                if access.buffer in self._of_slice:
+                    pointer, moves = self.frame.scratch + self._of_slice[access.buffer], moves[1:]
+                else:
+                    pointer = self._address(access.buffer)
+                pointer = pointer.to(kind) + access.offset
+                for index, stride in moves:
+                    pointer += index * stride if stride else 0
+                pointers.append(pointer)
+            self._call(kernel, pointers, first, rows, block, used)
+
+        with ExitStack() as loops:
+            passes = (loops.enter_context(code.loop(0, self._length(dim))) for dim in chain[0].shape[:-2])
+            outer = list(passes) if one_slice is None else [one_slice]
+            first = loops.enter_context(code.loop(start, stop, block))
+            self._emit_each(chain, emit_kernel, first, (stop - first).at_most(block), *outer)
+
+    def _address(self, buffer: Buffer) -> Pointer:
+        if buffer not in self.slots and not buffer.data:
+            if buffer not in self._working:
+                self._working[buffer] = self.working_bytes
+                self.working_bytes += aligned(buffer.nbytes, CACHE_LINE)
+            return self.frame.working + self._working[buffer]
+        slot = self.slots.setdefault(buffer, len(self.slots))
+        pointer = (self.frame.table + (HEADER_WORDS + slot)).load_pointer("i8")
+        if buffer in self.flowing:  # for a caller's array, the table has the address of its data pointer
+            return pointer.load_pointer("i8") + self.frame.first_row * (
+                buffer.nbytes // capacity(buffer.shape[0])
+            )
+        if buffer.role is Role.FIXED:
+            return pointer.load_pointer("i8")
+        return pointer + self.frame.step * buffer.nbytes if buffer.role is Role.SCALAR else pointer
+
+    def _call(
+        self,
+        kernel: Kernel,
+        pointers: list[Pointer],
+        first: Value,
+        rows: Value,
+        block: int,
+        scratch_used: int,
+    ) -> None:
+        """Call a kernel on a block: `rows` rows, at most `block`, from row `first` on."""
+        if isinstance(kernel, AddPartials):
+            blocks = (self.frame.rows + (kernel.block_rows - 1)) // kernel.block_rows
+            sizes = rows * capacity(kernel.shape[-1]), capacity(kernel.reads[0].buffer.shape[1]), blocks
+            self.code.invoke(emit_add_partials(self.module, kernel, self.target), *pointers, *sizes)
+        elif isinstance(kernel, Loop):
+            self.code.invoke(
+                emit_loop(self.module, kernel, self.target), *pointers, rows, capacity(kernel.shape[-1])
+            )
+        elif isinstance(kernel, Gather):
+            self.code.invoke(emit_gather(self.module, kernel), *pointers, rows)
+        elif isinstance(kernel, PartialMatmul):
+            left, right, shares = pointers
+            share = shares + first // block * capacity(kernel.writes[0].buffer.shape[1])
+            height, whole = capacity(kernel.depth), replace(kernel.whole, depth=DynamicDim(block))
+            self._call_matmul(whole, [left, right, share], height, height, rows, scratch_used)
+        else:
+            self._call_matmul(kernel, pointers, rows, block, self._length(kernel.depth), scratch_used)
+
+    def _call_matmul(
+        self,
+        kernel: Matmul,
+        pointers: list[Pointer],
+        rows: Value | int,
+        max_rows: int,
+        depth: Value | int,
+        used: int,
+    ) -> None:
+        matmul = emit_matmul(self.module, kernel, self.target, max_rows)
+        self.scratch_bytes = max(self.scratch_bytes, used + aligned(matmul.scratch_bytes, CACHE_LINE))
+        self.code.invoke(matmul.name, *pointers, rows, depth, self.frame.scratch + used)
+
+
+def _fixed_block(chain: Chain) -> int | None:
+    """The rows in each block of a chain, if its partial sums prescribe them."""
+    return next((kernel.block_rows for kernel in chain if isinstance(kernel, PartialMatmul)), None)
+
+
+def _buffers(chain: Chain) -> set[Buffer]:
+    return {access.buffer for kernel in chain for access in (*kernel.reads, *kernel.writes)}

@@ -1,0 +1,187 @@
+"""Generates a program's entry points, which take one thread or several through the steps of a run.
+
+Threads can share a run in two ways. In both, a thread that starts late or never delays nobody, and no result
+depends on which thread computed it.
+
+- `share_stages`: each stage of each step is cut into one part for each thread, with a barrier after it.
+- `share_steps`: each thread takes whole steps, in working memory of its own. Only the last stages of a step
+  touch carried arrays, and those run in the order of the steps.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from .ir import FunctionBuilder, Module, Pointer, Value
+from .target import Target
+
+# Every entry point takes a table of 64-bit words. It starts with these, and goes on with the addresses of
+# the inputs, the results and the constants.
+PASS_ROWS, PASSES, MEMORY, COUNTERS = range(HEADER_WORDS := 4)
+COUNTER_SPACING = 16  # in words, so that no two counters share a cache line
+_SPINS_BEFORE_STEALING = 64
+_SPINS_BEFORE_YIELD = 2000
+_X86_MODE = 0x9F80  # round to nearest, raise no exception, and flush subnormal results to 0
+
+
+class Frame(NamedTuple):
+    """The arguments that tell a stage where its memory is and which step it is in."""
+
+    table: Pointer
+    working: Pointer  # the buffers that pass from stage to stage
+    scratch: Pointer  # memory of the thread's own
+    step: Value
+    first_row: Value  # in the streams and the results
+    rows: Value
+
+
+class Step(NamedTuple):
+    """One step, as the names of functions `stage(*frame, part, parts)` and the memory that they need."""
+
+    stages: Sequence[str]
+    independent_stages: int  # this many of the first stages do not depend on earlier steps
+    capacity: int
+    working_bytes: int
+    scratch_bytes: int
+
+
+class _Entry:
+    """An entry point `f(table, ...)` that is being written."""
+
+    def __init__(self, module: Module, step: Step) -> None:
+        self.code = code = FunctionBuilder(module)
+        self.table, self._capacity = code.pointer_parameter("i64"), step.capacity
+        self.pass_rows, self.passes = (self.table + PASS_ROWS).load(), (self.table + PASSES).load()
+        self.pass_steps = (self.pass_rows + (step.capacity - 1)) // step.capacity
+        self.memory = (self.table + MEMORY).load_pointer("i8")
+
+    def counter(self, number: Value | int) -> Pointer:
+        """One of the counters that the threads share. Each is 0 at the start of a run."""
+        return (self.table + COUNTERS).load_pointer("i64") + number * COUNTER_SPACING
+
+    def frame(self, working: Pointer, scratch: Pointer, in_pass: Value, step_of_pass: Value) -> Frame:
+        row, step = step_of_pass * self._capacity, in_pass * self.pass_steps + step_of_pass
+        rows = (self.pass_rows - row).at_most(self._capacity)
+        return Frame(self.table, working, scratch, step, in_pass * self.pass_rows + row, rows)
+
+    @contextmanager
+    def each_step(self, scratch: Pointer) -> Iterator[Frame]:
+        with self.code.loop(0, self.passes) as in_pass, self.code.loop(0, self.pass_steps) as step:
+            yield self.frame(self.memory, scratch, in_pass, step)
+
+
+def emit_run_alone(module: Module, target: Target, step: Step) -> None:
+    """Define `run_alone(table)`. Its memory is the working buffers and then the scratch."""
+    entry = _Entry(module, step)
+    with _subnormals_flushed(entry.code, target), entry.each_step(entry.memory + step.working_bytes) as frame:
+        for stage in step.stages:
+            entry.code.invoke(stage, *frame, 0, 1)
+    module.define(entry.code, "run_alone", exported=True)
+
+
+def emit_share_stages(module: Module, target: Target, step: Step) -> None:
+    """Define `share_stages(table, thread, threads)`. Its memory has a scratch for each thread.
+
+    Counter 0 counts the finished parts, and counter 1 + p the stages in which part p has been claimed.
+    """
+    entry = _Entry(module, step)
+    code, finished = entry.code, entry.counter(0)
+    thread, threads = code.index_parameter(), code.index_parameter()
+    scratch = entry.memory + step.working_bytes + thread * step.scratch_bytes
+    with (
+        _subnormals_flushed(code, target),
+        entry.each_step(scratch) as frame,
+        code.loop(0, len(step.stages)) as current,
+    ):
+        ticket, barrier = frame.step * len(step.stages) + current, code.label()
+        goal = (ticket + 1) * threads
+        with code.loop(0, threads) as turn:  # the thread's own part, and then those of threads that are late
+            part = (thread + turn < threads).select(thread + turn, thread + turn - threads)
+            claims = entry.counter(part + 1)
+            with (
+                code.when(claims.load_atomic().equals(ticket)),
+                code.when(claims.swap_if(ticket, ticket + 1)),
+            ):
+                for number, stage in enumerate(step.stages):
+                    with code.when(current.equals(number)):
+                        code.invoke(stage, *frame, part, threads)
+                finished.update_atomic("add", 1)
+            with code.when(turn.equals(0)), code.loop(0, _SPINS_BEFORE_STEALING):
+                code.jump_if(finished.load_atomic() >= goal, barrier)
+                pause(code, target)
+        spin_until(code, target, lambda: finished.load_atomic() >= goal)
+        code.jump(barrier)
+        code.enter(barrier)
+    module.define(code, "share_stages", exported=True)
+
+
+def emit_share_steps(module: Module, target: Target, step: Step) -> None:
+    """Define `share_steps(table, thread, threads)`. Each thread has the memory of `run_alone`.
+
+    Counter 0 counts the steps that have been claimed, and counter 1 those that are finished. A thread that
+    has run a step's independent stages posts that in the next counters, which form a ring. Any waiting
+    thread then finishes the step when its turn comes, so none waits for another that has lost its core.
+    """
+    entry = _Entry(module, step)
+    code, claimed, finished = entry.code, entry.counter(0), entry.counter(1)
+    thread, threads = code.index_parameter(), code.index_parameter()
+    size = step.working_bytes + step.scratch_bytes
+
+    def run(stages: Sequence[str], number: Value, owner: Value) -> None:
+        memory = entry.memory + owner * size, entry.memory + thread * size + step.working_bytes
+        frame = entry.frame(*memory, number // entry.pass_steps, number % entry.pass_steps)
+        for stage in stages:
+            code.invoke(stage, *frame, 0, 1)
+
+    def finish_next() -> Value:
+        """Finish the next step if it has been posted, and return the number of finished steps."""
+        turn = finished.load_atomic()
+        place = entry.counter(turn % threads + 2)
+        post = place.load_atomic()
+        with code.when((post // threads).equals(turn + 1)), code.when(place.swap_if(post, 0)):
+            run(step.stages[step.independent_stages :], turn, post % threads)
+            finished.update_atomic("add", 1)
+        return finished.load_atomic()
+
+    with _subnormals_flushed(code, target), code.forever() as end:
+        number = claimed.update_atomic("add", 1)
+        code.jump_if(number >= entry.passes * entry.pass_steps, end)
+        run(step.stages[: step.independent_stages], number, thread)
+        if len(step.stages) > step.independent_stages:
+            entry.counter(number % threads + 2).update_atomic("xchg", (number + 1) * threads + thread)
+            spin_until(code, target, lambda: finish_next() > number)
+    module.define(code, "share_steps", exported=True)
+
+
+def pause(code: FunctionBuilder, target: Target) -> None:
+    """Tell the processor that this is a round of a spin loop."""
+    if target.is_x86:
+        code.call("llvm.x86.sse2.pause", [])
+
+
+def spin_until(code: FunctionBuilder, target: Target, condition: Callable[[], Value]) -> None:
+    """Wait for a condition. Yield the core now and then, in case the thread that we wait for needs it."""
+    with code.forever() as end:
+        with code.loop(0, _SPINS_BEFORE_YIELD):
+            code.jump_if(condition(), end)
+            pause(code, target)
+        code.call("SwitchToThread" if "windows" in target.triple else "sched_yield", [], "i32")
+
+
+@contextmanager
+def _subnormals_flushed(code: FunctionBuilder, target: Target) -> Iterator[None]:
+    """Flush subnormal results, which slow x86 many times over, and restore the thread's mode afterwards.
+
+    Arm's mode would also read subnormal inputs as 0, so elsewhere the loops flush what is carried instead.
+    """
+    if not target.is_x86:
+        yield
+        return
+    word = code.stack_array("i32", 1)
+    code.call("llvm.x86.sse.stmxcsr", [word])
+    mode = word.load()
+    word.store(mode.like(_X86_MODE))
+    code.call("llvm.x86.sse.ldmxcsr", [word])
+    yield
+    word.store(mode)
+    code.call("llvm.x86.sse.ldmxcsr", [word])

@@ -1,0 +1,74 @@
+"""Cuts a plan into phases, which run one after another and which threads share in different ways."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..graph import Role
+from ..kernels import Access, Buffer, Hazards, Kernel, Matmul, work
+from .stages import Stage, make_stages
+
+_MIN_BALANCE = 0.8
+
+
+class Phase(NamedTuple):
+    """Stages that threads share by rows or, if there is a number of `slices`, by slices.
+
+    A slice is one entry along a leading axis that all the kernels have, such as one member of an ensemble.
+    A thread takes its slice through the whole phase without waiting, so the values stay in its cache.
+    """
+
+    stages: list[Stage]
+    slices: int | None
+
+
+def split_at_carry(kernels: Sequence[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
+    """Return the kernels that do not depend on earlier steps, and then those that do."""
+    independent: list[Kernel] = []
+    ordered: list[Kernel] = []
+    from_carry: set[Buffer] = set()
+    for kernel in kernels:
+        buffers = [access.buffer for access in (*kernel.reads, *kernel.writes)]
+        if any(buffer.role is Role.CARRIED or buffer in from_carry for buffer in buffers):
+            from_carry.update(access.buffer for access in kernel.writes)
+            ordered.append(kernel)
+        else:
+            independent.append(kernel)
+    return independent, ordered
+
+
+def make_phases(kernels: Sequence[Kernel], threads: int, work_to_share: int) -> list[Phase]:
+    """Alternate sliced phases with those of the kernels that all slices share, where slicing pays.
+
+    It does if the slices divide evenly enough among the threads, or if each has under `work_to_share`.
+    """
+    leads = (k.shape[0] for k in kernels if isinstance(k, Matmul) and len(k.shape) == 3)
+    count = next((lead for lead in leads if isinstance(lead, int) and lead > 1), 0)
+    is_small = count and sum(map(work, kernels)) < count * work_to_share
+    if not count or not (is_small or count / threads >= _MIN_BALANCE * math.ceil(count / threads)):
+        return [Phase(make_stages(kernels), None)] if kernels else []
+    phases: defaultdict[int, list[Kernel]] = defaultdict(list)  # the odd ones are sliced
+    hazards: Hazards[tuple[int, bool]] = Hazards()
+    for kernel in kernels:
+        is_sliced = len(kernel.shape) == 3 and kernel.shape[0] == count
+        accesses = [
+            (access.buffer, index >= len(kernel.reads), not is_sliced or keeps_to_slice(access, count))
+            for index, access in enumerate((*kernel.reads, *kernel.writes))
+        ]
+        earliest = [
+            other + (not (is_local and other_is_local))
+            for buffer, writes, is_local in accesses
+            for other, other_is_local in hazards.before(buffer, writes)
+        ]
+        phase = max(earliest, default=0)
+        phase += phase % 2 != is_sliced
+        phases[phase].append(kernel)
+        for buffer, writes, is_local in accesses:
+            hazards.add(buffer, writes, (phase, is_local))
+    return [Phase(make_stages(own), count if phase % 2 else None) for phase, own in sorted(phases.items())]
+
+
+def keeps_to_slice(access: Access, count: int) -> bool:
+    """Whether slice i of a kernel touches only the i-th of `count` equal pieces of the buffer."""
+    return access.strides[0] * count * access.buffer.itemsize == access.buffer.nbytes
