@@ -6,7 +6,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from anymlp.compiler.cpu import jit, target
+from anymlp.compiler.cpu import executable, jit, target
+from anymlp.compiler.cpu.symmetry import SymmetricMatmul, mark_symmetric
 from anymlp.compiler.graph import NotCompilable
 from anymlp.compiler.kernels import Loop
 from anymlp.compiler.plan import make_plan
@@ -62,6 +63,36 @@ def test_matmuls_are_exact_on_whole_numbers_at_each_vector_width(shape, turned, 
         patch.setattr(jit, "host", lambda: host._replace(features=",".join(features)))
         found = compiled(lambda xp, a, b: (a.mT if turned[0] else a) @ (b.mT if turned[1] else b), *stored)
     assert_array_equal(found, left @ right)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "cores"),
+    [((256, 600), "float32", 2), ((131, 300), "float64", 7), ((2, 700, 150), "float32", 3)],
+)
+def test_symmetric_matmuls_are_exact_on_whole_numbers(monkeypatch, shape, dtype, cores):
+    def function(xp, x):
+        wide = x if shape[-2] < shape[-1] else x.mT
+        gram = wide @ wide.mT
+        lopsided = gram + xp.astype(xp.arange(gram.shape[-1]) & 1, gram.dtype)
+        return gram @ gram + lopsided @ lopsided
+
+    for name in ("core_count", "thread_limit"):
+        monkeypatch.setattr(executable, name, lambda: cores)
+    x = np.random.default_rng(0).integers(-1, 2, shape).astype(dtype)
+    kernels = mark_symmetric(make_plan(record(function, x)).kernels)
+    assert sum(isinstance(kernel, SymmetricMatmul) for kernel in kernels) == 2
+    assert_array_equal(compiled(function, x), function(np, x))
+
+
+def test_values_that_share_memory_are_not_overwritten_early():
+    def function(xp, x, w):
+        first = x @ w
+        second = (first + 1) @ w
+        third = (second[:, ::-1] + second) @ w
+        return (third * 2) @ w - first
+
+    x, w = (np.random.default_rng(rows).integers(-2, 3, (rows, 20)) * 1.0 for rows in (600, 20))
+    assert_array_equal(compiled(function, x, w), function(np, x, w))
 
 
 def test_a_chain_of_elementwise_operations_is_one_loop():

@@ -20,9 +20,11 @@ from .ir import KINDS, FunctionBuilder, Module, Pointer, Value
 from .loops import emit_loop
 from .matmul import emit_matmul
 from .phases import Phase, keeps_to_slice, make_phases, split_at_carry
+from .scratch import place_private_buffers
 from .sharing import STEP_WORK_PER_THREAD, Sharing
 from .split_sums import AddPartials, PartialMatmul, emit_add_partials, split_sums
 from .stages import Chain, Stage, by_rows
+from .symmetry import SymmetricMatmul, mark_symmetric
 from .target import CACHE_LINE, Target
 
 _BLOCK_ROWS = 528  # a multiple of most tile heights, and enough rows to repay the packing of a matmul
@@ -44,7 +46,7 @@ def generate(plan: Plan, target: Target, cores: int) -> GeneratedCode:
     """Generate code that is tuned for so many cores, and right for any number of threads."""
     step_work = sum(map(work, plan.kernels))
     parts = max(1, min(cores, step_work // STEP_WORK_PER_THREAD))
-    independent, ordered = split_at_carry(kernels := split_sums(plan.kernels))
+    independent, ordered = split_at_carry(kernels := mark_symmetric(split_sums(plan.kernels)))
     step_threads = step_work // max(1, sum(map(work, ordered)))
     if step_threads < _MIN_STEP_THREADS or cores == 1:
         independent, ordered, step_threads = [], kernels, 1
@@ -172,28 +174,21 @@ class _Generator:
         """Run the chain on blocks of rows. Values that no other chain needs stay in the thread's scratch."""
         code = self.code
         block = _fixed_block(chain) or math.ceil(share / math.ceil(share / _BLOCK_ROWS))
-        local: dict[Buffer, int] = {}
-        used = self._reserved
-        for kernel in chain:
-            for access in kernel.writes:
-                if access.buffer in self._private:
-                    local[access.buffer] = used
-                    width = access.strides[-2] or capacity(kernel.shape[-1])
-                    used += aligned(access.buffer.itemsize * block * width, CACHE_LINE)
+        aliases, offsets, nbytes = place_private_buffers(chain, self._private, block)
+        used = self._reserved + nbytes
         self.scratch_bytes = max(self.scratch_bytes, used)
 
         def emit_kernel(kernel: Kernel, first: Value, rows: Value, *outer: Value) -> None:
             pointers = []
             for access, follows_rows in by_rows(kernel):
-                kind = KINDS[access.buffer.dtype]
-                if access.buffer in local:
-                    pointers.append((self.frame.scratch + local[access.buffer]).to(kind) + access.offset)
-                    continue
+                kind, buffer = KINDS[access.buffer.dtype], aliases.get(access.buffer, access.buffer)
                 moves = list(zip([*outer, first][: len(outer) + follows_rows], access.strides, strict=False))
-                if access.buffer in self._of_slice:
-                    pointer, moves = self.frame.scratch + self._of_slice[access.buffer], moves[1:]
+                if buffer in offsets:
+                    pointer, moves = self.frame.scratch + (self._reserved + offsets[buffer]), []
+                elif buffer in self._of_slice:
+                    pointer, moves = self.frame.scratch + self._of_slice[buffer], moves[1:]
                 else:
-                    pointer = self._address(access.buffer)
+                    pointer = self._address(buffer)
                 pointer = pointer.to(kind) + access.offset
                 for index, stride in moves:
                     pointer += index * stride if stride else 0
@@ -246,22 +241,19 @@ class _Generator:
             left, right, shares = pointers
             share = shares + first // block * capacity(kernel.writes[0].buffer.shape[1])
             height, whole = capacity(kernel.depth), replace(kernel.whole, depth=DynamicDim(block))
-            self._call_matmul(whole, [left, right, share], height, height, rows, scratch_used)
+            self._call_matmul(whole, height, scratch_used, [left, right, share, height, rows])
         else:
-            self._call_matmul(kernel, pointers, rows, block, self._length(kernel.depth), scratch_used)
+            last = [first] if isinstance(kernel, SymmetricMatmul) else []
+            self._call_matmul(
+                kernel, block, scratch_used, [*pointers, rows, self._length(kernel.depth)], *last
+            )
 
     def _call_matmul(
-        self,
-        kernel: Matmul,
-        pointers: list[Pointer],
-        rows: Value | int,
-        max_rows: int,
-        depth: Value | int,
-        used: int,
+        self, kernel: Matmul, max_rows: int, used: int, arguments: list[Any], *last: Value
     ) -> None:
         matmul = emit_matmul(self.module, kernel, self.target, max_rows)
         self.scratch_bytes = max(self.scratch_bytes, used + aligned(matmul.scratch_bytes, CACHE_LINE))
-        self.code.invoke(matmul.name, *pointers, rows, depth, self.frame.scratch + used)
+        self.code.invoke(matmul.name, *arguments, self.frame.scratch + used, *last)
 
 
 def _fixed_block(chain: Chain) -> int | None:

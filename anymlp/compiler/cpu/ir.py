@@ -202,9 +202,9 @@ class Pointer:
         else:
             self.code.line(f"store {value}, {address}, align {size}")
 
-    def prefetch(self, *, nearest: bool = True) -> None:
-        """Ask for a cache line, in the first or the second level. Any address is safe."""
-        options = [self.code.constant(number, "i32") for number in (0, 3 if nearest else 2, 1)]
+    def prefetch(self) -> None:
+        """Ask for a cache line. Any address is safe."""
+        options = [self.code.constant(number, "i32") for number in (0, 3, 1)]
         self.code.call("llvm.prefetch.p0i8", [self, *options])
 
 

@@ -1,4 +1,4 @@
-"""Matrix products: cutting them into blocks that fit the caches, and deciding what to pack.
+"""Generates a matmul: chooses its kernel, cuts it into blocks that fit the caches, and decides what to pack.
 
 A block of the right matrix stays in the second-level cache while every row of tiles passes over it. The
 order of each sum depends on the shape alone, not on which thread computes a row or which rows are beside it.
@@ -9,18 +9,25 @@ from typing import NamedTuple
 
 from ..graph import capacity
 from ..kernels import Matmul
-from .ir import KINDS, SIZES, Module
+from .ir import KINDS, SIZES, Module, Pointer, Value
 from .narrow import emit_columns, emit_dots, emit_one_row, emit_one_row_by_dots, matmul_function
 from .packing import emit_pack
+from .symmetry import SymmetricMatmul, is_computed
 from .target import CACHE_LINE, Target
-from .tiles import TALLEST, OperandStrides, choose_tiles, emit_tiles
+from .tiles import TALLEST, OperandStrides, Tile, choose_tiles, emit_tiles
 
 _DEPTH_BLOCK = 512
+_PASSES_TO_PACK = 16  # rows of tiles: fewer read a right matrix with contiguous rows where it lies
 _FIRST_LEVEL_BYTES = 32 * 1024
 
 
 class MatmulCode(NamedTuple):
-    name: str  # of f(left, right, out, rows, depth, scratch)
+    """A function `f(left, right, out, rows, depth, scratch)`, with `left` and `out` at their first row.
+
+    That of a SymmetricMatmul takes the whole `out`, and the number of its first row as a last argument.
+    """
+
+    name: str
     scratch_bytes: int
 
 
@@ -34,11 +41,12 @@ def _thrashes(stride_bytes: int, count: int) -> bool:
     return count * min(spacing, abs(stride_bytes)) > _FIRST_LEVEL_BYTES // 2
 
 
-def emit_matmul(module: Module, product: Matmul, target: Target, max_rows: int) -> MatmulCode:
-    kind = KINDS[product.writes[0].buffer.dtype]
-    rows, columns = map(capacity, product.shape[-2:])
-    lanes, depth = target.vector_bytes // SIZES[kind], product.depth
-    (row_stride, depth_stride), right = (read.strides[-2:] for read in product.reads)
+def emit_matmul(module: Module, matmul: Matmul, target: Target, max_rows: int) -> MatmulCode:
+    """Define the function that computes up to `max_rows` rows of a matmul."""
+    kind = KINDS[matmul.writes[0].buffer.dtype]
+    rows, columns = map(capacity, matmul.shape[-2:])
+    lanes, depth = target.vector_bytes // SIZES[kind], matmul.depth
+    (row_stride, depth_stride), right = (read.strides[-2:] for read in matmul.reads)
     if rows == 1 and (right[1] == 1 or columns == 1):
         return MatmulCode(
             *emit_one_row(module, kind, target, (capacity(depth), columns), depth_stride, right[0])
@@ -52,54 +60,99 @@ def emit_matmul(module: Module, product: Matmul, target: Target, max_rows: int) 
             return MatmulCode(*emit_dots(module, kind, target, (depth, columns), row_stride, right))
         if row_stride == 1:
             return MatmulCode(*emit_columns(module, kind, target, columns, depth_stride, right))
-    return _emit_tiled(module, kind, product, target, max_rows)
+    return _emit_tiled(module, kind, matmul, target, max_rows)
 
 
-def _emit_tiled(module: Module, kind: str, product: Matmul, target: Target, max_rows: int) -> MatmulCode:
-    size, columns, whole_depth = SIZES[kind], capacity(product.shape[-1]), capacity(product.depth)
-    (row_stride, left_stride), (right_stride, column_stride) = (read.strides[-2:] for read in product.reads)
-    column_stride = 1 if columns == 1 else column_stride
+class _Blocking(NamedTuple):
+    """How a matmul is cut into blocks and tiles, and how the tiles find its operands."""
+
+    tiles: list[Tile]
+    depth: int  # of a block
+    columns: int  # of a block
+    left: OperandStrides
+    right: OperandStrides
+
+
+def _choose_blocking(matmul: Matmul, size: int, target: Target, max_rows: int) -> _Blocking:
+    columns = capacity(matmul.shape[-1])
+    (row_stride, left_stride), (right_stride, column_stride) = (read.strides[-2:] for read in matmul.reads)
     tiles = choose_tiles(max_rows, columns, target.vector_bytes // size, target)
     tile, width = tiles[0], tiles[0].padded_columns
-    block_depth = _even_share(whole_depth, _DEPTH_BLOCK)
-    panels = math.ceil(columns / tile.columns)
-    block_panels = _even_share(panels, max(1, target.second_level_bytes // 2 // (block_depth * width * size)))
-
+    depth, panels = _even_share(capacity(matmul.depth), _DEPTH_BLOCK), math.ceil(columns / tile.columns)
+    block_panels = _even_share(panels, max(1, target.second_level_bytes // 2 // (depth * width * size)))
+    packed_depth = depth + 1  # the spare line keeps groups from sharing cache sets
     right = OperandStrides(1, 1, right_stride)
-    crowded = _thrashes(right_stride * size, block_depth)
-    packed_depth = block_depth + 1  # the spare line keeps groups from sharing cache sets
-    if column_stride != 1 or (max_rows > 2 * tile.rows and panels > 1 and crowded):
+    repays_packing = (
+        max_rows > _PASSES_TO_PACK * tile.rows and panels > 1 and _thrashes(right_stride * size, depth)
+    )
+    if repays_packing or (column_stride != 1 and columns > 1):
         right = OperandStrides(packed_depth, 1, width, packed=True)
     left = OperandStrides(row_stride, row_stride, left_stride)
-    if row_stride == 1 and panels > 2 and _thrashes(left_stride * size, block_depth):
+    if row_stride == 1 and panels > 2 and _thrashes(left_stride * size, depth):
         left = OperandStrides(packed_depth, 1, tile.rows, packed=True)
         tiles = [each._replace(rows=tile.rows) for each in tiles]
-    right_room = right.packed * block_panels * width * packed_depth
-    left_room = left.packed * (max_rows + TALLEST) * packed_depth
+    return _Blocking(tiles, depth, block_panels * tile.columns, left, right)
 
-    code, left_start, right_start, out, rows, depth_now, scratch = matmul_function(module, kind)
-    with code.loop(0, depth_now if whole_depth > block_depth else 1, block_depth) as done:
-        depth = (depth_now - done).at_most(block_depth)
-        left_block = left_start + done * left_stride
-        if left.packed:
-            pack = emit_pack(module, kind, tile.rows, tile.rows * packed_depth, (1, left_stride), tile.lanes)
-            code.invoke(pack, left_block, scratch + right_room, rows, depth)
-            left_block = scratch + right_room
-        with code.loop(0, columns, block_panels * tile.columns) as first:
-            count = (columns - first).at_most(block_panels * tile.columns)
-            right_block = right_start + done * right_stride + first * column_stride
-            if right.packed:
-                pack = emit_pack(
-                    module, kind, width, width * packed_depth, (column_stride, right_stride), tile.lanes
-                )
-                code.invoke(pack, right_block, scratch, count, depth)
-                right_block = scratch
-            full = count - count % tile.columns
-            for each, (start, length) in zip(
-                tiles, [(code.index(0), full), (full, count - full)], strict=False
+
+def _emit_tiled(module: Module, kind: str, matmul: Matmul, target: Target, max_rows: int) -> MatmulCode:
+    tiles, block_depth, block_columns, left, right = _choose_blocking(matmul, SIZES[kind], target, max_rows)
+    (row_stride, left_stride), (right_stride, column_stride) = (read.strides[-2:] for read in matmul.reads)
+    columns, accumulates = capacity(matmul.shape[-1]), capacity(matmul.depth) > block_depth
+    tile, width = tiles[0], tiles[0].padded_columns
+    right_room = right.packed * block_columns // tile.columns * width * right.across
+    left_room = left.packed * (max_rows + TALLEST) * left.across
+    code, left_start, right_start, out, rows, whole_depth, scratch = matmul_function(module, kind)
+
+    def pack_left(source: Pointer, height: Value) -> Pointer:
+        if not left.packed:
+            return source
+        pack = emit_pack(module, kind, tile.rows, tile.rows * left.across, (1, left_stride), tile.lanes)
+        code.invoke(pack, source, scratch + right_room, height, depth)
+        return scratch + right_room
+
+    def pack_right(source: Pointer, count: Value) -> Pointer:
+        if not right.packed:
+            return source
+        pack = emit_pack(module, kind, width, width * right.across, (column_stride, right_stride), tile.lanes)
+        code.invoke(pack, source, scratch, count, depth)
+        return scratch
+
+    def multiply(
+        left_block: Pointer, right_block: Pointer, corner: Pointer, height: Value, count: Value
+    ) -> None:
+        full = count - count % tile.columns
+        for each, (start, length) in zip(tiles, [(code.index(0), full), (full, count - full)], strict=False):
+            name = emit_tiles(module, kind, each, left, right, columns, accumulates)
+            with code.when(length > 0):
+                panels = right_block + start * right.across
+                code.invoke(name, left_block, panels, corner + start, height, length, depth, done)
+
+    def multiply_half(first_row: Value, right_block: Pointer, first: Value, count: Value) -> None:
+        """Go through the squares of a symmetric result that these rows and columns meet."""
+        side, end = tile.columns, first_row + rows
+        mirror = emit_pack(module, kind, columns, 0, (columns, 1), tile.lanes)
+        with code.loop(first_row - first_row % side, end, side) as edge:
+            top = edge.at_least(first_row)
+            height = (edge + side).at_most(end) - top
+            left_block = pack_left(left_start + done * left_stride + (top - first_row) * row_stride, height)
+            with (
+                code.loop(first, first + count, side) as column,
+                code.when(is_computed(edge // side, column // side, math.ceil(columns / side))),
             ):
-                name = emit_tiles(module, kind, each, left, right, columns, whole_depth > block_depth)
-                with code.when(length > 0):
-                    at = right_block + start * right.across
-                    code.invoke(name, left_block, at, out + first + start, rows, length, depth, done)
-    return MatmulCode(module.define(code, "product"), (right_room + left_room) * size)
+                corner, length = out + top * columns + column, (columns - column).at_most(side)
+                multiply(left_block, right_block + (column - first) * right.across, corner, height, length)
+                with code.when(edge.differs(column) & (done + depth).equals(whole_depth)):
+                    code.invoke(mirror, corner, out + column * columns + top, height, length)
+
+    first_row = code.index_parameter() if isinstance(matmul, SymmetricMatmul) else None
+    with code.loop(0, whole_depth if accumulates else 1, block_depth) as done:
+        depth = (whole_depth - done).at_most(block_depth)
+        left_block = pack_left(left_start + done * left_stride, rows) if first_row is None else left_start
+        with code.loop(0, columns, block_columns) as first:
+            count = (columns - first).at_most(block_columns)
+            right_block = pack_right(right_start + done * right_stride + first * column_stride, count)
+            if first_row is None:
+                multiply(left_block, right_block, out + first, rows, count)
+            else:
+                multiply_half(first_row, right_block, first, count)
+    return MatmulCode(module.define(code, "matmul"), (right_room + left_room) * SIZES[kind])

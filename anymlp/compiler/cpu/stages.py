@@ -11,6 +11,7 @@ from ..graph import capacity
 from ..kernels import Access, Hazards, Kernel, Loop
 from ..plan import connected_components
 from .split_sums import PartialMatmul
+from .symmetry import SymmetricMatmul
 
 Chain = list[Kernel]
 Stage = list[Chain]
@@ -21,7 +22,7 @@ def by_rows(kernel: Kernel) -> list[tuple[Access, bool]]:
     if isinstance(kernel, PartialMatmul):
         return [*((access, True) for access in kernel.reads), (kernel.writes[0], False)]
     reads = [(access, isinstance(kernel, Loop) or i == 0) for i, access in enumerate(kernel.reads)]
-    return reads + [(access, True) for access in kernel.writes]
+    return reads + [(access, not isinstance(kernel, SymmetricMatmul)) for access in kernel.writes]
 
 
 def make_stages(kernels: Sequence[Kernel]) -> list[Stage]:

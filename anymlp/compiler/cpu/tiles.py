@@ -12,6 +12,7 @@ from .target import Target
 
 TALLEST = 8  # each row of a tile keeps its address in a register
 _MAX_VECTORS = 8
+_MAX_PANEL_BYTES = 256
 _ELEMENTS_AHEAD = 128
 
 
@@ -50,7 +51,9 @@ def choose_tiles(rows: int, columns: int, lanes: int, target: Target) -> list[Ti
         rest = columns % width
         return columns // width * best(width).cycles(rows) + (best(rest).cycles(rows) if rest else 0)
 
-    width = min((min(count * lanes, columns) for count in range(1, _MAX_VECTORS + 1)), key=cycles)
+    # Wider tiles are shorter, and so stream the right matrix from the second-level cache more often.
+    most = min(_MAX_VECTORS, _MAX_PANEL_BYTES // target.vector_bytes) if rows > 4 else _MAX_VECTORS
+    width = min((min(count * lanes, columns) for count in range(1, most + 1)), key=cycles)
     return [best(width), best(columns % width)] if columns % width else [best(width)]
 
 
