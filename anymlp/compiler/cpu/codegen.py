@@ -16,6 +16,7 @@ from ..graph import Dim, DynamicDim, Role, capacity
 from ..kernels import Buffer, Gather, Kernel, Loop, Matmul, Plan, work
 from .entries import HEADER_WORDS, Frame, Step, emit_run_alone, emit_share_stages, emit_share_steps
 from .gathers import emit_gather
+from .grids import CELL_ROWS, GridMatmul, mark_grids, reading_work
 from .ir import KINDS, FunctionBuilder, Module, Pointer, Value
 from .loops import emit_loop
 from .matmul import emit_matmul
@@ -44,13 +45,16 @@ class GeneratedCode(NamedTuple):
 
 def generate(plan: Plan, target: Target, cores: int) -> GeneratedCode:
     """Generate code that is tuned for so many cores, and right for any number of threads."""
-    step_work = sum(map(work, plan.kernels))
-    parts = max(1, min(cores, step_work // STEP_WORK_PER_THREAD))
-    independent, ordered = split_at_carry(kernels := mark_symmetric(split_sums(plan.kernels)))
+    kernels = mark_symmetric(split_sums(plan.kernels))
+    step_work = sum(map(work, plan.kernels)) + sum(map(reading_work, kernels))
+    independent, ordered = split_at_carry(kernels)
     step_threads = step_work // max(1, sum(map(work, ordered)))
     if step_threads < _MIN_STEP_THREADS or cores == 1:
         independent, ordered, step_threads = [], kernels, 1
+    blocks = math.ceil(plan.step_rows / block) if (block := _fixed_block(kernels)) else cores
+    parts = max(1, min(cores, blocks, step_work // STEP_WORK_PER_THREAD))
     usual_parts = min(parts, 2) if independent else parts  # long runs then give each thread whole steps
+    independent, ordered = (mark_grids(each, usual_parts) for each in (independent, ordered))
     early, late = (make_phases(each, parts, STEP_WORK_PER_THREAD) for each in (independent, ordered))
     generator = _Generator(plan, [*early, *late], target, usual_parts)
     first, last = ([name for phase in each for name in generator.define(phase)] for each in (early, late))
@@ -154,7 +158,9 @@ class _Generator:
 
     def _emit_part(self, chain: Chain, part: Value, parts: Value) -> None:
         code, rows = self.code, chain[0].shape[-2]
-        if capacity(rows) == 1 or self.parts == 1 or sum(map(work, chain)) < _WORK_TO_SHARE:
+        if isinstance(chain[0], GridMatmul):
+            self._emit_cell(chain[0], part, parts)
+        elif capacity(rows) == 1 or self.parts == 1 or sum(map(work, chain)) < _WORK_TO_SHARE:
             self._small_chains += 1
             with code.when((code.index(self._small_chains) % parts).equals(part)):
                 self._emit_whole(chain)
@@ -163,13 +169,30 @@ class _Generator:
             units = (length + (unit - 1)) // unit
             start, stop = ((units * p // parts * unit).at_most(length) for p in (part, part + 1))
             with code.when(start < stop):
-                self._emit_chain(chain, start, stop, math.ceil(capacity(rows) / self.parts))
+                # Blocks stay large on many cores, since a run may be limited to a few threads.
+                share = max(capacity(rows) / self.parts, min(capacity(rows) / 2, CELL_ROWS))
+                self._emit_chain(chain, start, stop, math.ceil(share))
+
+    def _emit_cell(self, matmul: GridMatmul, part: Value, parts: Value) -> None:
+        rows, length = capacity(matmul.shape[0]), self.code.index(self._length(matmul.shape[0]))
+        down = (length // CELL_ROWS).at_most(parts).at_least(1)
+        across = parts // down
+        start, stop = (length * p // down for p in (part // across, part // across + 1))
+        with self.code.when(start < length):
+            share = math.ceil(rows / max(1, rows // CELL_ROWS))
+            self._emit_chain([matmul], start, stop, share, columns=(part % across, across))
 
     def _length(self, dim: Dim) -> Value | int:
         return self.frame.rows if isinstance(dim, DynamicDim) else dim
 
     def _emit_chain(
-        self, chain: Chain, start: Value | int, stop: Value | int, share: int, one_slice: Value | None = None
+        self,
+        chain: Chain,
+        start: Value | int,
+        stop: Value | int,
+        share: int,
+        one_slice: Value | None = None,
+        columns: tuple[Value, ...] = (),
     ) -> None:
         """Run the chain on blocks of rows. Values that no other chain needs stay in the thread's scratch."""
         code = self.code
@@ -193,7 +216,7 @@ class _Generator:
                 for index, stride in moves:
                     pointer += index * stride if stride else 0
                 pointers.append(pointer)
-            self._call(kernel, pointers, first, rows, block, used)
+            self._call(kernel, pointers, first, rows, block, used, columns)
 
         with ExitStack() as loops:
             passes = (loops.enter_context(code.loop(0, self._length(dim))) for dim in chain[0].shape[:-2])
@@ -225,6 +248,7 @@ class _Generator:
         rows: Value,
         block: int,
         scratch_used: int,
+        columns: tuple[Value, ...],
     ) -> None:
         """Call a kernel on a block: `rows` rows, at most `block`, from row `first` on."""
         if isinstance(kernel, AddPartials):
@@ -243,7 +267,7 @@ class _Generator:
             height, whole = capacity(kernel.depth), replace(kernel.whole, depth=DynamicDim(block))
             self._call_matmul(whole, height, scratch_used, [left, right, share, height, rows])
         else:
-            last = [first] if isinstance(kernel, SymmetricMatmul) else []
+            last = (first,) if isinstance(kernel, SymmetricMatmul) else columns
             self._call_matmul(
                 kernel, block, scratch_used, [*pointers, rows, self._length(kernel.depth)], *last
             )

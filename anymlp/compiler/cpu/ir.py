@@ -349,6 +349,13 @@ class FunctionBuilder:
         self.branch(condition, label, otherwise)
         self.enter(otherwise)
 
+    def return_if(self, condition: Value) -> None:
+        leave, otherwise = self.label(), self.label()
+        self.branch(condition, leave, otherwise)
+        self.enter(leave)
+        self.line("ret void")
+        self.enter(otherwise)
+
     @contextmanager
     def forever(self) -> Iterator[str]:
         """`while True`. A jump to the label that it gives is a `break`."""

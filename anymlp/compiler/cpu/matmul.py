@@ -4,11 +4,13 @@ A block of the right matrix stays in the second-level cache while every row of t
 order of each sum depends on the shape alone, not on which thread computes a row or which rows are beside it.
 """
 
+import contextlib
 import math
 from typing import NamedTuple
 
 from ..graph import capacity
 from ..kernels import Matmul
+from .grids import own_columns
 from .ir import KINDS, SIZES, Module, Pointer, Value
 from .narrow import emit_columns, emit_dots, emit_one_row, emit_one_row_by_dots, matmul_function
 from .packing import emit_pack
@@ -25,6 +27,7 @@ class MatmulCode(NamedTuple):
     """A function `f(left, right, out, rows, depth, scratch)`, with `left` and `out` at their first row.
 
     That of a SymmetricMatmul takes the whole `out`, and the number of its first row as a last argument.
+    That of a GridMatmul takes which part of the columns to compute, and the number of parts.
     """
 
     name: str
@@ -48,13 +51,9 @@ def emit_matmul(module: Module, matmul: Matmul, target: Target, max_rows: int) -
     lanes, depth = target.vector_bytes // SIZES[kind], matmul.depth
     (row_stride, depth_stride), right = (read.strides[-2:] for read in matmul.reads)
     if rows == 1 and (right[1] == 1 or columns == 1):
-        return MatmulCode(
-            *emit_one_row(module, kind, target, (capacity(depth), columns), depth_stride, right[0])
-        )
+        return MatmulCode(*emit_one_row(module, kind, target, matmul))
     if rows == 1 and right[0] == 1 and isinstance(depth, int) and depth >= lanes:
-        return MatmulCode(
-            *emit_one_row_by_dots(module, kind, target, (depth, columns), depth_stride, right[1])
-        )
+        return MatmulCode(*emit_one_row_by_dots(module, kind, target, matmul))
     if 2 * columns <= lanes <= rows:
         if depth_stride == 1 and isinstance(depth, int) and depth >= 4 * columns and depth >= lanes:
             return MatmulCode(*emit_dots(module, kind, target, (depth, columns), row_stride, right))
@@ -110,12 +109,24 @@ def _emit_tiled(module: Module, kind: str, matmul: Matmul, target: Target, max_r
         code.invoke(pack, source, scratch + right_room, height, depth)
         return scratch + right_room
 
+    # A run may have far fewer rows than the capacity. Packed tiles can also read whole vectors in place.
+    may_skip_packing = right.packed and column_stride == 1 and columns % tile.lanes == 0
+    across, term_stride = code.index(right.across), code.index(right.depth)
+    if may_skip_packing:
+        packs = rows > _PASSES_TO_PACK * tile.rows // 2
+        across, term_stride = packs.select(across, 1), packs.select(term_stride, right_stride)
+
     def pack_right(source: Pointer, count: Value) -> Pointer:
         if not right.packed:
             return source
         pack = emit_pack(module, kind, width, width * right.across, (column_stride, right_stride), tile.lanes)
-        code.invoke(pack, source, scratch, count, depth)
-        return scratch
+        with code.when(packs) if may_skip_packing else contextlib.nullcontext():
+            code.invoke(pack, source, scratch, count, depth)
+        return (
+            packs.select(scratch.address(), source.address()).as_pointer(kind)
+            if may_skip_packing
+            else scratch
+        )
 
     def multiply(
         left_block: Pointer, right_block: Pointer, corner: Pointer, height: Value, count: Value
@@ -124,8 +135,10 @@ def _emit_tiled(module: Module, kind: str, matmul: Matmul, target: Target, max_r
         for each, (start, length) in zip(tiles, [(code.index(0), full), (full, count - full)], strict=False):
             name = emit_tiles(module, kind, each, left, right, columns, accumulates)
             with code.when(length > 0):
-                panels = right_block + start * right.across
-                code.invoke(name, left_block, panels, corner + start, height, length, depth, done)
+                panels = right_block + start * across
+                code.invoke(
+                    name, left_block, panels, corner + start, height, length, depth, done, across, term_stride
+                )
 
     def multiply_half(first_row: Value, right_block: Pointer, first: Value, count: Value) -> None:
         """Go through the squares of a symmetric result that these rows and columns meet."""
@@ -140,16 +153,17 @@ def _emit_tiled(module: Module, kind: str, matmul: Matmul, target: Target, max_r
                 code.when(is_computed(edge // side, column // side, math.ceil(columns / side))),
             ):
                 corner, length = out + top * columns + column, (columns - column).at_most(side)
-                multiply(left_block, right_block + (column - first) * right.across, corner, height, length)
+                multiply(left_block, right_block + (column - first) * across, corner, height, length)
                 with code.when(edge.differs(column) & (done + depth).equals(whole_depth)):
                     code.invoke(mirror, corner, out + column * columns + top, height, length)
 
+    start, stop = own_columns(code, matmul, tile.columns)
     first_row = code.index_parameter() if isinstance(matmul, SymmetricMatmul) else None
     with code.loop(0, whole_depth if accumulates else 1, block_depth) as done:
         depth = (whole_depth - done).at_most(block_depth)
         left_block = pack_left(left_start + done * left_stride, rows) if first_row is None else left_start
-        with code.loop(0, columns, block_columns) as first:
-            count = (columns - first).at_most(block_columns)
+        with code.loop(start, stop, block_columns) as first:
+            count = (stop - first).at_most(block_columns)
             right_block = pack_right(right_start + done * right_stride + first * column_stride, count)
             if first_row is None:
                 multiply(left_block, right_block, out + first, rows, count)

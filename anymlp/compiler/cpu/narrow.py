@@ -7,8 +7,11 @@ import functools
 import math
 import operator
 
+from ..graph import capacity
+from ..kernels import Matmul
+from .grids import own_columns
 from .ir import SIZES, FunctionBuilder, Module, Pointer, Value
-from .target import Target
+from .target import CACHE_LINE, Target
 from .tiles import TALLEST, Tile
 
 _SUMS_IN_FLIGHT = 8  # two multiply-adds a cycle, each of which takes four
@@ -81,58 +84,60 @@ def emit_columns(
     return module.define(code, "columns"), columns * height * SIZES[kind]
 
 
-def emit_one_row(
-    module: Module, kind: str, target: Target, shape: tuple[int, int], left_stride: int, right_stride: int
-) -> tuple[str, int]:
-    """One row times a matrix of this `shape` with contiguous rows, which is read nearly in its own order."""
-    (max_depth, columns), lanes = shape, target.vector_bytes // SIZES[kind]
+def emit_one_row(module: Module, kind: str, target: Target, matmul: Matmul) -> tuple[str, int]:
+    """One row times a matrix with contiguous rows, which is read nearly in its own order."""
+    columns, lanes = capacity(matmul.shape[-1]), target.vector_bytes // SIZES[kind]
+    left_stride, right_stride = matmul.reads[0].strides[-1], matmul.reads[1].strides[-2]
     code, left, right, out, _, depth, _ = matmul_function(module, kind)
 
     def emit_panel(first: Value | int, width: int) -> None:
-        vectors = Tile(1, width, min(lanes, 1 << (width - 1).bit_length()))
-        # Alternate terms go to different sums, so that a multiply-add need not wait for the one before.
-        ways = max(1, min(_SUMS_IN_FLIGHT // len(vectors.vectors), max_depth // 8))
-        sums = [code.constant(0, kind, vectors.lanes)] * (ways * len(vectors.vectors))
+        tile = Tile(1, width, min(lanes, 1 << (width - 1).bit_length()))
+        count = len(tile.vectors)
 
-        def add_terms(start: Value | int, stop: Value, count: int) -> list[Value]:
-            new = list(sums)
-            with code.loop(start, stop, count, new) as k:
+        def add_terms(sums: list[Value], start: Value | int, stop: Value) -> list[Value]:
+            sums, ways = list(sums), len(sums) // count
+            with code.loop(start, stop, ways, sums) as k:
                 line, factors = right + first + k * right_stride, left + k * left_stride
-                for way in range(count):
-                    factor = (factors + way * left_stride).load().splat(vectors.lanes)
-                    for j, (column, used) in enumerate(vectors.vectors, way * len(vectors.vectors)):
-                        new[j] = factor.mul_add(
-                            (line + (way * right_stride + column)).load(vectors.lanes, used), new[j]
-                        )
-            return new
+                for way in range(ways):
+                    factor = (factors + way * left_stride).load().splat(tile.lanes)
+                    for j, (column, used) in enumerate(tile.vectors, way * count):
+                        vector = (line + (way * right_stride + column)).load(tile.lanes, used)
+                        sums[j] = factor.mul_add(vector, sums[j])
+            return sums
 
+        # Terms take turns among several sums, so that a multiply-add need not wait for the one before.
+        ways = max(1, min(_SUMS_IN_FLIGHT // count, capacity(matmul.depth) // 8))
+        zeros = [code.constant(0, kind, tile.lanes)] * (ways * count)
         if ways == 1:
-            sums = add_terms(0, depth, 1)
+            totals = add_terms(zeros, 0, depth)
         else:
             full = depth - depth % ways
-            sums = code.replace_when(full > 0, sums, lambda: add_terms(0, full, ways))
-            count = len(vectors.vectors)
+            sums = code.replace_when(full > 0, zeros, lambda: add_terms(zeros, 0, full))
             sums = [functools.reduce(operator.add, sums[j::count]) for j in range(count)]
-            sums = code.replace_when(full < depth, sums, lambda: add_terms(full, depth, 1))
-        for total, (column, used) in zip(sums, vectors.vectors, strict=True):
+            totals = code.replace_when(full < depth, sums, lambda: add_terms(sums, full, depth))
+        for total, (column, used) in zip(totals, tile.vectors, strict=True):
             (out + first + column).store(total, used)
 
     width = lanes * target.vector_registers // 2
-    if columns >= width:
-        with code.loop(0, columns - columns % width, width) as first:
+    (start, stop), full = own_columns(code, matmul, width), columns - columns % width
+    if full:
+        end = stop.at_most(full) if isinstance(stop, Value) else full
+        with code.when(code.index(start) < end), code.loop(start, end, width) as first:
             emit_panel(first, width)
-    if columns % width:
-        emit_panel(columns - columns % width, columns % width)
+    if full < columns:
+        with code.when(code.index(stop) > full):
+            emit_panel(full, columns - full)
     return module.define(code, "one_row"), 0
 
 
-def emit_one_row_by_dots(
-    module: Module, kind: str, target: Target, shape: tuple[int, int], left_stride: int, column_stride: int
-) -> tuple[str, int]:
-    """One row times a matrix of this `shape` with contiguous columns: the transpose has one column."""
-    dots, scratch_bytes = emit_dots(module, kind, target, (shape[0], 1), column_stride, (left_stride, 0))
+def emit_one_row_by_dots(module: Module, kind: str, target: Target, matmul: Matmul) -> tuple[str, int]:
+    """One row times a matrix with contiguous columns. Transposed, that is a matmul with one column."""
+    left_stride, column_stride = (read.strides[-1] for read in matmul.reads)
+    shape = capacity(matmul.depth), 1
+    dots, scratch_bytes = emit_dots(module, kind, target, shape, column_stride, (left_stride, 0))
     code, left, right, out, _, depth, scratch = matmul_function(module, kind)
-    code.invoke(dots, right, left, out, shape[1], depth, scratch)
+    start, stop = own_columns(code, matmul, CACHE_LINE // SIZES[kind])
+    code.invoke(dots, right + start * column_stride, left, out + start, stop - start, depth, scratch)
     return module.define(code, "one_row"), scratch_bytes
 
 

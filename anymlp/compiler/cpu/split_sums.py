@@ -18,6 +18,7 @@ from .target import CACHE_LINE, Target
 _MAX_BLOCK_ROWS = 512
 _MIN_BLOCK_ROWS = 64
 _MIN_BLOCK_WORK = 1_000_000
+_MAX_WORK_OF_FEW_BLOCKS = 16_000_000  # a block is one thread's, and more work than this could use several
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,10 +76,11 @@ def _choose_block_rows(kernels: Sequence[Kernel]) -> int | None:
     rows, step_work, blocks = capacity(depths.pop()), sum(map(work, kernels)), 1
     while rows > blocks * _MAX_BLOCK_ROWS:
         blocks *= 2
-    # More blocks let more threads in, but each adds a share, so their number grows like a square root.
-    while step_work >= 2 * blocks * _MIN_BLOCK_WORK and rows >= min_rows * blocks * max(2, blocks // 2):
+    # More blocks let more threads in, but each adds a share to be summed. So later ones need more work.
+    while rows >= 2 * blocks * min_rows and step_work >= 2 * blocks * min(blocks, 8) * _MIN_BLOCK_WORK:
         blocks *= 2
-    return math.ceil(rows / blocks) if blocks > 1 and rows >= blocks * min_rows else None
+    starves_cores = blocks < 8 and step_work > blocks * _MAX_WORK_OF_FEW_BLOCKS
+    return None if blocks == 1 or rows < blocks * min_rows or starves_cores else math.ceil(rows / blocks)
 
 
 def emit_add_partials(module: Module, kernel: AddPartials, target: Target) -> str:

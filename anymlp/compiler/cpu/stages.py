@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from ..graph import capacity
 from ..kernels import Access, Hazards, Kernel, Loop
 from ..plan import connected_components
+from .grids import GridMatmul
 from .split_sums import PartialMatmul
 from .symmetry import SymmetricMatmul
 
@@ -48,7 +49,7 @@ def make_stages(kernels: Sequence[Kernel]) -> list[Stage]:
 
 def _same_rows(first: Kernel, i: int, second: Kernel, j: int) -> bool:
     """Whether operand i of one kernel and operand j of another meet only in equal rows."""
-    if first.shape[:-1] != second.shape[:-1]:
+    if first.shape[:-1] != second.shape[:-1] or GridMatmul in (type(first), type(second)):
         return False
     if all(dim == 1 for dim in first.shape[:-1]):
         return True

@@ -1,4 +1,4 @@
-"""The innermost code of a product, which keeps a tile of the result in registers.
+"""The innermost code of a matmul, which keeps a tile of the result in registers.
 
 Each step of a tile broadcasts a few numbers of the left matrix and multiplies them by a few vectors of
 the right one. The columns of the right matrix that one tile needs are a panel.
@@ -58,11 +58,15 @@ def choose_tiles(rows: int, columns: int, lanes: int, target: Target) -> list[Ti
 
 
 class OperandStrides(NamedTuple):
-    """How an operand's elements lie, whether it is packed or not."""
+    """Where a tile finds an operand's elements, in a matrix as it was given or in a packed copy.
 
-    across: int  # from a tile's first row or column to the next, had the tiles no height or width
-    within: int  # between the rows or columns of one tile
-    depth: int  # between the terms of a sum
+    A line is a row of the left matrix or a column of the right one. In the tile that starts at line `first`,
+    term `k` of line `first + i` lies at `first * across + i * within + k * depth`.
+    """
+
+    across: int
+    within: int
+    depth: int
     packed: bool = False
 
 
@@ -75,10 +79,15 @@ def emit_tiles(
     out_stride: int,
     accumulates: bool,
 ) -> str:
-    """Define `f(left, right, out, rows, columns, depth, done)`. It adds to `out` unless `done` is 0."""
+    """Define `f(left, right, out, rows, columns, depth, done, *strides)`.
+
+    It adds to `out` unless `done`, the number of terms summed so far, is 0. `strides` stand for `across` and
+    `depth` of a right matrix that may be packed.
+    """
     code = FunctionBuilder(module)
     left_start, right_start, out = (code.pointer_parameter(kind) for _ in range(3))
-    rows, columns, depth, done = (code.index_parameter() for _ in range(4))
+    rows, columns, depth, done, *strides = (code.index_parameter() for _ in range(6))
+    across, term_stride = strides if right.packed else (right.across, right.depth)
     with code.loop(0, rows, tile.rows) as first:
         # Rows past the end point at the last row. They are stored first, so that it overwrites them.
         offsets = [code.index(0), *((rows - first - 1).at_most(i) for i in range(1, tile.rows))]
@@ -86,19 +95,20 @@ def emit_tiles(
         sources = [corner + (i if left.packed else offset) * left.within for i, offset in enumerate(offsets)]
         lines = [out + (first + offset) * out_stride for offset in offsets]
         with code.loop(0, columns, tile.columns) as column:
-            panel = right_start + column * right.across
+            panel = right_start + column * across
             targets = [(line + column + start, count) for line in lines for start, count in tile.vectors]
             sums = [code.constant(0, kind, tile.lanes)] * len(targets)
             if accumulates:
                 for line in lines:
                     (line + column + (tile.columns - 1)).prefetch()
             with code.loop(0, depth, 1, sums) as k:
+                terms = panel + k * term_stride
                 vectors = [
-                    (panel + k * right.depth + start).load(tile.lanes, None if right.packed else count)
+                    (terms + start).load(tile.lanes, None if right.packed else count)
                     for start, count in tile.vectors
                 ]
                 if right.packed:
-                    (panel + k * right.depth + _ELEMENTS_AHEAD).prefetch()
+                    (terms + _ELEMENTS_AHEAD).prefetch()
                 for i, source in enumerate(sources):
                     factor = (source + k * left.depth).load().splat(tile.lanes)
                     for j, vector in enumerate(vectors, i * len(vectors)):

@@ -13,6 +13,7 @@ import anymlp
 from anymlp.compiler.cpu import executable, threads
 from anymlp.compiler.graph import DynamicDim, Role
 from anymlp.compiler.namespace import make_graph
+from tests.compiler.support import compiled
 from tests.support import parameters, run_python
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -51,7 +52,7 @@ def layer(capacity, width, *, learns):
         weights = recorder.input(Role.CARRIED if learns else Role.FIXED, (width, width), "float32")
         y = xp.tanh(x @ weights)
         if learns:
-            return recorder.graph([weights + x.mT @ y / (10 * capacity)])
+            return recorder.graph([weights + x.mT @ y / (10 * max(capacity, width))])
         total = recorder.input(Role.CARRIED, (width,), "float32")
         return recorder.graph([total / 2 + xp.sum(y, axis=0)], [y])
 
@@ -76,14 +77,17 @@ def test_any_number_of_threads_gives_a_network_the_same_bits(cores):
         assert max(used) >= min(count, 9)
 
 
-@pytest.mark.parametrize(("capacity", "width"), [(1500, 40), (130, 90), (70, 400)])
+@pytest.mark.parametrize(("capacity", "width"), [(1500, 40), (130, 90), (300, 400), (1, 800)])
 @pytest.mark.parametrize("learns", [False, True])
 def test_shared_runs_match_numpy_and_a_lone_run(cores, capacity, width, learns):
-    x = random_rows(20 * capacity + capacity // 3, width)
+    x = random_rows(12 * capacity + capacity // 3, width)
     weights, total, outputs = random_rows(width, width).astype(float) / width, 0, []
     for batch in np.split(x, range(capacity, len(x), capacity)):
         outputs.append(y := np.tanh(batch @ weights))
-        weights, total = weights + learns * batch.T @ y / (10 * capacity), total / 2 + y.sum(axis=0)
+        weights, total = (
+            weights + learns * batch.T @ y / (10 * max(capacity, width)),
+            total / 2 + y.sum(axis=0),
+        )
     found = []
     for count in (1, 64):
         used, made = cores(count), layer(capacity, width, learns=learns)
@@ -91,6 +95,19 @@ def test_shared_runs_match_numpy_and_a_lone_run(cores, capacity, width, learns):
     assert used
     assert_array_equal(*found)
     assert_allclose(found[0], weights if learns else np.vstack([*outputs, total]), atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_few_rows_share_large_matrices_by_columns(cores, rows):
+    def function(xp, x, w):
+        return (x @ w) @ w.mT
+
+    random = np.random.default_rng(0)
+    x, w = (random.integers(-2, 3, shape).astype(np.float32) for shape in [(rows, 1300), (1300, 1100)])
+    for count in (2, 64):
+        used = cores(count)
+        assert_array_equal(compiled(function, x, w), function(np, x, w))
+        assert used
 
 
 def test_the_threads_follow_the_rows_and_the_limit_of_each_run(cores, monkeypatch):
