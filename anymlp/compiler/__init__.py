@@ -1,4 +1,4 @@
-"""Records straight-line array code, plans it, and generates machine code. It knows no network.
+"""Records straight-line array code, plans it, and compiles it to native code. It knows no network.
 
-record, namespace -> graph -> plan, stages -> cpu or cuda -> machine
+record and namespace -> graph -> plan (of kernels) -> cpu or cuda -> executable
 """

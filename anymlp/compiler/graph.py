@@ -43,7 +43,7 @@ class Role(Enum):
 
 
 class Node(NamedTuple):
-    """One operation. `args` are the positions of earlier nodes."""
+    """One operation of a graph. `args` are the positions of earlier nodes."""
 
     op: str
     args: tuple[int, ...]
@@ -53,6 +53,8 @@ class Node(NamedTuple):
 
 
 class Graph(NamedTuple):
+    """One step of a loop: its operations in order, and which of them are its outputs."""
+
     nodes: tuple[Node, ...]
     updates: tuple[int, ...]  # the next value of each carried input, in order
     results: tuple[int, ...]  # the rows that each step appends to an output

@@ -51,6 +51,8 @@ class Instruction(NamedTuple):
 
 
 class Store(NamedTuple):
+    """Which value of a loop's body goes to one of its writes."""
+
     value: int  # a position in the body
     reduction: str | None  # "sum" or "max" along the columns, or None to store every element
 
@@ -68,7 +70,7 @@ class Loop:
 
 @dataclass(frozen=True, eq=False)
 class Matmul:
-    """A matrix product. It reads `(..., rows, depth)` and `(..., depth, columns)`."""
+    """A matrix multiplication. It reads `(..., rows, depth)` and `(..., depth, columns)`."""
 
     shape: Shape
     reads: tuple[Access, ...]
@@ -97,7 +99,7 @@ class Plan(NamedTuple):
 
     @property
     def flowing(self) -> list[Buffer]:
-        """The buffers that move on through the caller's arrays with each step."""
+        """The streams and then the results: each step uses the next rows of the caller's array."""
         return [*self.inputs[Role.STREAM], *self.results]
 
     @property
@@ -107,7 +109,7 @@ class Plan(NamedTuple):
 
 
 class Hazards(Generic[Use]):
-    """The uses of each buffer so far, from which a later use finds those that it must wait for."""
+    """Records the uses of each buffer, so that a later use can find those that it must wait for."""
 
     def __init__(self) -> None:
         self._all: defaultdict[Buffer, list[Use]] = defaultdict(list)
@@ -119,12 +121,12 @@ class Hazards(Generic[Use]):
             self._writes[buffer].append(use)
 
     def before(self, buffer: Buffer, writes: bool) -> list[Use]:
-        """A write waits for every earlier use, and a read only for the writes."""
+        """Return the earlier uses to wait for: all of them for a write, and the writes for a read."""
         return (self._all if writes else self._writes)[buffer]
 
 
 def work(kernel: Kernel) -> int:
-    """A rough cost, in floating-point operations of a product that would take as long."""
+    """Estimate a kernel's time, in floating-point operations of a matmul that would take as long."""
     elements = math.prod(map(capacity, kernel.shape))
     if isinstance(kernel, Matmul):
         return 2 * elements * capacity(kernel.depth)

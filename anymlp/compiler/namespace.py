@@ -15,7 +15,7 @@ Axes = int | tuple[int, ...] | None
 
 
 class Namespace:
-    """Standard functions, as the graph's own operations or in terms of them."""
+    """The Array API's functions, each recorded as a node of the graph or in terms of other functions."""
 
     e, pi, inf, nan, newaxis = math.e, math.pi, math.inf, math.nan, None
     finfo, iinfo, isdtype = np.finfo, np.iinfo, staticmethod(np.isdtype)
@@ -126,6 +126,7 @@ _DERIVED: dict[str, Callable[..., Any]] = {
 
 
 def make_graph(function: Callable[[Namespace, Recorder], Graph]) -> Graph:
+    """Record `function(xp, recorder)`. Any error in it becomes NotCompilable."""
     recorder = Recorder()
     try:
         return function(Namespace(recorder), recorder)

@@ -13,6 +13,7 @@ Item = TypeVar("Item")
 
 
 def make_plan(graph: Graph) -> Plan:
+    """Fuse a graph's operations into kernels, order them, and give their values buffers."""
     return _Planner(graph).plan()
 
 
@@ -44,7 +45,7 @@ class _Planner:
         return Plan(tuple(kernels), inputs, [self.buffers[position] for position in self.graph.results])
 
     def _scalar_arithmetic(self) -> set[int]:
-        """Nodes such as `1 - rate`: each loop that needs one works it out for itself."""
+        """Find the arithmetic on scalars, such as `1 - rate`, which each loop computes for itself."""
         inlined: set[int] = set()
         for position in reversed(self.live):
             node = self.nodes[position]
@@ -133,7 +134,7 @@ class _Planner:
         return Loop(_as_matrix(shape), tuple(reads), tuple(writes), tuple(body), tuple(stores))
 
     def _access(self, position: int) -> Access:
-        """Where a node's values lie, with one stride for each of its own axes."""
+        """Return where a node's values lie, with one stride for each of its own axes."""
         views = []
         while (node := self.nodes[position]).op in VIEWS:
             views.append(node)
@@ -162,7 +163,7 @@ def connected_components(items: Sequence[Item], links: Iterable[tuple[Item, Item
 
 
 def dense_strides(shape: Shape) -> tuple[int, ...]:
-    """C order. An axis of length 1 has stride 0, so it broadcasts as it stands."""
+    """Return the strides of C order. An axis of length 1 has stride 0, so it broadcasts as it stands."""
     return tuple(0 if dim == 1 else math.prod(map(capacity, shape[i + 1 :])) for i, dim in enumerate(shape))
 
 
@@ -198,12 +199,13 @@ def _as_matrix(shape: Shape) -> Shape:
 
 
 def _align(access: Access, shape: Shape) -> Access:
-    """The same window, broadcast to the axes of `_as_matrix(shape)`."""
+    """Broadcast an access to the axes of `_as_matrix(shape)`."""
     strides = (0,) * (len(shape) - len(access.strides)) + access.strides
     return access._replace(strides=(*strides, 0) if _is_column(shape) else (0,) * (2 - len(shape)) + strides)
 
 
 def copy_kernel(source: Buffer, target: Buffer) -> Loop:
+    """Return a loop that copies one buffer to another of the same shape."""
     read, write = (_align(_whole(buffer), buffer.shape) for buffer in (source, target))
     body = (Instruction("load", (), source.dtype, 0),)
     return Loop(_as_matrix(source.shape), (read,), (write,), body, (Store(0, None),))

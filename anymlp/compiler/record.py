@@ -55,7 +55,7 @@ class Recorder:
         return self.add("constant", (), array.shape, array.dtype, array.tobytes())
 
     def graph(self, updates: Sequence[Tensor], results: Sequence[Tensor] = ()) -> Graph:
-        """Finish, given the next value of each carried input and the rows to put out."""
+        """Finish recording, given the next value of each carried input and the rows to put out."""
         carried = [n for n in self._positions if n.op == "input" and n.detail[0] is Role.CARRIED]
         for before, after in zip(carried, updates, strict=True):
             if (before.shape, before.dtype) != (after.shape, _NAMES[after.dtype]):
@@ -136,7 +136,7 @@ class Tensor:
 
 
 def _promote(operands: Sequence[Any]) -> np.dtype[Any]:
-    """The common dtype. As in the standard, a Python number does not widen an array of its kind."""
+    """Return the common dtype. As in the standard, a Python number does not widen an array of its kind."""
     plain = [x.item() if isinstance(x, np.generic) else x for x in operands]
     return np.result_type(*(x.dtype if isinstance(x, Tensor) else x for x in plain))
 
@@ -216,13 +216,13 @@ def reduce(op: str, x: Tensor, axis: int) -> Tensor:
         return swap_axes(reduce(op, swap_axes(x, axis, -1), -1), axis, -1)
     if x.ndim == 1:
         return reduce(op, x[:, None], 0)[:, 0]
-    # A sum down the columns is a product with a row of ones, for which each target has a fast kernel.
+    # A sum down the columns is a matmul with a row of ones, for which each target has a fast kernel.
     ones = broadcast_to(x.recorder.constant(1, x.dtype), (1, x.shape[axis]))
     return swap_axes(matmul(ones, swap_axes(x, axis, -2)), axis, -2)
 
 
 def take(table: Tensor, indices: Tensor) -> Tensor:
-    """Rows of `table`. Both must be inputs, so that the indices can be verified before a run."""
+    """Record picking rows of `table`. Both must be inputs, so that a run can verify the indices first."""
     if (table.op, indices.op) != ("input", "input") or indices.ndim != 1 or table.ndim != 2:
         raise NotCompilable("take needs a matrix and a vector of indices that are both inputs")
     if indices.dtype.kind != "i":

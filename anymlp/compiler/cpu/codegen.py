@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from ..executable import aligned
 from ..graph import Dim, DynamicDim, Role, capacity
 from ..kernels import Buffer, Gather, Kernel, Loop, Matmul, Plan, work
-from .entries import HEADER_WORDS, Frame, Step, emit_run_alone, emit_share_stages, emit_share_steps
+from .entries import HEADER_WORDS, Frame, StepCode, emit_run_alone, emit_share_stages, emit_share_steps
 from .gathers import emit_gather
 from .grids import CELL_ROWS, GridMatmul, mark_grids, reading_work
 from .ir import KINDS, FunctionBuilder, Module, Pointer, Value
 from .loops import emit_loop
 from .matmul import emit_matmul
-from .phases import Phase, keeps_to_slice, make_phases, split_at_carry
 from .scratch import place_private_buffers
+from .sections import Section, keeps_to_slice, make_sections, split_at_carry
 from .sharing import STEP_WORK_PER_THREAD, Sharing
 from .split_sums import AddPartials, PartialMatmul, emit_add_partials, split_sums
 from .stages import Chain, Stage, by_rows
@@ -55,11 +55,11 @@ def generate(plan: Plan, target: Target, cores: int) -> GeneratedCode:
     parts = max(1, min(cores, blocks, step_work // STEP_WORK_PER_THREAD))
     usual_parts = min(parts, 2) if independent else parts  # long runs then give each thread whole steps
     independent, ordered = (mark_grids(each, usual_parts) for each in (independent, ordered))
-    early, late = (make_phases(each, parts, STEP_WORK_PER_THREAD) for each in (independent, ordered))
+    early, late = (make_sections(each, parts, STEP_WORK_PER_THREAD) for each in (independent, ordered))
     generator = _Generator(plan, [*early, *late], target, usual_parts)
-    first, last = ([name for phase in each for name in generator.define(phase)] for each in (early, late))
+    first, last = ([name for section in each for name in generator.define(section)] for each in (early, late))
     sizes = aligned(generator.working_bytes, 2 * CACHE_LINE), aligned(generator.scratch_bytes, 2 * CACHE_LINE)
-    step = Step([*first, *last], len(first), plan.step_rows, *sizes)
+    step = StepCode([*first, *last], len(first), plan.step_rows, *sizes)
     entries = {"run_alone": emit_run_alone}
     if parts > 1:
         entries["share_stages"] = emit_share_stages
@@ -79,7 +79,7 @@ def _shrinks_with_rows(kernel: Kernel) -> bool:
 class _Generator:
     """Writes the functions of the stages. Blocks and tiles are sized for stages cut into `parts` parts."""
 
-    def __init__(self, plan: Plan, phases: list[Phase], target: Target, parts: int) -> None:
+    def __init__(self, plan: Plan, sections: list[Section], target: Target, parts: int) -> None:
         self.target, self.parts = target, parts
         self.module = Module()
         self.flowing = set(plan.flowing)
@@ -89,9 +89,9 @@ class _Generator:
         self.working_bytes = self.scratch_bytes = 0
         self._working: dict[Buffer, int] = {}
         self._small_chains = 0
-        chains = [[chain for stage in phase.stages for chain in stage] for phase in phases]
+        chains = [[chain for stage in section.stages for chain in stage] for section in sections]
         self._private = self._used_by_one(chain for group in chains for chain in group)
-        self._in_one_phase = self._used_by_one([k for chain in group for k in chain] for group in chains)
+        self._in_one_section = self._used_by_one([k for chain in group for k in chain] for group in chains)
 
     def _used_by_one(self, groups: Iterable[list[Kernel]]) -> set[Buffer]:
         users = Counter(buffer for kernels in groups for buffer in _buffers(kernels))
@@ -128,17 +128,17 @@ class _Generator:
             caller.invoke(self.module.define(self.code, "piece"), *frame, *indices)
         self.code, self.frame = caller, frame
 
-    def define(self, phase: Phase) -> list[str]:
-        """Define the functions of a phase, each of which a barrier must follow, and return their names."""
-        if phase.slices:
-            return [self._define_sliced(phase.stages, phase.slices)]
-        return [*map(self._define_stage, phase.stages)]
+    def define(self, section: Section) -> list[str]:
+        """Define the functions of a section, each of which a barrier must follow, and return their names."""
+        if section.slices:
+            return [self._define_sliced(section.stages, section.slices)]
+        return [*map(self._define_stage, section.stages)]
 
     def _define_sliced(self, stages: list[Stage], slices: int) -> str:
         code, part, parts = self._begin()
         chains = [chain for stage in stages for chain in stage]
         for write in (write for chain in chains for kernel in chain for write in kernel.writes):
-            is_passed_on = write.buffer in self._in_one_phase and write.buffer not in self._private
+            is_passed_on = write.buffer in self._in_one_section and write.buffer not in self._private
             if is_passed_on and keeps_to_slice(write, slices):
                 self._of_slice[write.buffer] = self._reserved
                 self._reserved += aligned(write.buffer.nbytes // slices, CACHE_LINE)
@@ -262,10 +262,10 @@ class _Generator:
         elif isinstance(kernel, Gather):
             self.code.invoke(emit_gather(self.module, kernel), *pointers, rows)
         elif isinstance(kernel, PartialMatmul):
-            left, right, shares = pointers
-            share = shares + first // block * capacity(kernel.writes[0].buffer.shape[1])
+            left, right, partials = pointers
+            partial = partials + first // block * capacity(kernel.writes[0].buffer.shape[1])
             height, whole = capacity(kernel.depth), replace(kernel.whole, depth=DynamicDim(block))
-            self._call_matmul(whole, height, scratch_used, [left, right, share, height, rows])
+            self._call_matmul(whole, height, scratch_used, [left, right, partial, height, rows])
         else:
             last = (first,) if isinstance(kernel, SymmetricMatmul) else columns
             self._call_matmul(

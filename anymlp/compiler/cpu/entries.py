@@ -35,7 +35,7 @@ class Frame(NamedTuple):
     rows: Value
 
 
-class Step(NamedTuple):
+class StepCode(NamedTuple):
     """One step, as the names of functions `stage(*frame, part, parts)` and the memory that they need."""
 
     stages: Sequence[str]
@@ -48,7 +48,7 @@ class Step(NamedTuple):
 class _Entry:
     """An entry point `f(table, ...)` that is being written."""
 
-    def __init__(self, module: Module, step: Step) -> None:
+    def __init__(self, module: Module, step: StepCode) -> None:
         self.code = code = FunctionBuilder(module)
         self.table, self._capacity = code.pointer_parameter("i64"), step.capacity
         self.pass_rows, self.passes = (self.table + PASS_ROWS).load(), (self.table + PASSES).load()
@@ -70,7 +70,7 @@ class _Entry:
             yield self.frame(self.memory, scratch, in_pass, step)
 
 
-def emit_run_alone(module: Module, target: Target, step: Step) -> None:
+def emit_run_alone(module: Module, target: Target, step: StepCode) -> None:
     """Define `run_alone(table)`. Its memory is the working buffers and then the scratch."""
     entry = _Entry(module, step)
     with _subnormals_flushed(entry.code, target), entry.each_step(entry.memory + step.working_bytes) as frame:
@@ -79,7 +79,7 @@ def emit_run_alone(module: Module, target: Target, step: Step) -> None:
     module.define(entry.code, "run_alone", exported=True)
 
 
-def emit_share_stages(module: Module, target: Target, step: Step) -> None:
+def emit_share_stages(module: Module, target: Target, step: StepCode) -> None:
     """Define `share_stages(table, thread, threads)`. Its memory has a scratch for each thread.
 
     Counter 0 counts the finished parts, and counter 1 + p the stages in which part p has been claimed.
@@ -115,7 +115,7 @@ def emit_share_stages(module: Module, target: Target, step: Step) -> None:
     module.define(code, "share_stages", exported=True)
 
 
-def emit_share_steps(module: Module, target: Target, step: Step) -> None:
+def emit_share_steps(module: Module, target: Target, step: StepCode) -> None:
     """Define `share_steps(table, thread, threads)`. Each thread has the memory of `run_alone`.
 
     Counter 0 counts the steps that have been claimed, and counter 1 those that are finished. A thread that

@@ -1,4 +1,4 @@
-"""Runs a compiled program on the CPU, on as many threads as pay."""
+"""Runs a compiled graph on the CPU, on as many threads as pay."""
 
 import ctypes
 import functools
@@ -45,6 +45,7 @@ def _find_lookups(plan: Plan) -> list[_Lookup]:
 
 
 def _address(array: NDArray[Any]) -> int:
+    """Return the address of an array's first element."""
     return ctypes.c_size_t.from_address(id(array) + _DATA_FIELD).value
 
 

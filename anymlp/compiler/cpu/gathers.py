@@ -1,4 +1,4 @@
-"""Vector code that copies chosen rows of a table."""
+"""Generates vector code that copies chosen rows of a table."""
 
 from ..graph import capacity
 from ..kernels import Gather

@@ -66,7 +66,7 @@ class Value:
         return other if isinstance(other, Value) else self.code.constant(other, self.kind, self.lanes)
 
     def at_most(self, limit: Any) -> Value:
-        """The smaller of the two; NaN in `self` passes through."""
+        """Return the smaller of the two. A NaN in `self` passes through."""
         return Value.select(self > limit, limit, self)
 
     def at_least(self, limit: Any) -> Value:
@@ -249,7 +249,7 @@ class Module:
 
 
 class FunctionBuilder:
-    """The body of a function that returns nothing."""
+    """Collects the parameters and the body of a function that returns nothing."""
 
     def __init__(self, module: Module) -> None:
         self.module = module
@@ -386,7 +386,7 @@ class FunctionBuilder:
     def replace_when(
         self, condition: Value, values: Sequence[Value], replacements: Callable[[], Sequence[Value]]
     ) -> list[Value]:
-        """`replacements()` if the condition holds, and otherwise `values` without running it."""
+        """Give `replacements()` if the condition holds, and otherwise `values` without running it."""
         before = self.block
         with self.when(condition):
             new, inside = replacements(), self.block

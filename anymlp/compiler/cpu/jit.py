@@ -1,4 +1,4 @@
-"""Turns LLVM IR into code that this process can call, once for each graph."""
+"""Compiles LLVM IR to code that this process can call, once for each graph."""
 
 import ctypes
 import functools
@@ -91,7 +91,7 @@ def _link(text: str, target: Target) -> Any:
 
 
 def _c_functions(module: Any) -> Iterator[str]:
-    """The functions of the C library that a module's native code may call."""
+    """List the functions of the C library that a module's native code may call."""
     for function in module.functions:
         if function.is_declaration and not function.name.startswith("llvm."):
             yield function.name

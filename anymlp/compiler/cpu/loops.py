@@ -1,4 +1,4 @@
-"""Vector code for a fused loop."""
+"""Generates vector code for a fused loop."""
 
 import functools
 import math
@@ -27,7 +27,7 @@ def _minimum(x: Value, y: Value) -> Value:
 
 
 def _shift_count(count: Value) -> Value:
-    """LLVM leaves a shift past the width undefined."""
+    """Clamp the count of a shift, since LLVM leaves a shift past the width undefined."""
     last = 8 * SIZES[count.kind] - 1
     return (count < 0).select(last, count.at_most(last))
 
@@ -88,7 +88,7 @@ class _Body:
         self.code, self.loop, self.lanes, self.known = code, loop, lanes, dict(known or {})
 
     def given(self, loads: dict[int, Value]) -> "_Body":
-        """A body that also knows these reads, and everything that follows from them."""
+        """Return a copy that also knows these reads, and has emitted everything that follows from them."""
         body = _Body(self.code, self.loop, self.lanes, self.known)
         for position, instruction in enumerate(self.loop.body):
             if position in body.known:
@@ -110,7 +110,7 @@ class _Body:
 
 
 def _with_flushed_carry(loop: Loop) -> Loop:
-    """The loop, storing 0 for subnormal carried numbers. A number that decays would otherwise stay one."""
+    """Make a loop store 0 for subnormal carried numbers, which would otherwise stay subnormal and slow."""
     body, stores = list(loop.body), list(loop.stores)
     for i, (buffer, _, _) in enumerate(loop.writes):
         if buffer.role is Role.CARRIED and KINDS[buffer.dtype] in FLOATS:
@@ -168,6 +168,7 @@ def _is_flat(loop: Loop) -> bool:
 
 
 def _emit_flat(body: _Body, reads: list[Pointer], writes: list[Pointer], elements: Value) -> None:
+    """Emit the code for rows that are treated as one long vector."""
     code, loop, lanes = body.code, body.loop, body.lanes
 
     def vector(start: Value, count: Value | None) -> None:
@@ -224,6 +225,7 @@ def _emit_short_rows(body: _Body, reads: list[Pointer], writes: list[Pointer], r
 
 
 def _emit_row(body: _Body, reads: list[Pointer], writes: list[Pointer], columns: int) -> None:
+    """Emit the code for one row, a vector of columns at a time."""
     code, loop, lanes = body.code, body.loop, body.lanes
     strides = [access.strides[-1] for access in loop.reads]
     constant_along_row = [i for i, access in enumerate(loop.reads) if access.strides[-2] and not strides[i]]

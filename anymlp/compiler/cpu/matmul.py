@@ -34,8 +34,8 @@ class MatmulCode(NamedTuple):
     scratch_bytes: int
 
 
-def _even_share(total: int, most: int) -> int:
-    return math.ceil(total / math.ceil(total / most))
+def _even_share(total: int, limit: int) -> int:
+    return math.ceil(total / math.ceil(total / limit))
 
 
 def _thrashes(stride_bytes: int, count: int) -> bool:

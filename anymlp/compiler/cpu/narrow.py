@@ -20,7 +20,7 @@ _SUMS_IN_FLIGHT = 8  # two multiply-adds a cycle, each of which takes four
 def emit_dots(
     module: Module, kind: str, target: Target, shape: tuple[int, int], row_stride: int, right: tuple[int, ...]
 ) -> tuple[str, int]:
-    """Few columns, as dot products along contiguous left rows. `shape` and `right` are the right matrix's."""
+    """Few columns: take dot products with contiguous left rows. `right` has the right matrix's strides."""
     (depth, columns), lanes = shape, target.vector_bytes // SIZES[kind]
     height = min(TALLEST, lanes // columns)
     full, padded = depth - depth % lanes, math.ceil(depth / lanes) * lanes
@@ -48,7 +48,7 @@ def emit_dots(
 
 
 def _totals(vectors: list[Value]) -> Value:
-    """A vector whose lane i is the sum of all lanes of vector i."""
+    """Return a vector whose lane i is the sum of all lanes of vector i."""
     lanes = vectors[0].lanes
     for _ in range(lanes.bit_length() - 1):
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
@@ -60,7 +60,7 @@ def _totals(vectors: list[Value]) -> Value:
 def emit_columns(
     module: Module, kind: str, target: Target, columns: int, depth_stride: int, right: tuple[int, ...]
 ) -> tuple[str, int]:
-    """Few columns, with vectors that run down the contiguous columns of the left matrix."""
+    """Few columns: let the vectors run down the contiguous columns of the left matrix."""
     lanes = target.vector_bytes // SIZES[kind]
     height = lanes * max(1, min(4, 8 // columns))
     code, left_start, right_start, out, rows, depth, scratch = matmul_function(module, kind)

@@ -26,7 +26,7 @@ def emit_pack(
 def _copy(
     source: Pointer, packed: Pointer, count: Value, depth: Value, width: int, group_stride: int, stride: int
 ) -> None:
-    """Each term of a group is contiguous already. The source is read in its own order."""
+    """Pack lines that lie side by side, so that each term of a group is one contiguous copy."""
     code = source.code
     full = count - count % width
     with code.loop(0, depth) as k:

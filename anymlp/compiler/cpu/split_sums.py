@@ -23,7 +23,7 @@ _MAX_WORK_OF_FEW_BLOCKS = 16_000_000  # a block is one thread's, and more work t
 
 @dataclass(frozen=True, eq=False)
 class PartialMatmul(Matmul):
-    """Writes each block's share of `whole`. Its rows are the step's, and so are those of both its reads."""
+    """Writes each block's partial sum of `whole`. Its rows, and those of both its reads, are the step's."""
 
     whole: Matmul
     block_rows: int
@@ -31,7 +31,7 @@ class PartialMatmul(Matmul):
 
 @dataclass(frozen=True, eq=False)
 class AddPartials(Loop):
-    """Adds up the blocks' shares. Its read is the first share, and the others follow in the same buffer."""
+    """Adds up the blocks' partial sums. Its read is the first, and the others follow in that buffer."""
 
     block_rows: int
 
@@ -47,15 +47,15 @@ def split_sums(kernels: Sequence[Kernel]) -> list[Kernel]:
         (left, right), (out, _, strides) = kernel.reads, kernel.writes[0]
         line = CACHE_LINE // out.itemsize
         padded = math.ceil(out.nbytes / CACHE_LINE) * line  # so that no two threads write to one line
-        shares = Access(
+        partials = Access(
             Buffer((math.ceil(capacity(kernel.depth) / block_rows), padded), out.dtype), 0, strides
         )
         reads, copy = (left._replace(strides=left.strides[::-1]), right), copy_kernel(out, out)
         split += [
             PartialMatmul(
-                (kernel.depth, kernel.shape[1]), reads, (shares,), kernel.shape[0], kernel, block_rows
+                (kernel.depth, kernel.shape[1]), reads, (partials,), kernel.shape[0], kernel, block_rows
             ),
-            AddPartials(kernel.shape, (shares,), kernel.writes, copy.body, copy.stores, block_rows),
+            AddPartials(kernel.shape, (partials,), kernel.writes, copy.body, copy.stores, block_rows),
         ]
     return split
 
@@ -76,7 +76,7 @@ def _choose_block_rows(kernels: Sequence[Kernel]) -> int | None:
     rows, step_work, blocks = capacity(depths.pop()), sum(map(work, kernels)), 1
     while rows > blocks * _MAX_BLOCK_ROWS:
         blocks *= 2
-    # More blocks let more threads in, but each adds a share to be summed. So later ones need more work.
+    # More blocks let more threads in, but each has a partial sum to be added. So later ones need more work.
     while rows >= 2 * blocks * min_rows and step_work >= 2 * blocks * min(blocks, 8) * _MIN_BLOCK_WORK:
         blocks *= 2
     starves_cores = blocks < 8 and step_work > blocks * _MAX_WORK_OF_FEW_BLOCKS
@@ -84,16 +84,16 @@ def _choose_block_rows(kernels: Sequence[Kernel]) -> int | None:
 
 
 def emit_add_partials(module: Module, kernel: AddPartials, target: Target) -> str:
-    """Define `f(shares, out, elements, stride, blocks)`. The shares lie `stride` elements apart."""
+    """Define `f(partials, out, elements, stride, blocks)`. The partials lie `stride` elements apart."""
     code, kind = FunctionBuilder(module), KINDS[kernel.writes[0].buffer.dtype]
-    shares, out = code.pointer_parameter(kind), code.pointer_parameter(kind)
+    partials, out = code.pointer_parameter(kind), code.pointer_parameter(kind)
     elements, stride, blocks = (code.index_parameter() for _ in range(3))
     lanes = target.vector_bytes // SIZES[kind]
 
     def add(start: Value, count: Value | None) -> None:
         total = [code.constant(-0.0, kind, lanes)]
         with code.loop(0, blocks, 1, total) as block:
-            total[0] += (shares + block * stride + start).load(lanes, count)
+            total[0] += (partials + block * stride + start).load(lanes, count)
         (out + start).store(total[0], count)
 
     code.each_vector(elements, lanes, add)

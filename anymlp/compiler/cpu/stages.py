@@ -1,8 +1,8 @@
-"""Which kernels can run on the same rows without waiting for any other rows.
+"""Groups kernels into chains that threads can share by rows, and chains into stages between barriers.
 
-A chain is a list of kernels in which row r of each needs only row r of the earlier ones, so a target may
-run the whole chain on a block of rows while that block is in cache: this is how a matmul is fused with
-the loop after it. The chains of one stage are independent. Between stages, all work must finish.
+A chain is a list of kernels in which row r of each needs only row r of the earlier ones, so a thread may run
+the whole chain on a block of rows while that block is in cache. The chains of one stage are independent.
+Between stages, all work must finish.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ Stage = list[Chain]
 
 
 def by_rows(kernel: Kernel) -> list[tuple[Access, bool]]:
-    """A kernel's reads and then its writes, each with whether its rows follow the kernel's rows."""
+    """Return a kernel's reads and then its writes, each with whether row r touches only its row r."""
     if isinstance(kernel, PartialMatmul):
         return [*((access, True) for access in kernel.reads), (kernel.writes[0], False)]
     reads = [(access, isinstance(kernel, Loop) or i == 0) for i, access in enumerate(kernel.reads)]
@@ -27,6 +27,7 @@ def by_rows(kernel: Kernel) -> list[tuple[Access, bool]]:
 
 
 def make_stages(kernels: Sequence[Kernel]) -> list[Stage]:
+    """Put each kernel in the earliest stage that its inputs allow, in a chain with those that feed it."""
     stage_of: dict[Kernel, int] = {}
     links: list[tuple[Kernel, Kernel]] = []
     hazards: Hazards[tuple[Kernel, int]] = Hazards()
@@ -58,7 +59,7 @@ def _same_rows(first: Kernel, i: int, second: Kernel, j: int) -> bool:
 
 
 def _row_strides(kernel: Kernel, operand: int) -> tuple[int, ...] | None:
-    """The strides that lead to a row, if each row of the kernel stays within one row of the buffer."""
+    """Return the strides that lead to a row, if each row of the kernel stays in one row of the buffer."""
     access, follows_rows = by_rows(kernel)[operand]
     *outer, inner = access.strides
     width = capacity(getattr(kernel, "depth", kernel.shape[-1]) if operand == 0 else kernel.shape[-1])

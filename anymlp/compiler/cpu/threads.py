@@ -1,4 +1,4 @@
-"""How many threads the user allows."""
+"""How many threads the user allows. Importing this does not load LLVM."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ _VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VEC
 
 
 def thread_limit() -> int:
-    """The smallest of the limits now in force. They can change between calls."""
+    """Return the smallest of the limits now in force. They can change between calls."""
     limits = [core_count()]
     for name in _VARIABLES:
         setting = os.environ.get(name, "").split(",")[0].strip()
@@ -24,7 +24,7 @@ def thread_limit() -> int:
 
 
 def core_count() -> int:
-    """The cores that this process may run on, within its container's quota."""
+    """Return the number of cores that this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return math.ceil(min(cores, cgroups.cpu_limit()))
 

@@ -17,6 +17,8 @@ _ELEMENTS_AHEAD = 128
 
 
 class Tile(NamedTuple):
+    """The shape of a piece of the result that is kept in vector registers."""
+
     rows: int
     columns: int
     lanes: int
@@ -33,13 +35,13 @@ class Tile(NamedTuple):
         return len(self.vectors) * self.lanes
 
     def cycles(self, rows: int) -> float:
-        """For one step down `rows` rows, at two multiply-adds and two loads a cycle and a latency of 4."""
-        products, loads = self.rows * len(self.vectors), self.rows + len(self.vectors)
-        return math.ceil(rows / self.rows) * (max(products / 2, loads / 2, 4.5) + loads / 16)
+        """Estimate the cycles for one term of `rows` rows: two multiply-adds and two loads a cycle."""
+        multiplies, loads = self.rows * len(self.vectors), self.rows + len(self.vectors)
+        return math.ceil(rows / self.rows) * (max(multiplies / 2, loads / 2, 4.5) + loads / 16)
 
 
 def choose_tiles(rows: int, columns: int, lanes: int, target: Target) -> list[Tile]:
-    """The tile of the full panels, and then that of the last panel if it is narrower."""
+    """Choose the tile of the full panels, and then that of the last panel if it is narrower."""
 
     def best(width: int) -> Tile:
         vectors = math.ceil(width / lanes)
@@ -52,8 +54,8 @@ def choose_tiles(rows: int, columns: int, lanes: int, target: Target) -> list[Ti
         return columns // width * best(width).cycles(rows) + (best(rest).cycles(rows) if rest else 0)
 
     # Wider tiles are shorter, and so stream the right matrix from the second-level cache more often.
-    most = min(_MAX_VECTORS, _MAX_PANEL_BYTES // target.vector_bytes) if rows > 4 else _MAX_VECTORS
-    width = min((min(count * lanes, columns) for count in range(1, most + 1)), key=cycles)
+    max_vectors = min(_MAX_VECTORS, _MAX_PANEL_BYTES // target.vector_bytes) if rows > 4 else _MAX_VECTORS
+    width = min((min(count * lanes, columns) for count in range(1, max_vectors + 1)), key=cycles)
     return [best(width), best(columns % width)] if columns % width else [best(width)]
 
 

@@ -1,4 +1,4 @@
-"""Products as calls of cuBLAS. The handle is our own, because CuPy's refuses to work during a capture."""
+"""Matmuls as calls of cuBLAS. The handle is our own, because CuPy's refuses to work during a capture."""
 
 import ctypes
 import itertools
@@ -45,7 +45,7 @@ class Matrix(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    product: Matmul
+    matmul: Matmul
     left: Matrix
     right: Matrix
     out: Matrix
@@ -56,13 +56,13 @@ class Gemm(NamedTuple):
 
     @property
     def workspace_bytes(self) -> int:
-        """Room for partial results, if cuBLAS divides the depth. The deeper it is, the more there may be."""
-        partial_results = min(256, capacity(self.product.depth) // 32) * self.out.access.buffer.nbytes
+        """The room for partial results if cuBLAS splits the depth, which grows with the depth."""
+        partial_results = min(256, capacity(self.matmul.depth) // 32) * self.out.access.buffer.nbytes
         return min(max(1 << partial_results.bit_length(), _MIN_WORKSPACE_BYTES), _MAX_WORKSPACE_BYTES)
 
 
 def as_gemm(kernel: Kernel) -> Gemm | None:
-    """None for what cuBLAS cannot do."""
+    """Describe a kernel as a cuBLAS matmul, or return None if cuBLAS cannot do it."""
     if not isinstance(kernel, Matmul) or any(isinstance(dim, DynamicDim) for dim in kernel.shape[:-3]):
         return None
     rows, columns, depth = map(capacity, (*kernel.shape[-2:], kernel.depth))
@@ -104,7 +104,7 @@ def with_own_operands(plan: Plan, is_gemm: Callable[[Kernel], bool]) -> Plan:
 
 
 class Cublas:
-    """It belongs to the device that is current when it is made, and serves one caller at a time."""
+    """A cuBLAS handle. It belongs to the device that is current when it is made, and to one caller."""
 
     def __init__(self, library: Any) -> None:
         self._library, self._handle = library, c_void_p()
@@ -125,8 +125,8 @@ class Cublas:
         self._call("cublasSetWorkspace_v2", self._handle, workspace, workspace_bytes)
 
     def multiply(self, gemm: Gemm, address: Callable[[Access], int], step_rows: int, tf32: bool) -> None:
-        """cuBLAS is column-major, so it is asked for outᵀ = rightᵀ leftᵀ. One call takes one leading axis."""
-        dims = (*gemm.product.shape, gemm.product.depth)
+        """Issue a matmul, as outᵀ = rightᵀ leftᵀ because cuBLAS is column-major."""
+        dims = (*gemm.matmul.shape, gemm.matmul.depth)
         *stack, rows, columns, depth = (step_rows if isinstance(dim, DynamicDim) else dim for dim in dims)
         dtype, batch = gemm.out.access.buffer.dtype, stack[-1:]
         scalar, data_type, compute_type = _FORMATS[dtype]

@@ -1,4 +1,4 @@
-"""What a machine needs from one GPU, through CuPy."""
+"""One GPU, through CuPy: its limits, its compiled kernels, cuBLAS and the capture of CUDA graphs."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ _CACHED_MODULES = 64
 
 
 class Device:
-    """The device must be current whenever this is used."""
+    """A GPU. It must be CuPy's current device whenever this object is used."""
 
     def __init__(self, cupy: Any) -> None:
         self.cupy, current = cupy, cupy.cuda.Device()
@@ -54,7 +54,7 @@ class Device:
         return int(array.data.ptr)
 
     def _compile(self, program: CudaProgram) -> dict[str, Any]:
-        """A program's kernels by name. They are loaded now, and not during a capture."""
+        """Compile a program and return its kernels by name. They load now, and not during a capture."""
         shared_bytes = {ADVANCE: 0} | {launch.name: launch.shared_bytes for launch in program.launches}
         try:
             module = self.cupy.RawModule(code=program.source, options=COMPILER_OPTIONS)
@@ -66,7 +66,7 @@ class Device:
         return kernels
 
     def capture(self, issue: Callable[[], None]) -> Any:
-        """A graph of what `issue` launches. It keeps no array alive, and runs on the stream of its caller."""
+        """Capture what `issue` launches as a CUDA graph. The graph keeps no array alive."""
         with self.lock, self._capturing as stream:
             try:
                 stream.begin_capture()

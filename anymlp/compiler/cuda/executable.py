@@ -1,4 +1,4 @@
-"""Runs a program on a GPU, by launches or by replaying graphs of them. Only reading a number waits."""
+"""Runs a compiled graph on a GPU, by launches or by replaying CUDA graphs. Only reading a number waits."""
 
 import functools
 import itertools
@@ -20,6 +20,8 @@ _KEPT_GRAPHS = 16
 
 
 class CudaExecutable(Executable):
+    """A graph compiled for one GPU. It takes CuPy arrays."""
+
     def __init__(self, graph: Graph, device: Device, max_steps: int = 1, *, tf32: bool = False) -> None:
         self._program = program = make_program(graph, device.limits, tf32, device.schedule)
         self._device, self._kernels, memory = device, device.kernels(program), program.memory
@@ -64,7 +66,7 @@ class CudaExecutable(Executable):
         self._may_have_bad_index = False
 
     def _aligned(self, arrays: dict[Buffer, Array]) -> dict[Buffer, Array]:
-        """A view that starts at an odd place is copied, since kernels read whole vectors."""
+        """Copy the arrays that start at an odd address, since kernels read whole vectors."""
         address, alignment = self._device.address, self._program.memory.alignment
         return {b: array.copy() if address(array) % alignment(b) else array for b, array in arrays.items()}
 
@@ -120,11 +122,11 @@ class CudaExecutable(Executable):
             self._graph(steps).launch()
 
     def _graph(self, steps: tuple[int, ...]) -> Any:
-        """A graph of steps with these numbers of rows."""
+        """Return the CUDA graph of steps with these numbers of rows, capturing it if it is new."""
         if steps not in self._graphs:
             if len(self._graphs) == _KEPT_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
-            # cuBLAS loads a kernel when it first needs it. Products write only to working space.
+            # cuBLAS loads a kernel when it first needs it. Matmuls write only to working space.
             for rows, (target, is_aside, _) in itertools.product(set(steps), self._program.step):
                 if isinstance(target, Gemm):
                     self._multiply(target, self._xp.cuda.get_current_stream(), is_aside, 0, rows, {})

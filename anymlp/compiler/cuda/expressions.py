@@ -45,7 +45,7 @@ _LENGTHS = {**dict.fromkeys(_SINGLE, 1), "divide": 10, "sqrt": 10, "sin": 80, "c
 
 
 def literal(data: bytes, dtype: str) -> str:
-    """A constant by its bits, since NVRTC has no names for infinity and NaN."""
+    """Write a constant by its bits, since NVRTC has no names for infinity and NaN."""
     bits = hex(int.from_bytes(data, "little"))
     as_float = {"float32": f"__int_as_float((int){bits}u)", "float64": f"__longlong_as_double({bits}ull)"}
     return as_float.get(dtype, f"({TYPES[dtype]}){bits}ull")
@@ -61,6 +61,6 @@ def expression(instruction: Instruction, args: Sequence[str]) -> str:
 
 
 def instruction_count(loop: Loop) -> int:
-    """About how many machine instructions one element takes."""
+    """Estimate the GPU instructions that a loop takes for one element."""
     lengths = [(_LENGTHS.get(each.op, 20), each.dtype) for each in loop.body]
     return sum(length * (3 if length > 1 and dtype == "float64" else 1) for length, dtype in lengths)

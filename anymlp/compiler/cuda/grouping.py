@@ -1,4 +1,4 @@
-"""Which nests one block can run together, and which must wait for another launch.
+"""Groups the nests that one block can run together, and puts those that must wait in a later launch.
 
 A group is a list of nests in which a block needs only what the same block wrote. A stage is one launch of
 independent groups, followed by calls of cuBLAS.
@@ -21,7 +21,7 @@ class Stage(NamedTuple):
 
 
 def dependencies(nests: Sequence[Nest]) -> Iterator[tuple[int, int, Use, Use]]:
-    """Each two uses of a buffer of which one writes: the nests' positions, in order, and the uses."""
+    """Yield each pair of uses of a buffer of which one writes: the nests' positions, and the uses."""
     hazards: Hazards[tuple[int, Use]] = Hazards()
     for position, whole in enumerate(nests):
         for nest, access, writes in whole.uses():
@@ -59,7 +59,7 @@ def make_stages(nests: Sequence[Nest], by_library: Collection[Kernel] = ()) -> l
 def _levels(
     nests: Sequence[Nest], gaps: dict[tuple[int, int], bool], by_library: Collection[Kernel]
 ) -> list[int]:
-    """The stage of each nest. It runs late, beside its readers, unless it is a sum or a result of rows."""
+    """Choose each nest's stage: as late as it can be, unless it is cuBLAS's or sums or puts out rows."""
     levels = [0] * len(nests)
     readers: defaultdict[int, list[int]] = defaultdict(list)
     for (first, second), gap in gaps.items():

@@ -24,6 +24,7 @@ class Code(NamedTuple):
 
 
 def loop_code(part: Part) -> Code:
+    """Write a fused loop."""
     assert isinstance(part.kernel, Loop)
     if any(store.reduction for store in part.kernel.stores):
         return _reduction(part, part.kernel)
@@ -34,7 +35,7 @@ def loop_code(part: Part) -> Code:
 
 
 def gather_code(part: Part, table_rows: str) -> Code:
-    """Checking the indices on the host would make it wait, so a bad one sets a flag."""
+    """Write a gather. A bad index sets a flag, since checking on the host would make the host wait."""
     assert isinstance(part.kernel, Gather)
     (picks, table), width, indices = part.reads, _vector_width(part), _indices(part)
     pitch = part.kernel.reads[1].strides[0]
@@ -50,7 +51,7 @@ def gather_code(part: Part, table_rows: str) -> Code:
 
 
 def vector_code(part: Part, indices: Sequence[str], width: int) -> list[str]:
-    """A loop's body for `width` neighbouring columns. A reduction adds to `total` and its store's number."""
+    """Write a loop's body for `width` neighbouring columns. The reduction of store n adds to `total{n}`."""
     loop = part.kernel
     assert isinstance(loop, Loop)
     before, inside, after = [], [], []
@@ -82,7 +83,7 @@ def _store(operand: Operand, indices: Sequence[str], width: int, vector: str) ->
 
 
 def _spacing(operand: Operand, width: int) -> str:
-    """The arguments with which `load` and `store` learn how the columns lie."""
+    """Write the template arguments that tell `load` and `store` how the columns lie."""
     return f"{operand.strides[-1]}{operand.suffix}, {min(width, operand.vector(len(operand.strides) - 1))}"
 
 
@@ -99,10 +100,10 @@ def _indices(part: Part) -> list[str]:
 
 
 def _vector_width(part: Part) -> int:
-    """As wide as a store or a load allows. Within shared memory it is better to keep all threads busy."""
+    """Choose the widest vector that the operands allow, or less if shared memory would idle threads."""
     operands = [each for each in (*part.reads, *part.writes) if each.strides[-1] == 1]
     width = min((each.vector(len(part.lengths) - 1) for each in operands), default=1)
-    elements = math.prod(length.most for length in part.lengths)
+    elements = math.prod(length.maximum for length in part.lengths)
     while width > 1 and elements < width * THREADS and all(each.is_shared for each in operands):
         width //= 2
     return math.gcd(width, part.lengths[-1].divisor)
@@ -113,7 +114,7 @@ def _unroll(instructions: int) -> str:
 
 
 def _each_vector(part: Part, width: int, instructions: int, *lines: str) -> Code:
-    counts = [length.most for length in part.lengths]
+    counts = [length.maximum for length in part.lengths]
     counts[-1] //= width
     items = math.prod(counts)
     inside = [f"item < {items}"] * bool(items % THREADS) + within(_indices(part), part.lengths)
@@ -128,20 +129,22 @@ def _each_vector(part: Part, width: int, instructions: int, *lines: str) -> Code
 
 
 def _reduction(part: Part, loop: Loop) -> Code:
-    """Some lanes of one warp share each row, so its total has a fixed order."""
+    """Write a loop with reductions. Lanes of one warp share each row, so its total has a fixed order."""
     (*outer, columns), width, indices = part.lengths, _vector_width(part), _indices(part)
-    rows, lanes = math.prod(length.most for length in outer), 1
+    rows, lanes = math.prod(length.maximum for length in outer), 1
     is_global = any(each.strides[-1] and not each.is_shared for each in part.reads)
-    while lanes < WARP and 2 * lanes * width <= columns.most and (is_global or 2 * lanes * rows <= THREADS):
+    while (
+        lanes < WARP and 2 * lanes * width <= columns.maximum and (is_global or 2 * lanes * rows <= THREADS)
+    ):
         lanes *= 2
-    starts, meetings, stores = [], [], []
+    starts, shuffles, stores = [], [], []
     for number, (operand, store) in enumerate(zip(part.writes, loop.stores, strict=True)):
         if store.reduction:
             dtype, total = operand.dtype, f"total{number}"
             identity = np.array(_REDUCTIONS[store.reduction][1], dtype).tobytes()
             starts.append(f"{TYPES[dtype]} {total} = {literal(identity, dtype)};")
-            meetings.append(f"const {TYPES[dtype]} other{number} = __shfl_xor_sync(~0u, {total}, gap);")
-            meetings.append(_combine(store.reduction, dtype, total, f"other{number}"))
+            shuffles.append(f"const {TYPES[dtype]} other{number} = __shfl_xor_sync(~0u, {total}, gap);")
+            shuffles.append(_combine(store.reduction, dtype, total, f"other{number}"))
             stores.append(f"*({operand.address(indices[:-1])}) = {total};")
     inside = [f"item < {rows}", *within(indices, outer)]
     along = f"for (int column = lane * {width}; column < {columns.code}; column += {lanes * width})"
@@ -149,13 +152,13 @@ def _reduction(part: Part, loop: Loop) -> Code:
         f"for (unsigned round = 0; round < {math.ceil(rows * lanes / THREADS)}; round++)",
         f"const unsigned item = (round * {THREADS} + thread) / {lanes}, lane = thread % {lanes};",
         f"if (item - thread % {WARP} / {lanes} >= {rows}) break;",
-        *unravel("item", [length.most for length in outer]),
+        *unravel("item", [length.maximum for length in outer]),
         *starts,
         when(
             inside, _unroll(instruction_count(loop) * width), block(along, *vector_code(part, indices, width))
         ),
         "#pragma unroll",
-        block(f"for (int gap = 1; gap < {lanes}; gap *= 2)", *meetings),
+        block(f"for (int gap = 1; gap < {lanes}; gap *= 2)", *shuffles),
         when([*inside, "lane == 0"], *stores),
     )
     return Code(f"#pragma unroll 1\n{rounds}", min(rows * lanes, THREADS))

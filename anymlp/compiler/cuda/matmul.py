@@ -1,4 +1,4 @@
-"""CUDA C++ for a block's part of a product. `tiles.cuh` has the inner loops."""
+"""CUDA C++ for a block's part of a matmul. `tiles.cuh` has the inner loops."""
 
 import math
 
@@ -7,24 +7,24 @@ from .loops import Code, vector_code
 from .operands import THREADS, WARP, Operand, Part, block, unravel, when, within
 from .tilings import COLUMNS, MMA_COLUMNS, MMA_ROWS, ROWS, Side, Tiling
 
-SUM = "sums[i][j + e]"  # how an epilogue reads the product's result
+SUM = "sums[i][j + e]"  # how an epilogue reads the matmul's result
 _UNROLLED_TERMS, _MAX_UNROLL = 256, 8
 
 
-def product_code(part: Part, tiling: Tiling, epilogue: Part, lasting: str | None = None) -> Code:
-    """With the name `lasting`, the sums go on in registers from tile to tile, and end after the last."""
+def matmul_code(part: Part, tiling: Tiling, epilogue: Part, persistent: str | None = None) -> Code:
+    """Write a matmul. With a name for `persistent` sums, they stay in registers until the last tile."""
     writer = _Writer(part, tiling)
     declaration = f"[{tiling.rows.size}][{tiling.columns.size}] = {{}};"
     kind, multiply, finish = TYPES[part.writes[0].dtype], writer.multiply(), writer.finish(epilogue)
-    if lasting is None:
+    if persistent is None:
         return Code(
             writer.rounds("#pragma unroll 1", f"{kind} sums{declaration}", multiply, finish), tiling.threads
         )
-    own = f"auto& sums = {lasting}[round];"
+    own = f"auto& sums = {persistent}[round];"
     return Code(
         writer.rounds("#pragma unroll", own, multiply),
         tiling.threads,
-        f"{kind} {lasting}[{tiling.rounds}]{declaration}",
+        f"{kind} {persistent}[{tiling.rounds}]{declaration}",
         writer.rounds("#pragma unroll", own, finish),
     )
 
@@ -35,7 +35,7 @@ class _Writer:
         self.stack = [f"i{axis}" for axis in range(len(part.lengths) - 3)]
 
     def spacing(self, side: Side) -> int:
-        """From one of a thread's runs to its next."""
+        """Return the distance from one of a thread's runs of neighbouring results to its next."""
         return MMA_COLUMNS if self.tiling.on_tensor_cores else side.tiles * side.run
 
     def rounds(self, pragma: str, *lines: str) -> str:
@@ -43,7 +43,7 @@ class _Writer:
         tiling, gap, lanes = self.tiling, self.tiling.lane_gap, self.tiling.lanes
         rows, columns = tiling.rows, tiling.columns
         digits = tiling.order[::-1]
-        counts = [*(length.most for length in self.part.lengths[:-3]), *(digit.base for digit in digits)]
+        counts = [*(length.maximum for length in self.part.lengths[:-3]), *(digit.base for digit in digits)]
         down, across = (
             " + ".join(
                 f"i{axis} * {d.weight}" for axis, d in enumerate(digits, len(self.stack)) if d.side == side
@@ -81,12 +81,12 @@ class _Writer:
         return f"{function}(sums, {rows}, {columns}, lane, {self.part.lengths[axis].code});"
 
     def factor(self, operand: Operand, axis: int, side: Side, first: str) -> str:
-        """A thread that would read past the end reads the last line or matrix again, and drops the result."""
+        """Write an operand. A thread past the end reads the last line or matrix again, for no result."""
         kind, length = TYPES[operand.dtype], self.part.lengths[axis]
         if operand.is_value:
             return f"Uniform<{kind}>{{{operand.code}}}"
         covered = side.tiles * side.size * (MMA_COLUMNS if self.tiling.on_tensor_cores else 1)
-        overhangs = covered >= length.most + side.run or (length.varies and not operand.is_shared)
+        overhangs = covered >= length.maximum + side.run or (length.varies and not operand.is_shared)
         line, step = (f"{operand.strides[each]}{operand.suffix}" for each in (axis, -1))
         vector = operand.vector(len(operand.strides) - 1)
         form = f"{kind}, {line}, {step}, {side.run}, {self.spacing(side)}, {vector}, {int(overhangs)}"
@@ -108,7 +108,7 @@ class _Writer:
             for index, length, side, threads in zip(
                 indices[-2:], lengths[-2:], (rows, columns), spread, strict=True
             )
-            if length.varies or side.tiles * side.size * threads > length.most
+            if length.varies or side.tiles * side.size * threads > length.maximum
         ]
         each_vector = block(
             f"for (int j = 0; j < {columns.size}; j += {width})",
@@ -121,5 +121,5 @@ class _Writer:
         owns = ["lane == 0"] * is_split + [f"unit < {tiling.units}"] * bool(
             tiling.units * tiling.lanes % WARP
         )
-        meeting = f"add_across_lanes<{tiling.lanes}, {tiling.lane_gap}>(sums);\n" * is_split
-        return meeting + when([*owns, *within(self.stack, lengths)], "#pragma unroll", each_row)
+        shuffles = f"add_across_lanes<{tiling.lanes}, {tiling.lane_gap}>(sums);\n" * is_split
+        return shuffles + when([*owns, *within(self.stack, lengths)], "#pragma unroll", each_row)

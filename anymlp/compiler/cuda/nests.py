@@ -19,8 +19,8 @@ _MIN_COLUMNS_TO_TILE = 64
 
 
 @dataclass(frozen=True)
-class Shares(DynamicDim):
-    """The number of blocks that add up a sum over the rows: one for each tile, up to the capacity."""
+class Partials(DynamicDim):
+    """The number of partial sums of a sum over the rows: one for each tile, up to the capacity."""
 
     tile: int = 1
 
@@ -34,7 +34,7 @@ class AxisMap(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """A kernel in which every access has a stride for each of `dims`. A product's depth comes last."""
+    """A kernel as nested loops: every access has a stride for each of `dims`. A matmul's depth is last."""
 
     kernel: Kernel
     dims: Shape
@@ -42,7 +42,7 @@ class Nest:
     writes: tuple[Access, ...]
     member_axis: int | None = None
     tile_axis: int | None = None
-    epilogue: "Nest | None" = None  # a loop that takes a product's results while they are in registers
+    epilogue: "Nest | None" = None  # a loop that takes a matmul's results while they are in registers
 
     @property
     def accesses(self) -> tuple[Access, ...]:
@@ -72,7 +72,7 @@ class Nest:
                     yield nest, access, position >= len(nest.reads)
 
     def axis_map(self, access: Access) -> AxisMap | None:
-        """None if the access runs across the buffer's axes, as it can after a reshape."""
+        """Express an access by its buffer's axes, or return None if it runs across them after a reshape."""
         shape, dense = access.buffer.shape, dense_strides(access.buffer.shape)
         start, rest = [], access.offset
         for stride in dense:
@@ -97,7 +97,7 @@ class Nest:
         return AxisMap(tuple(start), steps)
 
     def buffer_axis(self, access: Access, axis: int | None) -> int | None:
-        """The axis of the buffer whose index always equals that of this axis of the nest."""
+        """Return the axis of the buffer whose index always equals that of this axis of the nest, if any."""
         if axis is None or not access.strides[axis] or not (found := self.axis_map(access)):
             return None
         target, step = found.steps[axis]
@@ -129,7 +129,7 @@ def as_nest(kernel: Kernel) -> Nest:
 
 
 def stacked_inputs(plan: Plan) -> list[Buffer]:
-    """The inputs that are stacks of matrices, and as long as the first such stack."""
+    """Return the inputs that are stacks of matrices with the same length as the first such stack."""
     inputs = (*plan.inputs[Role.CARRIED], *plan.inputs[Role.FIXED])
     stacks = [buffer for buffer in inputs if len(buffer.shape) == 3 and buffer.shape[0] != 1]
     return [buffer for buffer in stacks if buffer.shape[0] == stacks[0].shape[0]]
@@ -159,7 +159,7 @@ def with_member_axes(nests: Sequence[Nest], plan: Plan) -> list[Nest]:
 
 
 def with_tile_axis(nest: Nest) -> Nest:
-    """Cut the rows of the batch if the nest has them, or else its own rows or columns."""
+    """Choose the axis to cut into tiles: the batch's rows if the nest has them, or else one of its own."""
     if nest.row_axis is not None:
         return replace(nest, tile_axis=nest.row_axis)
     lengths = {
@@ -174,15 +174,15 @@ def with_tile_axis(nest: Nest) -> Nest:
     return replace(nest, tile_axis=columns if is_long and is_flat else rows)
 
 
-def in_shares(product: Matmul, shares: Shares) -> tuple[Matmul, Matmul]:
-    """A sum over the rows as two products: each block writes its share, and then the shares are added."""
-    (out,), (*leading, columns) = product.writes, product.shape
-    buffer = Buffer((shares, *out.buffer.shape), out.buffer.dtype)
+def split_sum(matmul: Matmul, partials: Partials) -> tuple[Matmul, Matmul]:
+    """Split a sum over the rows into two matmuls: one writes each block's partial sum, one adds them."""
+    (out,), (*leading, columns) = matmul.writes, matmul.shape
+    buffer = Buffer((partials, *out.buffer.shape), out.buffer.dtype)
     strides = (*out.strides[:-1], 0, out.strides[-1])
     one = Buffer((), buffer.dtype, data=np.ones((), buffer.dtype).tobytes())
     ones = Access(one, 0, (0,) * len(strides))
     stacked = Access(buffer, 0, (*out.strides[:-1], dense_strides(buffer.shape)[0], out.strides[-1]))
     return (
-        replace(product, writes=(out._replace(buffer=buffer),)),
-        Matmul((*leading, 1, columns), (ones, stacked), (out._replace(strides=strides),), shares),
+        replace(matmul, writes=(out._replace(buffer=buffer),)),
+        Matmul((*leading, 1, columns), (ones, stacked), (out._replace(strides=strides),), partials),
     )

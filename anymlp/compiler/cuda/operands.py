@@ -20,7 +20,7 @@ def block(head: str, *lines: str) -> str:
 class Length(NamedTuple):
     """The length of an axis within a block."""
 
-    most: int
+    maximum: int
     code: str  # what it is at run time
     divisor: int  # of every value that it can have
 
@@ -30,7 +30,7 @@ class Length(NamedTuple):
 
     @property
     def varies(self) -> bool:
-        return self.code != str(self.most)
+        return self.code != str(self.maximum)
 
 
 class Operand(NamedTuple):
@@ -54,13 +54,15 @@ class Operand(NamedTuple):
         return " + ".join([self.code, *terms])
 
     def vector(self, axis: int) -> int:
-        """The most elements along this axis that one aligned load can take."""
+        """Return the most elements along this axis that one aligned load can take."""
         others = [stride for other, stride in enumerate(self.strides) if other != axis]
         widest = min(4, VECTOR_BYTES // np.dtype(self.dtype).itemsize)
         return int(np.gcd.reduce([widest, self.alignment, *others])) if self.strides[axis] == 1 else 1
 
 
 class Part(NamedTuple):
+    """One block's part of a nest: its lengths and its operands."""
+
     kernel: Kernel
     lengths: tuple[Length, ...]
     reads: tuple[Operand, ...]

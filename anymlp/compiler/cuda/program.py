@@ -22,6 +22,8 @@ _LAUNCH_WORK = 2**32  # for one multiprocessor: well within a display's watchdog
 
 
 class Launch(NamedTuple):
+    """One CUDA kernel, in which each task has a range of the blocks."""
+
     name: str
     tasks: Sequence[Task]
 
@@ -34,7 +36,7 @@ class Launch(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A launch or a product, and its place in a graph with two branches."""
+    """A launch or a cuBLAS matmul, and its place in a CUDA graph with two branches."""
 
     target: Launch | Gemm
     is_aside: bool = False  # it runs on the second branch
@@ -52,13 +54,13 @@ class _Footprint(NamedTuple):
 
 
 class CudaProgram:
-    """All that can be worked out without a device."""
+    """A plan as CUDA source, launches and a layout of memory. Making it needs no device."""
 
     def __init__(self, plan: Plan, limits: Limits, tf32: bool = False, schedule: str | None = None) -> None:
         self.plan, self.tf32 = plan, tf32 and limits.has_tf32
         self.schedule, stages = choose_schedule(plan, limits, schedule)
         self.launches = [Launch(f"stage{number}", tasks) for number, (tasks, _) in enumerate(stages)]
-        self.step = _calls(self.launches, [products for _, products in stages])
+        self.step = _calls(self.launches, [matmuls for _, matmuls in stages])
         self.launches = [launch for launch in self.launches if launch.tasks]
         self.gemms = [call.target for call in self.step if isinstance(call.target, Gemm)]
         used = [access.buffer for gemm in self.gemms for access in gemm.accesses]
@@ -101,8 +103,8 @@ def _footprint(target: Launch | Gemm) -> _Footprint:
     return _Footprint({buffer for buffer, _ in uses}, {buffer for buffer, writes in uses if writes})
 
 
-def _calls(launches: Sequence[Launch], products: Sequence[Sequence[Kernel]]) -> list[Call]:
-    """A product that the next launch does not need, such as a gradient, runs beside the rest."""
+def _calls(launches: Sequence[Launch], matmuls: Sequence[Sequence[Kernel]]) -> list[Call]:
+    """Order a step's calls. A matmul that the next launch does not need runs on the second branch."""
     calls: list[Call] = []
     running: list[_Footprint] = []  # on the second branch
 
@@ -114,7 +116,7 @@ def _calls(launches: Sequence[Launch], products: Sequence[Sequence[Kernel]]) -> 
     for number, launch in enumerate(launches):
         if launch.tasks:
             add(launch)
-        gemms = [gemm for gemm in map(as_gemm, products[number]) if gemm]
+        gemms = [gemm for gemm in map(as_gemm, matmuls[number]) if gemm]
         neighbours: list[Launch | Gemm] = [*gemms, *launches[number + 1 : number + 2]]
         aside = [
             g for g in gemms if not _footprint(g).conflicts(_footprint(n) for n in neighbours if n is not g)

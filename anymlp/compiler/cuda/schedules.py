@@ -1,8 +1,8 @@
-"""The three ways to put a step on the device, and the choice between them by shape and by its limits.
+"""Chooses among three ways to put a step on the device, by the step's shapes and the device's limits.
 
 resident: a block for each member runs step after step, with the batch and the carried arrays on the chip.
-tiled: each block takes tiles of rows through the step, and keeps its share of every sum over the rows.
-wide: cuBLAS does the large products, and blocks take tiles of rows through what lies between them.
+tiled: each block takes tiles of rows through the step, and keeps a partial sum of every sum over the rows.
+wide: cuBLAS does the large matmuls, and blocks take tiles of rows through what lies between them.
 
 The thresholds are estimates. `benchmarks/schedules.py` times each schedule that a shape allows.
 """
@@ -18,11 +18,11 @@ from .cublas import as_gemm, with_own_operands
 from .grouping import Stage, make_stages
 from .nests import (
     Nest,
-    Shares,
+    Partials,
     as_nest,
-    in_shares,
     is_number,
     is_rows,
+    split_sum,
     stacked_inputs,
     with_member_axes,
     with_tile_axis,
@@ -41,7 +41,7 @@ _SECTOR_ELEMENTS = 16  # such a task's tiles of columns are multiples of it
 
 
 class Limits(NamedTuple):
-    """What a device has."""
+    """The resources of a device."""
 
     processors: int
     shared_bytes: int  # that one block can ask for
@@ -50,11 +50,11 @@ class Limits(NamedTuple):
 
 class Schedule(NamedTuple):
     name: str
-    stages: list[tuple[list[Task], list[Kernel]]]  # one launch, and then the products for cuBLAS
+    stages: list[tuple[list[Task], list[Kernel]]]  # one launch, and then the matmuls for cuBLAS
 
 
 def choose_schedule(plan: Plan, limits: Limits, name: str | None = None) -> Schedule:
-    """The first schedule that fits and should pay. One that is named is taken wherever it fits."""
+    """Return the first schedule that fits and should pay, or the one with this `name` if it fits."""
     for candidate in [name] if name else SCHEDULES:
         if stages := SCHEDULES[candidate](plan, limits, bool(name)):
             return Schedule(candidate, stages)
@@ -62,7 +62,7 @@ def choose_schedule(plan: Plan, limits: Limits, name: str | None = None) -> Sche
 
 
 def is_replayed(plan: Plan) -> bool:
-    """Whether launches are captured in graphs. Plans with results get another number of rows each time."""
+    """Whether launches are captured in CUDA graphs. Not if there are results: their rows vary by call."""
     return not plan.results
 
 
@@ -127,7 +127,11 @@ def _tiles_for_each_block(plan: Plan, tile: int, blocks: int) -> int:
 
 
 def _suits_library(kernel: Kernel) -> bool:
-    """A call of cuBLAS cuts a launch in two, so small products stay. So do sums, which tf32 would round."""
+    """Whether cuBLAS should do a kernel.
+
+    A call of cuBLAS cuts a launch in two, so small matmuls stay in generated code. So do plain sums, which
+    tf32 would round.
+    """
     if not isinstance(kernel, Matmul) or any(is_number(access.buffer) for access in kernel.reads):
         return False
     rows, columns, depth = map(capacity, (*kernel.shape[-2:], kernel.depth))
@@ -141,27 +145,27 @@ def _suits_library(kernel: Kernel) -> bool:
 def _over_tiles(
     plan: Plan, by_library: Collection[Kernel], tile: int, blocks: int, keep: Keep, shared_bytes: int
 ) -> _Stages | None:
-    """Up to `blocks` blocks take the rows, in tiles of this length."""
+    """Schedule a step in which up to `blocks` blocks take the rows, in tiles of this length."""
     tile = min(tile, plan.step_rows)
-    shares = Shares(math.ceil(plan.step_rows / (tile * _tiles_for_each_block(plan, tile, blocks))), tile)
+    partials = Partials(math.ceil(plan.step_rows / (tile * _tiles_for_each_block(plan, tile, blocks))), tile)
     kernels: list[Kernel] = []
     for kernel in plan.kernels:
         if isinstance(kernel, Matmul) and kernel not in by_library and as_nest(kernel).sums_rows:
-            kernels += in_shares(kernel, shares)
+            kernels += split_sum(kernel, partials)
         else:
             kernels.append(kernel)
     nests = [*map(with_tile_axis, with_member_axes([*map(as_nest, kernels)], plan))]
 
     def settings(group: Sequence[Nest]) -> tuple[int, int, Keep, int]:
         if group[0].row_axis is not None:
-            return tile, capacity(shares), keep, shared_bytes
+            return tile, capacity(partials), keep, shared_bytes
         return (*_tiles_without_rows(group), Keep.WHAT_FITS, _SMALL_SHARED_BYTES)
 
     return _tasks(plan, make_stages(nests, by_library), settings)
 
 
 def _tiles_without_rows(group: Sequence[Nest]) -> tuple[int, int]:
-    """The length and the number of the tiles, each of which has a block of its own."""
+    """Choose the length and the number of tiles, one to a block, for a group without the batch's rows."""
     first = group[0]
     if first.tile_axis is None:
         return 1, 1
@@ -180,7 +184,7 @@ def _tiles_without_rows(group: Sequence[Nest]) -> tuple[int, int]:
 def _tasks(
     plan: Plan, stages: Sequence[Stage], settings: Callable[[Sequence[Nest]], tuple[int, int, Keep, int]]
 ) -> _Stages | None:
-    """A task for each group, or None if one of them does not fit."""
+    """Make a task for each group, or return None if one of them does not fit."""
     parts = [group for stage in stages for group in stage.groups]
     parts += [[as_nest(kernel)] for stage in stages for kernel in stage.library_calls]
     users = Counter(buffer for part in parts for buffer in {a.buffer for nest in part for a in nest.accesses})

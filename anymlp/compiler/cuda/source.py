@@ -9,24 +9,24 @@ from ..kernels import Access, Buffer, Gather, Instruction, Loop, Matmul, Store
 from ..plan import dense_strides
 from .expressions import TYPES, instruction_count, literal
 from .loops import Code, gather_code, loop_code
-from .matmul import SUM, product_code
+from .matmul import SUM, matmul_code
 from .memory import Memory
-from .nests import Nest, Shares, is_number, is_rows
+from .nests import Nest, Partials, is_number, is_rows
 from .operands import THREADS, VECTOR_BYTES, WARP, Length, Operand, Part, block
 from .tasks import Task
-from .tilings import MAX_SUM_REGISTERS, Finish, Tiling, choose_tiling, lasting_tiling, registers
+from .tilings import MAX_SUM_REGISTERS, EpilogueCost, Tiling, choose_tiling, persistent_tiling, registers
 
 # A launch takes `run_rows` rows, from the step that lies `ahead` of the count in the control block.
 PARAMETERS = "char* memory, long long* control, int ahead, int run_rows"
 
-_LASTING_REGISTERS = 160  # for the sums that go on from tile to tile
-_SMALL_LASTING_REGISTERS = 32  # where several blocks are to share a multiprocessor
+_PERSISTENT_REGISTERS = 160  # for the sums that go on from tile to tile
+_SMALL_PERSISTENT_REGISTERS = 32  # where several blocks are to share a multiprocessor
 
 
 def launch_source(
     name: str, tasks: Sequence[Task], memory: Memory, *, schedule: str, step_rows: int, tf32: bool
 ) -> str:
-    """A kernel with `PARAMETERS`. In the resident schedule it runs all the steps that it has rows for."""
+    """Write a kernel that takes `PARAMETERS`. A resident one runs all the steps that it has rows for."""
     writers = [_TaskWriter(task, memory, schedule, step_rows, tf32) for task in tasks]
     return block(
         f'extern "C" __global__ void __launch_bounds__({THREADS}, 1) {name}({PARAMETERS})',
@@ -39,6 +39,8 @@ def launch_source(
 
 
 class _TaskWriter:
+    """Writes the C++ of one task."""
+
     def __init__(self, task: Task, memory: Memory, schedule: str, step_rows: int, tf32: bool) -> None:
         self.task, self.memory, self.step_rows, self.tf32 = task, memory, step_rows, tf32
         self.is_resident = schedule == "resident"
@@ -46,10 +48,10 @@ class _TaskWriter:
         self.scalars: dict[str, str] = {}  # read at the start of each step, long before they are needed
         self.before: list[str] = []
         self.after: list[str] = []
-        self.lasting: dict[Nest, Tiling] = {}
+        self.persistent: dict[Nest, Tiling] = {}
         self.sum_registers = MAX_SUM_REGISTERS
         if task.takes_several_tiles:
-            self.keep_sums(_SMALL_LASTING_REGISTERS if schedule == "wide" else _LASTING_REGISTERS)
+            self.keep_sums(_SMALL_PERSISTENT_REGISTERS if schedule == "wide" else _PERSISTENT_REGISTERS)
 
     def keep_sums(self, budget: int) -> None:
         """Choose the sums over rows that stay in registers. The others are added to in global memory."""
@@ -57,13 +59,13 @@ class _TaskWriter:
         for nest in self.task.nests:
             if nest.sums_rows:
                 part = self.part(nest)
-                tiling = lasting_tiling(part, self.tf32)
+                tiling = persistent_tiling(part, self.tf32)
                 options.append((registers(tiling.rounds * tiling.sums, part), nest, tiling))
         used = 0
         for needed, nest, tiling in sorted(options, key=lambda option: option[0]):
             if used + needed <= budget:
-                self.lasting[nest], used = tiling, used + needed
-        if used > _LASTING_REGISTERS - 2 * MAX_SUM_REGISTERS:
+                self.persistent[nest], used = tiling, used + needed
+        if used > _PERSISTENT_REGISTERS - 2 * MAX_SUM_REGISTERS:
             self.sum_registers //= 2
 
     def code(self) -> str:
@@ -80,10 +82,10 @@ class _TaskWriter:
             head = f"for (int done = 0; done < run_rows; done += {self.step_rows}, step++)"
             work = block(head, f"const int rows = min({self.step_rows}, run_rows - done);", *scalars, *phases)
         else:
-            head = f"for (int first = share * {tile}; first < {extent}; first += blocks * {tile})"
-            start = [] if task.takes_several_tiles else [f"const int first = share * {tile};"]
+            head = f"for (int first = partial * {tile}; first < {extent}; first += blocks * {tile})"
+            start = [] if task.takes_several_tiles else [f"const int first = partial * {tile};"]
             count = (
-                f"const int count = min({tile}, {extent} - first), is_first_tile = first == share * {tile};"
+                f"const int count = min({tile}, {extent} - first), is_first_tile = first == partial * {tile};"
             )
             tiles = block(head if task.takes_several_tiles else "", *start, count, *phases)
             work = "\n".join(["const int rows = run_rows;", *scalars, tiles])
@@ -92,7 +94,7 @@ class _TaskWriter:
             f"const int blocks = min({task.max_blocks}, ({extent} + {tile - 1}) / {tile});",
             block(
                 f"if (block < {task.members} * blocks)",
-                "const int member = as_int(block / blocks), share = as_int(block % blocks);",
+                "const int member = as_int(block / blocks), partial = as_int(block % blocks);",
                 "long long step = first_step;",
                 *(f"const auto {name} = {value};" for value, name in self.constants.items()),
                 copies_in,
@@ -106,7 +108,7 @@ class _TaskWriter:
         )
 
     def phase(self, nests: Sequence[Nest], is_last: bool = False) -> str:
-        """Each nest starts at the warp after the last one's, so that small nests run side by side."""
+        """Write independent nests and a barrier. Each starts at the next warp, so small ones run together."""
         lines, first = [], 0
         for nest in nests:
             code = self.nest_code(nest)
@@ -134,13 +136,13 @@ class _TaskWriter:
         if nest.epilogue:
             epilogue = self.part(nest.epilogue, nest.writes[0].buffer)
         else:
-            adds = nest.sums_rows and self.task.takes_several_tiles and nest not in self.lasting
+            adds = nest.sums_rows and self.task.takes_several_tiles and nest not in self.persistent
             epilogue = _stored(part, adds)
-        if nest in self.lasting:
-            return product_code(part, self.lasting[nest], epilogue, f"sums{len(self.before)}")
+        if nest in self.persistent:
+            return matmul_code(part, self.persistent[nest], epilogue, f"sums{len(self.before)}")
         assert isinstance(epilogue.kernel, Loop)
-        finish = Finish(instruction_count(epilogue.kernel), (*epilogue.reads, *epilogue.writes))
-        return product_code(part, choose_tiling(part, self.tf32, self.sum_registers, finish), epilogue)
+        finish = EpilogueCost(instruction_count(epilogue.kernel), (*epilogue.reads, *epilogue.writes))
+        return matmul_code(part, choose_tiling(part, self.tf32, self.sum_registers, finish), epilogue)
 
     def part(self, nest: Nest, in_registers: Buffer | None = None) -> Part:
         lengths = tuple(self.length(nest, axis, dim) for axis, dim in enumerate(nest.dims))
@@ -154,17 +156,17 @@ class _TaskWriter:
         return Part(nest.kernel, lengths, tuple(map(operand, nest.reads)), tuple(map(operand, nest.writes)))
 
     def length(self, nest: Nest, axis: int, dim: Dim) -> Length:
-        most = self.task.part(nest)[axis]
-        if most == 1 or (isinstance(dim, int) and dim % most == 0):
-            return Length.fixed(most)
+        maximum = self.task.part(nest)[axis]
+        if maximum == 1 or (isinstance(dim, int) and dim % maximum == 0):
+            return Length.fixed(maximum)
         if axis == nest.tile_axis:
-            return Length(most, "count", math.gcd(dim, most) if isinstance(dim, int) else 1)
-        if isinstance(dim, Shares):
-            return Length(most, f"min({most}, (rows + {dim.tile - 1}) / {dim.tile})", 1)
-        return Length(most, "rows", 1)
+            return Length(maximum, "count", math.gcd(dim, maximum) if isinstance(dim, int) else 1)
+        if isinstance(dim, Partials):
+            return Length(maximum, f"min({maximum}, (rows + {dim.tile - 1}) / {dim.tile})", 1)
+        return Length(maximum, "rows", 1)
 
     def operand(self, nest: Nest, access: Access, lengths: Sequence[Length]) -> Operand:
-        """Where this block's member, tile and step lie in a buffer."""
+        """Locate this block's member, tile and step in a buffer."""
         buffer, offset, strides = access
         if is_number(buffer):
             return _value(literal(buffer.data or b"", buffer.dtype), buffer.dtype, len(lengths))
@@ -178,13 +180,15 @@ class _TaskWriter:
             shifts["member * "] = (strides[nest.member_axis], 1)
         if nest.tile_axis is not None and not (slot and slot.tile_axis is not None):
             shifts["first * "] = (strides[nest.tile_axis], self.task.tile)
-        if access in nest.writes and buffer.shape and isinstance(buffer.shape[0], Shares):
-            shifts["share * "] = (dense_strides(buffer.shape)[0], 1)
+        if access in nest.writes and buffer.shape and isinstance(buffer.shape[0], Partials):
+            shifts["partial * "] = (dense_strides(buffer.shape)[0], 1)
         shifts["step * "] = (self.memory.step_stride(buffer), 1)
         is_long = not slot and self.memory.is_long(buffer)
         terms = [f"{name}{stride}{'LL' * is_long}" for name, (stride, _) in shifts.items() if stride]
         code = " + ".join([self.pointer(buffer), *terms])
-        strides = tuple(stride * (length.most > 1) for stride, length in zip(strides, lengths, strict=True))
+        strides = tuple(
+            stride * (length.maximum > 1) for stride, length in zip(strides, lengths, strict=True)
+        )
         if buffer.role is Role.SCALAR and not any(strides) and not shifts.get("first * ", (0,))[0]:
             return _value(self.read_once(f"*({code})", self.scalars), buffer.dtype, len(lengths))
         start = (VECTOR_BYTES if slot else self.memory.alignment(buffer)) // buffer.itemsize
@@ -206,10 +210,10 @@ def _value(code: str, dtype: str, rank: int) -> Operand:
     return Operand(code, dtype, (0,) * rank, is_value=True)
 
 
-def _stored(product: Part, adds: bool) -> Part:
-    """An epilogue that stores the results. If it `adds`, they join those of the block's earlier tiles."""
-    lengths, dtype = product.lengths[:-1], product.writes[0].dtype
-    out = product.writes[0]._replace(strides=product.writes[0].strides[:-1])
+def _stored(matmul: Part, adds: bool) -> Part:
+    """Make an epilogue that stores the results or, if it `adds`, adds them to those of earlier tiles."""
+    lengths, dtype = matmul.lengths[:-1], matmul.writes[0].dtype
+    out = matmul.writes[0]._replace(strides=matmul.writes[0].strides[:-1])
     reads, body = [_value(SUM, dtype, len(lengths))], [Instruction("load", (), dtype, 0)]
     if adds:
         reads += [out, _value("is_first_tile", "bool", len(lengths))]
@@ -219,5 +223,5 @@ def _stored(product: Part, adds: bool) -> Part:
             Instruction("add", (1, 0), dtype),
             Instruction("where", (2, 0, 3), dtype),
         ]
-    loop = Loop(product.kernel.shape, (), (), tuple(body), (Store(len(body) - 1, None),))
+    loop = Loop(matmul.kernel.shape, (), (), tuple(body), (Store(len(body) - 1, None),))
     return Part(loop, lengths, tuple(reads), (out,))

@@ -26,11 +26,11 @@ _MIN_BYTES_TO_RELOAD = 4096
 
 
 class Keep(Enum):
-    """What must fit in shared memory."""
+    """Which buffers a task must fit in shared memory."""
 
     WHAT_FITS = "nothing"
-    ALL = "the intermediates, and every matrix that a product reads"
-    ROWS = "the intermediates; a large matrix is loaded again for each product"
+    ALL = "the intermediates, and every matrix that a matmul reads"
+    ROWS = "the intermediates; a large matrix is loaded again for each matmul"
 
 
 class Slot(NamedTuple):
@@ -87,7 +87,10 @@ def make_task(
     keep: Keep,
     shared_bytes: int,
 ) -> Task | None:
-    """None if what it must keep takes more than `shared_bytes`. No other group uses a `private` buffer."""
+    """Plan how blocks run a group, or return None if what they must keep exceeds `shared_bytes`.
+
+    `private` are the buffers that only one group uses.
+    """
     members = next((nest.dims[nest.member_axis] for nest in group if nest.member_axis is not None), 1)
     extent = 1 if group[0].tile_axis is None else group[0].dims[group[0].tile_axis]
     task = Task(capacity(members), extent, min(tile, capacity(extent)), max_blocks)
@@ -110,31 +113,31 @@ def _uses(task: Task) -> dict[Buffer, list[Use]]:
 
 
 def _with_epilogues(task: Task, group: Sequence[Nest], private: Collection[Buffer]) -> list[Nest]:
-    """A product moves to the loop that alone reads it, and takes that loop as its epilogue."""
+    """Fuse each matmul with the loop that alone reads it, which becomes the matmul's epilogue."""
     readers: defaultdict[Buffer, set[int]] = defaultdict(set)
     for position, nest in enumerate(group):
         for access in nest.reads:
             readers[access.buffer].add(position)
     nests = dict(enumerate(group))
-    for position, product in enumerate(group):
-        out = product.writes[0].buffer
-        if isinstance(product.kernel, Matmul) and out in private and len(readers[out]) == 1:
+    for position, matmul in enumerate(group):
+        out = matmul.writes[0].buffer
+        if isinstance(matmul.kernel, Matmul) and out in private and len(readers[out]) == 1:
             (later,) = readers[out]
             changed = {access.buffer for nest in group[position : later + 1] for access in nest.writes}
-            is_movable = not any(access.buffer in changed for access in product.reads)
-            if is_movable and _can_follow(task, product, nests[later]):
+            is_movable = not any(access.buffer in changed for access in matmul.reads)
+            if is_movable and _can_follow(task, matmul, nests[later]):
                 nests[later] = replace(nests.pop(position), epilogue=nests[later])
     return list(nests.values())
 
 
-def _can_follow(task: Task, product: Nest, loop: Nest) -> bool:
-    (out,) = product.kernel.writes
+def _can_follow(task: Task, matmul: Nest, loop: Nest) -> bool:
+    (out,) = matmul.kernel.writes
     if not isinstance(loop.kernel, Loop) or loop.reduced_axis is not None:
         return False
     results_in_a_thread = min(MAX_SUM_REGISTERS, math.prod(task.part(loop)) / THREADS)
     return (
         (loop.dims, loop.member_axis, loop.tile_axis)
-        == (product.kernel.shape, product.member_axis, product.tile_axis)
+        == (matmul.kernel.shape, matmul.member_axis, matmul.tile_axis)
         and all(access == out for access in loop.reads if access.buffer is out.buffer)
         and results_in_a_thread * instruction_count(loop.kernel) <= _MAX_EPILOGUE_INSTRUCTIONS
     )
@@ -151,7 +154,7 @@ def _phases(nests: Sequence[Nest]) -> list[list[Nest]]:
 
 
 def _slot(task: Task, uses: Sequence[Use]) -> Slot:
-    """Rows lie an odd number of vectors apart, so a column of them is read without bank conflicts."""
+    """Lay out a buffer in shared memory. Rows lie an odd number of vectors apart, against bank conflicts."""
     buffer = uses[0][1].buffer
     if not buffer.shape or not all(nest.axis_map(access) for nest, access in uses):
         return Slot(None, aligned(buffer.nbytes, VECTOR_BYTES))
@@ -169,7 +172,7 @@ def _slot(task: Task, uses: Sequence[Use]) -> Slot:
     return Slot(dense_strides((*rows, pitch)), nbytes, member_axis, tile_axis)
 
 
-def _pack(task: Task, slots: dict[Buffer, Slot], shared_bytes: int, most_left_out: int) -> bool:
+def _pack(task: Task, slots: dict[Buffer, Slot], shared_bytes: int, max_left_out: int) -> bool:
     """Place slots in shared memory, leaving out the largest until the rest fit. Returns whether they do."""
     lives: dict[Buffer, range] = {}
     for number, phase in enumerate(task.phases):
@@ -185,7 +188,7 @@ def _pack(task: Task, slots: dict[Buffer, Slot], shared_bytes: int, most_left_ou
             changes[lives[buffer].stop] -= slots[buffer].nbytes
         return max(itertools.accumulate(changes)) <= shared_bytes
 
-    counts = range(most_left_out + 1)
+    counts = range(max_left_out + 1)
     for left_out in counts[bisect.bisect_left(counts, True, key=could_fit) :]:
         task.slots = {buffer: slots[buffer] for buffer in by_size[left_out:]}
         task.offsets = _offsets(task.slots, lives)
@@ -208,10 +211,10 @@ def _offsets(slots: dict[Buffer, Slot], lives: dict[Buffer, range]) -> dict[Buff
     return {buffer: start for buffer, (start, _) in zip(slots, spans, strict=True)}
 
 
-def _lasting(task: Task) -> tuple[dict[Buffer, Slot], set[Buffer]]:
-    """The buffers of which a block uses the same part for every tile and step, and those that it changes."""
+def _persistent(task: Task) -> tuple[dict[Buffer, Slot], set[Buffer]]:
+    """Find the buffers whose part is the same in every tile and step. Also return the written buffers."""
     written = {access.buffer for nest in task.nests for _, access, writes in nest.uses() if writes}
-    lasting = {}
+    persistent = {}
     for buffer, uses in _uses(task).items():
         if (
             is_number(buffer)
@@ -225,15 +228,15 @@ def _lasting(task: Task) -> tuple[dict[Buffer, Slot], set[Buffer]]:
         slot = _slot(task, uses)
         is_per_member = buffer in written or any(_moves(access, nest.member_axis) for nest, access in uses)
         if task.members == 1 or slot.member_axis is not None or not is_per_member:
-            lasting[buffer] = slot
-    return lasting, written
+            persistent[buffer] = slot
+    return persistent, written
 
 
 def _moves(access: Access, axis: int | None) -> bool:
     return axis is not None and access.strides[axis] != 0
 
 
-def _factors(nest: Nest) -> list[Buffer]:
+def _matmul_inputs(nest: Nest) -> list[Buffer]:
     return [access.buffer for access in nest.reads] if isinstance(nest.kernel, Matmul) else []
 
 
@@ -252,14 +255,14 @@ def _redirected(nest: Nest, copies: dict[Buffer, Buffer]) -> Nest:
 
 
 def _reload_matrices(task: Task) -> list[Buffer]:
-    """Load each large matrix during the phase before its product, and return the copies."""
-    lasting, written = _lasting(task)
-    large = {b for b, slot in lasting.items() if slot.nbytes >= _MIN_BYTES_TO_RELOAD and b not in written}
+    """Load each large matrix during the phase before its matmul, and return the copies."""
+    persistent, written = _persistent(task)
+    large = {b for b, slot in persistent.items() if slot.nbytes >= _MIN_BYTES_TO_RELOAD and b not in written}
     phases: list[list[Nest]] = [[]]
     made: list[Buffer] = []
     for phase in task.phases:
-        copies = {b: Buffer(b.shape, b.dtype) for nest in phase for b in _factors(nest) if b in large}
-        phases[-1][:0] = [_copy(buffer, copy, lasting[buffer]) for buffer, copy in copies.items()]
+        copies = {b: Buffer(b.shape, b.dtype) for nest in phase for b in _matmul_inputs(nest) if b in large}
+        phases[-1][:0] = [_copy(buffer, copy, persistent[buffer]) for buffer, copy in copies.items()]
         phases.append([_redirected(nest, copies) for nest in phase])
         made += copies.values()
     task.phases = [phase for phase in phases if phase]
@@ -267,11 +270,11 @@ def _reload_matrices(task: Task) -> list[Buffer]:
 
 
 def _keep_inputs(task: Task, keep: Keep, shared_bytes: int) -> bool:
-    """Give the room that is left to lasting buffers, factors first. Returns whether `keep` is met."""
-    lasting, written = _lasting(task)
-    factors = {buffer for nest in task.nests for buffer in _factors(nest)}
+    """Keep persistent buffers in the shared memory that is left, and return whether `keep` is met."""
+    persistent, written = _persistent(task)
+    factors = {buffer for nest in task.nests for buffer in _matmul_inputs(nest)}
     copies, end = {}, task.shared_bytes
-    for buffer, slot in sorted(lasting.items(), key=lambda item: (item[0] not in factors, item[1].nbytes)):
+    for buffer, slot in sorted(persistent.items(), key=lambda item: (item[0] not in factors, item[1].nbytes)):
         if end + slot.nbytes > shared_bytes:
             if buffer in factors and keep is not Keep.WHAT_FITS:
                 return False

@@ -1,7 +1,7 @@
-"""How a block's threads divide a product: the register tile and the order of lanes that cost the least.
+"""Divides a matmul among a block's threads: the register tile and the order of lanes that cost least.
 
-The cost counts instructions, and the passes that the first warp's loads and stores take through memory.
-So a layout with bank conflicts, or with scattered reads of global memory, loses to one without.
+The cost counts instructions, and the passes that the first warp's loads and stores take through memory. So a
+layout with bank conflicts, or with scattered reads of global memory, loses to one without.
 """
 
 import heapq
@@ -15,8 +15,8 @@ import numpy as np
 
 from .operands import THREADS, WARP, Operand, Part
 
-MAX_SUM_REGISTERS = 32  # for a product that ends within a tile of rows
-_MAX_LASTING_REGISTERS = 64
+MAX_SUM_REGISTERS = 32  # for a matmul that ends within a tile of rows
+_MAX_PERSISTENT_REGISTERS = 64
 MMA_ROWS, MMA_COLUMNS, MMA_DEPTH = 16, 8, 8
 ROWS, COLUMNS = 0, 1
 
@@ -32,11 +32,11 @@ class Side(NamedTuple):
 
     size: int
     run: int  # so many of them are neighbours
-    tiles: int  # the register tiles that cover this side of the product
+    tiles: int  # the register tiles that cover this side of the matmul
 
 
 class Digit(NamedTuple):
-    """A digit of a unit's number, and how far it moves the unit along the rows or the columns."""
+    """One digit of a unit's number in a mixed radix, and how far it moves the unit along a side."""
 
     side: int
     base: int
@@ -44,6 +44,8 @@ class Digit(NamedTuple):
 
 
 class Tiling(NamedTuple):
+    """A division of a matmul's result into units: register tiles, each for one or more threads."""
+
     rows: Side
     columns: Side
     units: int  # register tiles in all, or on tensor cores the tiles of whole warps
@@ -82,33 +84,36 @@ class Tiling(NamedTuple):
         return starts
 
 
-class Finish(NamedTuple):
-    """What happens to each result."""
+class EpilogueCost(NamedTuple):
+    """The instructions and the operands that an epilogue takes for each result."""
 
     instructions: int
     operands: Sequence[Operand]
 
 
 def registers(count: int, part: Part) -> int:
-    """The registers that so many of a product's results take."""
+    """The registers that so many of a matmul's results take."""
     return count * np.dtype(part.writes[0].dtype).itemsize // 4
 
 
-def lasting_tiling(part: Part, tf32: bool) -> Tiling:
-    """For sums that hold their registers from tile to tile: less than twice an even share for a thread."""
-    options = _options(part, tf32, _MAX_LASTING_REGISTERS)
-    share = math.ceil(math.prod(length.most for length in part.lengths[:-1]) / THREADS)
+def persistent_tiling(part: Part, tf32: bool) -> Tiling:
+    """Choose the tiling of a sum that stays in registers from one tile of rows to the next.
+
+    A thread gets less than twice an even share of the results, if any tiling allows that.
+    """
+    options = _options(part, tf32, _MAX_PERSISTENT_REGISTERS)
+    share = math.ceil(math.prod(length.maximum for length in part.lengths[:-1]) / THREADS)
     most = max(4, 2 * share - 1, min(tiling.rounds * tiling.sums for tiling in options))
     return _cheapest(part, [tiling for tiling in options if tiling.rounds * tiling.sums <= most], None)
 
 
-def choose_tiling(part: Part, tf32: bool, max_registers: int, finish: Finish) -> Tiling:
-    """For a product that ends within a tile of rows."""
+def choose_tiling(part: Part, tf32: bool, max_registers: int, finish: EpilogueCost) -> Tiling:
+    """Choose the tiling of a matmul that is finished within one tile of rows."""
     return _cheapest(part, _options(part, tf32, max_registers), finish)
 
 
 def _options(part: Part, tf32: bool, max_registers: int) -> list[Tiling]:
-    rows, columns, depth = (length.most for length in part.lengths[-3:])
+    rows, columns, depth = (length.maximum for length in part.lengths[-3:])
     is_sum = any(operand.is_value for operand in part.reads)  # it stays in full precision
     is_filled = min(2 * rows // MMA_ROWS, columns // MMA_COLUMNS, depth // MMA_DEPTH) > 0
     uses_mma = tf32 and part.writes[0].dtype == "float32" and is_filled and not is_sum
@@ -116,8 +121,8 @@ def _options(part: Part, tf32: bool, max_registers: int) -> list[Tiling]:
     return [tiling for tiling in options if registers(tiling.sums, part) <= max_registers]
 
 
-def _cheapest(part: Part, options: Sequence[Tiling], finish: Finish | None) -> Tiling:
-    """Without a `finish`, the results stay in their registers."""
+def _cheapest(part: Part, options: Sequence[Tiling], finish: EpilogueCost | None) -> Tiling:
+    """Return the option and layout of least cost. Without a `finish`, the results stay in registers."""
     finalists = heapq.nsmallest(_FINALISTS, options, key=lambda tiling: _cost(part, tiling, finish, None))
     if finalists[0].on_tensor_cores:  # their layout is fixed, and free of conflicts
         return finalists[0]
@@ -126,7 +131,7 @@ def _cheapest(part: Part, options: Sequence[Tiling], finish: Finish | None) -> T
 
 
 def passes(addresses: Sequence[int], nbytes: int, is_shared: bool) -> int:
-    """How often memory must answer a warp in which each thread takes so many bytes at its address."""
+    """Count the memory transactions of a warp in which each thread takes `nbytes` at its address."""
     if not is_shared:
         return len({address // _LINE_BYTES for address in addresses})
     words = max(1, nbytes // 4)
@@ -139,9 +144,9 @@ def passes(addresses: Sequence[int], nbytes: int, is_shared: bool) -> int:
 
 
 def _cost(
-    part: Part, tiling: Tiling, finish: Finish | None, starts: list[tuple[int, int, int]] | None
+    part: Part, tiling: Tiling, finish: EpilogueCost | None, starts: list[tuple[int, int, int]] | None
 ) -> float:
-    """About a thread's time. Without the first warp's `starts`, all layouts cost the same."""
+    """Estimate a thread's time. Without the first warp's `starts`, all layouts cost the same."""
     (left, right), axis = part.reads, len(part.lengths) - 1
 
     def for_each_element(operand: Operand, width: int, strides: Sequence[int]) -> float:
@@ -157,13 +162,13 @@ def _cost(
     if tiling.on_tensor_cores:
         fragments = 2 * tiling.rows.size + tiling.columns.size
         step = tiling.sums / 4 * _MMA + fragments * (1 + _PASS * _USUAL_PASSES)
-        total = math.ceil(part.lengths[axis].most / MMA_DEPTH) * step
+        total = math.ceil(part.lengths[axis].maximum / MMA_DEPTH) * step
     else:
         step = tiling.sums
         for operand, side in ((left, tiling.rows), (right, tiling.columns)):
             width = max(side.run, min(tiling.depth_step, operand.vector(axis)))
             step += side.size * for_each_element(operand, width, operand.strides[-3:])
-        total = math.ceil(part.lengths[axis].most / tiling.lanes) * step
+        total = math.ceil(part.lengths[axis].maximum / tiling.lanes) * step
         total += math.log2(tiling.lanes) * _SHUFFLE * (tiling.sums + 2) * bool(finish)
     if finish:
         accesses = (for_each_element(o, tiling.columns.run, (*o.strides[-2:], 0)) for o in finish.operands)
@@ -173,16 +178,16 @@ def _cost(
 
 
 def _sides(part: Part, operand: Operand, axis: int) -> Iterator[Side]:
-    """Shared memory is padded, so a vector may reach past the end of a row."""
+    """Yield the choices for one side of a register tile. In padded shared memory, vectors may overhang."""
     length, vector = part.lengths[axis], operand.vector(axis)
     vector = vector if operand.is_shared else math.gcd(vector, length.divisor)
     for size in range(1, 9) if vector == 1 else (1, 2, 4, 8):
-        if size < 2 * length.most:
-            yield Side(size, min(size, vector), math.ceil(length.most / size))
+        if size < 2 * length.maximum:
+            yield Side(size, min(size, vector), math.ceil(length.maximum / size))
 
 
 def _tiling(part: Part, rows: Side, columns: Side, lanes: int, depth_step: int) -> Tiling:
-    units = math.prod(length.most for length in part.lengths[:-3]) * rows.tiles * columns.tiles
+    units = math.prod(length.maximum for length in part.lengths[:-3]) * rows.tiles * columns.tiles
     return Tiling(
         rows, columns, units, lanes, depth_step, (Digit(COLUMNS, columns.tiles), Digit(ROWS, rows.tiles))
     )
@@ -190,7 +195,7 @@ def _tiling(part: Part, rows: Side, columns: Side, lanes: int, depth_step: int) 
 
 def _on_plain_cores(part: Part) -> Iterator[Tiling]:
     (left, right), axis = part.reads, len(part.lengths) - 1
-    depth, vector = part.lengths[axis].most, max(left.vector(axis), right.vector(axis))
+    depth, vector = part.lengths[axis].maximum, max(left.vector(axis), right.vector(axis))
     choices = (_sides(part, left, axis - 2), _sides(part, right, axis - 1), (1, 2, 4, 8, 16, 32))
     for rows, columns, lanes in itertools.product(*choices):
         if lanes <= depth:
@@ -198,7 +203,7 @@ def _on_plain_cores(part: Part) -> Iterator[Tiling]:
 
 
 def _layouts(tiling: Tiling) -> Iterator[Tiling]:
-    """The same register tiles, dealt to the threads in other ways."""
+    """Yield the ways to assign the same register tiles to threads."""
     orders = [tiling.order, tiling.order[::-1]]
     if tiling.rows.tiles % 8 == 0 and tiling.columns.tiles % 2 == 0:
         # Half a warp takes 8 x 2 units, in pairs that share a row and pairs that share a column.
@@ -211,8 +216,8 @@ def _layouts(tiling: Tiling) -> Iterator[Tiling]:
 
 
 def _on_tensor_cores(part: Part) -> Iterator[Tiling]:
-    """A thread holds two rows and two columns of each of its warp's `mma` tiles."""
-    rows, columns, _ = (length.most for length in part.lengths[-3:])
+    """Yield the tilings for tensor cores, where a thread holds 2 x 2 results of each `mma` tile."""
+    rows, columns, _ = (length.maximum for length in part.lengths[-3:])
     for down, across in itertools.product((1, 2, 3, 4), (1, 2, 3, 4, 6, 8)):
         tall = Side(2 * down, 1, math.ceil(rows / (MMA_ROWS * down)))
         wide = Side(2 * across, 2, math.ceil(columns / (MMA_COLUMNS * across)))

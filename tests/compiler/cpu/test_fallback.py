@@ -1,4 +1,4 @@
-"""Where machine code cannot run, the array engine does. Each case has a process of its own to crash."""
+"""Where native code cannot run, the array engine does. Each case has a process of its own to crash."""
 
 import json
 import sys

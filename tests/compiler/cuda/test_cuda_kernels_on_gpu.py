@@ -114,22 +114,22 @@ def test_a_short_batch_reads_nothing_past_its_arrays(cupy, schedule, members):
     turned=st.tuples(st.booleans(), st.booleans()),
     precision=st.sampled_from(["float32", "float64", "tf32"]),
 )
-def test_products_are_exact_on_whole_numbers(cupy, device, schedule, shape, turned, precision):
+def test_matmuls_are_exact_on_whole_numbers(cupy, device, schedule, shape, turned, precision):
     random, dtype = np.random.default_rng(0), precision.replace("tf", "float")
     left, right = (random.integers(-4, 5, size).astype(dtype) for size in (shape[:2], shape[1:]))
     stored = [np.ascontiguousarray(x.T) if turn else x for x, turn in zip((left, right), turned, strict=True)]
 
-    def product(xp, a, b):
+    def matmul(xp, a, b):
         return (a.mT if turned[0] else a) @ (b.mT if turned[1] else b)
 
-    assert_array_equal(compiled(cupy, device, product, *stored, tf32=precision == "tf32"), left @ right)
+    assert_array_equal(compiled(cupy, device, matmul, *stored, tf32=precision == "tf32"), left @ right)
 
 
 def compiled(cupy, device, function, *arrays, tf32=False):
-    machine = CudaExecutable(record(function, *arrays), device, tf32=tf32)
-    machine.bind([*map(cupy.asarray, arrays)])
-    machine.run([cupy.zeros(1, np.int32)])
-    return machine.snapshot()[0].get()
+    executable = CudaExecutable(record(function, *arrays), device, tf32=tf32)
+    executable.bind([*map(cupy.asarray, arrays)])
+    executable.run([cupy.zeros(1, np.int32)])
+    return executable.snapshot()[0].get()
 
 
 @pytest.mark.parametrize("name", EXPRESSIONS)
@@ -171,7 +171,7 @@ def test_prediction_follows_rows_that_start_anywhere_through_several_steps(cupy,
 
 
 def test_tf32_rounds_the_factors_but_no_plain_sum(cupy, device, schedule):
-    """The weights' gradient is a product, and the biases' is a sum of the same errors."""
+    """The weights' gradient is a matmul, and the biases' is a sum of the same errors."""
     error = 1 + 2**-13
     X, y = np.ones((64, 48), np.float32), np.full((64, 48), -error, np.float32)
     for tf32 in (False, True):
@@ -196,10 +196,10 @@ def test_an_index_outside_its_table_is_reported(cupy, device, schedule, index):
         recorder.input(Role.FIXED, (DynamicDim(), 2), "float64"),
         recorder.input(Role.STREAM, (DynamicDim(2),), "int32"),
     )
-    machine = CudaExecutable(recorder.graph([], [take(*inputs)]), device)
-    machine.bind([cupy.eye(2)])
-    assert_array_equal(machine.run([cupy.array([1, 0, 1], np.int32)])[0].get(), np.eye(2)[[1, 0, 1]])
-    assert machine.read([]) == ([], True)
-    machine.run([cupy.array([index], np.int32)])
+    executable = CudaExecutable(recorder.graph([], [take(*inputs)]), device)
+    executable.bind([cupy.eye(2)])
+    assert_array_equal(executable.run([cupy.array([1, 0, 1], np.int32)])[0].get(), np.eye(2)[[1, 0, 1]])
+    assert executable.read([]) == ([], True)
+    executable.run([cupy.array([index], np.int32)])
     with pytest.raises(IndexError):
-        machine.read([])
+        executable.read([])

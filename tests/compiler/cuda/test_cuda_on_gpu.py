@@ -140,9 +140,9 @@ def test_cuda_queues_an_epoch_without_waiting_for_the_device(cupy, occupy, monke
     """A kernel that spins for a second must still be running when the next epoch has been queued."""
     events, still_spinning, read = [], [], CudaExecutable.read
 
-    def watched_read(machine, scalars):
+    def watched_read(executable, scalars):
         still_spinning.append(bool(events) and not events.pop().done)
-        return read(machine, scalars)
+        return read(executable, scalars)
 
     def before_the_last(history):
         if len(history.loss) == 3:  # the memory pools have grown by then
@@ -190,7 +190,7 @@ def test_cuda_memory_of_a_prediction_follows_its_rows(cupy):
 
 
 def test_cuda_takes_a_step_in_two_parts_without_copying_each_array(cupy, monkeypatch):
-    """A batch that is too large for one go is taken as the ranks of a team take theirs."""
+    """A batch that is too large for one step is taken in pieces, as several processes would take it."""
     views, loads = [], []
     monkeypatch.setattr(pacing, "_budget", lambda backend: (10**12, 1))
     for name, calls in (("_view", views), ("load", loads)):

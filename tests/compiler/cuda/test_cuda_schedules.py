@@ -62,7 +62,7 @@ def test_wide_layers_go_to_cublas_with_their_gradients_on_a_second_branch(step_g
     program = make_program(step_graph([784, 256, 128, 10], 128), H100)
     on_first_branch = [type(call.target) for call in program.step if not call.is_aside]
     assert (program.schedule, on_first_branch) == ("wide", [Launch, Gemm] * 4 + [Launch])
-    assert [call.target.product.shape for call in program.step if call.is_aside] == [(256, 128), (128, 10)]
+    assert [call.target.matmul.shape for call in program.step if call.is_aside] == [(256, 128), (128, 10)]
     assert [call.joins for call in program.step] == [False] * 10 + [True]
 
 

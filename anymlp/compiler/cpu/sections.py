@@ -1,4 +1,4 @@
-"""Cuts a plan into phases, which run one after another and which threads share in different ways."""
+"""Cuts a plan into sections, which run one after another and which threads share in different ways."""
 
 import math
 from collections import defaultdict
@@ -12,11 +12,11 @@ from .stages import Stage, make_stages
 _MIN_BALANCE = 0.8
 
 
-class Phase(NamedTuple):
+class Section(NamedTuple):
     """Stages that threads share by rows or, if there is a number of `slices`, by slices.
 
     A slice is one entry along a leading axis that all the kernels have, such as one member of an ensemble.
-    A thread takes its slice through the whole phase without waiting, so the values stay in its cache.
+    A thread takes its slice through the whole section without waiting, so the values stay in its cache.
     """
 
     stages: list[Stage]
@@ -38,8 +38,8 @@ def split_at_carry(kernels: Sequence[Kernel]) -> tuple[list[Kernel], list[Kernel
     return independent, ordered
 
 
-def make_phases(kernels: Sequence[Kernel], threads: int, work_to_share: int) -> list[Phase]:
-    """Alternate sliced phases with those of the kernels that all slices share, where slicing pays.
+def make_sections(kernels: Sequence[Kernel], threads: int, work_to_share: int) -> list[Section]:
+    """Alternate sliced sections with those of the kernels that all slices share, where slicing pays.
 
     It does if the slices divide evenly enough among the threads, or if each has under `work_to_share`.
     """
@@ -47,8 +47,8 @@ def make_phases(kernels: Sequence[Kernel], threads: int, work_to_share: int) -> 
     count = next((lead for lead in leads if isinstance(lead, int) and lead > 1), 0)
     is_small = count and sum(map(work, kernels)) < count * work_to_share
     if not count or not (is_small or count / threads >= _MIN_BALANCE * math.ceil(count / threads)):
-        return [Phase(make_stages(kernels), None)] if kernels else []
-    phases: defaultdict[int, list[Kernel]] = defaultdict(list)  # the odd ones are sliced
+        return [Section(make_stages(kernels), None)] if kernels else []
+    sections: defaultdict[int, list[Kernel]] = defaultdict(list)  # the odd ones are sliced
     hazards: Hazards[tuple[int, bool]] = Hazards()
     for kernel in kernels:
         is_sliced = len(kernel.shape) == 3 and kernel.shape[0] == count
@@ -61,12 +61,14 @@ def make_phases(kernels: Sequence[Kernel], threads: int, work_to_share: int) -> 
             for buffer, writes, is_local in accesses
             for other, other_is_local in hazards.before(buffer, writes)
         ]
-        phase = max(earliest, default=0)
-        phase += phase % 2 != is_sliced
-        phases[phase].append(kernel)
+        section = max(earliest, default=0)
+        section += section % 2 != is_sliced
+        sections[section].append(kernel)
         for buffer, writes, is_local in accesses:
-            hazards.add(buffer, writes, (phase, is_local))
-    return [Phase(make_stages(own), count if phase % 2 else None) for phase, own in sorted(phases.items())]
+            hazards.add(buffer, writes, (section, is_local))
+    return [
+        Section(make_stages(own), count if section % 2 else None) for section, own in sorted(sections.items())
+    ]
 
 
 def keeps_to_slice(access: Access, count: int) -> bool:
