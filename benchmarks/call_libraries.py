@@ -1,4 +1,4 @@
-"""Each library's fastest plain way to make each call of calls.py. A method returns the call, ready to time."""
+"""Each library's fastest plain way to make each call of calls.py. A method returns the call to time."""
 
 import functools
 import itertools

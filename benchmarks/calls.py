@@ -1,6 +1,6 @@
 """Each public call beside the peers, on a small and a large network. Each library has a process of its own.
 
-A call takes NumPy arrays, as anymlp's do. Peers get their data ready on the device where they train by epochs.
+Calls take NumPy arrays, as anymlp's do, but peers that train by epochs get their data ready beforehand.
 """
 
 import argparse

@@ -6,7 +6,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from anymlp.compiler.cpu import jit, target
+from anymlp.compiler.cpu import executable, jit, target
+from anymlp.compiler.cpu.symmetry import SymmetricMatmul, mark_symmetric
 from anymlp.compiler.graph import NotCompilable
 from anymlp.compiler.kernels import Loop
 from anymlp.compiler.plan import make_plan
@@ -24,6 +25,18 @@ def test_views_and_reductions(name):
     assert_allclose(compiled(EXPRESSIONS[name], x), EXPRESSIONS[name](np, x), atol=1e-13)
 
 
+@pytest.mark.parametrize("columns", [2, 3, 5, 7, 8])
+def test_rows_that_share_a_vector_stay_apart(columns):
+    def function(xp, x, row):
+        y = x * row[::-1]
+        return xp.where(y > 0, y - xp.max(y, axis=-1, keepdims=True), xp.sum(y, axis=-1, keepdims=True))
+
+    x = np.random.default_rng(0).integers(-9, 9, (23, columns)).astype(np.float32)
+    x[4, -1], x[11, 0] = np.nan, -np.inf
+    row = np.arange(1, columns + 1, dtype=np.float32)
+    assert_array_equal(compiled(function, x, row), function(np, x, row))
+
+
 LENGTHS = st.one_of(
     st.integers(1, 9), st.integers(10, 100), st.integers(101, 1100), st.sampled_from([256, 1024])
 )
@@ -31,13 +44,16 @@ LENGTHS = st.one_of(
 
 @settings(max_examples=200)
 @example(shape=(67, 301, 200), turned=(True, False), dtype="float32", lacking=())  # packed, with a short tile
+@example(shape=(1, 300, 531), turned=(False, False), dtype="float32", lacking=())  # one row
+@example(shape=(1, 77, 3), turned=(False, False), dtype="float64", lacking=())
+@example(shape=(1, 77, 35), turned=(False, True), dtype="float32", lacking=())
 @given(
     shape=st.tuples(LENGTHS, LENGTHS, LENGTHS),
     turned=st.tuples(st.booleans(), st.booleans()),
     dtype=st.sampled_from(["float32", "float64"]),
     lacking=st.sampled_from([(), ("avx512",), ("avx", "fma", "f16c", "vaes", "vpclmul")]),
 )
-def test_products_are_exact_on_whole_numbers_at_each_vector_width(shape, turned, dtype, lacking):
+def test_matmuls_are_exact_on_whole_numbers_at_each_vector_width(shape, turned, dtype, lacking):
     random = np.random.default_rng(0)
     left, right = (random.integers(-4, 5, size).astype(dtype) for size in (shape[:2], shape[1:]))
     stored = [np.ascontiguousarray(x.T) if turn else x for x, turn in zip((left, right), turned, strict=True)]
@@ -47,6 +63,36 @@ def test_products_are_exact_on_whole_numbers_at_each_vector_width(shape, turned,
         patch.setattr(jit, "host", lambda: host._replace(features=",".join(features)))
         found = compiled(lambda xp, a, b: (a.mT if turned[0] else a) @ (b.mT if turned[1] else b), *stored)
     assert_array_equal(found, left @ right)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "cores"),
+    [((256, 600), "float32", 2), ((131, 300), "float64", 7), ((2, 700, 150), "float32", 3)],
+)
+def test_symmetric_matmuls_are_exact_on_whole_numbers(monkeypatch, shape, dtype, cores):
+    def function(xp, x):
+        wide = x if shape[-2] < shape[-1] else x.mT
+        gram = wide @ wide.mT
+        lopsided = gram + xp.astype(xp.arange(gram.shape[-1]) & 1, gram.dtype)
+        return gram @ gram + lopsided @ lopsided
+
+    for name in ("core_count", "thread_limit"):
+        monkeypatch.setattr(executable, name, lambda: cores)
+    x = np.random.default_rng(0).integers(-1, 2, shape).astype(dtype)
+    kernels = mark_symmetric(make_plan(record(function, x)).kernels)
+    assert sum(isinstance(kernel, SymmetricMatmul) for kernel in kernels) == 2
+    assert_array_equal(compiled(function, x), function(np, x))
+
+
+def test_values_that_share_memory_are_not_overwritten_early():
+    def function(xp, x, w):
+        first = x @ w
+        second = (first + 1) @ w
+        third = (second[:, ::-1] + second) @ w
+        return (third * 2) @ w - first
+
+    x, w = (np.random.default_rng(rows).integers(-2, 3, (rows, 20)) * 1.0 for rows in (600, 20))
+    assert_array_equal(compiled(function, x, w), function(np, x, w))
 
 
 def test_a_chain_of_elementwise_operations_is_one_loop():
