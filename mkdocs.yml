@@ -15,9 +15,9 @@ watch: [anymlp, examples, README.md, CHANGELOG.md, CONTRIBUTING.md]
 
 nav:
   - Home: index.md
-  # - Tutorial: tutorial.md
+  - Tutorial: tutorial.md
   - Guide: guide.md
-  # - Layers: layers.md
+  - Layers: layers.md
   - The mathematics: mathematics.md
   - Coming from scikit-learn: sklearn.md
   - Tables: tables.md
@@ -37,7 +37,7 @@ nav:
       - Errors and warnings: api/errors.md
   - Development:
       - Architecture: architecture.md
-      # - Extending: extending.md
+      - Extending: extending.md
       - Contributing: contributing.md
       - Changelog: changelog.md
 

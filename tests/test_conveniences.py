@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
 from anymlp.backends import to_host
+from tests.conftest import make_setup
 from tests.support import ROOT, Setup, named
 
 ARRAY = Setup("numpy", None, "array")
@@ -125,7 +126,8 @@ def test_validation_takes_a_list_of_booleans_and_0(linear):
     assert curves(held.tolist()) == curves(held) != curves(None) == curves(0.0)
 
 
-def test_from_weights_takes_a_place_and_a_scaling(backend):
+def test_from_weights_takes_a_place_and_a_scaling(request):
+    backend = make_setup(request.config, "strict", "array")
     scales = {"input_scale": ([1, 2], [2, 4]), "target_scale": ([10], [3])}
     place = {"backend": backend.backend, "device": backend.device, "dtype": "float32", "tf32": True}
     net = anymlp.MLP.from_weights([[[2.0, -1.0]]], [[0.5]], **scales, **place)

@@ -71,8 +71,10 @@ class Shampoo(anymlp.GradientSolver):
 
     def refresh(self, xp, spec, state):
         def root(matrix):
+            if matrix.ndim == 3:  # not every library decomposes a stack
+                return xp.stack([root(matrix[k, ...]) for k in range(matrix.shape[0])])
             values, vectors = xp.linalg.eigh(matrix)
-            return (vectors * values[..., None, :] ** -0.25) @ vectors.mT
+            return (vectors * values**-0.25) @ vectors.mT
 
         return (*state[:2], *map(root, state[:2]))
 
@@ -91,7 +93,8 @@ def test_the_gated_layer_has_the_gradients_of_finite_differences(linear):
 
 def test_both_train_on_every_engine_as_a_plain_loop_does(setup, linear):
     X, y, _ = linear
-    net, by_hand = (network(each, standardize=False) for each in (setup, ARRAY))
+    layers = [Gated(1)] if setup.backend == "jax" else []  # each shape takes JAX many compilations
+    net, by_hand = (network(each, *layers, standardize=False) for each in (setup, ARRAY))
     history = setup.fit(net, X, y, solver=Shampoo(), epochs=2, batch_size=15, shuffle=False)
     assert history.loss[1] < history.loss[0]
 
@@ -129,13 +132,11 @@ def test_both_save_load_pickle_and_resume_to_the_same_bits(fast_setup, linear, t
             assert_array_equal(named(copy), named(whole))
 
 
-def test_each_member_trains_as_it_would_alone(backend, linear):
-    if backend.backend == "jax":
-        pytest.skip("each new shape takes JAX a compilation")
-    together = network(backend, members=2)
+def test_each_member_trains_as_it_would_alone(fast_setup, linear):
+    together = network(fast_setup, members=2)
     alone, settings = together.member(1), {"epochs": 2, "batch_size": 30}
-    backend.fit(together, *linear[:2], solver=Shampoo([0.3, 0.1]), **settings)
-    backend.fit(alone, *linear[:2], solver=Shampoo(0.1), **settings)
+    fast_setup.fit(together, *linear[:2], solver=Shampoo([0.3, 0.1]), **settings)
+    fast_setup._replace(engine="array").fit(alone, *linear[:2], solver=Shampoo(0.1), **settings)
     assert_allclose(named(together.member(1)), named(alone), atol=1e-10)
 
 

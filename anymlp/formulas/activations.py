@@ -219,6 +219,7 @@ def sine(frequency: float | None = None) -> Activation:
     frequency : float, optional
         If it is given, the network starts as a SIREN does (Sitzmann et al., 2020, who use 30). Its first
         layer then spans many periods, and the higher the frequency, the finer the detail that it can fit.
+        The frequency also multiplies the effect of each step, so at 30 train with ``Adam(1e-4)``, as they do.
         Without it, the activation is sin z, with the usual start.
 
     Examples

@@ -78,8 +78,11 @@ def _is_plain_setting(value: Any) -> bool:
 
 def _layer_digest(layer: GuardedLayer, forward_only: bool = False) -> str | None:
     def formula(xp: Namespace, x: Array, grad: Array, *arrays: Array) -> Any:
-        p = dict(zip(layer.specs, arrays, strict=True))
-        return layer.layer.forward(xp, p, x) if forward_only else layer.results(xp, p, x, grad)
+        own, p = layer.layer, dict(zip(layer.specs, arrays, strict=True))
+        y = own.forward(xp, {**p}, x)
+        if forward_only:
+            return y
+        return y, own.backward(xp, {**p}, x, y, grad), sorted(own.gradients(xp, p, x, y, grad).items())
 
     found = trace(formula, (2, layer.inputs), (2, layer.outputs), *(s.shape for s in layer.specs.values()))
     return found.digest if found else None

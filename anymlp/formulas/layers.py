@@ -93,6 +93,10 @@ class Layer(Saved, ABC):
     ['factors.0', 'weights.0', 'biases.0']
     """
 
+    def __repr__(self) -> str:
+        settings = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        return f"{type(self).__name__}({', '.join(settings)})"
+
     def output_width(self, inputs: int) -> int:
         """Return the number of output columns. By default it is that of the inputs.
 

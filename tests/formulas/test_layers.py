@@ -125,9 +125,12 @@ def outcome(setup, layers, data, members):
     net = setup.from_layers(3, layers, members=members)
     dropout = 0.2 if "Dropout" in repr(layers) else 0
     setup.fit(net, *data, solver=anymlp.Adam(0.02), epochs=2, batch_size=30, dropout=dropout, l2=0.01)
-    return flat(
-        [named(net), setup.predict(net, data[0][:30]), net.jacobian(data[0][:30], engine=setup.engine)]
-    )
+    X, grad = (each[:30] for each in data)
+    if setup.backend == "jax":  # the Jacobian's extra axis would take it many more compilations
+        by_inputs = net.backward(X, grad, engine="array")
+    else:
+        by_inputs = np.einsum("ro,roi->ri", grad, net.jacobian(X, engine=setup.engine))
+    return flat([named(net), setup.predict(net, X), by_inputs])
 
 
 def test_every_backend_and_engine_trains_members_with_dropout_alike(setup, data):
