@@ -1,4 +1,4 @@
-"""Fits a photograph, from each pixel's place to its colour: with ReLU, with Fourier features and as a SIREN."""
+"""Fits a photograph, from each pixel's place to its colour, with ReLU, Fourier features and a SIREN."""
 
 import numpy as np
 from sklearn.datasets import load_sample_image  # it needs Pillow, which matplotlib brings along

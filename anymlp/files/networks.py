@@ -12,7 +12,7 @@ from ..backends import Backend
 from ..data.statistics import Summary
 from ..formulas import fingerprints
 from ..formulas.activations import Activation, built_in, find_output
-from ..formulas.architecture import MAX_LISTED_LAYERS, Architecture, check_sizes, stack_of_layers
+from ..formulas.architecture import MAX_LISTED_LAYERS, Architecture, stack_of_layers
 from ..formulas.layers import BUILT_IN_LAYERS, Activate, Dropout, Layer, Parameters, Residual
 from ..formulas.own_layers import GuardedLayer
 from ..formulas.scaling import Scale, Scaling
@@ -167,7 +167,7 @@ def _read_architecture(
         raise ValueError(f"it claims the sizes {sizes}, but holds no such weights")
     if saved.get("layers") is None:
         hidden = [activation(*each) for each in zip(saved["activations"], sizes[1:-1], strict=True)]
-        stack = stack_of_layers(check_sizes(sizes), hidden)
+        stack = stack_of_layers(sizes, hidden)
     else:
         stack, _ = read_layers(saved["layers"], sizes[0], iter(saved["activations"]))
     architecture = Architecture(

@@ -54,9 +54,9 @@ def of_layer(layer: GuardedLayer, backend: Backend) -> Fingerprint:
     """Describe a user's layer. Its plain settings let `load` make one from its class."""
     named = as_json(layer.layer).items()
     settings = {name: value for name, value in named if name != "kind" and _is_plain_setting(value)}
-    found = {"own": layer.kind, "settings": settings, "calls": _layer_digest(layer, forward_only=True)}
-    if found["calls"]:
-        return found
+    found = {"own": layer.kind, "settings": settings}
+    if digest := _layer_digest(layer, forward_only=True):
+        return found | {"calls": digest}
     random = np.random.RandomState(0)
     p = {
         name: backend.put(random.uniform(0.1, 1, s.shape) / s.shape[0], "float32")

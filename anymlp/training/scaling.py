@@ -103,7 +103,7 @@ def with_scaling(
     if change.targets and known.targets:  # an output that was constant has learned nothing but its mean
         unchanged = Scale(np.zeros_like(known.targets.mean), np.ones_like(known.targets.mean))
         change = change._replace(targets=where(known.targets.deviation == 0, unchanged, change.targets))
-    if architecture.input_map and architecture.input_map.matrix not in architecture.trained:
+    if change.inputs and architecture.input_map and architecture.input_map.matrix not in architecture.trained:
         # The frequencies of a column that starts to vary must stay: from 0 they would never be learned.
         mean, ratio = change.inputs
         change = change._replace(inputs=Scale(mean, np.where(np.isinf(ratio), 1.0, ratio)))

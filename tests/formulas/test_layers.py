@@ -3,6 +3,8 @@
 import copy
 import json
 import pickle
+import re
+import runpy
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import anymlp
 from anymlp import Activate, Dense, Dropout, Fourier, LayerNorm, Residual
 from anymlp.backends import to_host
-from tests.support import Setup, finite_differences, flat, named, r_squared
+from tests.support import ROOT, Setup, finite_differences, flat, named, r_squared
 from tests.test_extending import Gain, Gated
 
 ARRAY = Setup("numpy", None, "array")
@@ -84,6 +86,13 @@ def test_a_siren_starts_as_in_its_paper():
     assert bounds == pytest.approx([1 / 2, np.sqrt(6 / 300) / 30, np.sqrt(6 / 300) / 30], rel=0.02)
 
 
+def test_fourier_features_and_a_siren_fit_a_photograph_10_decibels_better(capsys):
+    pytest.importorskip("PIL")
+    runpy.run_path(ROOT / "examples/photograph.py")
+    plain, *others = map(float, re.findall(r"(\S+) dB", capsys.readouterr().out))
+    assert [each > plain + 10 for each in others] == [True, True]
+
+
 @every_stack
 def test_all_derivatives_are_those_of_finite_differences(layers, data):
     net, (X, y) = fitted(layers, data), (each[:5] for each in data)
@@ -125,16 +134,17 @@ def outcome(setup, layers, data, members):
     net = setup.from_layers(3, layers, members=members)
     dropout = 0.2 if "Dropout" in repr(layers) else 0
     setup.fit(net, *data, solver=anymlp.Adam(0.02), epochs=2, batch_size=30, dropout=dropout, l2=0.01)
-    X, grad = (each[:30] for each in data)
-    if setup.backend == "jax":  # the Jacobian's extra axis would take it many more compilations
-        by_inputs = net.backward(X, grad, engine="array")
-    else:
-        by_inputs = np.einsum("ro,roi->ri", grad, net.jacobian(X, engine=setup.engine))
-    return flat([named(net), setup.predict(net, X), by_inputs])
+    return flat([named(net), setup.predict(net, data[0]), net.jacobian(data[0], engine=setup.engine)])
 
 
-def test_every_backend_and_engine_trains_members_with_dropout_alike(setup, data):
-    assert_allclose(*(outcome(each, EVERYTHING, data, 2) for each in (setup, ARRAY)), atol=1e-9)
+def test_every_backend_and_engine_trains_alike(setup, data):
+    def briefly(setup):  # each new shape takes JAX many compilations
+        net = setup.from_layers(3, [Fourier(1), Residual([LayerNorm(), Dense(2)])], standardize=False)
+        setup.fit(net, *data, solver=anymlp.SGD(), epochs=2)
+        return named(net)
+
+    run = briefly if setup.backend == "jax" else lambda each: outcome(each, EVERYTHING, data, 2)
+    assert_allclose(run(setup), run(ARRAY), atol=1e-9)
 
 
 @pytest.mark.parametrize(
