@@ -54,9 +54,9 @@ def of_layer(layer: GuardedLayer, backend: Backend) -> Fingerprint:
     """Describe a user's layer. Its plain settings let `load` make one from its class."""
     named = as_json(layer.layer).items()
     settings = {name: value for name, value in named if name != "kind" and _is_plain_setting(value)}
-    found = {"own": layer.kind, "settings": settings, "calls": _layer_digest(layer, forward_only=True)}
-    if found["calls"]:
-        return found
+    found = {"own": layer.kind, "settings": settings}
+    if digest := _layer_digest(layer, forward_only=True):
+        return found | {"calls": digest}
     random = np.random.RandomState(0)
     p = {
         name: backend.put(random.uniform(0.1, 1, s.shape) / s.shape[0], "float32")
@@ -78,8 +78,11 @@ def _is_plain_setting(value: Any) -> bool:
 
 def _layer_digest(layer: GuardedLayer, forward_only: bool = False) -> str | None:
     def formula(xp: Namespace, x: Array, grad: Array, *arrays: Array) -> Any:
-        p = dict(zip(layer.specs, arrays, strict=True))
-        return layer.layer.forward(xp, p, x) if forward_only else layer.results(xp, p, x, grad)
+        own, p = layer.layer, dict(zip(layer.specs, arrays, strict=True))
+        y = own.forward(xp, {**p}, x)
+        if forward_only:
+            return y
+        return y, own.backward(xp, {**p}, x, y, grad), sorted(own.gradients(xp, p, x, y, grad).items())
 
     found = trace(formula, (2, layer.inputs), (2, layer.outputs), *(s.shape for s in layer.specs.values()))
     return found.digest if found else None
