@@ -22,7 +22,7 @@ from .compiler.record import Recorder
 from .formulas.architecture import Architecture
 from .formulas.fingerprints import current_digests
 from .formulas.losses import BuiltInLoss, Loss
-from .formulas.objective import Examples, is_zero
+from .formulas.objective import Examples
 
 EngineName = Literal["auto", "array", "compiled"]
 MAX_STEPS = 4096  # in one run
@@ -100,6 +100,10 @@ class Scan(ABC, Generic[Carry, Constants, Scalars]):
     def load(self, carry: Carry) -> None: ...
 
     @abstractmethod
+    def load_zeros(self, like: Carry) -> None:
+        """Load a carry of zeros. `like` has arrays of their shapes."""
+
+    @abstractmethod
     def clear(self, part: Array) -> None:
         """Set one array of `peek()` to 0."""
 
@@ -150,6 +154,9 @@ class ArrayScan(Scan[Carry, Constants, Scalars]):
 
     def load(self, carry: Carry) -> None:
         self._carry, self._unflushed = carry, 0
+
+    def load_zeros(self, like: Carry) -> None:
+        self.load(trees.map_leaves(self._backend.xp.zeros_like, like))
 
     def clear(self, part: Array) -> None:
         zeros = self._backend.xp.zeros_like(part)
@@ -210,10 +217,6 @@ class ArrayScan(Scan[Carry, Constants, Scalars]):
         return self._carry
 
     def flat(self) -> Array:
-        put = self._backend.put
-        self._carry = trees.map_leaves(
-            lambda x: put(np.array(x), self._dtype) if isinstance(x, float) else x, self._carry
-        )
         return trees.Flattener(self._backend.xp, self._carry).flatten(self._carry)
 
     def load_flat(self, vector: Array) -> None:
@@ -242,13 +245,14 @@ class CompiledScan(Scan[Carry, Constants, Scalars]):
 
     def load(self, carry: Carry) -> None:
         values = trees.leaves(carry)
-        if all(map(is_zero, values)):
-            self._executable.clear()
-        else:
-            differs = map(operator.is_not, values, self._current) if self._current else itertools.repeat(True)
-            for position in itertools.compress(range(len(values)), differs):
-                self._executable.load(position, values[position])
+        differs = map(operator.is_not, values, self._current) if self._current else itertools.repeat(True)
+        for position in itertools.compress(range(len(values)), differs):
+            self._executable.load(position, values[position])
         self._current = values
+
+    def load_zeros(self, like: Carry) -> None:
+        self._current = []
+        self._executable.clear()
 
     def clear(self, part: Array) -> None:
         self._current = []

@@ -220,6 +220,7 @@ class Evaluator:
 
     _network: Network
     _scaling: Scaling  # on the host
+    _zero: Array
     _dtype: str  # of the results
     # The idle scans of earlier calls, by the engine's name, the dtype of x and whether it is one row.
     _kept: dict[tuple[str, Any, bool], list[Scan[Totals, Network, None]]]
@@ -234,14 +235,14 @@ class Evaluator:
         self._piece_rows = max(1, piece_rows(architecture, backend) // self._passes)
         if earlier and earlier._architecture is architecture and earlier.state.scaling is state.scaling:
             self._scaling, self._dtype, self._kept = earlier._scaling, earlier._dtype, earlier._kept
-            self._network = Network(parameters, earlier._network.scaling)
+            self._network, self._zero = Network(parameters, earlier._network.scaling), earlier._zero
             return
         scaling = state.scaling or Scaling()
         self._scaling = on_logits(scaling, architecture.output.kind) if query.on_logits else scaling
         self._network = Network(parameters, Scaling(*(scale_on(backend, scale) for scale in self._scaling)))
         offsets = self._scaling.targets if query.to_user is _values_to_user else None
         self._dtype = exact_dtype(architecture.dtype, offsets)
-        self._kept = {}
+        self._kept, self._zero = {}, backend.put(np.zeros((), architecture.dtype))
 
     def again(self, X: Array, engine: str) -> Array | None:
         """Answer for a few rows of a NumPy array with code that an earlier call has left, if there is any.
@@ -263,7 +264,7 @@ class Evaluator:
         except ValueError:
             result = None
         if scan.peek().probe:
-            scan.load(Totals(0.0, None))
+            scan.clear(scan.peek().probe)
             result = None
         idle.append(scan)
         return result
@@ -279,13 +280,13 @@ class Evaluator:
             *(self._blocks(each, block_rows, on_host and each is x) for each in (x, *more)), strict=True
         )
         summed = architecture.trained if query.sums_gradient else ()
-        zeros = {name: backend.xp.zeros_like(self._network.parameters[name]) for name in summed}
-        rows, totals = next(blocks), Totals(0.0, zeros or None)
+        trained = {name: self._network.parameters[name] for name in summed}
+        rows, totals = next(blocks), Totals(self._zero, trained or None)
         step: Step[Any, Network, None] = query_step(query, architecture, self._dtype_on(backend), on_host)
         name = query.name, self._dtype, operand_form(self._network.scaling, rows)
         example = Operands(totals, self._network, None, rows, None)
         scan = engine.scan(step, lambda: example, batch_size, StepKey(name, architecture, query.loss))
-        scan.load(totals)
+        scan.load_zeros(totals)
         scan.bind(self._network)
 
         def results(rows: Arrays | None) -> Iterator[Iterable[Array]]:

@@ -392,7 +392,7 @@ class MLP:
     def _weights_and_biases(self) -> tuple[list[Array], list[Array]]:
         model = self._model
         with model.backend.computing():
-            return parameters.as_lists(model, parameters.in_user_units(model)[0], model.backend)
+            return parameters.as_lists(model, parameters.in_user_units(model), model.backend)
 
     @property
     def parameters(self) -> dict[str, Array]:
@@ -838,12 +838,10 @@ class MLP:
         >>> loss, by_weights[0].tolist(), by_biases[0].tolist()
         (0.5, [[3.0]], [1.0])
         """
+        l2 = arguments.real("l2", l2, at_least=0)
         with self._model.backend.computing():
-            given, folded = (
-                Examples(X, y, sample_weight, target_weight),
-                parameters.in_user_units(self._model),
-            )
-            value, gradient, caller = self._loss_and_gradient(given, *folded, loss, reduction, l2, engine)
+            given = Examples(X, y, sample_weight, target_weight)
+            value, gradient, caller = self._loss_and_gradient(given, loss, reduction, l2, engine)
             return value, *parameters.as_lists(self._model, gradient, caller)
 
     def parameter_gradients(
@@ -882,30 +880,18 @@ class MLP:
         >>> gradients["gains.0"].shape
         (1, 2)
         """
-        state, given = self._model.state, Examples(X, y, sample_weight, target_weight)
         with self._model.backend.computing():
-            inside = state.parameters, state.scaling or Scaling()
-            value, gradient, caller = self._loss_and_gradient(given, *inside, loss, reduction, 0.0, engine)
+            given = Examples(X, y, sample_weight, target_weight)
+            value, gradient, caller = self._loss_and_gradient(given, loss, reduction, None, engine)
             return value, {name: caller.put(array) for name, array in gradient.items()}
 
     def _loss_and_gradient(
-        self,
-        given: Examples[Any],
-        at: Parameters,
-        scaling: Scaling,
-        loss: str | Loss | None,
-        reduction: str,
-        l2: float,
-        engine: str,
+        self, given: Examples[Any], loss: str | Loss | None, reduction: str, l2: float | None, engine: str
     ) -> tuple[Any, Parameters, Backend]:
-        objective = self._objective(loss)
-        reduction, l2 = (
-            arguments.choice("reduction", reduction, REDUCTIONS),
-            arguments.real("l2", l2, at_least=0),
-        )
+        objective, reduction = self._objective(loss), arguments.choice("reduction", reduction, REDUCTIONS)
         examples = self._check(given, objective)
         found = gradients.loss_and_gradient(
-            self._engine(engine), objective, at, scaling, examples, reduction, l2
+            self._model, self._engine(engine), objective, examples, reduction, l2
         )
         return *found, examples.x.caller_backend
 

@@ -1,5 +1,6 @@
 """Between a network's parameters, in scaled units, and the arrays that users read and set."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,29 +13,54 @@ from .data.inputs import open_array, require_no_mask
 from .formulas.architecture import Architecture, member_count
 from .formulas.initialization import stack_members
 from .formulas.layers import Parameters
-from .formulas.scaling import Scale, Scaling, between, exact_dtype, fold, on_logits
+from .formulas.scaling import Scale, Scaling, between, exact_dtype, fold, fold_gradient, on_logits
 from .state import Model, State
 
 
-def _split(architecture: Architecture, scaling: Scaling) -> tuple[Scaling, Scaling]:
-    """Return the sides of a scaling that lie next to a dense layer, and the others."""
-    is_dense = [end in architecture.dense for end in (architecture.input_map, architecture.output_map)]
-    dense = Scaling(*(scale if flag else None for scale, flag in zip(scaling, is_dense, strict=True)))
-    return dense, Scaling(*(None if flag else scale for scale, flag in zip(scaling, is_dense, strict=True)))
+def _next_to_dense(architecture: Architecture, scaling: Scaling) -> Scaling:
+    """Return the sides of a scaling that lie next to a dense layer, restated for the last z."""
+    dense = architecture.dense
+    inputs = scaling.inputs if dense and architecture.input_map == dense[0] else None
+    return on_logits(Scaling(inputs, architecture.output_map and scaling.targets), architecture.output.kind)
 
 
-def in_user_units(model: Model) -> tuple[Parameters, Scaling]:
-    """Fold the scaling into the dense layers next to it. Returns the parameters, and the scaling left over.
+def _placed(model: Model, scaling: Scaling) -> Scaling:
+    inputs, targets = _next_to_dense(model.architecture, scaling)
+    return Scaling(scale_on(model.backend, inputs), scale_on(model.backend, targets))
 
-    Folded parameters come in the widest dtype, because large offsets cancel in them.
-    """
-    architecture, backend, state = model.architecture, model.backend, model.state
-    dense, rest = _split(architecture, state.scaling or Scaling())
-    if not any(dense):
-        return state.parameters, rest
-    wide = {name: backend.put(array, backend.widest_float) for name, array in state.parameters.items()}
-    placed = Scaling(*(scale_on(backend, scale) for scale in on_logits(dense, architecture.output.kind)))
-    return fold(architecture, wide, placed), rest
+
+def in_user_units(model: Model) -> Parameters:
+    """Fold the scaling into the dense layers next to it, in the widest dtype: large offsets cancel there."""
+    return fold(model.architecture, model.state.parameters, _placed(model, model.state.scaling or Scaling()))
+
+
+def gradient_in_user_units(model: Model, gradient: Parameters, scaling: Scaling) -> Parameters:
+    """Turn a gradient by the parameters inside a finite scaling into that by `in_user_units`."""
+    return fold_gradient(model.architecture, gradient, _placed(model, scaling))
+
+
+def _finite(scale: Scale) -> Scale:
+    """Give constant columns, whose deviation is infinite, a deviation of their own size."""
+    return Scale(
+        scale.mean, np.where(np.isinf(scale.deviation), np.maximum(abs(scale.mean), 1), scale.deviation)
+    )
+
+
+def with_finite_scaling(model: Model) -> tuple[Parameters, Scaling]:
+    """Restate a network so that a first dense layer ignores constant columns by weights of 0."""
+    architecture, parameters, scaling = (
+        model.architecture,
+        model.state.parameters,
+        model.state.scaling or Scaling(),
+    )
+    inputs = scaling.inputs and _next_to_dense(architecture, scaling).inputs
+    if not inputs or backends.extremes(inputs.deviation)[1] < math.inf:
+        return parameters, scaling
+    name, varies = (
+        architecture.dense[0].matrix,
+        model.backend.put(np.isfinite(inputs.deviation).mT, architecture.dtype),
+    )
+    return {**parameters, name: parameters[name] * varies}, scaling._replace(inputs=_finite(inputs))
 
 
 def as_lists(model: Model, arrays: Parameters, backend: Backend) -> tuple[list[Array], list[Array]]:
@@ -63,15 +89,15 @@ def with_weights(model: Model, weights: Sequence[Any], biases: Sequence[Any], de
         name: backends.host().put(array, "float64") for name, array in zip(names, read.values(), strict=True)
     }
     scaling = state.scaling or Scaling()
-    finite, _ = _split(architecture, scaling)
-    if inputs := finite.inputs:
-        deviation = np.where(np.isinf(inputs.deviation), np.maximum(abs(inputs.mean), 1), inputs.deviation)
-        has_weight = given[names[0]].any(axis=-1).reshape(-1, deviation.size).any(axis=0)
-        finite = finite._replace(inputs=Scale(inputs.mean, deviation))
+    dense = _next_to_dense(architecture, scaling)
+    if inputs := dense.inputs:
+        finite = _finite(inputs)
+        has_weight = given[names[0]].any(axis=-1).reshape(-1, architecture.inputs).any(axis=0)
         scaling = scaling._replace(
-            inputs=Scale(inputs.mean, np.where(has_weight, deviation, inputs.deviation))
+            inputs=Scale(inputs.mean, np.where(has_weight, finite.deviation, inputs.deviation))
         )
-    change = Scaling(*(between(None, scale) for scale in on_logits(finite, architecture.output.kind)))
+        dense = dense._replace(inputs=finite)
+    change = Scaling(*(between(None, scale) for scale in dense))
     return _with_arrays(model, fold(architecture, given, change), "these weights")._replace(scaling=scaling)
 
 

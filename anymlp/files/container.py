@@ -47,8 +47,9 @@ def digest(text: str, arrays: Iterable[tuple[str, NDArray[Any]]]) -> str:
     return total.hexdigest()
 
 
-def _checksum(text: str, tensors: dict[str, NDArray[Any]]) -> str:
-    return digest(text, ((name, tensors[name]) for name in sorted(tensors)))
+def _checksum(version: int, text: str, tensors: dict[str, NDArray[Any]]) -> str:
+    covered = text if version < 3 else f"{version}\n{text}"
+    return digest(covered, ((name, tensors[name]) for name in sorted(tensors)))
 
 
 def write(path: PathLike, contents: Contents) -> None:
@@ -60,7 +61,7 @@ def write(path: PathLike, contents: Contents) -> None:
         "format": FORMAT,
         "version": str(VERSION),
         "content": text,
-        "sha256": _checksum(text, tensors),
+        "sha256": _checksum(VERSION, text, tensors),
     }
     replace_file(path, safetensors.numpy.save(tensors, metadata))
 
@@ -153,7 +154,7 @@ def read(path: PathLike) -> Contents:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
         except safetensors.SafetensorError as error:
             raise ValueError(f"it is cut short, damaged or no safetensors file ({error})") from error
-        if _checksum(metadata["content"], tensors) != metadata["sha256"]:
+        if _checksum(int(metadata["version"]), metadata["content"], tensors) != metadata["sha256"]:
             raise ValueError("its checksum does not match, so it has been altered or damaged")
         return Contents(json.loads(metadata["content"]), tensors)
 

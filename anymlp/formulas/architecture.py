@@ -1,7 +1,6 @@
 """A network's form: its layers in running order, and the names and shapes of their parameters."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections import defaultdict
@@ -113,10 +112,6 @@ class Architecture:
         """Return the same layers with another dtype, number of members or tf32."""
         settings: dict[str, Any] = {"dtype": self.dtype, "members": self.members, "tf32": self.tf32} | changes
         return Architecture(self.inputs, self.layers, self.output, **settings)
-
-    @functools.cached_property
-    def widened(self) -> "Architecture":
-        return self.replace(dtype="float64")
 
     @property
     def is_plain(self) -> bool:

@@ -22,8 +22,8 @@ _LARGEST_FLOAT32_OFFSET = 1000
 
 def exact_dtype(dtype: str, *scales: Scale | None) -> str:
     """Return `dtype`, or "float64" if values in the user's units would lose digits to a large offset."""
-    is_offset = any(s and (abs(s.mean) > _LARGEST_FLOAT32_OFFSET * s.deviation).any() for s in scales)
-    return "float64" if is_offset else dtype
+    offsets = (np.count_nonzero(abs(s.mean) > _LARGEST_FLOAT32_OFFSET * s.deviation) for s in scales if s)
+    return "float64" if dtype == "float64" or any(offsets) else dtype
 
 
 class Scaling(NamedTuple):
@@ -66,6 +66,18 @@ def fold(architecture: Architecture, parameters: Parameters, scaling: Scaling) -
         matrix, row = architecture.output_map
         folded[matrix] = folded[matrix] * scaling.targets.deviation
         folded[row] = folded[row] * scaling.targets.deviation + scaling.targets.mean
+    return folded
+
+
+def fold_gradient(architecture: Architecture, gradient: Parameters, scaling: Scaling) -> Parameters:
+    """Turn a gradient by some parameters into that by `fold`'s result, by the chain rule."""
+    folded = dict(gradient)
+    if scaling.inputs and architecture.input_map:
+        matrix, row = architecture.input_map
+        folded[matrix] = folded[matrix] * scaling.inputs.deviation.mT + scaling.inputs.mean.mT * folded[row]
+    if scaling.targets and architecture.output_map:
+        for name in architecture.output_map:
+            folded[name] = folded[name] / scaling.targets.deviation
     return folded
 
 

@@ -11,7 +11,7 @@ from sklearn.utils.metaestimators import available_if
 
 from .. import backends
 from ..backends import Array, Namespace
-from ..formulas.activations import find_output, log_one_plus_exp, logistic, softmax
+from ..formulas.activations import find_output, log_one_plus_exp, logistic
 from ..formulas.losses import Loss, find_loss
 from ..schemas import Schema
 from .base import PICKLED, BaseMLP, Data, has_partial_fit
@@ -159,16 +159,24 @@ class MLPClassifier(Classifier, BaseMLP):
         """Logits with a column for each class. One logistic unit equals a softmax over (0, z)."""
         return z if self.n_outputs_ > 1 else xp.concat([xp.zeros_like(z), z], axis=1)[:, : len(self.classes_)]
 
-    def _probabilities(self, xp: Namespace, z: Array) -> Array:
-        return logistic(xp, z) if self._is_multilabel else softmax(xp, self._class_logits(xp, z))
+    def _probabilities(self, X: Any) -> Array:
+        if (
+            self.network_.sizes[-1] == 1
+        ):  # each class has its own logistic, so that a small probability keeps its digits
+            return self._from_logits(
+                X, lambda xp, z: logistic(xp, xp.concat([-z, z], axis=1))[:, : len(self.classes_)]
+            )
+        network, X = self._network_and_inputs(X)
+        return network.predict(X, engine=self.engine)
 
-    def _log_probabilities(self, xp: Namespace, z: Array) -> Array:
+    def _log_probabilities(self, xp: Namespace, z: Array, probabilities: Array) -> Array:
         if self._is_multilabel:
             from_logits = -log_one_plus_exp(xp, -z)
         else:
             from_logits = log_softmax(xp, self._class_logits(xp, z))
-        probabilities = self._probabilities(xp, z)  # near 1, keep to the same rounding as predict_proba
-        return xp.where(probabilities > 0.5, xp.log(probabilities), from_logits)
+        return xp.where(
+            probabilities > 0.5, xp.log(probabilities), from_logits
+        )  # rounded as predict_proba is
 
     @with_shared_text
     def decision_function(self, X: Any) -> Array:
@@ -227,7 +235,7 @@ class MLPClassifier(Classifier, BaseMLP):
 
         $mlp_errors
         """
-        return self._from_logits(X, self._probabilities)
+        return self._probabilities(X)
 
     @with_shared_text
     def predict_log_proba(self, X: Any) -> Array:
@@ -244,4 +252,4 @@ class MLPClassifier(Classifier, BaseMLP):
 
         $mlp_errors
         """
-        return self._from_logits(X, self._log_probabilities)
+        return self._from_logits(X, lambda xp, z: self._log_probabilities(xp, z, self._probabilities(X)))

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import backends, trees
+from .. import backends
 from ..backends import Array, Backend, Namespace
 from ..data.checks import require_one_piece
 from ..data.dataset import Blocks, Dataset
@@ -78,19 +78,18 @@ class Accumulator(Generic[Total]):
         max_rows: int,
         name: str,
     ) -> None:
-        """`example` has the total of no rows, parameters and scalars. Calls have about `max_rows` rows."""
+        """`example` has arrays like the total, parameters and scalars. Calls have about `max_rows` rows."""
         architecture, backend = objective.architecture, data.backend
-        self._zeros, parameters, scalars = example
+        total, parameters, scalars = example
         self._data, rows = data, min(piece_rows(architecture, backend), next_power_of_two(max_rows))
 
         def operands() -> Operands[Total, _Constants, Any]:
-            return Operands(example[0], _Constants(parameters, data.units), data.tables, [ONE_INDEX], scalars)
+            return Operands(total, _Constants(parameters, data.units), data.tables, [ONE_INDEX], scalars)
 
         key = StepKey((name, operand_form(data.tables, data.units, scalars)), architecture, objective.loss)
         self.scan = engine.scan(step, operands, rows, key)
         self._chunk_rows = rows * chunk_steps(architecture, backend, rows, self.scan.engine)
-        if self.scan.engine == "compiled":  # its memory is filled faster than copied into
-            self._zeros = trees.map_leaves(lambda _: 0.0, self._zeros)
+        self._total = total
 
     def __call__(self, parameters: Parameters, scalars: GradientScalars | None = None) -> Total:
         """Return the total over the whole set, in all ranks. It is valid until the next call."""
@@ -104,13 +103,13 @@ class Accumulator(Generic[Total]):
 
     @functools.cached_property
     def _flat_example(self) -> Array:
-        self.scan.load(self._zeros)
+        self.scan.load_zeros(self._total)
         return self.scan.flat()
 
     def expected(self, parameters: Parameters, blocks: Blocks, scalars: GradientScalars | None) -> Total:
         """Return the total over these blocks and those of the other ranks."""
         scan, comm, wait_for_device = self.scan, self._data.comm, self._data.backend.throttle()
-        scan.load(self._zeros)
+        scan.load_zeros(self._total)
         with contextlib.closing(blocks):
             for tables, order in blocks:
                 scan.bind(_Constants(parameters, self._data.units), tables)
@@ -132,7 +131,7 @@ class Accumulator(Generic[Total]):
 
 def _no_loss(objective: Objective, backend: Backend) -> Scalar:
     architecture = objective.architecture
-    return backend.put(np.zeros(architecture.members, architecture.dtype)) if architecture.members else 0.0
+    return backend.put(np.zeros(architecture.leading_shape, architecture.dtype))
 
 
 def gradient_accumulator(
@@ -144,8 +143,8 @@ def gradient_accumulator(
     max_rows: int,
 ) -> Accumulator[LossAndGradient]:
     """Make an accumulator of E and its gradient."""
-    zeros = {name: data.backend.xp.zeros_like(parameters[name]) for name in objective.architecture.trained}
-    example = (LossAndGradient(_no_loss(objective, data.backend), zeros), parameters, scalars)
+    trained = {name: parameters[name] for name in objective.architecture.trained}
+    example = (LossAndGradient(_no_loss(objective, data.backend), trained), parameters, scalars)
     step = functools.partial(_add_gradient, objective)
     return Accumulator(engine, objective, data, step, example, max_rows, "add gradient")
 

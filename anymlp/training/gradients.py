@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import backends, trees
+from .. import backends
 from ..backends import Array
 from ..data.dataset import make_datasets
 from ..data.inputs import InputArray
@@ -14,6 +14,7 @@ from ..formulas.layers import Parameters
 from ..formulas.losses import squared_error
 from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective
 from ..formulas.scaling import Scaling
+from ..parameters import gradient_in_user_units, in_user_units, with_finite_scaling
 from ..solvers.base import GradientSolver
 from ..state import Model, State
 from .accumulation import gradient_accumulator, require_set_in_one_piece
@@ -21,37 +22,49 @@ from .history import DivergenceError
 from .optimizer import BatchScalars, Optimizer
 from .options import check_solver, find_solver
 
+_FLOAT32_UNITS = 1e9  # targets whose deviation lies further from 1 have losses that float32 may not hold
+
 
 def loss_and_gradient(
+    model: Model,
     engine: Engine,
     objective: Objective,
-    parameters: Parameters,
-    scaling: Scaling,
     examples: Examples[InputArray],
     reduction: str,
-    l2: float,
+    l2: float | None,
 ) -> tuple[Any, Parameters]:
-    """Return the loss in the user's units, and its gradient by `parameters`, which lie inside `scaling`."""
-    backend, subsets = engine.backend, [(None, examples.sample_weights)]
-    if next(iter(parameters.values())).dtype != backend.dtype(objective.architecture.dtype):
-        objective = objective._replace(architecture=objective.architecture.widened)
+    """Return the loss in the user's units, and its gradient by the parameters as they are.
+
+    With a number as `l2`, they are the parameters that `in_user_units` gives, and the penalty is on those.
+    """
+    backend, architecture, state = model.backend, model.architecture, model.state
+    parameters, scaling = (
+        (state.parameters, state.scaling or Scaling()) if l2 is None else with_finite_scaling(model)
+    )
+    if scaling.targets and architecture.dtype != backend.widest_float:
+        low, high = backends.extremes(scaling.targets.deviation)
+        if max(high, 1 / low) > _FLOAT32_UNITS:
+            objective = objective._replace(architecture=architecture.replace(dtype="float64"))
+            parameters = {name: backend.put(array, "float64") for name, array in parameters.items()}
+    subsets = [(None, examples.sample_weights)]
     (data,) = make_datasets(examples, subsets, scaling, objective, backend, ALONE, in_user_units=True)
     require_set_in_one_piece(objective, data, "data sets")
-    rows, scalars = data.count, GradientScalars(1 / data.count)
-    accumulate = gradient_accumulator(engine, objective, data, parameters, scalars, rows)
-    found = objective.with_penalty(
-        backend.xp, parameters, accumulate(parameters, scalars), l2 * rows, scalars.factor
-    )
-    value, gradient = (
-        backends.to_host(found.loss).astype(float) / rows,
-        trees.map_leaves(backend.copy, found.gradient),
-    )
+    scalars = GradientScalars(1 / data.count)
+    accumulate = gradient_accumulator(engine, objective, data, parameters, scalars, data.count)
+    accumulate(parameters, scalars)
+    total, gradient = accumulate.scan.carry()
     accumulate.close()
+    found = LossAndGradient(
+        total / data.count, gradient if l2 is None else gradient_in_user_units(model, gradient, scaling)
+    )
+    if l2:
+        found = objective.with_penalty(backend.xp, in_user_units(model), found, l2, 1.0)
+    value, gradient = backends.to_host(found.loss).astype(float), found.gradient
     if reduction == "sum":
-        total = np.asarray(rows * data.mean_weight)
-        factor: Array = backend.put(total[..., None, None], objective.architecture.dtype)
-        value, gradient = value * total, trees.map_leaves(lambda array: array * factor, gradient)
-    return value if objective.architecture.members else float(value), gradient
+        weight = np.asarray(data.count * data.mean_weight)
+        factor: Array = backend.put(weight[..., None, None], objective.architecture.dtype)
+        value, gradient = value * weight, {name: array * factor for name, array in gradient.items()}
+    return value if architecture.members else float(value), gradient
 
 
 def find_gradient_solver(solver: Any) -> GradientSolver:
