@@ -85,6 +85,8 @@ def parameters(thing):
     # A class that only inherits a built-in constructor, as an exception may, has no signature.
     if inspect.isclass(thing) and not any(map(inspect.isfunction, (thing.__init__, thing.__new__))):
         return set()
+    if getattr(thing, "_is_protocol", False):
+        return set()
     return inspect.signature(thing).parameters.keys() - {"self"}
 
 

@@ -73,7 +73,9 @@ def test_a_bounded_loss_is_not_taken_for_flat(linear):
     loss = anymlp.Loss(
         "bounded", lambda xp, a, y: 1 - bell(xp, a, y), lambda xp, a, y: 2 * (a - y) * bell(xp, a, y)
     )
-    history = anymlp.MLP([3, 8, 1], seed=0).fit(linear[0], np.tile([20, -20], 30), loss=loss)
+    net = anymlp.MLP([3, 8, 1], seed=0)
+    net.set_parameters({"weights.1": 12 * net.parameters["weights.1"]})  # some outputs start near a target
+    history = net.fit(linear[0], np.tile([20, -20], 30), loss=loss)
     assert history.loss[-1] < history.loss[0]
     assert 1 < history.loss_scale < 20
 
