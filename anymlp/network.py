@@ -392,7 +392,7 @@ class MLP:
     def _weights_and_biases(self) -> tuple[list[Array], list[Array]]:
         model = self._model
         with model.backend.computing():
-            return parameters.as_lists(model, parameters.in_user_units(model), model.backend)
+            return parameters.as_lists(model, parameters.in_user_units(model), model.backend, copies=True)
 
     @property
     def parameters(self) -> dict[str, Array]:
@@ -842,7 +842,7 @@ class MLP:
         with self._model.backend.computing():
             given = Examples(X, y, sample_weight, target_weight)
             value, gradient, caller = self._loss_and_gradient(given, loss, reduction, l2, engine)
-            return value, *parameters.as_lists(self._model, gradient, caller)
+            return value, *parameters.as_lists(self._model, gradient, caller, copies=False)
 
     def parameter_gradients(
         self,

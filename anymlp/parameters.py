@@ -24,9 +24,9 @@ def _next_to_dense(architecture: Architecture, scaling: Scaling) -> Scaling:
     return on_logits(Scaling(inputs, architecture.output_map and scaling.targets), architecture.output.kind)
 
 
-def _placed(model: Model, scaling: Scaling) -> Scaling:
+def _placed(model: Model, scaling: Scaling, dtype: str | None = None) -> Scaling:
     inputs, targets = _next_to_dense(model.architecture, scaling)
-    return Scaling(scale_on(model.backend, inputs), scale_on(model.backend, targets))
+    return Scaling(scale_on(model.backend, inputs, dtype), scale_on(model.backend, targets, dtype))
 
 
 def in_user_units(model: Model) -> Parameters:
@@ -36,7 +36,17 @@ def in_user_units(model: Model) -> Parameters:
 
 def gradient_in_user_units(model: Model, gradient: Parameters, scaling: Scaling) -> Parameters:
     """Turn a gradient by the parameters inside a finite scaling into that by `in_user_units`."""
-    return fold_gradient(model.architecture, gradient, _placed(model, scaling))
+    return fold_gradient(
+        model.architecture, gradient, _placed(model, scaling, _user_dtype(model, model.backend))
+    )
+
+
+def _user_dtype(model: Model, backend: Backend) -> str:
+    return (
+        exact_dtype(model.architecture.dtype, *model.state.scaling or ())
+        if backend.has_float64
+        else "float32"
+    )
 
 
 def _finite(scale: Scale) -> Scale:
@@ -63,18 +73,21 @@ def with_finite_scaling(model: Model) -> tuple[Parameters, Scaling]:
     return {**parameters, name: parameters[name] * varies}, scaling._replace(inputs=_finite(inputs))
 
 
-def as_lists(model: Model, arrays: Parameters, backend: Backend) -> tuple[list[Array], list[Array]]:
-    """Copy the dense layers' entries to a backend, in the layout of `MLP.weights` and `MLP.biases`."""
-    dense = model.architecture.dense
-    dtype = (
-        exact_dtype(model.architecture.dtype, *model.state.scaling or ())
-        if backend.has_float64
-        else "float32"
-    )
-    return (
-        [backend.copy(arrays[weights].mT, dtype) for weights, _ in dense],
-        [backend.copy(arrays[biases][..., 0, :], dtype) for _, biases in dense],
-    )
+def as_lists(
+    model: Model, arrays: Parameters, backend: Backend, copies: bool
+) -> tuple[list[Array], list[Array]]:
+    """Put the dense layers' entries on a backend, in the shapes of `MLP.weights` and `MLP.biases`.
+
+    Without `copies`, the weights are transposed views, which are far quicker to make.
+    """
+    dense, dtype = model.architecture.dense, _user_dtype(model, backend)
+    if copies:
+        return [backend.copy(arrays[w].mT, dtype) for w, _ in dense], [
+            backend.copy(arrays[c][..., 0, :], dtype) for _, c in dense
+        ]
+    return [backend.put(arrays[w], dtype).mT for w, _ in dense], [
+        backend.put(arrays[c], dtype)[..., 0, :] for _, c in dense
+    ]
 
 
 def with_weights(model: Model, weights: Sequence[Any], biases: Sequence[Any], description: str) -> State:

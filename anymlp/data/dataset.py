@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import trees
 from ..backends import Array, Backend
 from ..distributed import Communicator
 from ..formulas.activations import exp_limit
@@ -149,7 +148,7 @@ def make_datasets(
 
     def dataset(rows: Rows | None, weights: InputArray | None) -> Dataset:
         count, streamer = x.rows if rows is None else len(rows), None
-        counts = comm.all_gather("rows", count)
+        counts = comm.all_gather("rows", count) if comm.size > 1 else [count]
         mean_weight = 1.0 if weights is None else _total_weight(weights, rows, comm) / sum(counts)
 
         def relative(values: Array) -> Array:
@@ -173,7 +172,8 @@ def scale_on(backend: Backend, scale: Scale | None, dtype: str | None = None) ->
     """Put a host scale on a backend, by default in its widest float dtype."""
     if backend.is_numpy and dtype is None:
         return scale
-    return trees.map_leaves(lambda row: backend.put(row, dtype or backend.widest_float), scale)
+    dtype = dtype or backend.widest_float
+    return scale and Scale(backend.put(scale.mean, dtype), backend.put(scale.deviation, dtype))
 
 
 def _scaler(backend: Backend, scale: Scale | None, dtype: str, normalises: bool = False) -> Convert:

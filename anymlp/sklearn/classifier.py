@@ -160,14 +160,14 @@ class MLPClassifier(Classifier, BaseMLP):
         return z if self.n_outputs_ > 1 else xp.concat([xp.zeros_like(z), z], axis=1)[:, : len(self.classes_)]
 
     def _probabilities(self, X: Any) -> Array:
-        if (
-            self.network_.sizes[-1] == 1
-        ):  # each class has its own logistic, so that a small probability keeps its digits
-            return self._from_logits(
-                X, lambda xp, z: logistic(xp, xp.concat([-z, z], axis=1))[:, : len(self.classes_)]
-            )
+        if self.network_.sizes[-1] == 1:
+            return self._from_logits(X, self._binary_probabilities)
         network, X = self._network_and_inputs(X)
         return network.predict(X, engine=self.engine)
+
+    def _binary_probabilities(self, xp: Namespace, z: Array) -> Array:
+        """Each class has a logistic of its own, so that a small probability keeps its digits."""
+        return logistic(xp, xp.concat([-z, z], axis=1)) if len(self.classes_) == 2 else xp.ones_like(z)
 
     def _log_probabilities(self, xp: Namespace, z: Array, probabilities: Array) -> Array:
         if self._is_multilabel:

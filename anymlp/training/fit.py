@@ -86,9 +86,9 @@ def fit(
     if history.diverged:
         message = f"members {history.diverged} diverged, and predict leaves them out of its average"
         warnings.warn(message, DivergenceWarning, stacklevel=4)
-    return history, online_fit(
-        objective, options, loop.trainer, datasets[0], model.state
-    ) if options.epochs == 1 else None
+    if options.epochs == 1 and loop.trainer.scan.idle:
+        return history, online_fit(objective, options, loop.trainer, datasets[0], model.state)
+    return history, None
 
 
 class Trainer(Protocol):

@@ -85,7 +85,7 @@ def online_fit(
     """Keep a finished fit's set-up, if it took one compiled step that reads nothing but its inputs."""
     architecture, solver = objective.architecture, options.solver
     is_one_step = type(trainer) is MinibatchTrainer and trainer.steps_per_epoch == 1 and not data.streamer
-    if not (is_one_step and trainer.scan.idle and isinstance(getattr(solver, "rate", None), float)):
+    if not (is_one_step and isinstance(getattr(solver, "rate", None), float)):
         return None
     is_built_in = (
         solver._is_built_in and isinstance(objective.loss, BuiltInLoss) and not architecture.has_own_formulas
