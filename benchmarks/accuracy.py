@@ -1,6 +1,6 @@
 """Seconds to a test accuracy of 0.90 on Fashion-MNIST, for 784-256-128-10, by library and by method.
 
-Each recipe trains for more and more epochs, from the start each time, until its mean accuracy over three seeds
+Each recipe trains for ever more epochs, from the start each time, until its mean accuracy over three seeds
 is there. All get the same scaled float32 pixels. Times are warm, and anymlp's include its checks of the data.
 """
 
