@@ -1,5 +1,6 @@
 """Opens the user's arrays, lists, frames and files, so that all else reads them alike: in blocks of rows."""
 
+import bisect
 import functools
 import mmap
 import numbers
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from .. import backends
 from ..backends import Array, Backend
+from .sparse import Entries, entries_of, require_valid_indices
 
 _HOST_BLOCK = 2**16  # elements: a block and its temporaries stay in cache
 _DEVICE_BLOCK = 2**25
@@ -53,9 +55,15 @@ class InputArray:
             return "float32" if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else "float64"
         return "float32" if dtype == xp.float32 else self.backend.widest_float
 
+    @property
+    def entries(self) -> Entries | None:
+        """The stored entries, if it is a sparse matrix."""
+        return self.array.entries if isinstance(self.array, SparseReader) else None
+
     def as_one_row(self, data: Any) -> "InputArray":
         """A vector, read as a single example. `data`, as the user gave it, may name its entries."""
-        row = self.array[0 : self.rows, :].mT
+        is_sparse = isinstance(self.array, SparseReader)
+        row = SparseReader(self.name, data.reshape(1, -1)) if is_sparse else self.array[0 : self.rows, :].mT
         return replace(self, array=row, columns=entry_names(data), was_vector=False)
 
     def on_host(self) -> "InputArray":
@@ -72,7 +80,7 @@ class InputArray:
         placed = gpu.put(array.T, dtype).T if array.flags.f_contiguous else gpu.put(array, dtype)
         return replace(self, array=placed, backend=gpu)
 
-    def blocks(self, rows: int | None = None) -> Iterator[tuple[slice, Array]]:
+    def blocks(self, rows: int | None = None, skipped: int = 0) -> Iterator[tuple[slice, Array]]:
         """Yield consecutive blocks of rows, as contiguous floats on its backend, each with its span."""
         rows = rows or max(1, (_HOST_BLOCK if self.backend.on_host else _DEVICE_BLOCK) // self.width)
         # A file is read many blocks at a time. The blocks stay the same, and so do sums over them.
@@ -80,7 +88,7 @@ class InputArray:
         if isinstance(self.array, ChunkReader):
             wanted = int(np.clip(2 * self.array.chunk_rows * self.width, *_STORED_READS))
             at_once *= max(1, wanted // (rows * self.width))
-        for first in range(0, self.rows, at_once):
+        for first in range(skipped, self.rows, at_once):
             read = self.array[first : min(first + at_once, self.rows), :]
             for start in range(0, read.shape[0], rows):
                 stop = min(start + rows, read.shape[0])
@@ -92,8 +100,11 @@ class InputArray:
         return self.backend.join((convert(block) for _, block in self.blocks()), self.rows)
 
     def refuse_any(self, is_wrong: Callable[[Any], Any], reason: str) -> None:
-        """Raise an error about the first entry, if any, for which `is_wrong` holds. It gets NumPy rows."""
-        for span, block in self.blocks():
+        """Raise an error about the first entry, if any, for which `is_wrong` holds. It gets NumPy rows.
+
+        If there are several columns, the values that it accepts in each must form one range.
+        """
+        for span, block in self.blocks(skipped=self._rows_without(is_wrong)):
             values = backends.to_host(block)
             with np.errstate(all="ignore"):
                 found = np.argwhere(is_wrong(values))
@@ -101,6 +112,17 @@ class InputArray:
                 row, column = found[0].tolist()
                 where = self.position(span.start + row, column)
                 raise ValueError(f"{self.name} has {_show(values[row, column])} {where}: {reason}")
+
+    def _rows_without(self, is_wrong: Callable[[Any], Any]) -> int:
+        """Count a sparse matrix's first rows with no wrong entry. Making them dense could take hours."""
+        if not (entries := self.entries) or self.width == 1:
+            return 0
+
+        def has_wrong(last_row: int) -> bool:
+            return bool(is_wrong(entries.part(0, last_row + 1).column_extremes()).any())
+
+        with np.errstate(all="ignore"):
+            return bisect.bisect_left(range(self.rows), True, key=has_wrong)
 
     def refuse(self, is_wrong: Callable[[Any], Any], reason: str) -> NoReturn:
         """Like `refuse_any`, when such an entry is known to be there."""
@@ -115,6 +137,10 @@ class InputArray:
     @functools.cached_property
     def extremes(self) -> tuple[float, float]:
         """The smallest and the largest entry. Both are NaN if any entry is."""
+        if entries := self.entries:
+            values = entries.values
+            any_entry = values[0] if len(values) == self.rows * self.width else 0
+            return float(values.min(initial=any_entry)), float(values.max(initial=any_entry))
         xp = self.backend.xp
         ends = xp.stack([end(block) for _, block in self.blocks() for end in (xp.min, xp.max)])
         host_ends = backends.to_host(ends)
@@ -224,9 +250,14 @@ class RowReader:
 class SparseReader(RowReader):
     """A SciPy sparse matrix."""
 
-    def __init__(self, matrix: Any) -> None:
+    def __init__(self, name: str, matrix: Any) -> None:
+        require_valid_indices(name, matrix)
         self._matrix = (matrix.reshape(-1, 1) if matrix.ndim == 1 else matrix).tocsr()
         self.shape, self.dtype = self._matrix.shape, matrix.dtype
+
+    @functools.cached_property
+    def entries(self) -> Entries:
+        return entries_of(self._matrix)
 
     def __getitem__(self, key: tuple[Any, slice]) -> Any:
         return self._matrix[key[0]].toarray()
@@ -292,7 +323,7 @@ def _as_matrix_like(name: str, data: Any) -> tuple[Any, tuple[int, ...]]:
     if isinstance(data, RowReader):
         return data, data.shape
     if hasattr(data, "tocsr"):
-        return SparseReader(data), data.shape
+        return SparseReader(name, data), data.shape
     if hasattr(data, "chunks") and isinstance(getattr(data, "dtype", None), np.dtype) and data.shape:
         return ChunkReader(data), data.shape
     if data is None or isinstance(data, str | bytes | dict | set | Iterator) or not hasattr(data, "__len__"):

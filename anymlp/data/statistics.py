@@ -10,9 +10,12 @@ from .. import backends
 from ..backends import Array, Backend
 from ..formulas.scaling import Scale
 from .inputs import InputArray
+from .sparse import Entries
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
+# transform(backend, rows). Those of inputs also take (backend, values, the column of each value).
+Transform = Callable[..., Array]
 
 # A column is constant if it varies by less than this share of its mean: the rest is rounding noise.
 _FLOAT64_DEVIATION, _FLOAT32_RANGE = 1e-11, 5e-7
@@ -66,7 +69,7 @@ def merge_two(a: Summary, b: Summary) -> Summary:
 def summarise(
     source: InputArray,
     weights_at: Callable[[slice], Floats] | None = None,
-    transform: Callable[[Backend, Array], Array] | None = None,
+    transform: Transform | None = None,
 ) -> Summary | None:
     """The statistics of the columns, or of what `transform` makes of each block of rows.
 
@@ -84,6 +87,45 @@ def summarise(
         return Summary._make(map(np.hstack, zip(*columns, strict=True)))
 
     return merge(of_block(span, block) for span, block in source.blocks())
+
+
+def summarise_entries(
+    entries: Entries, weights_at: Callable[[slice], Floats] | None = None, transform: Transform | None = None
+) -> Summary | None:
+    """Like `summarise`, from a sparse matrix's stored entries. `weights_at` gives a weight for each row."""
+    zeros, parts = np.zeros((1, entries.width)), []
+    zeros = transform(backends.host(), zeros) if transform else zeros
+    for span, block in entries.blocks():
+        values = block.values.astype(np.float64)
+        values = transform(backends.host(), values[None], block.columns)[0] if transform else values
+        block, weights = block._replace(values=values), weights_at(span) if weights_at else None
+        if weights is not None and not weights.all():
+            block, weights = block.chosen(weights > 0), weights[weights > 0]
+        if block.rows:
+            parts.append(_of_entries(block, zeros[0], np.ones(block.rows) if weights is None else weights))
+    return merge(parts)
+
+
+def _of_entries(block: Entries, zeros: Floats, weights: Floats) -> Summary:
+    """Each column's zeros count as one more entry, which has their value and all their weight."""
+    weight, columns = weights.sum(), block.columns.astype(np.intp)
+    shares = np.repeat(weights / weight, np.diff(block.starts))
+    has_zeros = np.bincount(columns, minlength=block.width) < block.rows
+    zero_shares = np.maximum(1 - np.bincount(columns, shares, block.width), 0) * has_zeros
+
+    def mean(of_entries: Array, of_zeros: Array) -> Floats:
+        total = np.bincount(columns, shares * of_entries, block.width)
+        return total + np.where(has_zeros, zero_shares * of_zeros, 0)
+
+    low, high = block.column_extremes(zeros)
+    reach = high / 2 - low / 2  # as in `_of_block`
+    middle, unit = low + reach, np.where(reach > 0, reach, 1.0)
+    offsets, zero_offsets = (block.values - middle[columns]) / unit[columns], (zeros - middle) / unit
+    shift = mean(offsets, zero_offsets)
+    deviation = reach * np.sqrt(mean((offsets - shift[columns]) ** 2, (zero_offsets - shift) ** 2))
+    counts = np.full(block.width, weight), np.full(block.width, float(block.rows))
+    found = middle + reach * shift, deviation, low, high, mean(block.values != 0, zeros != 0)
+    return Summary._make(row[None] for row in (*counts, *found))
 
 
 def _of_block(backend: Backend, block: Array, weights: Floats | None) -> Summary | None:

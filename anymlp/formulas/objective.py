@@ -11,6 +11,7 @@ from .layers import Parameters
 from .losses import Loss, output_delta, row_losses
 from .propagation import backward, forward, gradients
 from .scaling import Scale, Scaling, to_scaled, to_user
+from .sparse import SparseMatrix, SparseRows
 
 Matrix = TypeVar("Matrix")
 Scalar = Array  # a plain or a recorded number, or an array with an entry for each member or step
@@ -19,7 +20,7 @@ Scalar = Array  # a plain or a recorded number, or an array with an entry for ea
 class Examples(NamedTuple, Generic[Matrix]):
     """Inputs, targets and their weights: matrices with a row for each example."""
 
-    x: Matrix  # (rows, inputs)
+    x: Matrix  # (rows, inputs), or `SparseRows`
     y: Matrix  # (rows, outputs), or a column of class labels
     sample_weights: Matrix | None = None  # a column, or one for each member
     target_weights: Matrix | None = None  # (rows, outputs): a factor on each term of the loss
@@ -52,6 +53,9 @@ def targets_like(xp: Namespace, y: Array, z: Array) -> Array:
 
 def gather(xp: Namespace, tables: Examples[Array], rows: Array) -> Examples[Array]:
     """Pick a batch out of all examples. Members' sample weights move to a leading axis."""
+    if isinstance(tables.x, SparseRows):
+        batch = gather(xp, tables._replace(x=tables.x.spans), rows)
+        return batch._replace(x=tables.x._replace(spans=batch.x))
     x, y, weights, target_weights, ids = (t if t is None else xp.take(t, rows, axis=0) for t in tables)
     if weights is not None and weights.shape[-1] > 1:
         weights = weights.mT[..., None]
@@ -98,6 +102,8 @@ class Objective(NamedTuple):
         return LossAndGradient(total, gradients(xp, architecture, parameters, values, grads))
 
     def inputs(self, xp: Namespace, batch: Examples[Array], units: Scaling) -> Array:
+        if isinstance(batch.x, SparseRows):
+            return SparseMatrix(xp, batch.x, self.architecture.inputs)
         return to_scaled(xp, batch.x, units.inputs, getattr(xp, self.architecture.dtype))
 
     def delta(self, xp: Namespace, z: Array, y: Array, units: Scale | None, factor: Scalar) -> Array:

@@ -42,8 +42,11 @@ def summarisers(
             found = row_weights(weights, rows, span).mean(axis=1)
             return found[:, None] * (entry_weights.array[span, :] > 0) if entry_weights else found
 
-        is_weighted = weights or entry_weights or rows is not None
-        own = statistics.summarise(source, weights_at if is_weighted else None, transform)
+        weighting = weights_at if weights or entry_weights or rows is not None else None
+        if source is examples.x and source.entries:
+            own = statistics.summarise_entries(source.entries, weighting, transform)
+        else:
+            own = statistics.summarise(source, weighting, transform)
         if not (total := merge(comm.all_gather("statistics", own)) if comm.size > 1 else own):
             raise ValueError("sample_weight is 0 for every row to train on")
         return total
@@ -255,14 +258,13 @@ def _without_outliers(
     if ((new.low >= low) & (new.high <= high)).all():
         return new
 
-    def clipped(backend: Backend, block: Array) -> Array:
-        wide = backend.xp.astype(block, backend.xp.float64)
-        return backend.xp.minimum(backend.xp.maximum(wide, backend.put(low)), backend.put(high))
+    def clipped(backend: Backend, block: Array, columns: Any = slice(None)) -> Array:
+        xp, (lowest, highest) = backend.xp, (backend.put(end[:, columns]) for end in (low, high))
+        return xp.minimum(xp.maximum(xp.astype(block, xp.float64), lowest), highest)
 
-    def is_outside(backend: Backend, block: Array) -> Array:
-        return backend.xp.astype(
-            clipped(backend, block) != backend.xp.astype(block, backend.xp.float64), block.dtype
-        )
+    def is_outside(backend: Backend, block: Array, columns: Any = slice(None)) -> Array:
+        xp = backend.xp
+        return xp.astype(clipped(backend, block, columns) != xp.astype(block, xp.float64), block.dtype)
 
     is_rare = summarise(is_outside).mean * new.rows < np.maximum(1.5, _OUTLIER_SHARE * all_rows)
     return where(is_rare, summarise(clipped), new)

@@ -1,0 +1,138 @@
+"""The stored entries of a sparse matrix: checked, put in order and scaled, without making it dense."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends import Backend
+from ..formulas.architecture import Architecture
+from ..formulas.scaling import Scale, to_scaled
+from ..formulas.sparse import SparseRows
+
+# With fewer columns, or a larger share of stored entries, dense products are as quick.
+_MIN_COLUMNS, _MAX_DENSITY = 64, 0.1
+_BLOCK = 2**16  # entries: a block and its temporaries stay in cache
+
+Indices = NDArray[np.integer[Any]]
+
+
+class Entries(NamedTuple):
+    """Compressed sparse rows, with each column at most once in a row, and in rising order."""
+
+    starts: Indices  # of each row, and then the end of the last
+    columns: Indices
+    values: NDArray[Any]
+    width: int
+
+    @property
+    def rows(self) -> int:
+        return len(self.starts) - 1
+
+    def part(self, start: int, stop: int) -> "Entries":
+        """Return these rows, without copying their entries."""
+        starts = self.starts[start : stop + 1]
+        own = slice(starts[0], starts[-1])
+        return Entries(starts - starts[0], self.columns[own], self.values[own], self.width)
+
+    def chosen(self, flags: NDArray[np.bool_]) -> "Entries":
+        """Return the flagged rows."""
+        lengths = np.diff(self.starts)
+        kept = np.repeat(flags, lengths)
+        return Entries(np.append(0, lengths[flags].cumsum()), self.columns[kept], self.values[kept], self.width)
+
+    def blocks(self) -> Iterator[tuple[slice, "Entries"]]:
+        """Yield blocks of rows, each with its span. They have entries enough to repay work on each column."""
+        size = 16 * max(_BLOCK, self.width)
+        ends = np.searchsorted(self.starts, np.arange(size, len(self.values), size))
+        for start, stop in itertools.pairwise(np.unique([0, *ends, self.rows]).tolist()):
+            yield slice(start, stop), self.part(start, stop)
+
+    def column_extremes(self, zeros: Any = 0.0) -> NDArray[np.float64]:
+        """Return each column's lowest and highest value, (2, width). `zeros` stands for what is not stored."""
+        has_zeros = np.bincount(self.columns, minlength=self.width) < self.rows
+        ends, values = np.where(has_zeros, zeros, [[np.inf], [-np.inf]]), self.values.astype(np.float64)
+        with np.errstate(invalid="ignore"):
+            np.minimum.at(ends[0], self.columns, values)
+            np.maximum.at(ends[1], self.columns, values)
+        return ends
+
+    def with_columns(self, full: Indices) -> "Entries":
+        """Store the zeros of these columns too."""
+        row_keys = np.arange(self.rows + 1, dtype=np.int64) * self.width
+        keys = np.append(np.repeat(row_keys[:-1], np.diff(self.starts)) + self.columns, row_keys[-1])
+        wanted = (row_keys[:-1, None] + full).ravel()
+        places = np.searchsorted(keys, wanted)
+        is_missing = keys[places] != wanted
+        wanted, places = wanted[is_missing], places[is_missing]
+        columns, values = np.insert(self.columns, places, wanted % self.width), np.insert(self.values, places, 0)
+        return Entries(self.starts + np.searchsorted(wanted, row_keys), columns, values, self.width)
+
+
+def require_valid_indices(name: str, matrix: Any) -> None:
+    """Refuse a CSR or CSC matrix whose indices lead outside it. SciPy makes one, and then trusts it."""
+    if matrix.format not in ("csr", "csc"):
+        return
+    shape = (1, *matrix.shape)[-2:]
+    lines, length = shape if matrix.format == "csr" else shape[::-1]
+    starts, count = matrix.indptr, min(len(matrix.indices), len(matrix.data))
+    if len(starts) != lines + 1 or starts[0] or starts[-1] > count or (starts[1:] < starts[:-1]).any():
+        raise ValueError(f"{name} is a broken sparse matrix: its indptr does not match its entries")
+    indices = matrix.indices[: starts[-1]]
+    if len(indices) and not 0 <= indices.min() <= indices.max() < length:
+        raise ValueError(f"{name} is a broken sparse matrix: an index lies outside its shape {matrix.shape}")
+
+
+def entries_of(matrix: Any) -> Entries:
+    """Return the entries of a CSR matrix, which stays as it is. Duplicates add up, as in `toarray`."""
+    starts = matrix.indptr
+    columns, values = matrix.indices[: starts[-1]], matrix.data[: starts[-1]]
+    # SciPy's own flag for this is cached, and so is out of date once a user has edited the indices.
+    is_in_order = np.ones(len(columns) + 1, bool)
+    np.greater(columns[1:], columns[:-1], out=is_in_order[1:-1])
+    is_in_order[starts] = True
+    if not is_in_order.all():
+        matrix = type(matrix)((values, columns, starts), matrix.shape, copy=True)
+        matrix.sum_duplicates()
+        starts, columns, values = matrix.indptr, matrix.indices, matrix.data
+    return Entries(starts, columns, values, matrix.shape[1])
+
+
+class SparseScaler:
+    """Scales sparse inputs for one network, to the very numbers that dense inputs would have.
+
+    Centring moves a column's zeros, so all rows of such a column are stored. `input_scale` centres only a
+    few sparse columns. A correction after the product would be cheaper, but cancels where offsets are large.
+    """
+
+    def __init__(self, architecture: Architecture, backend: Backend, scale: Scale | None) -> None:
+        self._scale, self._dtype = scale, architecture.dtype
+        self._can_multiply = backend.is_numpy and architecture.input_map is not None
+        is_centred = () if scale is None else (scale.mean != 0) & np.isfinite(scale.deviation)
+        self._centred = np.flatnonzero(is_centred)
+
+    def count(self, entries: Entries) -> int:
+        """Return how many entries there are at most once they are scaled."""
+        return len(entries.values) + entries.rows * len(self._centred)
+
+    def pays(self, entries: Entries) -> bool:
+        """Whether the first layer is to take these rows as sparse ones."""
+        is_sparse = self.count(entries) <= _MAX_DENSITY * entries.rows * entries.width
+        return self._can_multiply and is_sparse and entries.width >= _MIN_COLUMNS
+
+    def __call__(self, entries: Entries) -> SparseRows:
+        """Return the scaled rows in memory of their own, so that indices stay as they were verified."""
+        starts, given, unscaled, _ = entries.with_columns(self._centred) if len(self._centred) else entries
+        spans = np.empty((entries.rows, 2), np.int64)
+        spans[:, 0], spans[:, 1] = starts[:-1], starts[1:]
+        # Compiled code takes no empty array, so there is one entry more, which is in no row.
+        columns, values = (np.zeros((len(given) + 1, 1), dtype) for dtype in (np.int32, self._dtype))
+        columns[:-1, 0] = given
+        with np.errstate(all="ignore"):  # what is not finite is found afterwards, and reported by name
+            for start in range(0, len(given), _BLOCK):
+                block = slice(start, min(start + _BLOCK, len(given)))
+                scale = self._scale and Scale(*(row.take(given[block]) for row in self._scale))
+                values[block, 0] = to_scaled(np, unscaled[block], scale, self._dtype)
+        return SparseRows(spans, columns, values)
