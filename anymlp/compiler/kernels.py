@@ -1,4 +1,4 @@
-"""What a plan is made of: buffers, and the three kinds of kernel that a target must implement.
+"""What a plan is made of: buffers, and the kinds of kernel that a target must implement.
 
 Each kernel covers a shape `(..., rows, columns)`. Only its columns always have a fixed length.
 """
@@ -85,7 +85,21 @@ class Gather:
     writes: tuple[Access, ...]
 
 
-Kernel = Loop | Matmul | Gather
+@dataclass(frozen=True, eq=False)
+class SparseMatmul:
+    """A product with sparse rows, or their transpose, on the left. Only the CPU has it.
+
+    It reads the rows' spans, the entries' columns and values, and `(..., depth, columns)` in C order.
+    """
+
+    shape: Shape
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+    depth: Dim
+    is_transposed: bool
+
+
+Kernel = Loop | Matmul | Gather | SparseMatmul
 
 
 class Plan(NamedTuple):
@@ -128,4 +142,6 @@ def work(kernel: Kernel) -> int:
     elements = math.prod(map(capacity, kernel.shape))
     if isinstance(kernel, Matmul):
         return 2 * elements * capacity(kernel.depth)
+    if isinstance(kernel, SparseMatmul):  # the number of entries is not known, so this is a guess
+        return elements * (4 if kernel.is_transposed else 200)
     return elements * (16 + 2 * len(kernel.body) if isinstance(kernel, Loop) else 16)

@@ -20,6 +20,7 @@ class Namespace:
     e, pi, inf, nan, newaxis = math.e, math.pi, math.inf, math.nan, None
     finfo, iinfo, isdtype = np.finfo, np.iinfo, staticmethod(np.isdtype)
     matmul = staticmethod(record.matmul)
+    sparse_matmul = staticmethod(record.sparse_matmul)  # beyond the standard, and only for the CPU
     broadcast_to = staticmethod(record.broadcast_to)
     permute_dims = staticmethod(record.permute)
     reshape = staticmethod(record.reshape)

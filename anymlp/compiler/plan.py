@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from .graph import ELEMENTWISE, REDUCTIONS, SOURCES, VIEWS, DynamicDim, Graph, Node, Role, Shape, capacity
-from .kernels import Access, Buffer, Gather, Instruction, Kernel, Loop, Matmul, Plan, Store
+from .kernels import Access, Buffer, Gather, Instruction, Kernel, Loop, Matmul, Plan, SparseMatmul, Store
 
 Item = TypeVar("Item")
 
@@ -88,6 +88,16 @@ class _Planner:
         if node.op == "matmul":
             reads = tuple(_align(self._access(arg), node.shape) for arg in node.args)
             return Matmul(node.shape, reads, (self._access(members[0]),), self.nodes[node.args[0]].shape[-1])
+        if node.op == "sparse_matmul":
+            # No pointer into the entries moves with the kernel's rows, nor do the spans of a transpose.
+            reads = tuple(
+                Access(self._access(arg).buffer, 0, (0,) * len(node.shape))
+                if arg in node.args[not node.detail : 3]
+                else _align(self._access(arg), node.shape)
+                for arg in node.args
+            )
+            depth = self.nodes[node.args[3]].shape[-2]
+            return SparseMatmul(node.shape, reads, (self._access(members[0]),), depth, node.detail)
         if node.op == "take":
             table, indices = map(self._access, node.args)
             column = indices._replace(strides=(*indices.strides, 0))

@@ -231,6 +231,25 @@ def take(table: Tensor, indices: Tensor) -> Tensor:
     return table.recorder.add("take", [table, indices], shape, table.dtype)
 
 
+def sparse_matmul(
+    spans: Tensor, columns: Tensor, values: Tensor, dense: Tensor, width: int, is_transposed: bool
+) -> Tensor:
+    """Sparse rows with `width` columns, or their transpose, times `dense`.
+
+    Each row of `spans` says where a row's entries start and stop in `columns` and `values`. All three must
+    come from tables, so that the indices can be verified before a run.
+    """
+    found = [(x.op, x.shape[1:], x.dtype) for x in (spans, columns, values)]
+    if found != [("take", (2,), np.int64), ("input", (1,), np.int32), ("input", (1,), dense.dtype)]:
+        raise NotCompilable(f"these are no spans, columns and values of sparse rows: {found}")
+    rows, depth = (width, spans.shape[0]) if is_transposed else (spans.shape[0], width)
+    if dense.shape[-2:-1] != (depth,) or dense.dtype.kind != "f":
+        raise NotCompilable(f"matmul needs matrices that match, not {(rows, depth)} and {dense.shape}")
+    args = [spans, columns, values, copy(dense) if dense.op in VIEWS else dense]
+    shape = _computable((*dense.shape[:-2], rows, dense.shape[-1]))
+    return dense.recorder.add("sparse_matmul", args, shape, dense.dtype, is_transposed)
+
+
 def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
     axes = tuple(range(x.ndim)[axis] for axis in axes)
     if sorted(axes) != list(range(x.ndim)):

@@ -18,6 +18,7 @@ from ..formulas.scaling import Scale, Scaling, exact_dtype, on_logits, to_scaled
 from .checks import Validation, fits_in_memory, require_scalable
 from .inputs import InputArray, Rows, SparseReader, is_on_disk, open_array, row_weights
 from .randomness import Shuffler, Stream, random_stream, row_numbers
+from .sparse import SparseScaler
 from .streaming import Streamer
 
 _MAX_ELEMENTS_TO_LOAD = 2**24  # of a file
@@ -136,14 +137,16 @@ def make_datasets(
     # δ = softmax(z) - y needs rows that sum to exactly 1.
     normalises = not is_labelled and isinstance(loss, Likelihood) and loss.output == "softmax"
 
-    is_streamed = _must_stream(x, y, scaling.inputs, dtype, backend)
+    inputs = _sparse_table(x, y, SparseScaler(architecture, backend, scaling.inputs)) if x.entries else None
+    is_streamed = inputs is None and _must_stream(x, y, scaling.inputs, dtype, backend)
     in_step = is_streamed and backend.has_float64  # it costs next to nothing there
     units = Scaling(scale_on(backend, scaling.inputs) if in_step else None, output_units)
     y = y.on_host() if is_streamed else y
     convert_x = _scaler(x.backend, scaling.inputs, dtype)
     convert_y = _scaler(y.backend, scaling.targets, target_dtype, normalises)
     if not is_streamed:
-        inputs = backend.put(x.array if _is_ready(x, scaling.inputs, dtype) else x.converted(convert_x))
+        if inputs is None:
+            inputs = backend.put(x.array if _is_ready(x, scaling.inputs, dtype) else x.converted(convert_x))
         targets = backend.put(y.converted(convert_y))
         target_weights = examples.target_weights and backend.put(examples.target_weights.array, dtype)
 
@@ -189,6 +192,14 @@ def _scaler(backend: Backend, scale: Scale | None, dtype: str, normalises: bool 
 def _is_ready(x: InputArray, scale: Scale | None, dtype: str) -> bool:
     """Whether inputs need no change, and so can be used where they lie."""
     return not scale and x.backend.holds(x.array) and x.array.dtype == x.backend.dtype(dtype)
+
+
+def _sparse_table(x: InputArray, y: InputArray, scaler: SparseScaler) -> Array:
+    """Return sparse inputs as scaled `SparseRows`, if that pays and there is room for them and the targets."""
+    entries, targets = x.entries, y.rows * y.width
+    if not (entries and scaler.pays(entries)) or (is_on_disk(y.array) and targets > _MAX_ELEMENTS_TO_LOAD):
+        return None
+    return scaler(entries) if fits_in_memory(2 * scaler.count(entries) + targets, 8, x.backend) else None
 
 
 def _must_stream(x: InputArray, y: InputArray, scale: Scale | None, dtype: str, backend: Backend) -> bool:

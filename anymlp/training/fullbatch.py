@@ -13,6 +13,7 @@ from ..engines import Engine
 from ..formulas.activations import Activation, may_have_kink
 from ..formulas.layers import Parameters
 from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective, Scalar, gather
+from ..formulas.sparse import SparseRows
 from ..solvers.base import Point, SearchSolver
 from ..state import EVALUATIONS, SolverState, State
 from ..trees import Flattener
@@ -22,6 +23,7 @@ from .optimizer import SyncResult
 from .options import Options
 
 _ROWS_TO_COUNT = 2**14
+_DENSE_ELEMENTS = 2**21  # of sparse rows, at a time
 _EXACT_FIT = 1e4  # times the square of the dtype's epsilon: a loss below it is rounding
 
 
@@ -72,11 +74,14 @@ class FullBatchProblem:
         return float(total) / self.rows / self._objective.loss_scale
 
     def batches(self, rows: int) -> Iterator[Examples[Array]]:
+        is_sparse = isinstance(self._data.tables.x, SparseRows)  # solvers are given arrays all the same
+        rows = min(rows, math.ceil(_DENSE_ELEMENTS / self.architecture.inputs)) if is_sparse else rows
         with contextlib.closing(self._data.blocks()) as blocks:
             for tables, order in blocks:
                 for start in range(0, order.shape[0], rows):
                     batch = gather(self.xp, tables, order[start : min(start + rows, order.shape[0])])
-                    yield batch._replace(x=self._objective.inputs(self.xp, batch, self._data.units))
+                    x = self._objective.inputs(self.xp, batch, self._data.units)
+                    yield batch._replace(x=x.to_scipy().toarray() if is_sparse else x)
 
     @functools.cached_property
     def target_count(self) -> int:

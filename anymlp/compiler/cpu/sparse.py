@@ -3,14 +3,49 @@
 Each sum runs in the order of the stored entries, however the result's rows are shared among threads.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from ..graph import capacity
-from ..kernels import SparseMatmul
+import numpy as np
+from numpy.typing import NDArray
+
+from ..graph import Role, capacity
+from ..kernels import Gather, Plan, SparseMatmul
 from .ir import KINDS, SIZES, Function, Module, Pointer, Value
 from .target import Target
 
 Tile = Callable[[Value | int, list[tuple[int, int]]], None]  # a first column, and each vector's place and count
+
+
+class SparseTables(NamedTuple):
+    """The positions, among the fixed inputs, of the tables that hold a sparse matrix, and its width."""
+
+    spans: int
+    columns: int
+    values: int
+    width: int
+
+    def verify(self, fixed: Sequence[NDArray[Any]], verified: Sequence[NDArray[Any]] | None) -> None:
+        """Raise if an index leads out of bounds. `verified` are the arrays that were bound until now."""
+        if verified and all(fixed[position] is verified[position] for position in self[:3]):
+            return
+        spans, columns, values = (fixed[position] for position in self[:3])
+        # A negative index looks huge when it is read as unsigned.
+        if spans.view(np.uint64).max() > min(len(columns), len(values)):
+            raise IndexError("a sparse row's entries lie outside their tables")
+        if columns.view(np.uint32).max() >= min(self.width, 2**31):
+            raise IndexError(f"an entry lies outside a sparse matrix of {self.width} columns")
+
+
+def find_sparse_tables(plan: Plan) -> set[SparseTables]:
+    sources = {k.writes[0].buffer: k.reads[1].buffer for k in plan.kernels if isinstance(k, Gather)}
+    found, position = set(), plan.inputs[Role.FIXED].index
+    for kernel in plan.kernels:
+        if isinstance(kernel, SparseMatmul):
+            spans, columns, values, _ = (read.buffer for read in kernel.reads)
+            width = capacity(kernel.shape[-2] if kernel.is_transposed else kernel.depth)
+            found.add(SparseTables(position(sources[spans]), position(columns), position(values), width))
+    return found
 
 
 def emit_sparse_matmul(module: Module, kernel: SparseMatmul, target: Target) -> str:
