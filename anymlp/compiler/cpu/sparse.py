@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..graph import Role, capacity
 from ..kernels import Gather, Plan, SparseMatmul
-from .ir import KINDS, SIZES, Function, Module, Pointer, Value
+from .ir import KINDS, SIZES, FunctionBuilder, Module, Pointer, Value
 from .target import Target
 
 Tile = Callable[[Value | int, list[tuple[int, int]]], None]  # a first column, and each vector's place and count
@@ -49,17 +49,17 @@ def find_sparse_tables(plan: Plan) -> set[SparseTables]:
 
 
 def emit_sparse_matmul(module: Module, kernel: SparseMatmul, target: Target) -> str:
-    """Define `f(spans, columns, values, dense, out, first, rows, sparse_rows)`.
+    """Define `f(spans, columns, values, dense, out, first, rows, depth)`.
 
     It computes `rows` rows of the result, from row `first`, at which `out` points. So does `spans`, unless
     the kernel is transposed.
     """
-    code = Function(module)
+    code = FunctionBuilder(module)
     pointers = [code.pointer_parameter(KINDS[each.buffer.dtype]) for each in (*kernel.reads, *kernel.writes)]
-    first, rows, sparse_rows = (code.index_parameter() for _ in range(3))
+    first, rows, depth = (code.index_parameter() for _ in range(3))
     emitter = _Emitter(pointers, capacity(kernel.shape[-1]), target)
     if kernel.is_transposed:
-        emitter.scatter(first, rows, sparse_rows)
+        emitter.scatter(first, rows, depth)
     else:
         emitter.gather(rows)
     return module.define(code, "sparse")
@@ -108,11 +108,7 @@ class _Emitter:
                 for term, (at, count) in zip(terms, vectors, strict=True):
                     (sums + at).store(value.mul_add(term, (sums + at).load(lanes, count)), count)
 
-        elements = rows * self.width
-        whole = elements & -lanes
-        with code.when(whole > 0), code.loop(0, whole, lanes) as at:
-            (self.out + at).store(self.zeros)
-        (self.out + whole).store(self.zeros, elements - whole)
+        code.each_vector(rows * self.width, lanes, lambda at, count: (self.out + at).store(self.zeros, count))
         with code.loop(0, sparse_rows) as row:
             ends = self._span(row)
             with code.when(ends[0] < ends[1]):
