@@ -376,6 +376,7 @@ def make_executable(graph: Graph, backend: Backend, tf32: bool) -> Executable:
 # These sizes never follow from timing, so a run repeats bit for bit.
 _UNIT_WORK = 200  # an activation and its derivative take about as long as this many operations of a matmul
 _UPDATE_WORK = 100  # likewise for updating one parameter
+_ENTRY_COST = 4  # a sparse row's entry takes about as long as this many of a dense row
 _MIN_ROWS = 256  # below it, matmuls lose speed
 _DEVICE_CAPACITIES = (32, 256, 2048, 16384)  # a program's memory grows with its capacity
 
@@ -385,20 +386,25 @@ def _budget(backend: Backend) -> tuple[int, int]:
     return (10**10, 2**22) if backend.on_host else (10**12, 2**28)
 
 
-def _row_work(architecture: Architecture) -> int:
-    return 6 * architecture.parameter_count + _UNIT_WORK * architecture.unit_count
+def _row_cost(architecture: Architecture, entries: int | None) -> tuple[int, int]:
+    """Return the operations and the activations of one row. If rows are sparse, they have so many entries."""
+    absent = 0 if entries is None else max(0, architecture.inputs - _ENTRY_COST * entries)
+    weights = (
+        architecture.parameter_count - absent * (architecture.members or 1) * architecture.placed[0].outputs
+    )
+    return 6 * weights + _UNIT_WORK * (architecture.unit_count - absent), architecture.unit_count - absent
 
 
-def max_batch_rows(architecture: Architecture, backend: Backend) -> int:
+def max_batch_rows(architecture: Architecture, backend: Backend, entries: int | None = None) -> int:
     """Return the most rows to push through the network together. A larger batch is taken in pieces."""
-    work, activations = _budget(backend)
-    return max(_MIN_ROWS, min(2 * work // _row_work(architecture), activations // architecture.unit_count))
+    (work, activations), (row_work, row_activations) = _budget(backend), _row_cost(architecture, entries)
+    return max(_MIN_ROWS, min(2 * work // row_work, activations // row_activations))
 
 
-def piece_rows(architecture: Architecture, backend: Backend) -> int:
+def piece_rows(architecture: Architecture, backend: Backend, entries: int | None = None) -> int:
     """Return the rows of each piece, where a whole set is predicted or summed piece by piece."""
     enough = 2048 if backend.on_host else max(_MIN_ROWS, min(2**16, 2**25 // architecture.unit_count))
-    return min(enough, max_batch_rows(architecture, backend))
+    return min(enough, max_batch_rows(architecture, backend, entries))
 
 
 def capacity_for(rows: int, backend: Backend, limit: int) -> int:
@@ -414,14 +420,19 @@ def next_power_of_two(rows: int) -> int:
 
 
 def chunk_steps(
-    architecture: Architecture, backend: Backend, batch_size: int, engine: str, ranks: int = 1
+    architecture: Architecture,
+    backend: Backend,
+    batch_size: int,
+    engine: str,
+    ranks: int = 1,
+    entries: int | None = None,
 ) -> int:
     """Return the steps to take before Python looks up again. It has no effect on the results.
 
-    More cores take more at a time. Ranks must agree on it, whatever cores each has.
+    More cores take more at a time. Ranks must agree on it, whatever cores and rows each has.
     """
-    budget = _budget(backend)[0]
-    work = batch_size * _row_work(architecture) + _UPDATE_WORK * architecture.parameter_count
+    budget, (row_work, _) = _budget(backend)[0], _row_cost(architecture, entries if ranks == 1 else None)
+    work = batch_size * row_work + _UPDATE_WORK * architecture.parameter_count
     limit = MAX_STEPS if engine == "compiled" else _STEPS_BETWEEN_FLUSHES
     if work * limit > budget and backend.on_host and ranks == 1:
         budget *= max(1, core_count() // 2)

@@ -12,14 +12,16 @@ from .compiler.cpu.threads import core_count
 from .data.checks import elements_in_a_block, require_one_piece, require_scalable
 from .data.dataset import scale_on
 from .data.inputs import InputArray
+from .data.sparse import Entries, SparseScaler
 from .distributed import ALONE
 from .engines import Arrays, Engine, Operands, Step, StepKey, Tables, capacity_for, chunk_steps, piece_rows
 from .formulas import propagation
 from .formulas.architecture import Architecture
 from .formulas.layers import Dense, Parameters
 from .formulas.losses import Likelihood, Loss
-from .formulas.objective import Objective, in_units, targets_like
+from .formulas.objective import Examples, Objective, gather, in_units, targets_like
 from .formulas.scaling import Scaling, exact_dtype, jacobian_to_user, on_logits, to_scaled, to_user
+from .formulas.sparse import SparseMatrix
 from .state import Model, State
 
 _SMALL_BLOCK = 2**18  # elements: for fewer, it does not pay to ask a GPU what is free
@@ -172,13 +174,17 @@ def query_step(
     """Make the step that answers a query: scale, run the network, and return to the user's units.
 
     With `is_scaled`, its caller does the first and the last. Without a carry, it checks nothing.
+    With tables, its rows are indices into sparse ones, which are scaled already.
     """
 
     def step(
-        xp: Namespace, totals: Totals | None, network: Network, _: Tables, rows: Arrays, __: None
+        xp: Namespace, totals: Totals | None, network: Network, tables: Tables, rows: Arrays, _: None
     ) -> tuple[Totals | None, Arrays]:
         dtype, scale = getattr(xp, architecture.dtype), None if is_scaled else network.scaling.inputs
-        x = to_scaled(xp, rows[0], scale, dtype)
+        if tables:
+            x = SparseMatrix(xp, gather(xp, tables, rows[0]).x, architecture.inputs)
+        else:
+            x = to_scaled(xp, rows[0], scale, dtype)
         results, gradient = query.formula(xp, architecture, network, x, *rows[1:])
         if query.to_user and not is_scaled:
             results = [query.to_user(xp, results[0], network.scaling, getattr(xp, result_dtype))]
@@ -221,6 +227,8 @@ class Evaluator:
     def __call__(self, engine: Engine, x: InputArray, *more: InputArray) -> tuple[Arrays, Parameters | None]:
         """Return the results, in the kind of array that x came in, and the gradient if it is summed."""
         query, backend, architecture = self._query, self._backend, self._architecture
+        if x.entries and query.to_user is _values_to_user and self._sparse_scaler.pays(x.entries):
+            return self._on_sparse_rows(engine, x, x.entries), None
         # Large offsets need float64. If the backend has none, the host does the scaling.
         on_host = not backend.has_float64 and x.backend.is_numpy
         limit = max(1, piece_rows(architecture, backend) // self._passes)
@@ -260,6 +268,32 @@ class Evaluator:
             narrow = None if x.caller_backend.has_float64 else "float32"
             joined = [x.caller_backend.put(each, narrow) for each in joined]
         return joined, gradient
+
+    @functools.cached_property
+    def _sparse_scaler(self) -> SparseScaler:
+        return SparseScaler(self._architecture, self._backend, self._scaling.inputs)
+
+    def _on_sparse_rows(self, engine: Engine, x: InputArray, entries: Entries) -> Arrays:
+        architecture, backend = self._architecture, self._backend
+        x.require_finite(architecture.dtype)
+        table, order = self._sparse_scaler(entries), np.arange(x.rows, dtype=np.int32)
+        if not np.isfinite(table.values).all():
+            require_scalable(x, self._scaling.inputs, architecture.dtype)
+        size, tables = capacity_for(x.rows, backend, piece_rows(architecture, backend)), Examples(table, None)
+        step: Step[Any, Network, None] = query_step(self._query, architecture, self._dtype)
+        key = StepKey((self._query.name, self._dtype, "sparse"), architecture)
+        scan = engine.scan(step, Operands(None, self._network, tables, [order], None), size, key)
+        scan.load(None)
+        scan.bind(self._network, tables)
+        rows = (
+            size * chunk_steps(architecture, backend, size, "compiled", 1, table.row_entries)
+            if x.rows > size
+            else size
+        )
+        blocks = (scan.run([order[start : start + rows]], None) for start in range(0, x.rows, rows))
+        results = backend.join_each(blocks, x.rows)
+        scan.release()
+        return results
 
     def _dtype_on(self, backend: Backend) -> str:
         return self._dtype if backend.has_float64 else "float32"

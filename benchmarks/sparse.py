@@ -80,7 +80,9 @@ def measure(contender: str, case: Case) -> list[float]:
 
 def table_rows(name: str) -> list[list[object]]:
     case, found = CASES[name], [json.loads(child("sparse.py", "--child", each, name)) for each in CONTENDERS]
-    label = f"{name}: {case.rows:,} x {case.columns:,} at {100 * case.density:g}%, {case.hidden}, {case.dtype}"
+    label = (
+        f"{name}: {case.rows:,} x {case.columns:,} at {100 * case.density:g}%, {case.hidden}, {case.dtype}"
+    )
     rows = []
     for contender, (*times, peak) in zip(CONTENDERS, found, strict=True):
         speeds = [theirs / ours for theirs, ours in zip(found[0], times, strict=False)]

@@ -15,6 +15,7 @@ from ..formulas.activations import exp_limit
 from ..formulas.losses import BuiltInLoss, Likelihood
 from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scale, Scaling, exact_dtype, on_logits, to_scaled
+from ..formulas.sparse import SparseRows
 from .checks import Validation, fits_in_memory, require_scalable
 from .inputs import InputArray, Rows, SparseReader, is_on_disk, open_array, row_weights
 from .randomness import Shuffler, Stream, random_stream, row_numbers
@@ -45,6 +46,7 @@ class Dataset:
 
     def __post_init__(self) -> None:
         self.count, self.total = self.counts[self.comm.rank], sum(self.counts)
+        self.row_entries = self.tables.x.row_entries if isinstance(self.tables.x, SparseRows) else None
         self._placed_rows: Array = None
 
     def blocks(self, shuffler: Shuffler | None = None, epoch: int = 0, multiple: int = 1) -> Blocks:
@@ -137,7 +139,7 @@ def make_datasets(
     # δ = softmax(z) - y needs rows that sum to exactly 1.
     normalises = not is_labelled and isinstance(loss, Likelihood) and loss.output == "softmax"
 
-    inputs = _sparse_table(x, y, SparseScaler(architecture, backend, scaling.inputs)) if x.entries else None
+    inputs: Array = x.entries and _sparse_table(x, y, SparseScaler(architecture, backend, scaling.inputs))
     is_streamed = inputs is None and _must_stream(x, y, scaling.inputs, dtype, backend)
     in_step = is_streamed and backend.has_float64  # it costs next to nothing there
     units = Scaling(scale_on(backend, scaling.inputs) if in_step else None, output_units)
@@ -194,8 +196,8 @@ def _is_ready(x: InputArray, scale: Scale | None, dtype: str) -> bool:
     return not scale and x.backend.holds(x.array) and x.array.dtype == x.backend.dtype(dtype)
 
 
-def _sparse_table(x: InputArray, y: InputArray, scaler: SparseScaler) -> Array:
-    """Return sparse inputs as scaled `SparseRows`, if that pays and there is room for them and the targets."""
+def _sparse_table(x: InputArray, y: InputArray, scaler: SparseScaler) -> SparseRows | None:
+    """Return sparse inputs scaled, if that pays and there is room for them and the targets."""
     entries, targets = x.entries, y.rows * y.width
     if not (entries and scaler.pays(entries)) or (is_on_disk(y.array) and targets > _MAX_ELEMENTS_TO_LOAD):
         return None

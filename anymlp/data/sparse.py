@@ -41,7 +41,9 @@ class Entries(NamedTuple):
         """Return the flagged rows."""
         lengths = np.diff(self.starts)
         kept = np.repeat(flags, lengths)
-        return Entries(np.append(0, lengths[flags].cumsum()), self.columns[kept], self.values[kept], self.width)
+        return Entries(
+            np.append(0, lengths[flags].cumsum()), self.columns[kept], self.values[kept], self.width
+        )
 
     def blocks(self) -> Iterator[tuple[slice, "Entries"]]:
         """Yield blocks of rows, each with its span. They have entries enough to repay work on each column."""
@@ -67,7 +69,10 @@ class Entries(NamedTuple):
         places = np.searchsorted(keys, wanted)
         is_missing = keys[places] != wanted
         wanted, places = wanted[is_missing], places[is_missing]
-        columns, values = np.insert(self.columns, places, wanted % self.width), np.insert(self.values, places, 0)
+        columns, values = (
+            np.insert(self.columns, places, wanted % self.width),
+            np.insert(self.values, places, 0),
+        )
         return Entries(self.starts + np.searchsorted(wanted, row_keys), columns, values, self.width)
 
 

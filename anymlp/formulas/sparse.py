@@ -15,6 +15,11 @@ class SparseRows(NamedTuple):
     columns: Array  # int32 (entries, 1), rising within each row
     values: Array  # (entries, 1), scaled already
 
+    @property
+    def row_entries(self) -> int:
+        """The mean entries of a whole table's rows, up to a power of 2, so that like sets share programs."""
+        return 1 << (len(self.values) // len(self.spans)).bit_length()
+
 
 @dataclass(frozen=True)
 class SparseMatrix:

@@ -82,11 +82,16 @@ class Accumulator(Generic[Total]):
             data.backend,
             example,
         )
-        self._data, rows = data, min(piece_rows(architecture, backend), next_power_of_two(max_rows))
+        self._data, rows = (
+            data,
+            min(piece_rows(architecture, backend, data.row_entries), next_power_of_two(max_rows)),
+        )
         indices = [backend.put(np.zeros(1, np.int32))]
         operands = Operands(self._zeros, _Constants(parameters, data.units), data.tables, indices, scalars)
         self.scan = engine.scan(step, operands, rows, StepKey(name, architecture, objective.loss))
-        self._chunk_rows = rows * chunk_steps(architecture, backend, rows, self.scan.engine)
+        self._chunk_rows = rows * chunk_steps(
+            architecture, backend, rows, self.scan.engine, 1, data.row_entries
+        )
         if self.scan.engine == "compiled":  # its memory is filled faster than copied into
             self._zeros = trees.map_leaves(lambda _: 0.0, self._zeros)
 

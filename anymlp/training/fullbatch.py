@@ -13,7 +13,6 @@ from ..engines import Engine
 from ..formulas.activations import Activation, may_have_kink
 from ..formulas.layers import Parameters
 from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective, Scalar, gather
-from ..formulas.sparse import SparseRows
 from ..solvers.base import Point, SearchSolver
 from ..state import EVALUATIONS, SolverState, State
 from ..trees import Flattener
@@ -74,7 +73,7 @@ class FullBatchProblem:
         return float(total) / self.rows / self._objective.loss_scale
 
     def batches(self, rows: int) -> Iterator[Examples[Array]]:
-        is_sparse = isinstance(self._data.tables.x, SparseRows)  # solvers are given arrays all the same
+        is_sparse = self._data.row_entries is not None  # solvers are given arrays all the same
         rows = min(rows, math.ceil(_DENSE_ELEMENTS / self.architecture.inputs)) if is_sparse else rows
         with contextlib.closing(self._data.blocks()) as blocks:
             for tables, order in blocks:

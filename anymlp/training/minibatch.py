@@ -71,11 +71,16 @@ class MinibatchTrainer:
         )
         self.start, self.scan = self._optimizer.start, self._optimizer.scan
         self._chunk_steps = chunk_steps(
-            objective.architecture, data.backend, self._batch_size, self.scan.engine, data.comm.size
+            objective.architecture,
+            data.backend,
+            self._batch_size,
+            self.scan.engine,
+            data.comm.size,
+            data.row_entries,
         )
 
     def _batches(self) -> tuple[Dataset, int] | None:
-        limit = max_batch_rows(self._objective.architecture, self._data.backend)
+        limit = max_batch_rows(self._objective.architecture, self._data.backend, self._data.row_entries)
         return self._data, min(self._options.batch_size or limit, next_power_of_two(self._data.count), limit)
 
     def _chunk_rows(self) -> int:
@@ -231,6 +236,8 @@ def make_minibatch_trainer(
     epochs_done: int,
 ) -> MinibatchTrainer:
     rows = min(options.batch_size or data.total, data.total)
-    is_whole = data.comm.size == 1 and rows <= max_batch_rows(objective.architecture, data.backend)
+    is_whole = data.comm.size == 1 and rows <= max_batch_rows(
+        objective.architecture, data.backend, data.row_entries
+    )
     kind = MinibatchTrainer if is_whole else AccumulatingTrainer
     return kind(solver, engine, objective, options, data, state, epochs_done)

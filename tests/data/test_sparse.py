@@ -9,11 +9,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
 from anymlp import backends
-from anymlp.compiler.cpu import jit
+from anymlp.compiler.cpu import codegen, jit
 from anymlp.compiler.cpu.executable import CpuExecutable
 from anymlp.compiler.cpu.target import Target
 from anymlp.compiler.graph import DynamicDim, Role
 from anymlp.compiler.namespace import make_graph
+from anymlp.compiler.plan import make_plan
 from anymlp.data import inputs, sparse, statistics
 from anymlp.formulas.objective import Examples
 from anymlp.formulas.sparse import SparseMatrix, SparseRows
@@ -28,7 +29,8 @@ ENGINES = pytest.mark.parametrize("engine", ["compiled", "array"])
 def data():
     """Rare columns beside a constant one, one with a large offset and a half full one. Rows are uneven."""
     random = np.random.default_rng(0)
-    X = random.uniform(-1, 3, (ROWS, WIDTH)) * (random.random((ROWS, WIDTH)) < 0.01)
+    X = random.uniform(-1, 3, (ROWS, WIDTH))
+    X[random.random(X.shape) > 0.01] = 0
     X[7, 100:] = random.uniform(1, 2, WIDTH - 100)
     X[:, 3], X[:, 50] = 5, random.normal(1e6, 1, ROWS)
     X[::2, -1] = random.normal(4, 1, ROWS // 2)
@@ -42,7 +44,9 @@ def never_dense(monkeypatch):
 
 def trained(X, y, net_options=None, **options):
     """All that a short fit leads to, as one vector."""
-    net = anymlp.MLP([WIDTH, 5, 3], **{"output": "softmax", "dtype": "float64", "seed": 0} | (net_options or {}))
+    net = anymlp.MLP(
+        [WIDTH, 5, 3], **{"output": "softmax", "dtype": "float64", "seed": 0} | (net_options or {})
+    )
     history = net.fit(X, y, **{"epochs": 3, "batch_size": 16} | options)
     engine = options.get("engine", "compiled")
     assert history.engine == engine
@@ -91,7 +95,9 @@ def test_a_batch_that_is_added_up_in_pieces(never_dense, monkeypatch, data):
 def scrambled(X):
     """CSR with unsorted columns, each entry in two halves, and a stored zero in each row."""
     rows = [np.random.default_rng(0).permutation([*np.flatnonzero(row).repeat(2), 9, 9]) for row in X]
-    values = [row[columns] / (columns[:, None] == columns).sum(axis=1) for row, columns in zip(X, rows, strict=True)]
+    values = [
+        row[columns] / (columns[:, None] == columns).sum(axis=1) for row, columns in zip(X, rows, strict=True)
+    ]
     starts = np.cumsum([0, *map(len, rows)])
     return scipy.sparse.csr_matrix((np.concatenate(values), np.concatenate(rows), starts), X.shape)
 
@@ -161,7 +167,10 @@ def test_a_stream_learns_the_same_scaling(data, never_dense):
 def test_statistics_of_several_blocks_equal_numpys(monkeypatch, size):
     monkeypatch.setattr(sparse, "_BLOCK", 1)
     random = np.random.default_rng(0)
-    X, weights = random.normal(2, 1, (300, 4)) * (random.random((300, 4)) < [0, 0.1, 0.9, 1]), random.random(300)
+    X, weights = (
+        random.normal(2, 1, (300, 4)) * (random.random((300, 4)) < [0, 0.1, 0.9, 1]),
+        random.random(300),
+    )
     weights[:100] = weights[::7] = 0
     entries = sparse.entries_of(scipy.sparse.csr_array(X * size))
     assert len([*entries.blocks()]) > 3
@@ -178,7 +187,12 @@ def test_what_cannot_take_sparse_rows_gets_dense_ones(data):
     every_column_centred = {"input_scale": (np.full(100, 0.5), np.full(100, 1e6))}
     makers = [
         (lambda: anymlp.MLP.from_layers(100, [anymlp.LayerNorm(), anymlp.Dense(1)], seed=0), "adam"),
-        (lambda: anymlp.MLP.from_weights([np.ones((1, 100))], [np.ones(1)], seed=0, **every_column_centred), "sgd"),
+        (
+            lambda: anymlp.MLP.from_weights(
+                [np.ones((1, 100))], [np.ones(1)], seed=0, **every_column_centred
+            ),
+            "sgd",
+        ),
         (lambda: anymlp.MLP([100, 1], dtype="float64", seed=0), "lm"),
     ]
     for make, solver in makers:
@@ -290,7 +304,9 @@ def tables(X):
     return [np.c_[X.indptr[:-1], X.indptr[1:]].astype(np.int64), X.indices[:, None].copy(), X.data[:, None]]
 
 
-@pytest.mark.parametrize(("units", "dtype"), [(1, "float32"), (3, "float64"), (100, "float32"), (269, "float64")])
+@pytest.mark.parametrize(
+    ("units", "dtype"), [(1, "float32"), (3, "float64"), (100, "float32"), (269, "float64")]
+)
 def test_compiled_products_equal_numpys(units, dtype):
     random = np.random.default_rng(0)
     X = random.integers(1, 4, (21, 1500)) * (random.random((21, 1500)) < np.linspace(-0.1, 1.1, 21)[:, None])
@@ -303,7 +319,10 @@ def test_compiled_products_equal_numpys(units, dtype):
 
 @pytest.mark.parametrize(("table", "value"), [(0, -1), (0, 6), (1, -1), (1, 5)])
 def test_compiled_code_gets_no_index_out_of_bounds(table, value):
-    executable, good = CpuExecutable(products(5, (5, 2), "float64")), tables(scipy.sparse.csr_array(np.eye(5)))
+    executable, good = (
+        CpuExecutable(products(5, (5, 2), "float64")),
+        tables(scipy.sparse.csr_array(np.eye(5))),
+    )
     bad = [each.copy() for each in good]
     bad[table][2] = value
     executable.bind([np.ones((5, 2)), *good])
@@ -313,7 +332,8 @@ def test_compiled_code_gets_no_index_out_of_bounds(table, value):
 
 
 def test_the_products_compile_for_arm():
-    assert "fmla" in jit.assembly(products(50, (50, 70), "float32"), Target("aarch64-linux-gnu", "generic"))
+    target, plan = Target("aarch64-linux-gnu", "generic"), make_plan(products(50, (50, 70), "float32"))
+    assert "fmla" in jit.assembly(codegen.generate(plan, target, cores=2).text, target)
 
 
 def test_scipy_is_imported_only_by_those_who_use_it():
