@@ -71,4 +71,5 @@ def make_phases(kernels: Sequence[Kernel], threads: int, work_to_share: int) -> 
 
 def keeps_to_slice(access: Access, count: int) -> bool:
     """Whether slice i of a kernel touches only the i-th of `count` equal pieces of the buffer."""
-    return access.strides[0] * count * access.buffer.itemsize == access.buffer.nbytes
+    stride, buffer = access.strides[0], access.buffer
+    return stride != 0 and stride * count * buffer.itemsize == buffer.nbytes  # a table has no known size
