@@ -11,7 +11,7 @@ from .backends import Array, Backend, Namespace, nan_unless_finite
 from .compiler.cpu.threads import core_count
 from .data.checks import elements_in_a_block, require_one_piece, require_scalable
 from .data.dataset import scale_on
-from .data.inputs import InputArray
+from .data.inputs import InputArray, SparseReader
 from .data.sparse import Entries, SparseScaler
 from .distributed import ALONE
 from .engines import (
@@ -194,7 +194,7 @@ def query_step(
     ) -> tuple[Totals | None, Arrays]:
         dtype, scale = getattr(xp, architecture.dtype), None if is_scaled else network.scaling.inputs
         if tables:
-            x = SparseMatrix(xp, gather(xp, tables, rows[0]).x, architecture.inputs)
+            x: Array = SparseMatrix(xp, gather(xp, tables, rows[0]).x, architecture.inputs)
         else:
             x = to_scaled(xp, rows[0], scale, dtype)
         results, gradient = query.formula(xp, architecture, network, x, *rows[1:])
@@ -276,8 +276,9 @@ class Evaluator:
     def __call__(self, engine: Engine, x: InputArray, *more: InputArray) -> tuple[Arrays, Parameters | None]:
         """Return the results, in the kind of array that x came in, and the gradient if it is summed."""
         query, backend, architecture = self._query, self._backend, self._architecture
-        if x.entries and query.to_user is _values_to_user and self._sparse_scaler.pays(x.entries):
-            return self._on_sparse_rows(engine, x, x.entries), None
+        may_stay_sparse = isinstance(x.array, SparseReader) and query.to_user is _values_to_user
+        if may_stay_sparse and self._sparse_scaler.pays(entries := x.array.unordered_entries):
+            return self._on_sparse_rows(engine, x, entries), None
         # Large offsets need float64. If the backend has none, the host does the scaling.
         on_host = not backend.has_float64 and x.backend.is_numpy
         batch_size = capacity_for(x.rows, backend, self._piece_rows)
@@ -322,11 +323,12 @@ class Evaluator:
         return SparseScaler(self._architecture, self._backend, self._scaling.inputs)
 
     def _on_sparse_rows(self, engine: Engine, x: InputArray, entries: Entries) -> Arrays:
-        architecture, backend = self._architecture, self._backend
-        x.require_finite(architecture.dtype)
-        table, order = self._sparse_scaler(entries), np.arange(x.rows, dtype=np.int32)
-        if not np.isfinite(table.values).all():
+        architecture, backend, scaler = self._architecture, self._backend, self._sparse_scaler
+        if not (is_in_range := scaler.is_in_range(entries)):
             require_scalable(x, self._scaling.inputs, architecture.dtype)
+        # Sorting can take longer than the product, in which duplicates add up by themselves.
+        table = scaler(entries if is_in_range and not len(scaler.centred) else x.array.entries)
+        order = np.arange(x.rows, dtype=np.int32)
         rows = batch_size = capacity_for(x.rows, backend, self._piece_rows)
         if x.rows > batch_size:
             rows *= chunk_steps(architecture, backend, batch_size, "compiled", entries=table.row_entries)

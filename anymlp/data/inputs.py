@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from .. import backends
 from ..backends import Array, Backend
-from .sparse import Entries, entries_of, require_valid_indices
+from .sparse import Entries, entries_of, in_order, require_valid_indices
 
 _HOST_BLOCK = 2**16  # elements: a block and its temporaries stay in cache
 _DEVICE_BLOCK = 2**25
@@ -56,7 +56,7 @@ class InputArray:
 
     @property
     def entries(self) -> Entries | None:
-        """The stored entries, if it is a sparse matrix."""
+        """The stored entries in order, if it is a sparse matrix."""
         return self.array.entries if isinstance(self.array, SparseReader) else None
 
     def as_one_row(self, data: Any) -> "InputArray":
@@ -261,9 +261,13 @@ class SparseReader(RowReader):
         self._matrix = (matrix.reshape(-1, 1) if matrix.ndim == 1 else matrix).tocsr()
         self.shape, self.dtype = self._matrix.shape, matrix.dtype
 
+    @property
+    def unordered_entries(self) -> Entries:
+        return entries_of(self._matrix)
+
     @functools.cached_property
     def entries(self) -> Entries:
-        return entries_of(self._matrix)
+        return entries_of(in_order(self._matrix))
 
     def __getitem__(self, key: tuple[Any, slice]) -> Any:
         return self._matrix[key[0]].toarray()

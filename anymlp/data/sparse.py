@@ -7,20 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends import Backend
+from ..backends import Backend, extremes
 from ..formulas.architecture import Architecture
 from ..formulas.scaling import Scale, to_scaled
 from ..formulas.sparse import SparseRows
 
-# With fewer columns, or a larger share of stored entries, dense products are as quick.
-_MIN_COLUMNS, _MAX_DENSITY = 64, 0.1
+_MAX_DENSITY = 0.1  # above it, dense products catch up
 _BLOCK = 2**16  # entries: a block and its temporaries stay in cache
 
 Indices = NDArray[np.integer[Any]]
 
 
 class Entries(NamedTuple):
-    """Compressed sparse rows, with each column at most once in a row, and in rising order."""
+    """Compressed sparse rows. What works by columns needs them `in_order`."""
 
     starts: Indices  # of each row, and then the end of the last
     columns: Indices
@@ -53,7 +52,7 @@ class Entries(NamedTuple):
             yield slice(start, stop), self.part(start, stop)
 
     def column_extremes(self, zeros: Any = 0.0) -> NDArray[np.float64]:
-        """Return each column's lowest and highest value, (2, width). `zeros` stands for what is not stored."""
+        """Return a row of lowest values and one of highest. What is not stored counts as `zeros`."""
         has_zeros = np.bincount(self.columns, minlength=self.width) < self.rows
         ends, values = np.where(has_zeros, zeros, [[np.inf], [-np.inf]]), self.values.astype(np.float64)
         with np.errstate(invalid="ignore"):
@@ -91,18 +90,22 @@ def require_valid_indices(name: str, matrix: Any) -> None:
 
 
 def entries_of(matrix: Any) -> Entries:
-    """Return the entries of a CSR matrix, which stays as it is. Duplicates add up, as in `toarray`."""
-    starts = matrix.indptr
-    columns, values = matrix.indices[: starts[-1]], matrix.data[: starts[-1]]
+    """Return the entries of a CSR matrix, without a copy."""
+    count = matrix.indptr[-1]
+    return Entries(matrix.indptr, matrix.indices[:count], matrix.data[:count], matrix.shape[1])
+
+
+def in_order(matrix: Any) -> Any:
+    """Return a CSR matrix, or else a copy in which the columns of each row rise, and duplicates are added."""
+    starts, columns, values, _ = entries_of(matrix)
     # SciPy's own flag for this is cached, and so is out of date once a user has edited the indices.
-    is_in_order = np.ones(len(columns) + 1, bool)
-    np.greater(columns[1:], columns[:-1], out=is_in_order[1:-1])
-    is_in_order[starts] = True
-    if not is_in_order.all():
+    rises = np.ones(len(columns) + 1, bool)
+    np.greater(columns[1:], columns[:-1], out=rises[1:-1])
+    rises[starts] = True
+    if not rises.all():
         matrix = type(matrix)((values, columns, starts), matrix.shape, copy=True)
         matrix.sum_duplicates()
-        starts, columns, values = matrix.indptr, matrix.indices, matrix.data
-    return Entries(starts, columns, values, matrix.shape[1])
+    return matrix
 
 
 class SparseScaler:
@@ -116,28 +119,37 @@ class SparseScaler:
         self._scale, self._dtype = scale, architecture.dtype
         self._can_multiply = backend.is_numpy and architecture.input_map is not None
         is_centred = () if scale is None else (scale.mean != 0) & np.isfinite(scale.deviation)
-        self._centred = np.flatnonzero(is_centred)
+        self.centred = np.flatnonzero(is_centred)
+        self._safe_value = safe = float(np.finfo(self._dtype).max) / 2
+        if scale is not None:
+            self._safe_value = min(safe, safe * float(scale.deviation.min()) - float(abs(scale.mean).max()))
 
     def count(self, entries: Entries) -> int:
         """Return how many entries there are at most once they are scaled."""
-        return len(entries.values) + entries.rows * len(self._centred)
+        return len(entries.values) + entries.rows * len(self.centred)
 
     def pays(self, entries: Entries) -> bool:
         """Whether the first layer is to take these rows as sparse ones."""
-        is_sparse = self.count(entries) <= _MAX_DENSITY * entries.rows * entries.width
-        return self._can_multiply and is_sparse and entries.width >= _MIN_COLUMNS
+        return self._can_multiply and self.count(entries) <= _MAX_DENSITY * entries.rows * entries.width
+
+    def is_in_range(self, entries: Entries) -> bool:
+        """Whether it is plain that no sum of entries overflows, in their own dtype or once it is scaled."""
+        values, kind = entries.values, entries.values.dtype.kind
+        low, high = extremes(values) if len(values) else (0.0, 0.0)
+        largest = 1 if kind == "b" else (np.finfo if kind == "f" else np.iinfo)(values.dtype).max
+        return len(values) * max(-low, high) < min(self._safe_value, float(largest) / 2)
 
     def __call__(self, entries: Entries) -> SparseRows:
-        """Return the scaled rows in memory of their own, so that indices stay as they were verified."""
-        starts, given, unscaled, _ = entries.with_columns(self._centred) if len(self._centred) else entries
+        """Scale entries that were checked. The result shares no memory, so its indices cannot change."""
+        starts, given, unscaled, _ = entries.with_columns(self.centred) if len(self.centred) else entries
         spans = np.empty((entries.rows, 2), np.int64)
         spans[:, 0], spans[:, 1] = starts[:-1], starts[1:]
         # Compiled code takes no empty array, so there is one entry more, which is in no row.
         columns, values = (np.zeros((len(given) + 1, 1), dtype) for dtype in (np.int32, self._dtype))
         columns[:-1, 0] = given
-        with np.errstate(all="ignore"):  # what is not finite is found afterwards, and reported by name
-            for start in range(0, len(given), _BLOCK):
-                block = slice(start, min(start + _BLOCK, len(given)))
-                scale = self._scale and Scale(*(row.take(given[block]) for row in self._scale))
-                values[block, 0] = to_scaled(np, unscaled[block], scale, self._dtype)
+        for start in range(0, len(given), _BLOCK):
+            block = slice(start, min(start + _BLOCK, len(given)))
+            picked = given[block].astype(np.intp)
+            scale = self._scale and Scale(self._scale.mean.take(picked), self._scale.deviation.take(picked))
+            values[block, 0] = to_scaled(np, unscaled[block], scale, self._dtype)
         return SparseRows(spans, columns, values)

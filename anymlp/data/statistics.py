@@ -115,7 +115,7 @@ def _of_entries(block: Entries, zeros: Floats, weights: Floats) -> Summary:
     has_zeros = np.bincount(columns, minlength=block.width) < block.rows
     zero_shares = np.maximum(1 - np.bincount(columns, shares, block.width), 0) * has_zeros
 
-    def mean(of_entries: Array, of_zeros: Array) -> Floats:
+    def mean(of_entries: Array, of_zeros: Array) -> Array:
         total = np.bincount(columns, shares * of_entries, block.width)
         return total + np.where(has_zeros, zero_shares * of_zeros, 0)
 

@@ -12,7 +12,7 @@ class SparseRows(NamedTuple):
     """The stored entries of some rows. Taking rows of `spans` picks a batch, and moves no entry."""
 
     spans: Array  # int64 (rows, 2): where each row's entries start and stop
-    columns: Array  # int32 (entries, 1), rising within each row
+    columns: Array  # int32 (entries, 1). For `mT`, they must rise within each row
     values: Array  # (entries, 1), scaled already
 
     @property

@@ -18,6 +18,7 @@ from anymlp.compiler.plan import make_plan
 from anymlp.data import inputs, sparse, statistics
 from anymlp.formulas.objective import Examples
 from anymlp.formulas.sparse import SparseMatrix, SparseRows
+from anymlp.sklearn import MLPClassifier
 from anymlp.training.identity import data_identity
 from tests.support import flat, run_python
 
@@ -207,7 +208,7 @@ def test_every_backend_takes_sparse_input(setup, data):
     (X, y), results = data, []
     for held in (X, scipy.sparse.csr_array(X)):
         net = setup.net([WIDTH, 3], output="softmax")
-        setup.fit(net, held, y, epochs=1, batch_size=32)
+        setup.fit(net, held, y, epochs=1)
         results.append(setup.predict(net, held))
     assert_allclose(*results, atol=1e-8)
 
@@ -238,6 +239,15 @@ def test_duplicates_that_overflow_together_are_refused():
         anymlp.MLP([WIDTH, 1], standardize=False).predict(X)
 
 
+@pytest.mark.parametrize("pair", [np.int8([100, 100]), np.uint8([200, 100]), np.array([True, True])])
+def test_duplicates_add_up_in_their_own_dtype_as_scipy_has_it(pair):
+    X, net = (
+        scipy.sparse.csr_array((pair, [5, 5], [0, 2]), (1, WIDTH)),
+        anymlp.MLP([WIDTH, 1], standardize=False),
+    )
+    assert_allclose(net.predict(X, engine="array"), net.predict(X.toarray(), engine="array"), rtol=1e-6)
+
+
 @pytest.mark.parametrize("kind", [scipy.sparse.csr_array, scipy.sparse.csc_array])
 @pytest.mark.parametrize(("name", "value"), [("indices", WIDTH), ("indices", -1), ("indptr", 10**6)])
 def test_a_broken_matrix_is_refused(data, kind, name, value):
@@ -253,6 +263,15 @@ def test_a_checkpoint_knows_the_same_values_in_any_form(data):
         return data_identity(Examples(*opened), None)
 
     assert digest(scrambled(np.floor(data[0]))) == digest(np.floor(data[0])) != digest(data[0])
+
+
+@pytest.mark.filterwarnings("ignore:Maximum iterations")
+def test_the_estimator_equals_that_of_the_dense_matrix(data, never_dense):
+    (X, y), results = data, []
+    for held in (X, scrambled(X)):
+        model = MLPClassifier(5, max_iter=3, batch_size=16, early_stopping=True, random_state=0)
+        results.append(model.fit(held, y, WEIGHTS).predict_proba(held))
+    assert_allclose(*results, atol=1e-8)
 
 
 @ENGINES

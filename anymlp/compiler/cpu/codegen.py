@@ -27,6 +27,7 @@ from .stages import Chain, Stage, by_rows
 from .target import CACHE_LINE, Target
 
 _BLOCK_ROWS = 528  # a multiple of most tile heights, and enough rows to repay the packing of a matmul
+_SPARSE_BLOCK = 2**17  # elements: each block of a transposed sparse product searches all the sparse rows
 _WORK_TO_SHARE = 20_000  # a smaller chain goes to one thread whole
 _ITEMS_IN_A_FUNCTION = 48  # chains or kernels
 _MIN_STEP_THREADS = 4  # if fewer threads could take whole steps at once, the steps count as dependent
@@ -172,7 +173,7 @@ class _Generator:
     ) -> None:
         """Run the chain on blocks of rows. Values that no other chain needs stay in the thread's scratch."""
         code = self.code
-        block = _fixed_block(chain) or math.ceil(share / math.ceil(share / _BLOCK_ROWS))
+        block = _fixed_block(chain) or math.ceil(share / math.ceil(share / _max_block(chain)))
         local: dict[Buffer, int] = {}
         used = self._reserved
         for kernel in chain:
@@ -271,6 +272,11 @@ class _Generator:
 def _fixed_block(chain: Chain) -> int | None:
     """The rows in each block of a chain, if its partial sums prescribe them."""
     return next((kernel.block_rows for kernel in chain if isinstance(kernel, PartialMatmul)), None)
+
+
+def _max_block(chain: Chain) -> int:
+    widths = (capacity(k.shape[-1]) for k in chain if isinstance(k, SparseMatmul) and k.is_transposed)
+    return max([_BLOCK_ROWS, *(_SPARSE_BLOCK // width for width in widths)])
 
 
 def _buffers(chain: Chain) -> set[Buffer]:
