@@ -286,8 +286,9 @@ class Optimizer:
         own, iterates, scalars = carry.parameters, None, known.scalars
         if carry.average:
             own, iterates, scalars = carry.average, own, {AVERAGED_STEPS: scalars[AVERAGED_STEPS] + steps}
+        is_verified = self.solver._is_built_in  # a user's solver may have the name of a built-in one
         solver = SolverState(
-            known.kind, known.steps + steps, carry.optimizer_state, iterates, (), scalars, True
+            known.kind, known.steps + steps, carry.optimizer_state, iterates, (), scalars, is_verified
         )
         parameters = {**start.parameters, **own} if self._architecture.constants else own
         state = start._replace(parameters=parameters, epochs=epochs, steps=start.steps + steps, solver=solver)
@@ -303,11 +304,14 @@ def _solver_state(
     """Return the last solver's state if this one can go on from it, or else a new state."""
     known = state.solver if state.solver and state.solver.kind == solver._kind else None
     if not (known and known.is_verified and solver._is_built_in):
-        new = {name: solver.init(xp, spec, state.parameters[name]) for name, spec in specs.items()}
+        own = {
+            name: xp.astype(p, p.dtype, copy=not solver._is_built_in) for name, p in state.parameters.items()
+        }
+        new = {name: solver.init(xp, spec, own[name]) for name, spec in specs.items()}
         for name, arrays in new.items():
             dtype = state.parameters[name].dtype
             if not isinstance(arrays, tuple) or not all(
-                getattr(a, "dtype", None) == dtype and (not members or a.shape[:1] == (members,))
+                hasattr(a, "dtype") and a.dtype == dtype and (not members or a.shape[:1] == (members,))
                 for a in arrays
             ):
                 raise ValueError(

@@ -14,7 +14,7 @@ from ..data.dataset import Dataset
 from ..data.inputs import InputArray, Rows, row_weights
 from ..data.statistics import FURTHEST_INPUT, Flags, Summary, input_scale, merge, merge_two, where
 from ..distributed import Communicator
-from ..formulas.activations import BuiltIn
+from ..formulas.activations import is_rectifier
 from ..formulas.architecture import Architecture
 from ..formulas.layers import Parameters
 from ..formulas.objective import Examples, Objective
@@ -106,6 +106,10 @@ def with_scaling(
     if change.targets and known.targets:  # an output that was constant has learned nothing but its mean
         unchanged = Scale(np.zeros_like(known.targets.mean), np.ones_like(known.targets.mean))
         change = change._replace(targets=where(known.targets.deviation == 0, unchanged, change.targets))
+    if architecture.input_map and architecture.input_map.matrix not in architecture.trained:
+        # The frequencies of a column that starts to vary must stay: from 0 they would never be learned.
+        mean, ratio = change.inputs
+        change = change._replace(inputs=Scale(mean, np.where(np.isinf(ratio), 1.0, ratio)))
     return _with_same_function(state, model, change)._replace(scaling=new)
 
 
@@ -211,10 +215,7 @@ def _balancing_factors(architecture: Architecture, before: Parameters, after: Pa
 
     If inputs and targets both widen a thousandfold, no weights are then left too large or too small to train.
     """
-    rectifiers = (
-        isinstance(f, BuiltIn) and f.name in ("relu", "leaky_relu") for f in architecture.activations
-    )
-    if not (architecture.is_plain and all(rectifiers)):
+    if not (architecture.is_plain and all(map(is_rectifier, architecture.activations))):
         return {}
     weights, biases = zip(*architecture.dense, strict=True)
     sizes = np.array(
