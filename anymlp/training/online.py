@@ -102,6 +102,7 @@ def _form(data: Dataset) -> Hashable:
     _, y, sample_weights, target_weights, _ = data.tables
     return (
         next_power_of_two(data.count),
+        data.row_entries is None,
         y.dtype,
         sample_weights is None,
         target_weights is None,

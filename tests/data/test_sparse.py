@@ -164,6 +164,19 @@ def test_a_stream_learns_the_same_scaling(data, never_dense):
     assert_allclose(*results, rtol=1e-6, atol=1e-8)
 
 
+def test_online_steps_may_alternate_between_sparse_and_dense_rows(data):
+    (X, y), results = data, []
+    for holds in (
+        [np.asarray] * 5,
+        [scipy.sparse.csr_array] * 2 + [np.asarray] * 2 + [scipy.sparse.csr_array],
+    ):
+        net = anymlp.MLP([WIDTH, 5, 3], output="softmax", standardize=False, dtype="float64", seed=0)
+        for hold, part in zip(holds, np.split(np.arange(ROWS), 5), strict=True):
+            net.fit(hold(X[part].clip(max=9)), y[part], epochs=1)
+        results.append(flat(net.weights))
+    assert_allclose(*results, atol=1e-10)
+
+
 @pytest.mark.parametrize("size", [1, 1e-200, 1e200])
 def test_statistics_of_several_blocks_equal_numpys(monkeypatch, size):
     monkeypatch.setattr(sparse, "_BLOCK", 1)
