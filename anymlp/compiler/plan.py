@@ -89,13 +89,10 @@ class _Planner:
             reads = tuple(_align(self._access(arg), node.shape) for arg in node.args)
             return Matmul(node.shape, reads, (self._access(members[0]),), self.nodes[node.args[0]].shape[-1])
         if node.op == "sparse_matmul":
+            spans, *entries, dense = (_align(self._access(arg), node.shape) for arg in node.args)
             # No pointer into the entries moves with the kernel's rows, nor do the spans of a transpose.
-            reads = tuple(
-                Access(self._access(arg).buffer, 0, (0,) * len(node.shape))
-                if arg in node.args[not node.detail : 3]
-                else _align(self._access(arg), node.shape)
-                for arg in node.args
-            )
+            still = [each._replace(strides=(0,) * len(node.shape)) for each in (spans, *entries)]
+            reads = (still[0] if node.detail else spans, *still[1:], dense)
             depth = self.nodes[node.args[3]].shape[-2]
             return SparseMatmul(node.shape, reads, (self._access(members[0]),), depth, node.detail)
         if node.op == "take":
