@@ -77,7 +77,7 @@ class Entries(NamedTuple):
 
 def require_valid_indices(name: str, matrix: Any) -> None:
     """Refuse a CSR or CSC matrix whose indices lead outside it. SciPy makes one, and then trusts it."""
-    if matrix.format not in ("csr", "csc"):
+    if getattr(matrix, "format", None) not in ("csr", "csc"):
         return
     shape = (1, *matrix.shape)[-2:]
     lines, length = shape if matrix.format == "csr" else shape[::-1]
