@@ -30,6 +30,7 @@ from .target import CACHE_LINE, Target
 
 _BLOCK_ROWS = 528  # a multiple of most tile heights, and enough rows to repay the packing of a matmul
 _WORK_TO_SHARE = 20_000  # a smaller chain goes to one thread whole
+_SHORT_STEP_WORK = 2_000_000
 _ITEMS_IN_A_FUNCTION = 48  # chains or kernels
 _MIN_STEP_THREADS = 4  # if fewer threads could take whole steps at once, the steps count as dependent
 
@@ -59,7 +60,7 @@ def generate(plan: Plan, target: Target, cores: int) -> GeneratedCode:
     generator = _Generator(plan, [*early, *late], target, usual_parts)
     first, last = ([name for section in each for name in generator.define(section)] for each in (early, late))
     sizes = aligned(generator.working_bytes, 2 * CACHE_LINE), aligned(generator.scratch_bytes, 2 * CACHE_LINE)
-    step = StepCode([*first, *last], len(first), plan.step_rows, *sizes)
+    step = StepCode([*first, *last], len(first), plan.step_rows, *sizes, generator.optimised)
     entries = {"run_alone": emit_run_alone}
     if parts > 1:
         entries["share_stages"] = emit_share_stages
@@ -81,7 +82,7 @@ class _Generator:
 
     def __init__(self, plan: Plan, sections: list[Section], target: Target, parts: int) -> None:
         self.target, self.parts = target, parts
-        self.module = Module()
+        self.module, self.optimised = Module(), sum(map(work, plan.kernels)) < _SHORT_STEP_WORK
         self.flowing = set(plan.flowing)
         roles = (Role.FIXED, Role.CARRIED, Role.SCALAR)
         external = [*plan.flowing, *(buffer for role in roles for buffer in plan.inputs[role])]
@@ -99,7 +100,7 @@ class _Generator:
 
     def _open_function(self, indices: int) -> list[Value]:
         """Start `f(*frame, ...)` with so many more indices, and return those."""
-        self.code = code = FunctionBuilder(self.module)
+        self.code = code = FunctionBuilder(self.module, optimised=self.optimised)
         table, working, scratch = (code.pointer_parameter(kind) for kind in ("i64", "i8", "i8"))
         step, first_row, rows, *others = (code.index_parameter() for _ in range(3 + indices))
         self.frame = Frame(table, working, scratch, step, first_row, rows)

@@ -43,13 +43,14 @@ class StepCode(NamedTuple):
     capacity: int
     working_bytes: int
     scratch_bytes: int
+    optimised: bool  # whether the step is so short that the code between its kernels matters
 
 
 class _Entry:
     """An entry point `f(table, ...)` that is being written."""
 
     def __init__(self, module: Module, step: StepCode) -> None:
-        self.code = code = FunctionBuilder(module)
+        self.code = code = FunctionBuilder(module, optimised=step.optimised)
         self.table, self._capacity = code.pointer_parameter("i64"), step.capacity
         self.pass_rows, self.passes = (self.table + PASS_ROWS).load(), (self.table + PASSES).load()
         self.pass_steps = (self.pass_rows + (step.capacity - 1)) // step.capacity

@@ -249,17 +249,24 @@ class Module:
 
 
 class FunctionBuilder:
-    """Collects the parameters and the body of a function that returns nothing."""
+    """Collects the parameters and the body of a function that returns nothing.
 
-    def __init__(self, module: Module) -> None:
-        self.module = module
+    LLVM compiles a function that is not `optimised` several times sooner, which suits those that only call.
+    """
+
+    def __init__(self, module: Module, *, optimised: bool = True) -> None:
+        self.module, self._attributes = module, "#0" if optimised else "noinline optnone #0"
         self.block = "entry"
         self._parameters: list[str] = []
         self._lines = ["entry:"]
         self._count = 0
 
     def text(self) -> str:
-        return f"({', '.join(self._parameters)}) #0 {{\n" + "\n".join(self._lines) + "\nret void\n}"
+        return (
+            f"({', '.join(self._parameters)}) {self._attributes} {{\n"
+            + "\n".join(self._lines)
+            + "\nret void\n}"
+        )
 
     def _fresh(self, prefix: str) -> str:
         self._count += 1

@@ -32,7 +32,7 @@ _SECONDS_TO_STOP = 0.1
 
 def _emit_offer(module: Module) -> str:
     """Define `f(mailbox, state)`, which sets a taken worker's state and wakes the worker."""
-    code = FunctionBuilder(module)
+    code = FunctionBuilder(module, optimised=False)
     mailbox, state = code.pointer_parameter("i64"), code.index_parameter()
     with code.when((mailbox + _STATE).update_atomic("xchg", state).equals(_ASLEEP)):
         code.call("PyThread_release_lock", [(mailbox + _LOCK).load_pointer("i8")])
@@ -41,7 +41,7 @@ def _emit_offer(module: Module) -> str:
 
 def _emit_work(module: Module) -> str:
     """Define `f(job, thread)`. Each thread first wakes two more, so that waking takes logarithmic time."""
-    code = FunctionBuilder(module)
+    code = FunctionBuilder(module, optimised=False)
     job, thread = code.pointer_parameter("i64"), code.index_parameter()
     threads = (job + _THREADS).load()
     with code.loop(thread * 2 + 1, thread * 2 + 3) as child, code.when(child < threads):
@@ -54,7 +54,7 @@ def _emit_work(module: Module) -> str:
 
 def _emit_run(module: Module, target: Target) -> None:
     """Define `run(head, job)`, which takes free workers and returns when all of them have left the job."""
-    code = FunctionBuilder(module)
+    code = FunctionBuilder(module, optimised=False)
     head, job = code.pointer_parameter("i64"), code.pointer_parameter("i64")
     if target.is_linux:
         _call_affinity("sched_getaffinity", job + _AFFINITY)
@@ -79,7 +79,7 @@ def _emit_run(module: Module, target: Target) -> None:
 
 def _emit_serve(module: Module, target: Target) -> None:
     """Define `serve(mailbox)`, the life of a worker."""
-    code = FunctionBuilder(module)
+    code = FunctionBuilder(module, optimised=False)
     mailbox = code.pointer_parameter("i64")
     state = mailbox + _STATE
     with code.forever() as end:
@@ -119,7 +119,7 @@ def _call_affinity(name: str, bits: Pointer) -> None:
 
 def _emit_stop(module: Module) -> None:
     """Define `stop(mailbox)`, which takes a free worker and tells it to end."""
-    code = FunctionBuilder(module)
+    code = FunctionBuilder(module, optimised=False)
     mailbox = code.pointer_parameter("i64")
     with code.when((mailbox + _IS_TAKEN).swap_if(0, 1)):
         code.invoke(_emit_offer(module), mailbox, _STOPPING)
