@@ -11,7 +11,8 @@ from .backends import Array, Backend, Namespace, nan_unless_finite
 from .compiler.cpu.threads import core_count
 from .data.checks import elements_in_a_block, require_one_piece, require_scalable
 from .data.dataset import scale_on
-from .data.inputs import InputArray
+from .data.inputs import InputArray, SparseReader
+from .data.sparse import Entries, SparseScaler
 from .distributed import ALONE
 from .engines import (
     Arrays,
@@ -30,8 +31,9 @@ from .formulas import propagation
 from .formulas.architecture import Architecture
 from .formulas.layers import Dense, Parameters
 from .formulas.losses import Likelihood, Loss
-from .formulas.objective import Objective, in_units, targets_like
+from .formulas.objective import Examples, Objective, gather, in_units, targets_like
 from .formulas.scaling import Scaling, exact_dtype, jacobian_to_user, on_logits, to_scaled, to_user
+from .formulas.sparse import SparseMatrix
 from .state import Model, State
 
 _SMALL_BLOCK = 2**18  # elements: for fewer, it does not pay to ask a GPU what is free
@@ -185,13 +187,17 @@ def query_step(
     """Make the step that answers a query: scale, run the network, and return to the user's units.
 
     With `is_scaled`, its caller does the first and the last. Without a carry, it checks nothing.
+    With tables, its rows are indices into sparse ones, which are scaled already.
     """
 
     def step(
-        xp: Namespace, totals: Totals | None, network: Network, _: Tables, rows: Arrays, __: None
+        xp: Namespace, totals: Totals | None, network: Network, tables: Tables, rows: Arrays, _: None
     ) -> tuple[Totals | None, Arrays]:
         dtype, scale = getattr(xp, architecture.dtype), None if is_scaled else network.scaling.inputs
-        x = to_scaled(xp, rows[0], scale, dtype)
+        if tables:
+            x: Array = SparseMatrix(xp, gather(xp, tables, rows[0]).x, architecture.inputs)
+        else:
+            x = to_scaled(xp, rows[0], scale, dtype)
         results, gradient = query.formula(xp, architecture, network, x, *rows[1:])
         if query.to_user and not is_scaled:
             results = [query.to_user(xp, results[0], network.scaling, getattr(xp, result_dtype))]
@@ -272,6 +278,9 @@ class Evaluator:
     def __call__(self, engine: Engine, x: InputArray, *more: InputArray) -> tuple[Arrays, Parameters | None]:
         """Return the results, in the kind of array that x came in, and the gradient if it is summed."""
         query, backend, architecture = self._query, self._backend, self._architecture
+        may_stay_sparse = isinstance(x.array, SparseReader) and query.to_user is _values_to_user
+        if may_stay_sparse and self._sparse_scaler.pays(entries := x.array.unordered_entries):
+            return self._on_sparse_rows(engine, x, entries), None
         # Large offsets need float64. If the backend has none, the host does the scaling.
         on_host = not backend.has_float64 and x.backend.is_numpy
         batch_size = capacity_for(x.rows, backend, self._piece_rows)
@@ -310,6 +319,31 @@ class Evaluator:
             narrow = None if x.caller_backend.has_float64 else "float32"
             joined = [x.caller_backend.put(each, narrow) for each in joined]
         return joined, gradient
+
+    @functools.cached_property
+    def _sparse_scaler(self) -> SparseScaler:
+        return SparseScaler(self._architecture, self._backend, self._scaling.inputs)
+
+    def _on_sparse_rows(self, engine: Engine, x: InputArray, entries: Entries) -> Arrays:
+        architecture, backend, scaler = self._architecture, self._backend, self._sparse_scaler
+        if not (is_in_range := scaler.is_in_range(entries)):
+            require_scalable(x, self._scaling.inputs, architecture.dtype)
+        # Sorting can take longer than the product, in which duplicates add up by themselves.
+        table = scaler(entries if is_in_range and not len(scaler.centred) else x.array.entries)
+        order = np.arange(x.rows, dtype=np.int32)
+        rows = batch_size = capacity_for(x.rows, backend, self._piece_rows)
+        if x.rows > batch_size:
+            rows *= chunk_steps(architecture, backend, batch_size, "compiled", entries=table.row_entries)
+        step: Step[Any, Network, None] = query_step(self._query, architecture, self._dtype)
+        name = self._query.name, self._dtype, operand_form(self._network.scaling, table)
+        example = Operands(None, self._network, Examples(table, None), [order], None)
+        scan = engine.scan(step, lambda: example, batch_size, StepKey(name, architecture))
+        scan.load(None)
+        scan.bind(self._network, example.tables)
+        blocks = (scan.run([order[start : start + rows]], None) for start in range(0, x.rows, rows))
+        results = backend.join_each(blocks, x.rows)
+        scan.release()
+        return results
 
     def _dtype_on(self, backend: Backend) -> str:
         return self._dtype if backend.has_float64 else "float32"

@@ -178,6 +178,7 @@ class _Writer:
             elif isinstance(kernel, Matmul):
                 self._matmul(kernel, indices)
             else:
+                assert isinstance(kernel, Gather)  # an export takes dense rows
                 self._gather(kernel, indices)
 
     def _loop(self, loop: Loop, row: list[str]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import issparse
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import validate_data
 
@@ -42,7 +43,8 @@ def rollback_on_error(estimator: Any, always: bool = False) -> Iterator[None]:
 def check_inputs(estimator: Any, X: Any, reset: bool, name: str = "X") -> Array:
     """Check X's shape and column names. Device arrays stay there, and the network checks the values."""
     is_unnamed = not (reset or hasattr(estimator, "feature_names_in_"))
-    if is_unnamed and _is_numeric_array(X) and X.shape[1:] == (getattr(estimator, "n_features_in_", None),):
+    is_plain = _is_numeric_array(X) or (issparse(X) and X.format == "csr" and _is_numeric_array(X.data))
+    if is_unnamed and is_plain and X.shape[1:] == (getattr(estimator, "n_features_in_", None),):
         return X  # scikit-learn would pass it too, but would take longer than a small batch does
     if backends.is_foreign(X):
         if X.ndim != 2:

@@ -81,14 +81,15 @@ class Accumulator(Generic[Total]):
         """`example` has arrays like the total, parameters and scalars. Calls have about `max_rows` rows."""
         architecture, backend = objective.architecture, data.backend
         total, parameters, scalars = example
-        self._data, rows = data, min(piece_rows(architecture, backend), next_power_of_two(max_rows))
+        self._data, entries = data, data.row_entries
+        rows = min(piece_rows(architecture, backend, entries), next_power_of_two(max_rows))
 
         def operands() -> Operands[Total, _Constants, Any]:
             return Operands(total, _Constants(parameters, data.units), data.tables, [ONE_INDEX], scalars)
 
         key = StepKey((name, operand_form(data.tables, data.units, scalars)), architecture, objective.loss)
         self.scan = engine.scan(step, operands, rows, key)
-        self._chunk_rows = rows * chunk_steps(architecture, backend, rows, self.scan.engine)
+        self._chunk_rows = rows * chunk_steps(architecture, backend, rows, self.scan.engine, entries=entries)
         self._total = total
 
     def __call__(self, parameters: Parameters, scalars: GradientScalars | None = None) -> Total:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..executable import aligned
 from ..graph import Dim, DynamicDim, Role, capacity
-from ..kernels import Buffer, Gather, Kernel, Loop, Matmul, Plan, work
+from ..kernels import Buffer, Gather, Kernel, Loop, Matmul, Plan, SparseMatmul, work
 from .entries import HEADER_WORDS, Frame, StepCode, emit_run_alone, emit_share_stages, emit_share_steps
 from .gathers import emit_gather
 from .grids import CELL_ROWS, GridMatmul, mark_grids, reading_work
@@ -23,13 +23,16 @@ from .matmul import emit_matmul
 from .scratch import place_private_buffers
 from .sections import Section, keeps_to_slice, make_sections, split_at_carry
 from .sharing import STEP_WORK_PER_THREAD, Sharing
+from .sparse import emit_sparse_matmul
 from .split_sums import AddPartials, PartialMatmul, emit_add_partials, split_sums
 from .stages import Chain, Stage, by_rows
 from .symmetry import SymmetricMatmul, mark_symmetric
 from .target import CACHE_LINE, Target
 
 _BLOCK_ROWS = 528  # a multiple of most tile heights, and enough rows to repay the packing of a matmul
+_SPARSE_BLOCK = 2**17  # elements: each block of a transposed sparse product searches all the sparse rows
 _WORK_TO_SHARE = 20_000  # a smaller chain goes to one thread whole
+_SHORT_STEP_WORK = 2_000_000
 _ITEMS_IN_A_FUNCTION = 48  # chains or kernels
 _MIN_STEP_THREADS = 4  # if fewer threads could take whole steps at once, the steps count as dependent
 
@@ -59,7 +62,7 @@ def generate(plan: Plan, target: Target, cores: int) -> GeneratedCode:
     generator = _Generator(plan, [*early, *late], target, usual_parts)
     first, last = ([name for section in each for name in generator.define(section)] for each in (early, late))
     sizes = aligned(generator.working_bytes, 2 * CACHE_LINE), aligned(generator.scratch_bytes, 2 * CACHE_LINE)
-    step = StepCode([*first, *last], len(first), plan.step_rows, *sizes)
+    step = StepCode([*first, *last], len(first), plan.step_rows, *sizes, generator.optimised)
     entries = {"run_alone": emit_run_alone}
     if parts > 1:
         entries["share_stages"] = emit_share_stages
@@ -81,7 +84,7 @@ class _Generator:
 
     def __init__(self, plan: Plan, sections: list[Section], target: Target, parts: int) -> None:
         self.target, self.parts = target, parts
-        self.module = Module()
+        self.module, self.optimised = Module(), sum(map(work, plan.kernels)) < _SHORT_STEP_WORK
         self.flowing = set(plan.flowing)
         roles = (Role.FIXED, Role.CARRIED, Role.SCALAR)
         external = [*plan.flowing, *(buffer for role in roles for buffer in plan.inputs[role])]
@@ -99,7 +102,7 @@ class _Generator:
 
     def _open_function(self, indices: int) -> list[Value]:
         """Start `f(*frame, ...)` with so many more indices, and return those."""
-        self.code = code = FunctionBuilder(self.module)
+        self.code = code = FunctionBuilder(self.module, optimised=self.optimised)
         table, working, scratch = (code.pointer_parameter(kind) for kind in ("i64", "i8", "i8"))
         step, first_row, rows, *others = (code.index_parameter() for _ in range(3 + indices))
         self.frame = Frame(table, working, scratch, step, first_row, rows)
@@ -196,7 +199,7 @@ class _Generator:
     ) -> None:
         """Run the chain on blocks of rows. Values that no other chain needs stay in the thread's scratch."""
         code = self.code
-        block = _fixed_block(chain) or math.ceil(share / math.ceil(share / _BLOCK_ROWS))
+        block = _fixed_block(chain) or math.ceil(share / math.ceil(share / _max_block(chain)))
         aliases, offsets, nbytes = place_private_buffers(chain, self._private, block)
         used = self._reserved + nbytes
         self.scratch_bytes = max(self.scratch_bytes, used)
@@ -261,6 +264,9 @@ class _Generator:
             )
         elif isinstance(kernel, Gather):
             self.code.invoke(emit_gather(self.module, kernel), *pointers, rows)
+        elif isinstance(kernel, SparseMatmul):
+            name = emit_sparse_matmul(self.module, kernel, self.target)
+            self.code.invoke(name, *pointers, first, rows, self._length(kernel.depth))
         elif isinstance(kernel, PartialMatmul):
             left, right, partials = pointers
             partial = partials + first // block * capacity(kernel.writes[0].buffer.shape[1])
@@ -283,6 +289,11 @@ class _Generator:
 def _fixed_block(chain: Chain) -> int | None:
     """The rows in each block of a chain, if its partial sums prescribe them."""
     return next((kernel.block_rows for kernel in chain if isinstance(kernel, PartialMatmul)), None)
+
+
+def _max_block(chain: Chain) -> int:
+    widths = (capacity(k.shape[-1]) for k in chain if isinstance(k, SparseMatmul) and k.is_transposed)
+    return max([_BLOCK_ROWS, *(_SPARSE_BLOCK // width for width in widths)])
 
 
 def _buffers(chain: Chain) -> set[Buffer]:

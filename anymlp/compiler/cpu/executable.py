@@ -15,6 +15,7 @@ from ..kernels import Gather, Plan
 from .entries import COUNTER_SPACING, COUNTERS, HEADER_WORDS, MEMORY, PASS_ROWS, PASSES
 from .jit import compile_graph
 from .pool import run_on_threads
+from .sparse import find_sparse_tables
 from .target import CACHE_LINE
 from .threads import core_count, thread_limit
 
@@ -64,7 +65,7 @@ class CpuExecutable(Executable):
         self._carried_layouts = [
             (array.shape, array.dtype, _address(array) - _address(self._memory)) for array in self._carried
         ]
-        self._lookups = _find_lookups(plan)
+        self._lookups, self._sparse_tables = _find_lookups(plan), find_sparse_tables(plan)
         base = _address(self._memory)
         addresses = [base + spans[buffer].start if buffer in spans else 0 for buffer in code.buffers]
         table = np.array([*[0] * HEADER_WORDS, *addresses], np.uint64)
@@ -107,6 +108,8 @@ class CpuExecutable(Executable):
         return numbers, True
 
     def _attach(self, fixed: Sequence[NDArray[Any]]) -> None:
+        for tables in self._sparse_tables:
+            tables.verify(fixed, self._bound)
         table, slot = self._table, self._first_fixed_slot
         for array in fixed:
             table[slot] = id(array) + _DATA_FIELD
