@@ -24,6 +24,15 @@ def test_it_keeps_the_singular_vectors_and_brings_the_values_near_1(shape):
     assert not zero.any()
 
 
+@pytest.mark.parametrize("size", [1e-12, 1, 1e12])
+def test_rounding_in_float32_adds_no_direction_to_a_matrix_of_low_rank(size):
+    random = np.random.default_rng(0)
+    matrix = (size * random.normal(size=(200, 2)) @ random.normal(size=(2, 128))).astype(np.float32)
+    values = np.linalg.svd(orthogonalize(np, matrix), compute_uv=False)
+    assert_allclose(values[:2], 1, atol=0.4)
+    assert values[2] < 0.01
+
+
 def reference(net, X, y, solver, steps):
     """Muon on the hidden matrices, and AdamW on all else. Its matrices have the usual (outputs, inputs)."""
     p, last = net.parameters, f"weights.{len(net.sizes) - 2}"
