@@ -23,7 +23,7 @@ nav:
   - Tables: tables.md
   - Function fitting: approximation.md
   - Files: files.md
-  # - Export: export.md
+  - Export: export.md
   - Large data: scale.md
   - GPU: gpu.md
   - Performance: performance.md

@@ -79,7 +79,10 @@ def measure(contender: str, case: Case) -> list[float]:
 
 
 def table_rows(name: str) -> list[list[object]]:
-    case, found = CASES[name], [json.loads(child("sparse.py", "--child", each, name)) for each in CONTENDERS]
+    case, found = (
+        CASES[name],
+        [json.loads(child("sparse_input.py", "--child", each, name)) for each in CONTENDERS],
+    )
     label = (
         f"{name}: {case.rows:,} x {case.columns:,} at {100 * case.density:g}%, {case.hidden}, {case.dtype}"
     )
