@@ -1,12 +1,56 @@
 """The squared error as E = ½ ‖r‖², with the derivatives of the residuals r that least squares needs."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from ..backends import Array, Namespace
 from .architecture import Architecture
 from .layers import Parameters
 from .objective import Examples, targets_like
 from .propagation import backward_from_outputs, forward, gradients, member_outputs, unit_gradients
+
+
+class Residuals(Protocol):
+    """The residuals of an objective, as Levenberg-Marquardt asks for them, a batch at a time."""
+
+    per_row: int  # how many residuals one row of a batch has
+    is_linear_in_output_layer: bool  # and with one matrix for all outputs, so `output_layer_rows` applies
+
+    def rows(self, xp: Namespace, parameters: Parameters, batch: Examples[Array]) -> Array:
+        """Return [J r], with a row for each residual, and J's columns in the order of the flat parameters."""
+
+    def geodesic_rhs(self, xp: Namespace, path: Sequence[Parameters], batch: Examples[Array]) -> Parameters:
+        """Return Jᵀ (r₋ - 2 r + r₊), for three evenly spaced parameters, with J at the middle ones."""
+
+    def output_layer_rows(self, xp: Namespace, parameters: Parameters, batch: Examples[Array]) -> Array:
+        """Return [J r] for one unit of the last dense layer, with a column of r for each output."""
+
+
+class ValueResiduals:
+    """The `Residuals` of an ordinary fit: the outputs minus their targets."""
+
+    def __init__(self, architecture: Architecture, has_target_weights: bool) -> None:
+        self.architecture, self.per_row = architecture, architecture.outputs
+        self.is_linear_in_output_layer = (
+            architecture.output.kind == "identity"
+            and bool(architecture.output_map)
+            and not has_target_weights
+        )
+
+    def rows(self, xp: Namespace, parameters: Parameters, batch: Examples[Array]) -> Array:
+        return joined_rows(xp, *residuals_and_jacobian(xp, self.architecture, parameters, batch))
+
+    def geodesic_rhs(self, xp: Namespace, path: Sequence[Parameters], batch: Examples[Array]) -> Parameters:
+        return geodesic_rhs(xp, self.architecture, path, batch)
+
+    def output_layer_rows(self, xp: Namespace, parameters: Parameters, batch: Examples[Array]) -> Array:
+        return output_layer_rows(xp, self.architecture, parameters, batch)
+
+
+def joined_rows(xp: Namespace, r: Array, jacobian: Parameters) -> Array:
+    """Return [J r], from residuals of any shape and each parameter's dr/dp with those axes in front."""
+    joined = xp.concat([xp.reshape(a, (*r.shape, -1)) for a in (*jacobian.values(), r)], axis=-1)
+    return xp.reshape(joined, (-1, joined.shape[-1]))
 
 
 def _weighted(xp: Namespace, batch: Examples[Array], rows: Array) -> Array:

@@ -15,6 +15,7 @@ from ..backends import Array, Backend, Namespace
 from ..distributed import Communicator
 from ..formulas.architecture import Architecture
 from ..formulas.layers import Parameters, ParameterSpec
+from ..formulas.least_squares import Residuals
 from ..formulas.losses import Loss
 from ..formulas.objective import Examples, Scalar
 from ..formulas.tracing import trace
@@ -213,7 +214,7 @@ class Problem(Protocol):
     architecture: Architecture
     comm: Communicator
     l2: float
-    has_target_weights: bool  # the outputs then weight their rows differently
+    residuals: Residuals
 
     def loss(self, w: Array) -> float:
         """Return the mean loss without the L2 penalty.

@@ -1,5 +1,6 @@
 """Levenberg-Marquardt, with geodesic acceleration (Transtrum and Sethna) and MacKay's evidence rule."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ from .. import arguments, trees
 from ..backends import Array
 from ..formulas.architecture import Architecture
 from ..formulas.layers import Parameters
-from ..formulas.least_squares import geodesic_rhs, output_layer_rows, residuals_and_jacobian
 from ..formulas.losses import BuiltInLoss, Loss
 from ..formulas.objective import Examples
 from ..schemas import Schema
@@ -102,19 +102,13 @@ class _Iteration:
         self.epsilon = float(self._xp.finfo(self._dtype).eps)
         self.error: float = problem.loss(point.w) if point.cache is None else point.cache
         parameters = self._parameters(self._w)
-        trained = problem.architecture.trained.items()
+        weights = {name for name, spec in problem.architecture.trained.items() if spec.is_weight}
         self._penalised = problem.flatten(
-            {name: self._xp.full_like(parameters[name], float(spec.is_weight)) for name, spec in trained}
+            {name: self._xp.full_like(array, float(name in weights)) for name, array in parameters.items()}
         )
         self._method = NormalEquations if damping > _NORMAL_EQUATIONS_DAMPING * self.epsilon else QRFactor
-
-        def rows(batch: Examples[Array]) -> Array:
-            xp = self._xp
-            r, jacobian = residuals_and_jacobian(xp, problem.architecture, parameters, batch)
-            joined = xp.concat([xp.reshape(a, (*r.shape, -1)) for a in (*jacobian.values(), r)], axis=-1)
-            return xp.reshape(joined, (-1, joined.shape[-1]))
-
-        self._linear = self._reduce(rows, self._w.shape[0], problem.architecture.outputs)
+        rows = functools.partial(problem.residuals.rows, self._xp, parameters)
+        self._linear = self._reduce(rows, self._w.shape[0], problem.residuals.per_row)
         self.size = self._linear.size()
 
     def _widened(self, array: Array) -> Array:
@@ -166,24 +160,20 @@ class _Iteration:
         path = [self._parameters(self._w + share * s) for share in (-_PROBE, 0.0, _PROBE)]
         architecture = self._problem.architecture
         total: Array = sum(
-            self._problem.flatten(geodesic_rhs(self._xp, architecture, path, batch))
+            self._problem.flatten(self._problem.residuals.geodesic_rhs(self._xp, path, batch))
             for batch in self._batches(architecture.unit_count)
         )
         return -inverse(self._problem.comm.sum(total)[:, None] / (_PROBE**2 * self._problem.rows))[:, 0]
 
     def _with_best_output_layer(self, w: Array, mu: float) -> Array:
         """Solve for the last dense layer alone, in which the residuals are linear."""
-        xp, architecture = self._xp, self._problem.architecture
-        if (
-            architecture.output.kind != "identity"
-            or self._problem.has_target_weights
-            or not architecture.output_map
-        ):
+        xp, architecture, residuals = self._xp, self._problem.architecture, self._problem.residuals
+        if not (residuals.is_linear_in_output_layer and architecture.output_map):
             return w
         parameters, (weights, biases) = self._parameters(w), architecture.output_map
         layer = xp.concat([parameters[weights], parameters[biases]])
         strength = self.l2 * xp.concat([xp.ones_like(layer[:-1, :1]), xp.zeros_like(layer[-1:, :1])])
-        linear = self._reduce(lambda b: output_layer_rows(xp, architecture, parameters, b), layer.shape[0])
+        linear = self._reduce(functools.partial(residuals.output_layer_rows, xp, parameters), layer.shape[0])
         layer = layer + linear.solve(strength + mu, strength * layer)[0]
         return self._problem.flatten({**parameters, weights: layer[:-1, :], biases: layer[-1:, :]})
 

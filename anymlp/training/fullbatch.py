@@ -13,6 +13,7 @@ from ..data.dataset import Dataset
 from ..engines import Engine
 from ..formulas.activations import Activation, may_have_kink
 from ..formulas.layers import Parameters
+from ..formulas.least_squares import Residuals, ValueResiduals
 from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective, Scalar, gather
 from ..solvers.base import Point, SearchSolver
 from ..state import EVALUATIONS, SolverState, State
@@ -38,6 +39,7 @@ class FullBatchProblem:
         self.backend, self.xp, self.comm, self.rows = data.backend, data.backend.xp, data.comm, data.total
         self.architecture, self.l2, self.evaluations = objective.architecture, l2, 0
         self.has_target_weights = data.tables.target_weights is not None
+        self.residuals: Residuals = ValueResiduals(self.architecture, self.has_target_weights)
         self._scalars = GradientScalars(1 / data.total / objective.loss_scale)
         self._flattener = Flattener(self.xp, {name: start[name] for name in self.architecture.trained})
 
