@@ -71,8 +71,18 @@ class Recorder:
         return Graph(tuple(self._positions), tuple(outputs[: len(updates)]), tuple(outputs[len(updates) :]))
 
 
+def _takes_over(other: Any) -> bool:
+    """Whether an operand asks, in NumPy's way, to compute the operation itself. Dual numbers do."""
+    return not isinstance(other, Tensor) and getattr(other, "__array_ufunc__", True) is None
+
+
 def _operator(op: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
-    return lambda x, other: elementwise(op, other, x) if reflected else elementwise(op, x, other)
+    def apply(x: Tensor, other: Any) -> Any:
+        if _takes_over(other):
+            return NotImplemented
+        return elementwise(op, other, x) if reflected else elementwise(op, x, other)
+
+    return apply
 
 
 class Tensor:
@@ -121,10 +131,10 @@ class Tensor:
     def __pow__(self, exponent: Any) -> Tensor:
         if isinstance(exponent, int | float) and exponent in (1, 2, 3, 4):  # pow itself is a scalar call
             return math.prod([self] * (int(exponent) - 1), start=self)
-        return elementwise("pow", self, exponent)
+        return NotImplemented if _takes_over(exponent) else elementwise("pow", self, exponent)
 
     def __matmul__(self, other: Any) -> Tensor:
-        return matmul(self, other)
+        return NotImplemented if _takes_over(other) else matmul(self, other)
 
     def __getitem__(self, key: Any) -> Tensor:
         return _index(self, key if isinstance(key, tuple) else (key,))

@@ -113,7 +113,7 @@ class ActivationName(str):
 def logistic(xp: Namespace, z: Array) -> Array:
     """1 / (1 + exp(-z)), in a form whose exponential cannot overflow."""
     small = xp.exp(-xp.abs(z))
-    return xp.where(z >= 0, 1.0, small) / (1 + small)
+    return xp.where(z > 0, 1.0, small) / (1 + small)  # at 0 the left piece, as for the derivative of abs
 
 
 def log_one_plus_exp(xp: Namespace, z: Array) -> Array:
