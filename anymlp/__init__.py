@@ -2,6 +2,7 @@
 
 from .approximation import Approximation, Round, approximate
 from .backends import BackendUnavailable, OutOfDeviceMemory
+from .equations import Equation, Solution, Unknown, solve
 from .formulas.activations import Activation, leaky_relu, sigmoid, sine
 from .formulas.layers import Activate, Dense, Dropout, Fourier, Layer, LayerNorm, ParameterSpec, Residual
 from .formulas.losses import Loss, huber, quantile
@@ -33,6 +34,7 @@ __all__ = [
     "DivergenceError",
     "DivergenceWarning",
     "Dropout",
+    "Equation",
     "ExponentialDecay",
     "Fourier",
     "GradientSolver",
@@ -52,7 +54,9 @@ __all__ = [
     "Round",
     "Schedule",
     "SearchSolver",
+    "Solution",
     "StepDecay",
+    "Unknown",
     "approximate",
     "huber",
     "leaky_relu",
@@ -60,4 +64,5 @@ __all__ = [
     "quantile",
     "sigmoid",
     "sine",
+    "solve",
 ]

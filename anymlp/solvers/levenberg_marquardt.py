@@ -121,7 +121,7 @@ class _Iteration:
     def _batches(self, unknowns: int, lines_per_row: int = 1) -> Iterator[Examples[Array]]:
         lines = max(_BLOCK_ELEMENTS // unknowns, 2 * unknowns)  # enough to repay a QR of the triangle above
         for batch in self._problem.batches(max(1, lines // lines_per_row)):
-            yield trees.map_leaves(self._widened, batch)
+            yield batch if self._own_dtype == self._dtype else trees.map_leaves(self._widened, batch)
 
     def _reduce(
         self, rows: Callable[[Examples[Array]], Array], unknowns: int, lines_per_row: int = 1

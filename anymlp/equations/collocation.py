@@ -1,0 +1,197 @@
+"""Equations at chosen points, as residuals with their Jacobian."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import trees
+from ..approximation.box import Floats
+from ..approximation.growth import LayerWeights
+from ..backends import Array, Backend, Namespace, to_host
+from ..formulas.architecture import Architecture, make_architecture, stack_of_layers
+from ..formulas.duals import jvp
+from ..formulas.layers import Parameters
+from ..formulas.least_squares import joined_rows
+from ..formulas.scaling import Scale, to_scaled
+from ..network import MLP
+from .derivatives import Derivatives, dense_factors, dense_jacobian, derivatives
+from .equation import Term
+
+_COEFFICIENTS = "coefficients"  # among the parameters, as multiples of their magnitudes
+_BATCH_ELEMENTS = 2**22
+
+
+class Setting(NamedTuple):
+    """What stays the same throughout one call of `solve`."""
+
+    terms: Sequence[Term]
+    inputs: Scale  # maps the box around all equations to [-1, 1]
+    names: Sequence[str]  # of the unknown coefficients
+    backend: Backend
+
+
+class Guess(NamedTuple):
+    """A candidate solution, on the host: a tanh network for scaled units, and the unknown coefficients."""
+
+    layers: LayerWeights
+    targets: Scale
+    coefficients: Floats
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.layers.weights[0].shape[1], *map(len, self.layers.biases)]
+
+    def rescaled(self, new: Scale) -> "Guess":
+        """Return the same function, with another scale of its outputs."""
+        (*weights, last), (*biases, bias), old = *self.layers, self.targets
+        ratio, shift = (old.deviation / new.deviation)[0], ((old.mean - new.mean) / new.deviation)[0]
+        layers = LayerWeights([*weights, last * ratio[:, None]], [*biases, bias * ratio + shift])
+        return Guess(layers, new, self.coefficients)
+
+    def constant(self, targets: Scale) -> "Guess":
+        """Return the same hidden layers, with outputs that are the means of this scale everywhere."""
+        (*weights, last), (*biases, bias) = self.layers
+        layers = LayerWeights([*weights, np.zeros_like(last)], [*biases, np.zeros_like(bias)])
+        return Guess(layers, targets, self.coefficients)
+
+    def network(self, inputs: Scale) -> MLP:
+        given, found = ((scale.mean[0], scale.deviation[0]) for scale in (inputs, self.targets))
+        return MLP.from_weights(*self.layers, activation="tanh", input_scale=given, target_scale=found, seed=0)
+
+
+class Check(NamedTuple):
+    """How well a guess meets one equation at some rows."""
+
+    rows: Floats
+    residuals: Floats
+    size: float  # of the residual's terms, so that their ratio has no units
+    values: Floats  # the outputs, in the user's units
+
+    @property
+    def rms(self) -> float:
+        return self.relative * self.size
+
+    @property
+    def relative(self) -> float:
+        found = math.sqrt(np.mean((self.residuals / self.size) ** 2))
+        return found if math.isfinite(found) else math.inf
+
+
+class Batch:
+    """Some rows of one equation, on the backend."""
+
+    def __init__(self, term: Term, rows: Array, x: Array, weight: float) -> None:
+        self.term, self.rows, self.x, self.weight = term, rows, x, weight
+        self.features: Derivatives | None = None  # of the last hidden layer, if that is fixed
+
+
+class Collocation:
+    """The weighted residuals of equations around a guess. These are the `Residuals` of a `_Problem`."""
+
+    per_row, is_linear_in_output_layer = 1, False
+
+    def __init__(self, setting: Setting, guess: Guess, *, trains_hidden: bool) -> None:
+        self._setting, self._guess, self._trains_hidden = setting, guess, trains_hidden
+        self.backend, self.xp = setting.backend, setting.backend.xp
+        sizes, put = guess.sizes, setting.backend.put
+        self.architecture = make_architecture(sizes[0], stack_of_layers(sizes, "tanh"), "identity", "float64")
+        self._magnitudes = np.where(guess.coefficients == 0, 1.0, abs(guess.coefficients))
+        start = {_COEFFICIENTS: guess.coefficients / self._magnitudes}
+        for (matrix, row), weights, biases in zip(self.architecture.dense, *guess.layers, strict=True):
+            start |= {matrix: weights.T, row: biases[None, :]}
+        self.start = trees.map_leaves(put, start)
+        self._dense = self.architecture.dense[0 if trains_hidden else -1 :]
+        self.trained = [name for layer in self._dense for name in layer] + [_COEFFICIENTS] * bool(setting.names)
+        self.flattener = trees.Flattener(self.xp, {name: self.start[name] for name in self.trained})
+        self._mean = put(guess.targets.mean)
+        self._units = {
+            partial: put(guess.targets.deviation / setting.inputs.deviation[0, list(partial)].prod())
+            for term in setting.terms
+            for partial in term.partials
+        }
+
+    def batches(self, term: Term, rows: Floats, weight: float = 1.0) -> Iterator[Batch]:
+        size = max(256, _BATCH_ELEMENTS // self.architecture.unit_count // 4)
+        for piece in (rows[start : start + size] for start in range(0, len(rows), size)):
+            x = to_scaled(np, piece[:, : term.inputs], self._setting.inputs, float)
+            yield Batch(term, self.backend.put(piece), self.backend.put(x), weight)
+
+    def _derivatives(self, parameters: Parameters, batch: Batch) -> Derivatives:
+        """Return the derivatives that an equation asks for, in scaled units."""
+        task = (self.xp, self.architecture, parameters, batch.x, batch.term.partials)
+        if self._trains_hidden:
+            return derivatives(*task)
+        batch.features = batch.features or derivatives(*task, layer=-2)
+        weights, biases = (parameters[name] for name in self._dense[-1])
+        return {part: each @ weights + (0.0 if part else biases) for part, each in batch.features.items()}
+
+    def _residuals(self, xp: Namespace, batch: Batch, scaled: Derivatives, multiples: Array) -> Array:
+        found = {part: each * self._units[part] for part, each in scaled.items()}
+        found[()] = found[()] + self._mean
+        magnitudes = zip(self._setting.names, self._magnitudes.tolist(), strict=True)
+        coefficients = {name: multiples[index] * size for index, (name, size) in enumerate(magnitudes)}
+        return batch.term(xp, batch.rows, found, coefficients) * batch.weight
+
+    def _value(self, parameters: Parameters, batch: Batch) -> Array:
+        return self._residuals(self.xp, batch, self._derivatives(parameters, batch), parameters[_COEFFICIENTS])
+
+    def _linearized(self, batch: Batch, scaled: Derivatives, multiples: Array) -> tuple[Array, Derivatives, Array]:
+        """Return the residuals, with each one's slopes by the scaled derivatives and by the coefficients."""
+        outputs, count = self.architecture.outputs, len(scaled) * self.architecture.outputs
+        directions = self.backend.put(np.eye(count + multiples.shape[0]))
+        spans = {part: slice(index * outputs, (index + 1) * outputs) for index, part in enumerate(scaled)}
+        tangents = {part: directions[:, None, span] for part, span in spans.items()}, directions[:, count:]
+        r, slopes = jvp(self.xp, lambda xp, at: self._residuals(xp, batch, *at), (scaled, multiples), tangents)
+        return r, {part: slopes[span, :].mT for part, span in spans.items()}, slopes[count:, :].mT
+
+    def check(self, term: Term, rows: Floats) -> Check:
+        """Evaluate an equation at the guess. Where its slope is not finite, the residual counts as NaN."""
+        pieces = []
+        for batch in self.batches(term, rows):
+            scaled = self._derivatives(self.start, batch)
+            r, slopes, _ = self._linearized(batch, scaled, self.start[_COEFFICIENTS])
+            pieces.append([r, scaled[()], *(self.xp.concat([*each.values()], axis=1) for each in (scaled, slopes))])
+        r, values, scaled, slopes = (np.concatenate([*map(to_host, each)]) for each in zip(*pieces, strict=True))
+        r = np.where(np.isfinite(slopes).all(axis=1), r, math.nan)
+        # The size is the change in r if each derivative changed by its own typical magnitude, or at least 1.
+        changes = slopes[np.isfinite(r)] * np.sqrt(1 + np.mean(scaled**2, axis=0))
+        size = _norm(changes) or _norm(r[np.isfinite(r)]) or 1.0
+        return Check(rows, r, size, values * self._guess.targets.deviation + self._guess.targets.mean)
+
+    def guess(self, parameters: Parameters) -> Guess:
+        found, dense = trees.map_leaves(to_host, dict(parameters)), self.architecture.dense
+        layers = LayerWeights([found[matrix].T for matrix, _ in dense], [found[row][0] for _, row in dense])
+        return Guess(layers, self._guess.targets, found[_COEFFICIENTS] * self._magnitudes)
+
+    def _rows(self, xp: Namespace, parameters: Parameters, batch: Batch) -> Array:
+        scaled = self._derivatives(parameters, batch)
+        r, slopes, by_coefficients = self._linearized(batch, scaled, parameters[_COEFFICIENTS])
+        factors = (
+            dense_factors(xp, self.architecture, parameters, batch.x, slopes)
+            if self._trains_hidden
+            else [(batch.features or {}, slopes)]
+        )
+        columns = [each for pair in factors for each in dense_jacobian(xp, *pair)] + [by_coefficients]
+        return joined_rows(xp, r, dict(zip(self.trained, columns, strict=False)))
+
+    # The solver takes all batches at once, since it would spend a factorisation on each.
+
+    def values(self, parameters: Parameters, batches: Sequence[Batch]) -> Array:
+        return self.xp.concat([self._value(parameters, batch) for batch in batches])
+
+    def rows(self, xp: Namespace, parameters: Parameters, batches: Sequence[Batch]) -> Array:
+        self._linear = xp.concat([self._rows(xp, parameters, batch) for batch in batches])
+        return self._linear
+
+    def geodesic_rhs(self, xp: Namespace, path: Sequence[Parameters], batches: Sequence[Batch]) -> Parameters:
+        """The middle of the path is where `rows` was last called."""
+        bend = self.values(path[0], batches) - 2 * self._linear[:, -1] + self.values(path[2], batches)
+        return self.flattener.unflatten((bend @ self._linear)[:-1])
+
+
+def _norm(rows: Floats) -> float:
+    """Return the root of the mean squared length of the rows, without overflow or underflow."""
+    largest = float(abs(rows).max(initial=0))
+    return largest and largest * math.sqrt(np.sum((rows / largest) ** 2) / len(rows))

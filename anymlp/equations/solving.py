@@ -1,0 +1,194 @@
+"""`solve` and its result."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from .. import arguments, backends
+from ..backends import Backend, Namespace
+from ..formulas.scaling import Scale
+from ..network import MLP
+from ..schemas import Saved, Schema
+from .collocation import Setting
+from .equation import Equation, Term
+from .search import Search
+
+_UNMET = 1e-3  # a relative residual
+
+
+@dataclass(frozen=True)
+class Solution(Saved):
+    """The result of `solve`: a network, and how well it meets each equation.
+
+    **A small residual is no bound on the error.** Where a condition is missing, or the problem amplifies
+    small changes, a network can meet every equation and still be far from the solution that you mean.
+
+    Attributes
+    ----------
+    network : MLP
+        The best network found. It is in float64, on the backend of the call, and takes and gives your units.
+    residuals : tuple of float
+        For each equation, the root mean square of its residual, in its own units. A box is checked on points
+        that the network was not fitted to. Given points are checked themselves.
+    relative_residuals : tuple of float
+        The same, each divided by the size of the equation's terms, so that they have no units.
+    stop_reason : {"tolerance", "stalled", "unmet", "time_limit", "interrupted"}
+        Why the search ended. "stalled" means that more units no longer help, and "unmet" that this happened
+        while a relative residual was still above 0.001. "interrupted" stands for Ctrl-C.
+    coefficients : dict of float
+        The fitted value of each unknown coefficient, by name.
+    seconds : float
+        The time that the search took.
+    message : str or None
+        Which equation is far from being met, if any is.
+
+    Examples
+    --------
+    See `solve`.
+    """
+
+    network: MLP
+    residuals: tuple[float, ...]
+    relative_residuals: tuple[float, ...]
+    stop_reason: str
+    coefficients: dict[str, float]
+    seconds: float
+    message: str | None
+
+    _schema: ClassVar[Schema] = Schema(
+        "Solution", "network residuals relative_residuals stop_reason coefficients seconds message"
+    )
+
+
+def solve(
+    equations: Sequence[Equation],
+    *,
+    outputs: int = 1,
+    coefficients: Mapping[str, float] | None = None,
+    tolerance: float = 1e-9,
+    time_limit: float = 60.0,
+    progress: bool | None = None,
+    backend: str | Namespace = "numpy",
+    seed: int = 0,
+) -> Solution:
+    """Find a network that solves differential equations, with their initial and boundary conditions.
+
+    It chooses the network, the points and the weight of each equation itself, whatever their units, and
+    minimises the residuals by Levenberg-Marquardt. Ctrl-C ends it with the best network so far.
+
+    Parameters
+    ----------
+    equations : list of Equation
+        The differential equations, up to the second order, their conditions, and any measured data.
+    outputs : int, default 1
+        The number of unknown functions. With several, a residual reads ``u[0]``, ``u[1]`` and so on.
+    coefficients : dict of float, optional
+        Unknown numbers to fit along with the network, each with a first guess of about the right magnitude.
+        A residual reads them as ``u.coefficients["name"]``.
+    tolerance : float, default 1e-9
+        It stops once every relative residual is this small. That is no bound on the error of the solution.
+        With noisy data, it also stops once the other equations are met far more closely than the data.
+    time_limit : float, default 60.0
+        The budget of seconds. The iteration that is under way is finished.
+    progress : bool, optional
+        Whether to show a progress bar. By default one appears after two seconds, in a terminal or notebook.
+    backend : str or namespace, default "numpy"
+        Where to compute, as for `MLP`. It must have float64.
+    seed : int, default 0
+        Fixes the points and the first weights, so a call repeats unless `time_limit` constrains it.
+
+    Returns
+    -------
+    Solution
+        The best network found, even if it is poor: check `stop_reason` and `residuals`.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range, the equations disagree on the number of inputs or leave an output
+        out, or a residual has the wrong shape or is not finite for any first guess.
+    TypeError
+        If an argument has the wrong type, or a residual cannot be differentiated.
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> from anymlp import Equation
+    >>> decay = Equation(lambda xp, u, t: u.d(t) + u.value, [(0, 2)])
+    >>> start = Equation(lambda xp, u, t: u.value - 1, [0])
+    >>> result = anymlp.solve([decay, start])
+    >>> result.stop_reason
+    'tolerance'
+    >>> result.network.predict([[1.0]]).round(6)
+    array([[0.367879]])
+    """
+    started = time.monotonic()
+    outputs, guesses = arguments.integer("outputs", outputs), _read_coefficients(coefficients)
+    tolerance = arguments.real("tolerance", tolerance, above=0)
+    time_limit = arguments.real("time_limit", time_limit, above=0)
+    random, found = np.random.default_rng(arguments.integer("seed", seed, at_least=0)), backends.find(backend)
+    found.float_name("float64")
+    with found.computing(waits=True):
+        terms = _make_terms(equations, outputs, guesses, found, random)
+        setting = Setting(terms, _input_scale(terms), list(guesses), found)
+        search = Search(setting, tolerance, started + time_limit, random, lambda error: None)
+        reason = search.run(outputs, np.array(list(guesses.values())))
+    assert search.best
+    guess, checks = search.best.guess, search.best.checks
+    relative, worst = max((0.0 if t.is_measured else c.relative, t.name) for t, c in zip(terms, checks, strict=True))
+    message = None
+    if relative > _UNMET:
+        reason = "unmet" if reason == "stalled" else reason
+        message = f"{worst} is not met: its relative residual is {relative:.1g}"
+        if reason == "unmet":
+            message += ". The equations may contradict each other, or the solution may be too rough or too long"
+    return Solution(
+        guess.network(setting.inputs).to(backend),
+        tuple(check.rms for check in checks),
+        tuple(check.relative for check in checks),
+        reason,
+        dict(zip(guesses, guess.coefficients.tolist(), strict=True)),
+        time.monotonic() - started,
+        message,
+    )
+
+
+def _read_coefficients(given: Any) -> dict[str, float]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"coefficients must map names to first guesses, as in {{'k': 1.0}}, not {given!r}")
+    return {name: arguments.real(f"coefficients[{name!r}]", guess) for name, guess in (given or {}).items()}
+
+
+def _make_terms(
+    equations: Any, outputs: int, guesses: dict[str, float], backend: Backend, random: np.random.Generator
+) -> list[Term]:
+    """Check the equations against each other, and call each residual once."""
+    if not isinstance(equations, list | tuple) or not all(isinstance(each, Equation) for each in equations):
+        raise TypeError(f"equations must be a list of anymlp.Equation, not {equations!r}")
+    if not equations:
+        raise ValueError("equations must have at least one Equation")
+    terms = [Term(equation, index, outputs, random) for index, equation in enumerate(equations)]
+    coefficients = {name: backend.put(np.array(guess)) for name, guess in guesses.items()}
+    unused = set(range(outputs))
+    for term in terms:
+        if term.inputs != terms[0].inputs:
+            raise ValueError(
+                f"{term.name} has {term.inputs} inputs, but equations[0] has {terms[0].inputs}. "
+                "A box has one entry for each input: [(0, 1)] is a range, and [0, 1] a point"
+            )
+        used = term.probe(backend.xp, backend.put(term.sample(3)[:3]), coefficients)
+        unused -= used
+    if unused:
+        raise ValueError(f"no equation reads {'u' if outputs == 1 else f'u[{min(unused)}]'}")
+    return terms
+
+
+def _input_scale(terms: list[Term]) -> Scale:
+    low = np.min([term.low for term in terms], axis=0, keepdims=True)
+    high = np.max([term.high for term in terms], axis=0, keepdims=True)
+    if (low == high).any():
+        raise ValueError(f"input {np.argmax(low == high)} is fixed in every equation: give it a range in one")
+    return Scale(low / 2 + high / 2, high / 2 - low / 2)
