@@ -1,4 +1,4 @@
-"""Evaluates a network row by row: its predictions, its Jacobian, a gradient passed back, and its trace."""
+"""Evaluates a network row by row: its predictions, its derivatives, a gradient passed back, and its trace."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -32,7 +32,15 @@ from .formulas.architecture import Architecture
 from .formulas.layers import Dense, Parameters
 from .formulas.losses import Likelihood, Loss
 from .formulas.objective import Examples, Objective, gather, in_units, targets_like
-from .formulas.scaling import Scaling, exact_dtype, jacobian_to_user, on_logits, to_scaled, to_user
+from .formulas.scaling import (
+    Scaling,
+    exact_dtype,
+    hessian_to_user,
+    jacobian_to_user,
+    on_logits,
+    to_scaled,
+    to_user,
+)
 from .formulas.sparse import SparseMatrix
 from .state import Model, State
 
@@ -62,6 +70,7 @@ class Query(NamedTuple):
     on_logits: bool = False  # whether the targets' scale is to apply to the last z
     by_member: bool = False  # whether it keeps the members apart, those that diverged included
     by_output: bool = False  # whether it takes a backward pass for each output
+    by_input: bool = False  # whether it does all that along each input
     sums_gradient: bool = False
     loss: Loss | None = None  # one that the formula calls
 
@@ -87,6 +96,7 @@ OUTPUTS = Query("outputs", _one_result(propagation.outputs), _values_to_user)
 LOGITS = Query("logits", _one_result(propagation.logits), _values_to_user, on_logits=True)
 MEMBER_OUTPUTS = Query("members", _one_result(_member_outputs), _values_to_user, by_member=True)
 JACOBIAN = Query("jacobian", _one_result(propagation.jacobian), jacobian_to_user, by_output=True)
+HESSIAN = Query("hessian", _one_result(propagation.hessian), hessian_to_user, by_output=True, by_input=True)
 
 
 def _pass_back(
@@ -238,6 +248,7 @@ class Evaluator:
         if not query.by_member:
             architecture, parameters = without_diverged(architecture, backend, state)
         self._architecture, self._passes = architecture, architecture.outputs if query.by_output else 1
+        self._passes *= architecture.inputs if query.by_input else 1
         self._piece_rows = max(1, piece_rows(architecture, backend) // self._passes)
         if earlier and earlier._architecture is architecture and earlier.state.scaling is state.scaling:
             self._scaling, self._dtype, self._kept = earlier._scaling, earlier._dtype, earlier._kept

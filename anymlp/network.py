@@ -475,6 +475,8 @@ class MLP:
         reduction: Reduction = "mean",
         sample_weight: Any = None,
         target_weight: Any = None,
+        gradients: Any = None,
+        gradient_weight: Any = None,
         l2: float | Sequence[float] = 0.0,
         dropout: float | Sequence[float] = 0.0,
         input_rates: Any = None,
@@ -517,15 +519,24 @@ class MLP:
         target_weight : array-like of shape (outputs,) or (rows, outputs), optional
             A factor on each term of the loss. A target of weight 0 is left out of the loss and the scaling,
             and may be NaN.
+        gradients : array-like of shape (rows, outputs, inputs), or (rows, inputs) for one output, optional
+            The derivatives of y by X, in your own units, for `jacobian` to match. Their squared error is
+            added to the loss, with a weight that balances it against the values in any units. Use a smooth
+            activation, such as "tanh": the derivatives of a relu network are steps.
+        gradient_weight : float or array-like, optional
+            A further factor on each derivative's squared error, broadcast to the shape of `gradients`. A
+            derivative of weight 0 is left out, and may be NaN. By default each has its output's
+            `target_weight`.
         l2 : float or list of float, default 0
             Adds ``l2 / 2 * ΣW²`` to the mean loss, both in scaled units. Members can have one each.
         dropout : float or list of float, default 0
             The share of hidden units to drop, or one for each hidden layer or `Dropout` layer.
         input_rates : array-like of shape (inputs,) or (members, inputs), optional
             A factor on the learning rate of each input's weights.
-        validation : tuple, float or array-like of bool, optional
+        validation : tuple, dict, float or array-like of bool, optional
             ``(X, y)``, with sample_weight and target_weight after them if wished; or the rows to hold out, as
-            a share or as booleans. Booleans of shape (rows, members) give each member its own fold.
+            a share or as booleans. Booleans of shape (rows, members) give each member its own fold. A dict
+            takes the names of this call's data: ``dict(X=X, y=y, gradients=dy)``.
         rescale : bool, default False
             Whether a later fit adds its rows to the scaling's statistics, as a stream of data needs. A
             trained network's function stays the same when its scaling changes.
@@ -568,13 +579,16 @@ class MLP:
         >>> min(history.validation_loss) < 0.02
         True
         """
-        model, given = self._model, Examples(X, y, sample_weight, target_weight)
+        model, given = (
+            self._model,
+            Examples(X, y, sample_weight, target_weight, None, gradients, gradient_weight),
+        )
         lock = self._fit_locks.get(os.getpid()) or self._fit_locks.setdefault(os.getpid(), threading.RLock())
         call = None
         if (
             input_rates is validation is patience is time_limit is None
             and callback is None
-            and checkpoint is comm is None
+            and checkpoint is comm is gradients is gradient_weight is None
         ):
             name = solver if solver is None or isinstance(solver, str) else True
             call = _plain(
@@ -730,10 +744,38 @@ class MLP:
         """
         return self._evaluate(inference.JACOBIAN, X, engine)
 
+    def hessian(self, X: Any, *, engine: EngineName = "auto") -> Array:
+        """Compute the second derivatives of each of `predict`'s outputs by the inputs.
+
+        They are exact but for rounding. A relu network is piecewise linear, so all of its are 0.
+
+        Parameters
+        ----------
+        X, engine
+            As for `predict`.
+
+        Returns
+        -------
+        array of shape (rows, outputs, inputs, inputs)
+
+        Raises
+        ------
+        TypeError, ValueError
+            If X is wrong, as for `predict`, or a layer or activation of your own uses an operation that
+            cannot be differentiated.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> anymlp.MLP.from_weights([[[2.0, -1.0]]], [[0.0]], output="exp").hessian([[1, 2]]).tolist()
+        [[[[4.0, -2.0], [-2.0, 1.0]]]]
+        """
+        return self._evaluate(inference.HESSIAN, X, engine)
+
     def _evaluate(self, query: Query, X: Any, engine: str) -> Array:
         if type(X) is np.ndarray and (found := self._evaluator(query).again(X, engine)) is not None:
             return found
-        if query is not inference.JACOBIAN and backends.tracks_gradient(X):
+        if not query.by_output and backends.tracks_gradient(X):
             raise TypeError(
                 f"X requires a gradient, but PyTorch's autograd cannot see into anymlp: {USE_JACOBIAN}. "
                 "For the values alone, pass X.detach()"

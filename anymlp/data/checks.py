@@ -15,11 +15,20 @@ from ..formulas.losses import BuiltInLoss, Likelihood, Loss
 from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scale, to_scaled
 from ..formulas.tracing import mixes_rows
+from .derivatives import with_gradients
 from .inputs import LARGEST, InputArray, is_on_disk, open_array, require_no_mask
 
 _SUM_TOLERANCE = 0.01  # probabilities that were rounded, or held as float16, miss 1 by about this much
 _SHARE_OF_MEMORY = 0.25  # the most that one copy of the data may take
 _MAX_ROWS = 2**31 - 1  # rows are numbered in int32
+_FIELDS = {
+    "X": "x",
+    "y": "y",
+    "sample_weight": "sample_weights",
+    "target_weight": "target_weights",
+    "gradients": "gradients",
+    "gradient_weight": "gradient_weights",
+}
 
 Columns = tuple[str, ...] | None  # the names in a frame
 Validation = Examples[InputArray] | NDArray[np.bool_] | float | None  # other rows, a mask or a share
@@ -77,14 +86,16 @@ def check_examples(
         name = f"{prefix}target_weight"
         target_weights = _target_weights(name, given.target_weights, y, architecture, backend)
         y = _with_gaps_filled(y, target_weights)
-    if backend.is_cupy and _suits_upload(x, y, backend, architecture.dtype):
+    has_gradients = given.gradients is not None or given.gradient_weights is not None
+    if backend.is_cupy and not has_gradients and _suits_upload(x, y, backend, architecture.dtype):
         x, y = x.uploaded(backend), y.uploaded(backend)
     _check_targets(y, architecture, objective.loss)
     if given.sample_weights is not None:
         weights = open_beside(x, f"{prefix}sample_weight", given.sample_weights, backend)
         weights = _sample_weights(weights, architecture.members)
     x.require_finite(architecture.dtype)
-    return Examples(x, y, weights, target_weights)
+    examples = Examples(x, y, weights, target_weights)
+    return with_gradients(examples, given, architecture, prefix) if has_gradients else examples
 
 
 def check_fit_data(
@@ -105,8 +116,10 @@ def check_fit_data(
     )
     if validation is None:
         return examples, None, columns
-    if _holds_examples(validation):
-        held_out = Examples(*validation)
+    if isinstance(validation, dict) or _holds_examples(validation):
+        held_out = (
+            _named_examples(validation, given) if isinstance(validation, dict) else Examples(*validation)
+        )
         by_output: Any = given.target_weights
         if held_out.target_weights is None and np.shape(by_output) == (architecture.outputs,):
             held_out = held_out._replace(target_weights=by_output)  # it holds for any rows
@@ -117,6 +130,24 @@ def check_fit_data(
     else:
         validation = arguments.real("validation, as a share,", validation, at_least=0, below=1) or None
     return examples, validation, columns
+
+
+def _named_examples(validation: dict[str, Any], given: Examples[Any]) -> Examples[Any]:
+    """Read a validation set that is given under the names of `fit`'s arguments."""
+    if not {"X", "y"} <= set(validation) <= set(_FIELDS):
+        raise ValueError(
+            f"validation, as a dict, needs 'X' and 'y', and may have {list(_FIELDS)[2:]}, "
+            f"but it has {list(validation)}"
+        )
+    held_out: Examples[Any] = Examples(**{_FIELDS[name]: value for name, value in validation.items()})
+    if held_out.gradients is None:
+        return held_out
+    if given.gradients is None:
+        raise ValueError("validation has gradients, but the fit has none: pass gradients= too")
+    holds_for_any_rows = np.ndim(given.gradient_weights) < np.ndim(given.gradients)
+    if held_out.gradient_weights is None and holds_for_any_rows:
+        return held_out._replace(gradient_weights=given.gradient_weights)
+    return held_out
 
 
 def _holds_examples(validation: Any) -> bool:
@@ -135,8 +166,8 @@ def _check_mask(validation: Any, rows: int, members: int | None) -> NDArray[np.b
         mask = np.empty(0)
     if mask.dtype != bool or mask.shape not in ((rows,), (rows, members)):
         raise ValueError(
-            "validation must be (X, y), (X, y, sample_weight), (X, y, sample_weight, target_weight), a share "
-            f"of the rows, or {rows} booleans that are True for the rows to hold out"
+            "validation must be (X, y), (X, y, sample_weight), (X, y, sample_weight, target_weight), a dict "
+            f"of those, a share of the rows, or {rows} booleans that are True for the rows to hold out"
             + (f", or a ({rows}, {members}) array with a column for each member" if members else "")
         )
     return mask

@@ -19,7 +19,7 @@ from .checks import Validation, fits_in_memory, require_scalable
 from .inputs import InputArray, Rows, SparseReader, is_on_disk, open_array, row_weights
 from .randomness import Shuffler, Stream, random_stream, row_numbers
 from .sparse import SparseScaler
-from .streaming import Streamer
+from .streaming import Streamer, row_width
 
 _MAX_ELEMENTS_TO_LOAD = 2**24  # of a file
 _SPLIT_ROWS = 2**20  # a share is drawn from so many rows at a time
@@ -42,6 +42,7 @@ class Dataset:
     counts: Sequence[int]  # of each rank's rows
     mean_weight: float | NDArray[np.float64]  # as the user gave them; a vector has one for each member
     streamer: Streamer | None
+    passes: int = 1  # how many times as much work and memory its gradients make of a row, roughly
 
     def __post_init__(self) -> None:
         self.count, self.total = self.counts[self.comm.rank], sum(self.counts)
@@ -138,8 +139,12 @@ def make_datasets(
     # δ = softmax(z) - y needs rows that sum to exactly 1.
     normalises = not is_labelled and isinstance(loss, Likelihood) and loss.output == "softmax"
 
-    inputs: Array = x.entries and _sparse_table(x, y, SparseScaler(architecture, backend, scaling.inputs))
-    is_streamed = inputs is None and _must_stream(x, y, scaling.inputs, dtype, backend)
+    gradients, inputs = examples.gradients, None
+    if gradients:  # they are as large as dense inputs
+        gradients.require_finite(dtype)
+    elif x.entries:
+        inputs = _sparse_table(x, y, SparseScaler(architecture, backend, scaling.inputs))
+    is_streamed = inputs is None and _must_stream(examples, scaling.inputs, dtype, backend)
     in_step = is_streamed and backend.has_float64  # it costs next to nothing there
     units = Scaling(scale_on(backend, scaling.inputs) if in_step else None, output_units)
     y = y.on_host() if is_streamed else y
@@ -150,6 +155,10 @@ def make_datasets(
             inputs = backend.put(x.array if _is_ready(x, scaling.inputs, dtype) else x.converted(convert_x))
         targets = backend.put(y.converted(convert_y))
         target_weights = examples.target_weights and backend.put(examples.target_weights.array, dtype)
+        by_gradients = [
+            each and backend.put(each.converted(_scaler(each.backend, None, dtype)))
+            for each in (gradients, examples.gradient_weights)
+        ]
 
     def dataset(rows: Rows | None, weights: InputArray | None) -> Dataset:
         count, streamer = x.rows if rows is None else len(rows), None
@@ -160,15 +169,16 @@ def make_datasets(
             return (values.astype(np.float64) / mean_weight).astype(dtype)
 
         if is_streamed:
-            sources = Examples(x, y, weights, examples.target_weights)
-            conversions = (convert_x if scaling.inputs and not in_step else None, convert_y, relative, None)
-            dtypes = (x.float_dtype if units.inputs else dtype, target_dtype, dtype, dtype)
+            sources = examples._replace(y=y, sample_weights=weights)
+            conversions = Examples(convert_x if scaling.inputs and not in_step else None, convert_y, relative)
+            dtypes = (x.float_dtype if units.inputs else dtype, target_dtype, *[dtype] * len(sources[2:]))
             streamer = Streamer(sources, conversions, dtypes, rows, backend)
             tables = streamer.first_row
         else:
             table = weights and backend.put(relative(weights.array[0 : weights.rows, :]))
-            tables = Examples(inputs, targets, table, target_weights)
-        return Dataset(backend, comm, tables, units, rows, counts, mean_weight, streamer)
+            tables = Examples(inputs, targets, table, target_weights, None, *by_gradients)
+        passes = 2 * min(x.width, y.width) if gradients else 1
+        return Dataset(backend, comm, tables, units, rows, counts, mean_weight, streamer, passes)
 
     return [dataset(*subset) for subset in subsets]
 
@@ -204,15 +214,16 @@ def _sparse_table(x: InputArray, y: InputArray, scaler: SparseScaler) -> SparseR
     return scaler(entries) if fits_in_memory(2 * scaler.count(entries) + targets, 8, x.backend) else None
 
 
-def _must_stream(x: InputArray, y: InputArray, scale: Scale | None, dtype: str, backend: Backend) -> bool:
+def _must_stream(examples: Examples[InputArray], scale: Scale | None, dtype: str, backend: Backend) -> bool:
+    x, y, gradients = examples.x, examples.y, examples.gradients
     if not x.backend.is_numpy:
         return False
     if isinstance(x.array, SparseReader):
         return True
-    elements = x.rows * (x.width + y.width)
-    if is_on_disk(x.array) or is_on_disk(y.array):
+    elements = x.rows * row_width(examples)
+    if is_on_disk(x.array) or is_on_disk(y.array) or (gradients and is_on_disk(gradients.array)):
         return elements > _MAX_ELEMENTS_TO_LOAD
-    if backend.is_numpy and _is_ready(x, scale, dtype) and x.array.flags.c_contiguous:
+    if backend.is_numpy and not gradients and _is_ready(x, scale, dtype) and x.array.flags.c_contiguous:
         return False
     return not fits_in_memory(elements, np.dtype(dtype).itemsize, backend)
 

@@ -84,7 +84,7 @@ class InputArray:
         rows = rows or max(1, (_HOST_BLOCK if self.backend.on_host else _DEVICE_BLOCK) // self.width)
         # A file is read many blocks at a time. The blocks stay the same, and so do sums over them.
         at_once = rows
-        if isinstance(self.array, ChunkReader):
+        if hasattr(self.array, "chunk_rows"):
             wanted = int(np.clip(2 * self.array.chunk_rows * self.width, *_STORED_READS))
             at_once *= max(1, wanted // (rows * self.width))
         for first in range(skipped, self.rows, at_once):
@@ -278,7 +278,7 @@ class ChunkReader(RowReader):
 
     def __init__(self, array: Any) -> None:
         self._array, self.dtype = array, array.dtype
-        self.shape = (*array.shape, 1)[:2]
+        self.shape = (array.shape[0], math.prod(array.shape[1:]))
         self.chunk_rows = int(np.max(array.chunks[0])) if array.chunks else 1
 
     def __getitem__(self, key: tuple[slice | NDArray[Any], slice]) -> Any:
@@ -288,9 +288,21 @@ class ChunkReader(RowReader):
         return np.asarray(self._array[rows]).reshape(-1, self.shape[1])
 
 
+class DerivedRows(RowReader):
+    """A float64 matrix of the shape of `base`, whose rows `compute` works out when they are asked for."""
+
+    def __init__(self, base: Any, compute: Callable[[Any], Any]) -> None:
+        self.base, self._compute, self.shape, self.dtype = base, compute, base.shape, np.dtype(np.float64)
+        if hasattr(base, "chunk_rows"):
+            self.chunk_rows = base.chunk_rows
+
+    def __getitem__(self, key: tuple[Any, slice]) -> Any:
+        return self._compute(key[0])
+
+
 def is_on_disk(array: Any) -> bool:
-    while isinstance(array, (np.ndarray, memoryview)):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
+    while isinstance(array, (np.ndarray, memoryview, DerivedRows)):
+        array = array.obj if isinstance(array, memoryview) else array.base
     return isinstance(array, (mmap.mmap, ChunkReader))
 
 

@@ -21,6 +21,11 @@ _MAX_STRETCHES, _MIN_STRETCHES = 256, 16  # of the file, in one window
 Window = tuple[list[Rows], Rows]  # the rows to read, and the order to visit them in
 
 
+def row_width(examples: Examples[InputArray]) -> int:
+    """Count the numbers in a row of the inputs, the targets, and any gradients with their weights."""
+    return examples.x.width + examples.y.width + (2 * examples.gradients.width if examples.gradients else 0)
+
+
 class Streamer:
     """Reads some rows of host examples, or all, in windows, and puts each on the backend."""
 
@@ -37,13 +42,13 @@ class Streamer:
         self.count = sources.x.rows if rows is None else len(rows)
         kind = "sparse" if isinstance(sources.x.array, SparseReader) else "dense"
         elements = min(_WINDOW_ELEMENTS[kind], elements_in_a_block(backend))
-        self._window_rows = min(int(elements) // (sources.x.width + sources.y.width), _MAX_WINDOW_ROWS)
+        self._window_rows = min(int(elements) // row_width(sources), _MAX_WINDOW_ROWS)
         self._buffers: dict[int, list[Examples[Array]]] = {}
-        first = [
-            each and np.zeros((1, each.width), dtype) for each, dtype in zip(sources, dtypes, strict=False)
-        ]
+        first: Examples[Array] = Examples._make(
+            each and np.zeros((1, each.width), dtype) for each, dtype in zip(sources, dtypes, strict=True)
+        )
         self.first_row: Examples[Array] = trees.map_leaves(
-            backend.put, Examples._make([*first, np.zeros((1, 1), np.int32)])
+            backend.put, first._replace(ids=np.zeros((1, 1), np.int32))
         )
 
     def blocks(

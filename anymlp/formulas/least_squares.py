@@ -1,13 +1,23 @@
 """The squared error as E = ½ ‖r‖², with the derivatives of the residuals r that least squares needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from ..backends import Array, Namespace
+from . import derivative_loss
 from .architecture import Architecture
+from .duals import jvp
 from .layers import Parameters
-from .objective import Examples, targets_like
-from .propagation import backward_from_outputs, forward, gradients, member_outputs, unit_gradients
+from .objective import Examples, targets_like, weighted
+from .propagation import (
+    add_gradients,
+    backward_from_outputs,
+    forward,
+    gradients,
+    member_outputs,
+    unit_gradients,
+    unit_tangents,
+)
 
 
 class Residuals(Protocol):
@@ -45,6 +55,48 @@ class ValueResiduals:
 
     def output_layer_rows(self, xp: Namespace, parameters: Parameters, batch: Examples[Array]) -> Array:
         return output_layer_rows(xp, self.architecture, parameters, batch)
+
+
+class GradientResiduals(ValueResiduals):
+    """The `Residuals` of a fit to gradients too. Their rows of [J r] are the values', differentiated by x."""
+
+    def __init__(self, architecture: Architecture, has_target_weights: bool) -> None:
+        super().__init__(architecture, has_target_weights)
+        self.per_row *= 1 + architecture.inputs
+        self.is_linear_in_output_layer &= architecture.outputs == 1  # each output's have their own weights
+
+    def rows(self, xp: Namespace, parameters: Parameters, batch: Examples[Array]) -> Array:
+        return self._with_derivatives(super().rows, xp, parameters, batch)
+
+    def output_layer_rows(self, xp: Namespace, parameters: Parameters, batch: Examples[Array]) -> Array:
+        return self._with_derivatives(super().output_layer_rows, xp, parameters, batch)
+
+    def _with_derivatives(
+        self, rows: Callable[..., Array], xp: Namespace, parameters: Parameters, batch: Examples[Array]
+    ) -> Array:
+        """Return what `rows` gives, which is ordered by output and then by row, and its derivatives' rows."""
+        shape = (batch.x.shape[0], self.architecture.outputs, self.architecture.inputs)
+        weights = weighted(xp, batch.gradient_weights, batch.sample_weights)
+        targets, roots = (
+            xp.reshape(xp.permute_dims(xp.reshape(table, shape), (2, 1, 0)), (-1, 1))
+            for table in (batch.gradients, xp.sqrt(weights))
+        )
+        tangents = unit_tangents(xp, batch.x)
+        _, found = jvp(xp, lambda xp, x: rows(xp, parameters, Examples(x, batch.y)), batch.x, tangents)
+        found = xp.reshape(found, (-1, found.shape[-1]))
+        found = xp.concat([found[:, :-1], found[:, -1:] - targets], axis=1)
+        return xp.concat([rows(xp, parameters, batch), weighted(xp, found, roots)])
+
+    def geodesic_rhs(self, xp: Namespace, path: Sequence[Parameters], batch: Examples[Array]) -> Parameters:
+        architecture = self.architecture
+        before, middle, after = (
+            derivative_loss.jacobians(xp, architecture, each, forward(xp, architecture, each, batch.x))
+            for each in path
+        )
+        weights = weighted(xp, batch.gradient_weights, batch.sample_weights)
+        bend = weighted(xp, before - 2 * middle + after, derivative_loss.stacked(xp, architecture, weights))
+        own = derivative_loss.gradient(xp, architecture, path[1], batch.x, bend)
+        return add_gradients(super().geodesic_rhs(xp, path, batch), own)
 
 
 def joined_rows(xp: Namespace, r: Array, jacobian: Parameters) -> Array:

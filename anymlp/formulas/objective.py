@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 from array_api_compat import device
 
 from ..backends import Array, Namespace
+from . import derivative_loss
 from .architecture import Architecture
 from .dropout import DropoutScalars, dropout_masks
 from .layers import Parameters
@@ -25,6 +26,8 @@ class Examples(NamedTuple, Generic[Matrix]):
     sample_weights: Matrix | None = None  # a column, or one for each member
     target_weights: Matrix | None = None  # (rows, outputs): a factor on each term of the loss
     ids: Matrix | None = None  # a column of numbers from which dropout makes each row's masks
+    gradients: Matrix | None = None  # (rows, outputs · inputs): targets for each row's Jacobian
+    gradient_weights: Matrix | None = None  # likewise: a factor on each of their squared errors
 
 
 class LossAndGradient(NamedTuple):
@@ -56,17 +59,18 @@ def gather(xp: Namespace, tables: Examples[Array], rows: Array) -> Examples[Arra
     if isinstance(tables.x, SparseRows):
         batch = gather(xp, tables._replace(x=tables.x.spans), rows)
         return batch._replace(x=tables.x._replace(spans=batch.x))
-    x, y, weights, target_weights, ids = (t if t is None else xp.take(t, rows, axis=0) for t in tables)
+    x, y, weights, target_weights, ids, *more = (t if t is None else xp.take(t, rows, axis=0) for t in tables)
     if weights is not None and weights.shape[-1] > 1:
         weights = weights.mT[..., None]
-    return Examples(x, y, weights, target_weights, rows[:, None] if ids is None else ids)
+    return Examples(x, y, weights, target_weights, rows[:, None] if ids is None else ids, *more)
 
 
 class Objective(NamedTuple):
     """A network's architecture with its loss.
 
     The methods take `units`: the scaling that the batch has not had. They apply it to the inputs, and undo it
-    on the last layer's z, so that the loss compares outputs and targets in the user's units.
+    on the last layer's z, so that the loss compares outputs and targets in the user's units. If the batch
+    has gradients, which are always in scaled units, the loss on those is added.
     """
 
     architecture: Architecture
@@ -75,9 +79,10 @@ class Objective(NamedTuple):
 
     def value(self, xp: Namespace, parameters: Parameters, batch: Examples[Array], units: Scaling) -> Array:
         """Return E, the sum of the weighted losses of the batch's rows."""
-        z = forward(xp, self.architecture, parameters, self.inputs(xp, batch, units))[-1]
-        z = in_units(xp, z, units.targets)
-        return self._total(xp, batch, z, targets_like(xp, batch.y, z))
+        values = forward(xp, self.architecture, parameters, self.inputs(xp, batch, units))
+        z = in_units(xp, values[-1], units.targets)
+        losses = None if batch.gradients is None else self._on_gradients(xp, parameters, batch, values)[0]
+        return self._total(xp, batch, z, targets_like(xp, batch.y, z), losses)
 
     def value_and_gradient(
         self,
@@ -97,6 +102,11 @@ class Objective(NamedTuple):
         delta = self.delta(xp, z, y, units.targets, scalars.factor)
         delta = delta if batch.sample_weights is None else delta * batch.sample_weights
         delta = delta if batch.target_weights is None else delta * batch.target_weights
+        if batch.gradients is not None:
+            losses, residuals = self._on_gradients(xp, parameters, batch, values)
+            residuals = weighted(xp, residuals, batch.sample_weights) * scalars.factor
+            gradient = derivative_loss.gradient(xp, architecture, parameters, values[0], residuals, delta)
+            return LossAndGradient(self._total(xp, batch, z, y, losses), gradient)
         total = self._total(xp, batch, z, y)
         grads = backward(xp, architecture, parameters, values, delta)
         return LossAndGradient(total, gradients(xp, architecture, parameters, values, grads))
@@ -113,15 +123,25 @@ class Objective(NamedTuple):
             return delta
         return xp.astype(delta * units.deviation, getattr(xp, self.architecture.dtype), copy=False)
 
-    def _total(self, xp: Namespace, batch: Examples[Array], z: Array, y: Array) -> Array:
+    def _on_gradients(
+        self, xp: Namespace, parameters: Parameters, batch: Examples[Array], values: list[Array]
+    ) -> tuple[Array, Array]:
+        """Return each row's loss on its gradients, and the derivative of that by the network's."""
+        architecture = self.architecture
+        targets = derivative_loss.stacked(xp, architecture, batch.gradients)
+        errors = derivative_loss.jacobians(xp, architecture, parameters, values) - targets
+        residuals = errors * derivative_loss.stacked(xp, architecture, batch.gradient_weights)
+        losses = xp.sum(0.5 * errors * residuals, axis=-1, keepdims=True)
+        return xp.sum(losses, axis=0) if losses.ndim > values[-1].ndim else losses, residuals
+
+    def _total(
+        self, xp: Namespace, batch: Examples[Array], z: Array, y: Array, more: Array | None = None
+    ) -> Array:
         losses = row_losses(xp, self.architecture.output, self.loss, z, y, batch.target_weights)
-        losses, weights = (
-            xp.astype(losses, getattr(xp, self.architecture.dtype), copy=False),
-            batch.sample_weights,
+        losses = xp.astype(losses, getattr(xp, self.architecture.dtype), copy=False)
+        return xp.sum(
+            weighted(xp, losses if more is None else losses + more, batch.sample_weights), axis=(-2, -1)
         )
-        if weights is not None:
-            losses = xp.where(weights > 0, losses, 0.0) * weights  # a row that does not count may overflow
-        return xp.sum(losses, axis=(-2, -1))
 
     def with_penalty(
         self, xp: Namespace, parameters: Parameters, found: LossAndGradient, strength: Scalar, factor: Scalar
@@ -135,6 +155,11 @@ class Objective(NamedTuple):
         return LossAndGradient(
             found.loss + (0.5 * strength * squares)[..., 0, 0], {**found.gradient, **penalised}
         )
+
+
+def weighted(xp: Namespace, rows: Array, weights: Array | None) -> Array:
+    """Multiply rows by their weights. One that does not count may have overflowed."""
+    return rows if weights is None else xp.where(weights > 0, rows, 0.0) * weights
 
 
 def in_units(xp: Namespace, z: Array, units: Scale | None) -> Array:

@@ -4,6 +4,7 @@ from array_api_compat import device
 
 from ..backends import Array, Namespace
 from .architecture import Architecture, PlacedLayer
+from .duals import jvp
 from .layers import Parameters
 
 
@@ -104,3 +105,15 @@ def jacobian(xp: Namespace, architecture: Architecture, parameters: Parameters, 
     seeds = unit_gradients(xp, values[-1])
     found = backward_from_outputs(xp, architecture, parameters, values, seeds, to_inputs=True)[0]
     return xp.permute_dims(xp.mean(found, axis=1) if architecture.members else found, (1, 0, 2))
+
+
+def unit_tangents(xp: Namespace, x: Array) -> Array:
+    """Return the direction of each input, (inputs, 1, inputs), for `jvp`. All rows share them."""
+    numbers = xp.arange(x.shape[-1], device=device(x))
+    return xp.astype(numbers[:, None, None] == numbers, x.dtype)
+
+
+def hessian(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
+    """Return the second derivatives, (rows, outputs, inputs, inputs): the Jacobian's, along each input."""
+    _, found = jvp(xp, lambda xp, x: jacobian(xp, architecture, parameters, x), x, unit_tangents(xp, x))
+    return xp.permute_dims(found, (1, 2, 0, 3))

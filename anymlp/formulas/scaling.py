@@ -55,6 +55,16 @@ def jacobian_to_user(xp: Namespace, jacobian: Array, scaling: Scaling, dtype: An
     return xp.astype(jacobian, dtype, copy=False)
 
 
+def hessian_to_user(xp: Namespace, hessian: Array, scaling: Scaling, dtype: Any) -> Array:
+    """Convert second derivatives, (rows, outputs, inputs, inputs), to the user's units."""
+    if scaling.inputs is not None:
+        deviation = scaling.inputs.deviation
+        hessian = xp.astype(hessian, deviation.dtype, copy=False) / deviation / deviation.mT
+    if scaling.targets is not None:
+        hessian = hessian * scaling.targets.deviation.mT[..., None]
+    return xp.astype(hessian, dtype, copy=False)
+
+
 def fold(architecture: Architecture, parameters: Parameters, scaling: Scaling) -> Parameters:
     """Return parameters that take and give the user's units, at each end that is an affine map."""
     folded = dict(parameters)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ from ..engines import (
     StepKey,
     Tables,
     chunk_steps,
+    max_batch_rows,
     next_power_of_two,
     operand_form,
     piece_rows,
@@ -82,14 +84,15 @@ class Accumulator(Generic[Total]):
         architecture, backend = objective.architecture, data.backend
         total, parameters, scalars = example
         self._data, entries = data, data.row_entries
-        rows = min(piece_rows(architecture, backend, entries), next_power_of_two(max_rows))
+        rows = min(_piece_rows(objective, data, entries), next_power_of_two(max_rows))
 
         def operands() -> Operands[Total, _Constants, Any]:
             return Operands(total, _Constants(parameters, data.units), data.tables, [ONE_INDEX], scalars)
 
         key = StepKey((name, operand_form(data.tables, data.units, scalars)), architecture, objective.loss)
         self.scan = engine.scan(step, operands, rows, key)
-        self._chunk_rows = rows * chunk_steps(architecture, backend, rows, self.scan.engine, entries=entries)
+        steps = chunk_steps(architecture, backend, rows * data.passes, self.scan.engine, entries=entries)
+        self._chunk_rows = rows * steps
         self._total = total
 
     def __call__(self, parameters: Parameters, scalars: GradientScalars | None = None) -> Total:
@@ -128,6 +131,12 @@ class Accumulator(Generic[Total]):
 
     def close(self) -> None:
         self.scan.release()
+
+
+def _piece_rows(objective: Objective, data: Dataset, entries: int | None = None) -> int:
+    architecture, backend = objective.architecture, data.backend
+    most = math.ceil(max_batch_rows(architecture, backend, entries) / data.passes)
+    return min(piece_rows(architecture, backend, entries), most)
 
 
 def _no_loss(objective: Objective, backend: Backend) -> Scalar:
@@ -177,6 +186,4 @@ class Cursor:
 
 def require_set_in_one_piece(objective: Objective, data: Dataset, what: str) -> None:
     """Refuse a loss that combines rows, if an `Accumulator` would take this set in pieces."""
-    require_one_piece(
-        objective, data.comm, data.total, piece_rows(objective.architecture, data.backend), what
-    )
+    require_one_piece(objective, data.comm, data.total, _piece_rows(objective, data), what)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..backends import to_host
+from ..data import derivatives
 from ..data.checks import check_fit_data
 from ..data.dataset import Dataset, make_datasets, split
 from ..distributed import Communicator
@@ -18,7 +19,7 @@ from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scaling
 from ..solvers.base import SearchSolver
 from ..state import Model, State
-from . import divergence
+from . import balance, divergence
 from .callbacks import Callback
 from .checkpoints import Checkpoints, FitState
 from .fullbatch import FullBatchTrainer
@@ -69,10 +70,18 @@ def fit(
     subsets = split(examples, validation, before.seed, backend)
     training = examples._replace(sample_weights=subsets[0][1]), subsets[0][0], comm
     state = before if resumed else with_scaling(before, model, *training, options.rescale)
+    if examples.gradients and before.scaling is None:
+        state = balance.with_room_for_slopes(state, *training)
     if not isinstance(objective.loss, BuiltInLoss):
         rescale = None if resumed else options.rescale
         objective, state = with_loss_scale(objective, state, backend, *training, rescale)
-    preparing = (state.scaling or Scaling(), objective, backend, comm)
+    scaling = state.scaling or Scaling()
+    if examples.gradients:
+        factors = balance.gradient_factors(scaling, *training) * objective.loss_scale
+        examples = derivatives.scaled(examples, scaling, factors)
+        if isinstance(validation, Examples) and validation.gradients:
+            validation = derivatives.scaled(validation, scaling, factors)
+    preparing = (scaling, objective, backend, comm)
     datasets = make_datasets(examples, subsets, *preparing)
     if isinstance(validation, Examples):
         datasets += make_datasets(validation, [(None, validation.sample_weights)], *preparing)

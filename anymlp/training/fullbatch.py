@@ -13,7 +13,7 @@ from ..data.dataset import Dataset
 from ..engines import Engine
 from ..formulas.activations import Activation, may_have_kink
 from ..formulas.layers import Parameters
-from ..formulas.least_squares import Residuals, ValueResiduals
+from ..formulas.least_squares import GradientResiduals, Residuals, ValueResiduals
 from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective, Scalar, gather
 from ..solvers.base import Point, SearchSolver
 from ..state import EVALUATIONS, SolverState, State
@@ -39,7 +39,8 @@ class FullBatchProblem:
         self.backend, self.xp, self.comm, self.rows = data.backend, data.backend.xp, data.comm, data.total
         self.architecture, self.l2, self.evaluations = objective.architecture, l2, 0
         self.has_target_weights = data.tables.target_weights is not None
-        self.residuals: Residuals = ValueResiduals(self.architecture, self.has_target_weights)
+        kind = ValueResiduals if data.tables.gradients is None else GradientResiduals
+        self.residuals: Residuals = kind(self.architecture, self.has_target_weights)
         self._scalars = GradientScalars(1 / data.total / objective.loss_scale)
         self._flattener = Flattener(self.xp, {name: start[name] for name in self.architecture.trained})
 
@@ -94,10 +95,16 @@ class FullBatchProblem:
 
     @functools.cached_property
     def target_count(self) -> int:
-        if not self.has_target_weights:
-            return self.rows * self.architecture.outputs
-        own = sum(int(self.xp.count_nonzero(batch.target_weights)) for batch in self.batches(_ROWS_TO_COUNT))
-        return sum(self.comm.all_gather("targets", own))
+        plain = 0 if self.has_target_weights else self.rows * self.architecture.outputs
+        if plain and self._data.tables.gradients is None:
+            return plain
+        own = sum(
+            int(self.xp.count_nonzero(weights))
+            for batch in self.batches(_ROWS_TO_COUNT)
+            for weights in (batch.target_weights, batch.gradient_weights)
+            if weights is not None
+        )
+        return plain + sum(self.comm.all_gather("targets", own))
 
 
 class FullBatchTrainer:

@@ -61,6 +61,7 @@ def rank_identity(
         "columns": [(each.x.columns, each.y.columns if each.y.width > 1 else None) for each in sets],
         "columns of sample weights": [each.sample_weights and each.sample_weights.width for each in sets],
         "use of target weights": [each.target_weights is not None for each in sets],
+        "use of gradients": [each.gradients is not None for each in sets],
     }
 
 
@@ -70,9 +71,7 @@ def data_identity(training: Examples[InputArray], validation: Validation) -> str
             if isinstance(examples, np.ndarray):
                 yield "held out", examples
             elif isinstance(examples, Examples):
-                for source in filter(
-                    None, (examples.x, examples.y, examples.sample_weights, examples.target_weights)
-                ):
+                for source in filter(None, examples):
                     # In blocks of one size and dtype, so that it does not matter where the data is held.
                     for _, block in source.on_host().blocks():
                         yield source.name, backends.to_host(block).astype(np.float64, copy=False)

@@ -74,14 +74,14 @@ class MinibatchTrainer:
         self._chunk_steps = chunk_steps(
             objective.architecture,
             data.backend,
-            self._batch_size,
+            self._batch_size * data.passes,
             self.scan.engine,
             data.comm.size,
             data.row_entries,
         )
 
     def _batches(self) -> tuple[Dataset, int] | None:
-        limit = max_batch_rows(self._objective.architecture, self._data.backend, self._data.row_entries)
+        limit = _whole_batch_rows(self._objective, self._data)
         return self._data, min(self._options.batch_size or limit, next_power_of_two(self._data.count), limit)
 
     def _chunk_rows(self) -> int:
@@ -177,7 +177,7 @@ class AccumulatingTrainer(MinibatchTrainer):
     def __init__(self, *task: Any) -> None:
         super().__init__(*task)
         objective, data = self._objective, self._data
-        limit = max_batch_rows(objective.architecture, data.backend)
+        limit = math.ceil(max_batch_rows(objective.architecture, data.backend) / data.passes)
         require_one_piece(objective, data.comm, self._batch_size, limit, "batches")
         own_rows = math.ceil(self._batch_size * data.count / data.total)
         example = _for_all_pieces(self._example.gradient)
@@ -229,6 +229,10 @@ def _for_all_pieces(scalars: GradientScalars) -> GradientScalars:
     return trees.map_leaves(lambda n: n.item() if isinstance(n, np.ndarray) and n.ndim == 1 else n, scalars)
 
 
+def _whole_batch_rows(objective: Objective, data: Dataset) -> int:
+    return math.ceil(max_batch_rows(objective.architecture, data.backend, data.row_entries) / data.passes)
+
+
 def make_minibatch_trainer(
     solver: GradientSolver,
     engine: Engine,
@@ -239,8 +243,6 @@ def make_minibatch_trainer(
     epochs_done: int,
 ) -> MinibatchTrainer:
     rows = min(options.batch_size or data.total, data.total)
-    is_whole = data.comm.size == 1 and rows <= max_batch_rows(
-        objective.architecture, data.backend, data.row_entries
-    )
+    is_whole = data.comm.size == 1 and rows <= _whole_batch_rows(objective, data)
     kind = MinibatchTrainer if is_whole else AccumulatingTrainer
     return kind(solver, engine, objective, options, data, state, epochs_done)

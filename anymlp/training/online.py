@@ -99,7 +99,7 @@ def online_fit(
 
 def _form(data: Dataset) -> Hashable:
     """Describe all about a dataset that can differ between calls, and that the compiled step depends on."""
-    _, y, sample_weights, target_weights, _ = data.tables
+    _, y, sample_weights, target_weights, *_ = data.tables
     return (
         next_power_of_two(data.count),
         data.row_entries is None,

@@ -1,0 +1,159 @@
+"""Targets for a network's derivatives: their checks, their scaling, and their weight against the values.
+
+They and their weights are tables of (rows, outputs · inputs). Those are worked out as their rows are read, so
+data on disk stays there.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import backends
+from ..backends import Array
+from ..distributed import Communicator
+from ..formulas.architecture import Architecture
+from ..formulas.objective import Examples
+from ..formulas.scaling import Scaling
+from .inputs import ChunkReader, DerivedRows, InputArray, Rows, open_array, require_no_tracer, row_weights
+
+# Values that vary so much less than their slopes imply, as sin(kπ) does, tell nothing of their function's size.
+_LARGEST_STEEPNESS = 1e3
+
+Floats = NDArray[np.float64]
+
+
+class _Table(InputArray):
+    """Rows of flattened Jacobians, whose errors name the output and the input."""
+
+    inputs: int
+
+    def position(self, row: int, column: int) -> str:
+        output, by = divmod(column, self.inputs)
+        return f"in row {row}, output {output}, input {by}"
+
+
+def _table(name: str, array: Any, inputs: int) -> InputArray:
+    table = _Table(name, array, backends.host(), backends.host())
+    table.inputs = inputs
+    return table
+
+
+def with_gradients(
+    examples: Examples[InputArray], given: Examples[Any], architecture: Architecture, prefix: str
+) -> Examples[InputArray]:
+    """Check the `gradients` and `gradient_weights` that were given, and add them to the checked examples."""
+    name, rows, inputs = f"{prefix}gradients", examples.x.rows, architecture.inputs
+    if given.gradients is None:
+        raise ValueError(f"{prefix}gradient_weight needs {name}")
+    if examples.y.width != architecture.outputs:
+        raise ValueError(
+            f"{prefix}y holds class labels, which have no derivatives: {name} needs a y with a column for "
+            "each output, such as probabilities"
+        )
+    shape = (rows, architecture.outputs, inputs)
+    source, given_shape = _open(name, given.gradients, shape)
+    names, known = source.columns, examples.x.columns
+    if names and known and names != known and set(names) == set(known):
+        raise ValueError(f"{name} has the columns {list(names)}: put them in the order of X, {list(known)}")
+
+    if given.gradient_weights is not None:
+        weights = _checked_weights(f"{prefix}gradient_weight", given.gradient_weights, given_shape, shape)
+    elif examples.target_weights:
+        weights = np.broadcast_to(examples.target_weights.array[..., None], shape)
+    else:
+        weights = np.broadcast_to(1.0, shape)
+
+    def weights_at(picked: Any) -> Floats:
+        return weights[picked].reshape(-1, source.width).astype(np.float64)
+
+    def known_at(picked: Any) -> Floats:
+        return np.where(weights_at(picked) > 0, source.array[picked, :].astype(np.float64), 0.0)
+
+    table = _table(name, DerivedRows(source.array, known_at), inputs)
+    if not all(map(math.isfinite, table.extremes)):
+        reason = "every value must be finite. Give a derivative that is not known the gradient_weight 0"
+        table.refuse(lambda values: ~np.isfinite(values), reason)
+    weight_table = _table(f"{prefix}gradient_weight", DerivedRows(source.array, weights_at), inputs)
+    return examples._replace(gradients=table, gradient_weights=weight_table)
+
+
+def _open(name: str, data: Any, shape: tuple[int, int, int]) -> tuple[InputArray, tuple[int, ...]]:
+    """Open it as a matrix on the host. Also returns its own shape, which may leave out axes of length 1."""
+    require_no_tracer(name, data)
+    if isinstance(data, np.ma.MaskedArray):
+        data = data.astype(float).filled(np.nan)
+    elif backends.is_foreign(data):
+        data = backends.to_host(backends.plain(data))
+    elif isinstance(data, list | tuple):
+        try:
+            data = np.ma.array(data, dtype=float).filled(np.nan)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be numbers in the shape {shape}: {error}") from error
+    if not hasattr(data, "shape"):
+        raise TypeError(f"{name} must be an array, a list or a frame, not {type(data).__name__}")
+    found = tuple(data.shape)
+    if not 0 < len(found) <= 3 or [n for n in found if n != 1] != [n for n in shape if n != 1]:
+        short = f", or {shape[::2]}" if shape[1] == 1 else ""
+        raise ValueError(f"{name} must have the shape (rows, outputs, inputs), {shape}{short}, not {found}")
+    if len(found) == 3 or found[0] != shape[0]:
+        data = ChunkReader(data) if hasattr(data, "chunks") else np.asarray(data).reshape(shape[0], -1)
+    return open_array(name, data, backends.host()), found
+
+
+def _checked_weights(name: str, data: Any, like: tuple[int, ...], shape: tuple[int, int, int]) -> Array:
+    """Broadcast them to the shape `like`, in which the gradients came, and give that all three axes."""
+    try:
+        weights = np.asarray(backends.to_host(data), np.float64)
+        whole = np.broadcast_to(weights, like).reshape(shape)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be numbers that broadcast to the gradients' shape, {like}") from error
+    for place in np.argwhere(~((weights >= 0) & (weights < math.inf)))[:1].tolist():
+        at = f" at {place}" if place else ""
+        raise ValueError(f"{name} has {weights[*place]:g}{at}: a weight must be finite, and 0 or more")
+    return whole
+
+
+def scaled(examples: Examples[InputArray], scaling: Scaling, factors: Floats | float) -> Examples[InputArray]:
+    """Bring the gradients into a network's units, and multiply their weights by `factors`."""
+    gradients, weights, inputs = examples.gradients, examples.gradient_weights, examples.x.width
+    assert gradients and weights
+    runs = scaling.inputs.deviation if scaling.inputs else np.ones((1, inputs))
+    runs = np.where(np.isinf(runs), 0.0, runs)  # the network ignores an input that was constant
+    rises = scaling.targets.deviation.T if scaling.targets else 1.0
+
+    def gradients_at(picked: Any) -> Floats:
+        found = gradients.array[picked, :]
+        return (found.reshape(len(found), -1, inputs) * runs / rises).reshape(found.shape)
+
+    def weights_at(picked: Any) -> Floats:
+        return weights.array[picked, :] * np.ravel(factors)
+
+    return examples._replace(
+        gradients=_table(
+            f"{gradients.name}, once scaled,", DerivedRows(gradients.array, gradients_at), inputs
+        ),
+        gradient_weights=_table(weights.name, DerivedRows(weights.array, weights_at), inputs),
+    )
+
+
+def steepness(examples: Examples[InputArray], runs: Floats, rows: Rows | None, comm: Communicator) -> Floats:
+    """Return the root mean square change of each output, as a row, if the inputs move by `runs` at random."""
+    gradients, weights = examples.gradients, examples.gradient_weights
+    assert gradients and weights
+    by_column = np.tile(runs, gradients.width // runs.size)
+    norms, totals = np.zeros((2, gradients.width))
+    for span, block in gradients.blocks():
+        shares = row_weights(examples.sample_weights, rows, span).mean(axis=1, keepdims=True)
+        shares = shares * (weights.array[span, :] > 0)
+        norms = np.hypot(norms, np.hypot.reduce(block * by_column * np.sqrt(shares)))  # no square overflows
+        totals += shares.sum(axis=0)
+    norms, totals = np.hypot.reduce(comm.all_gather("gradients", norms)), comm.sum(totals)
+    sizes = norms / np.sqrt(np.where(totals > 0, totals, 1.0))
+    return np.hypot.reduce(sizes.reshape(1, -1, runs.size), axis=-1)
+
+
+def spread_of_values(deviations: Floats, steepness: Floats) -> Floats:
+    """Return each output's deviation or, where its values happen to be all but equal, its steepness."""
+    return np.where(steepness > _LARGEST_STEEPNESS * deviations, steepness, deviations)
