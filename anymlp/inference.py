@@ -9,7 +9,7 @@ import numpy as np
 from . import backends, trees
 from .backends import Array, Backend, Namespace, nan_unless_finite
 from .compiler.cpu.threads import core_count
-from .data.checks import elements_in_a_block, require_one_piece, require_scalable
+from .data.checks import elements_in_a_block, require_one_piece, require_positive_log_inputs, require_scalable
 from .data.dataset import scale_on
 from .data.inputs import InputArray, SparseReader
 from .data.sparse import Entries, SparseScaler
@@ -203,6 +203,9 @@ def query_step(
             results = [query.to_user(xp, results[0], network.scaling, getattr(xp, result_dtype))]
         if totals is not None:
             checked = x if scale is None else x * 0 * xp.astype(rows[0], dtype, copy=False)
+            if architecture.log_inputs:
+                logs = propagation.forward_through(xp, architecture.placed[0], network.parameters, x)
+                checked = checked + (xp.mean(logs, axis=0) if architecture.members else logs)
             gradient = totals.gradient and gradient and propagation.add_gradients(totals.gradient, gradient)
             totals = Totals(totals.probe + nan_unless_finite(xp, checked, (-2, -1)), gradient)
         return totals, results
@@ -311,6 +314,7 @@ class Evaluator:
         joined = x.backend.join_each(results(rows), x.rows)
         if float(scan.peek().probe) != 0:
             require_scalable(x, self._scaling.inputs, architecture.dtype)
+            require_positive_log_inputs(x, architecture)
         gradient = scan.carry().gradient if query.sums_gradient else None
         scan.release(stay_bound=True)
         if scan.idle is not None and backend.is_numpy and not architecture.has_own_formulas:

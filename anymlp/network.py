@@ -1136,6 +1136,8 @@ def _plain(settings: tuple[Any, ...]) -> tuple[Any, ...] | None:
 
 def _new_state(architecture: Architecture, backend: Backend, standardize: bool, seed: int | None) -> State:
     scaling = None if arguments.flag("standardize", standardize) else Scaling()
+    if scaling is None and architecture.log_inputs:
+        raise ValueError("layers with Log inputs need standardize=False: centred inputs have no logarithm")
     require_memory(architecture, backend, "hold", copies=3)  # the values are drawn in float64
     number = _seed(seed)
     drawn = initial_parameters(architecture, functools.partial(random_stream, number, Stream.START))

@@ -84,6 +84,7 @@ def check_examples(
         weights = open_beside(x, f"{prefix}sample_weight", given.sample_weights, backend)
         weights = _sample_weights(weights, architecture.members)
     x.require_finite(architecture.dtype)
+    require_positive_log_inputs(x, architecture)
     return Examples(x, y, weights, target_weights)
 
 
@@ -140,6 +141,11 @@ def _check_mask(validation: Any, rows: int, members: int | None) -> NDArray[np.b
             + (f", or a ({rows}, {members}) array with a column for each member" if members else "")
         )
     return mask
+
+
+def require_positive_log_inputs(x: InputArray, architecture: Architecture) -> None:
+    if architecture.log_inputs:
+        x.refuse_any(lambda values: (values <= 0) & architecture.log_inputs, "a Log input must be positive")
 
 
 def require_scalable(source: InputArray, scale: Scale | None, dtype: str) -> None:

@@ -16,6 +16,7 @@ from .layers import (
     Fourier,
     Layer,
     LayerNorm,
+    Logarithm,
     ParameterSpec,
     Residual,
     check_layers,
@@ -93,6 +94,8 @@ class Architecture:
         starts_affine = type(first.layer) in (Dense, Fourier) and 0 not in self.shortcuts
         self.input_map = Affine(*first.names.values()) if starts_affine else None
         self.output_map = self.dense[-1] if type(last.layer) is Dense else None
+        # For each input, whether its logarithm is taken. It is empty if none is.
+        self.log_inputs = [k > 0 for k in first.layer.factors] if type(first.layer) is Logarithm else []
 
         hidden = [
             (each.layer.activation, each.outputs) for each in self.placed if type(each.layer) is Activate

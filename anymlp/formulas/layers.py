@@ -364,6 +364,35 @@ class Fourier(Layer):
         return (grad * xp.cos(self._angles(p, x))) @ p["frequencies"].mT
 
 
+@dataclass(frozen=True)
+class Logarithm(Layer):
+    """The first layer of a network with `Log` inputs: k ln x for each column's factor k, or x where k is 0.
+
+    The scaling before it may divide those columns, but must not shift them.
+    """
+
+    factors: Sequence[float]
+
+    _schema: ClassVar[Schema] = Schema("Logarithm", "factors")
+
+    def __post_init__(self) -> None:
+        factors = tuple(arguments.real("a factor", each, at_least=0) for each in self.factors)
+        object.__setattr__(self, "factors", factors)
+
+    def parameters(self, inputs: int) -> dict[str, ParameterSpec]:
+        if inputs != len(self.factors):
+            raise ValueError(f"{self!r} needs {len(self.factors)} inputs, not {inputs}")
+        return {"log_factors": ParameterSpec((1, inputs), "constant", lambda *_: np.array([self.factors]))}
+
+    def forward(self, xp: Namespace, p: Parameters, x: Array) -> Array:
+        k = p["log_factors"]
+        return xp.where(k > 0, k * xp.log(xp.where(k > 0, x, 1.0)), x)
+
+    def backward(self, xp: Namespace, p: Parameters, x: Array, y: Array, grad: Array) -> Array:
+        k = p["log_factors"]
+        return xp.where(k > 0, grad * k / xp.where(k > 0, x, 1.0), grad)
+
+
 @dataclass(frozen=True, repr=False)
 class Residual(Layer):
     """A residual connection (He et al., 2016): the input of some layers is added to their output.
@@ -400,7 +429,7 @@ class Residual(Layer):
 
 
 BUILT_IN_LAYERS: dict[str, type[Layer]] = {
-    kind.__name__: kind for kind in (Dense, Activate, Dropout, LayerNorm, Fourier, Residual)
+    kind.__name__: kind for kind in (Dense, Activate, Dropout, LayerNorm, Fourier, Logarithm, Residual)
 }
 
 

@@ -12,11 +12,15 @@ def _own(placed: PlacedLayer, parameters: Parameters) -> Parameters:
     return {own: parameters.get(name) for own, name in placed.names.items()}
 
 
+def forward_through(xp: Namespace, placed: PlacedLayer, parameters: Parameters, x: Array) -> Array:
+    return placed.layer.forward(xp, _own(placed, parameters), x)
+
+
 def forward(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> list[Array]:
     """Return the input of each layer, and then the output of the last: the logits z."""
     values = [x]
     for placed in architecture.placed:
-        y = placed.layer.forward(xp, _own(placed, parameters), values[-1])
+        y = forward_through(xp, placed, parameters, values[-1])
         values.append(y if placed.shortcut is None else y + values[placed.shortcut])
     return values
 
