@@ -140,9 +140,9 @@ def make_datasets(
     normalises = not is_labelled and isinstance(loss, Likelihood) and loss.output == "softmax"
 
     gradients, inputs = examples.gradients, None
-    if gradients:  # they are as large as dense inputs
-        gradients.require_finite(dtype)
-    elif x.entries:
+    for source in filter(None, (gradients, examples.gradient_weights)):
+        source.require_finite(dtype)
+    if x.entries and not gradients:  # those are as large as dense inputs
         inputs = _sparse_table(x, y, SparseScaler(architecture, backend, scaling.inputs))
     is_streamed = inputs is None and _must_stream(examples, scaling.inputs, dtype, backend)
     in_step = is_streamed and backend.has_float64  # it costs next to nothing there

@@ -1,10 +1,11 @@
-"""Targets for a network's derivatives: their checks, their scaling, and their weight against the values.
+"""Targets for a network's derivatives: their checks and their scaling.
 
 They and their weights are tables of (rows, outputs · inputs). Those are worked out as their rows are read, so
 data on disk stays there.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,8 @@ from ..backends import Array
 from ..distributed import Communicator
 from ..formulas.architecture import Architecture
 from ..formulas.objective import Examples
-from ..formulas.scaling import Scaling
+from ..formulas.scaling import Scaling, to_scaled
 from .inputs import ChunkReader, DerivedRows, InputArray, Rows, open_array, require_no_tracer, row_weights
-
-# Values that vary so much less than their slopes imply, as sin(kπ) does, tell nothing of their function's size.
-_LARGEST_STEEPNESS = 1e3
 
 Floats = NDArray[np.float64]
 
@@ -115,45 +113,66 @@ def _checked_weights(name: str, data: Any, like: tuple[int, ...], shape: tuple[i
     return whole
 
 
-def scaled(examples: Examples[InputArray], scaling: Scaling, factors: Floats | float) -> Examples[InputArray]:
-    """Bring the gradients into a network's units, and multiply their weights by `factors`."""
-    gradients, weights, inputs = examples.gradients, examples.gradient_weights, examples.x.width
-    assert gradients and weights
-    runs = scaling.inputs.deviation if scaling.inputs else np.ones((1, inputs))
-    runs = np.where(np.isinf(runs), 0.0, runs)  # the network ignores an input that was constant
-    rises = scaling.targets.deviation.T if scaling.targets else 1.0
+class GradientScaler:
+    """Brings gradients into a network's units, and measures them there."""
 
-    def gradients_at(picked: Any) -> Floats:
-        found = gradients.array[picked, :]
-        return (found.reshape(len(found), -1, inputs) * runs / rises).reshape(found.shape)
+    def __init__(self, architecture: Architecture, scaling: Scaling) -> None:
+        self._architecture, self._scaling = architecture, scaling
+        runs = scaling.inputs.deviation if scaling.inputs else np.ones((1, architecture.inputs))
+        self._runs = np.where(np.isinf(runs), 0.0, runs)  # the network ignores an input that was constant
+        self._rises = scaling.targets.deviation.T if scaling.targets else 1.0
 
-    def weights_at(picked: Any) -> Floats:
-        return weights.array[picked, :] * np.ravel(factors)
+    def __call__(self, examples: Examples[InputArray], factors: Floats) -> Examples[InputArray]:
+        """Scale the gradients, and multiply their weights by `factors`, of shape (outputs, inputs)."""
+        gradients, weights = _tables(examples)
+        stretches_at, inputs = self._stretches(examples.x), self._architecture.inputs
 
-    return examples._replace(
-        gradients=_table(
-            f"{gradients.name}, once scaled,", DerivedRows(gradients.array, gradients_at), inputs
-        ),
-        gradient_weights=_table(weights.name, DerivedRows(weights.array, weights_at), inputs),
-    )
+        def gradients_at(picked: Any) -> Floats:
+            return self._scaled(gradients.array[picked, :]).reshape(-1, gradients.width)
+
+        def weights_at(picked: Any) -> Floats:
+            return weights.array[picked, :] * (factors * stretches_at(picked) ** 2).reshape(-1, weights.width)
+
+        name = f"{gradients.name}, once scaled,"
+        return examples._replace(
+            gradients=_table(name, DerivedRows(gradients.array, gradients_at), inputs),
+            gradient_weights=_table(weights.name, DerivedRows(weights.array, weights_at), inputs),
+        )
+
+    def steepness(
+        self, examples: Examples[InputArray], steps: Floats | float, rows: Rows | None, comm: Communicator
+    ) -> Floats:
+        """Return each output's root mean square change, as a row, if the inputs move by `steps` at random."""
+        (gradients, weights), stretches_at = _tables(examples), self._stretches(examples.x)
+        shape = self._architecture.outputs, self._architecture.inputs
+        norms, totals = np.zeros((2, *shape))
+        for span, block in gradients.blocks():
+            shares = row_weights(examples.sample_weights, rows, span).mean(axis=1, keepdims=True)
+            shares = (shares * (weights.array[span, :] > 0)).reshape(-1, *shape)
+            changes = self._scaled(block) * stretches_at(span) * steps * np.sqrt(shares)
+            unit = np.maximum(abs(changes).max(axis=0), 1e-300)  # so that no square overflows
+            norms = np.hypot(norms, unit * np.linalg.norm(changes / unit, axis=0))
+            totals += shares.sum(axis=0)
+        norms, totals = np.hypot.reduce(comm.all_gather("gradients", norms)), comm.sum(totals)
+        return np.hypot.reduce(norms / np.sqrt(np.where(totals > 0, totals, 1.0)), axis=1)[None]
+
+    def _scaled(self, block: Floats) -> Floats:
+        return block.reshape(len(block), -1, self._architecture.inputs) * self._runs / self._rises
+
+    def _stretches(self, x: InputArray) -> Callable[[Any], Floats | float]:
+        """Make the function that gives, for some rows, dx/du, where u is x or its scaled logarithm."""
+        if not self._architecture.log_inputs:
+            return lambda picked: 1.0
+        logarithm: Any = self._architecture.placed[0].layer
+        x, k = x.on_host(), np.array(logarithm.factors)
+
+        def stretches_at(picked: Any) -> Floats:
+            scaled = to_scaled(np, x.array[picked, :], self._scaling.inputs, np.float64)
+            return np.divide(scaled, k, out=np.ones_like(scaled), where=k > 0)[:, None, :]
+
+        return stretches_at
 
 
-def steepness(examples: Examples[InputArray], runs: Floats, rows: Rows | None, comm: Communicator) -> Floats:
-    """Return the root mean square change of each output, as a row, if the inputs move by `runs` at random."""
-    gradients, weights = examples.gradients, examples.gradient_weights
-    assert gradients and weights
-    by_column = np.tile(runs, gradients.width // runs.size)
-    norms, totals = np.zeros((2, gradients.width))
-    for span, block in gradients.blocks():
-        shares = row_weights(examples.sample_weights, rows, span).mean(axis=1, keepdims=True)
-        shares = shares * (weights.array[span, :] > 0)
-        norms = np.hypot(norms, np.hypot.reduce(block * by_column * np.sqrt(shares)))  # no square overflows
-        totals += shares.sum(axis=0)
-    norms, totals = np.hypot.reduce(comm.all_gather("gradients", norms)), comm.sum(totals)
-    sizes = norms / np.sqrt(np.where(totals > 0, totals, 1.0))
-    return np.hypot.reduce(sizes.reshape(1, -1, runs.size), axis=-1)
-
-
-def spread_of_values(deviations: Floats, steepness: Floats) -> Floats:
-    """Return each output's deviation or, where its values happen to be all but equal, its steepness."""
-    return np.where(steepness > _LARGEST_STEEPNESS * deviations, steepness, deviations)
+def _tables(examples: Examples[Any]) -> tuple[InputArray, InputArray]:
+    found: Any = examples.gradients, examples.gradient_weights
+    return found

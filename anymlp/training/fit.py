@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..backends import to_host
-from ..data import derivatives
 from ..data.checks import check_fit_data
 from ..data.dataset import Dataset, make_datasets, split
+from ..data.derivatives import GradientScaler
 from ..distributed import Communicator
 from ..engines import Scan
 from ..formulas.fingerprints import is_alike
@@ -71,16 +71,17 @@ def fit(
     training = examples._replace(sample_weights=subsets[0][1]), subsets[0][0], comm
     state = before if resumed else with_scaling(before, model, *training, options.rescale)
     if examples.gradients and before.scaling is None:
-        state = balance.with_room_for_slopes(state, *training)
+        state = balance.with_room_for_slopes(state, model.architecture, *training)
     if not isinstance(objective.loss, BuiltInLoss):
         rescale = None if resumed else options.rescale
         objective, state = with_loss_scale(objective, state, backend, *training, rescale)
     scaling = state.scaling or Scaling()
     if examples.gradients:
-        factors = balance.gradient_factors(scaling, *training) * objective.loss_scale
-        examples = derivatives.scaled(examples, scaling, factors)
+        factors = balance.gradient_factors(scaling, model.architecture, *training) * objective.loss_scale
+        scaler = GradientScaler(model.architecture, scaling)
+        examples = scaler(examples, factors)
         if isinstance(validation, Examples) and validation.gradients:
-            validation = derivatives.scaled(validation, scaling, factors)
+            validation = scaler(validation, factors)
     preparing = (scaling, objective, backend, comm)
     datasets = make_datasets(examples, subsets, *preparing)
     if isinstance(validation, Examples):
