@@ -1,4 +1,4 @@
-"""Evaluates a network row by row: its predictions, its Jacobian, a gradient passed back, and its trace."""
+"""Evaluates a network row by row: its predictions, its derivatives, a gradient passed back, and its trace."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,7 @@ import numpy as np
 from . import backends, trees
 from .backends import Array, Backend, Namespace, nan_unless_finite
 from .compiler.cpu.threads import core_count
-from .data.checks import elements_in_a_block, require_one_piece, require_scalable
+from .data.checks import elements_in_a_block, require_one_piece, require_positive_log_inputs, require_scalable
 from .data.dataset import scale_on
 from .data.inputs import InputArray, SparseReader
 from .data.sparse import Entries, SparseScaler
@@ -32,7 +32,15 @@ from .formulas.architecture import Architecture
 from .formulas.layers import Dense, Parameters
 from .formulas.losses import Likelihood, Loss
 from .formulas.objective import Examples, Objective, gather, in_units, targets_like
-from .formulas.scaling import Scaling, exact_dtype, jacobian_to_user, on_logits, to_scaled, to_user
+from .formulas.scaling import (
+    Scaling,
+    exact_dtype,
+    hessian_to_user,
+    jacobian_to_user,
+    on_logits,
+    to_scaled,
+    to_user,
+)
 from .formulas.sparse import SparseMatrix
 from .state import Model, State
 
@@ -62,6 +70,7 @@ class Query(NamedTuple):
     on_logits: bool = False  # whether the targets' scale is to apply to the last z
     by_member: bool = False  # whether it keeps the members apart, those that diverged included
     by_output: bool = False  # whether it takes a backward pass for each output
+    by_input: bool = False  # whether it does all that along each input
     sums_gradient: bool = False
     loss: Loss | None = None  # one that the formula calls
 
@@ -87,6 +96,7 @@ OUTPUTS = Query("outputs", _one_result(propagation.outputs), _values_to_user)
 LOGITS = Query("logits", _one_result(propagation.logits), _values_to_user, on_logits=True)
 MEMBER_OUTPUTS = Query("members", _one_result(_member_outputs), _values_to_user, by_member=True)
 JACOBIAN = Query("jacobian", _one_result(propagation.jacobian), jacobian_to_user, by_output=True)
+HESSIAN = Query("hessian", _one_result(propagation.hessian), hessian_to_user, by_output=True, by_input=True)
 
 
 def _pass_back(
@@ -203,6 +213,9 @@ def query_step(
             results = [query.to_user(xp, results[0], network.scaling, getattr(xp, result_dtype))]
         if totals is not None:
             checked = x if scale is None else x * 0 * xp.astype(rows[0], dtype, copy=False)
+            if architecture.log_inputs:
+                logs = propagation.forward_through(xp, architecture.placed[0], network.parameters, x)
+                checked = checked + (xp.mean(logs, axis=0) if architecture.members else logs)
             gradient = totals.gradient and gradient and propagation.add_gradients(totals.gradient, gradient)
             totals = Totals(totals.probe + nan_unless_finite(xp, checked, (-2, -1)), gradient)
         return totals, results
@@ -238,6 +251,7 @@ class Evaluator:
         if not query.by_member:
             architecture, parameters = without_diverged(architecture, backend, state)
         self._architecture, self._passes = architecture, architecture.outputs if query.by_output else 1
+        self._passes *= architecture.inputs if query.by_input else 1
         self._piece_rows = max(1, piece_rows(architecture, backend) // self._passes)
         if earlier and earlier._architecture is architecture and earlier.state.scaling is state.scaling:
             self._scaling, self._dtype, self._kept = earlier._scaling, earlier._dtype, earlier._kept
@@ -311,6 +325,7 @@ class Evaluator:
         joined = x.backend.join_each(results(rows), x.rows)
         if float(scan.peek().probe) != 0:
             require_scalable(x, self._scaling.inputs, architecture.dtype)
+            require_positive_log_inputs(x, architecture)
         gradient = scan.carry().gradient if query.sums_gradient else None
         scan.release(stay_bound=True)
         if scan.idle is not None and backend.is_numpy and not architecture.has_own_formulas:

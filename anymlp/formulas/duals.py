@@ -48,7 +48,12 @@ def jvp(
     if len(fronts) > 1 or any(t is not None and t.ndim < x.ndim for x, t in pairs):
         raise ValueError("each tangent must have its primal's axes, after the same axes of directions")
     duals = DualNamespace(xp, fronts.pop() if fronts else ())
-    result = function(duals, trees.with_leaves(primal, (duals.pair(x, t) for x, t in pairs)))
+    try:
+        result = function(duals, trees.with_leaves(primal, (duals.pair(x, t) for x, t in pairs)))
+    except (TypeError, AttributeError) as error:
+        if Dual.__name__ in str(error):  # each library refuses a strange array in its own words
+            _refuse(f"another library's function or method in place of xp's ({error})")
+        raise
 
     def derivative(y: Array) -> Array:
         value, found = duals.split(y)

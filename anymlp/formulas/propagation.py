@@ -4,6 +4,7 @@ from array_api_compat import device
 
 from ..backends import Array, Namespace
 from .architecture import Architecture, PlacedLayer
+from .duals import jvp
 from .layers import Parameters
 
 
@@ -12,11 +13,15 @@ def _own(placed: PlacedLayer, parameters: Parameters) -> Parameters:
     return {own: parameters.get(name) for own, name in placed.names.items()}
 
 
+def forward_through(xp: Namespace, placed: PlacedLayer, parameters: Parameters, x: Array) -> Array:
+    return placed.layer.forward(xp, _own(placed, parameters), x)
+
+
 def forward(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> list[Array]:
     """Return the input of each layer, and then the output of the last: the logits z."""
     values = [x]
     for placed in architecture.placed:
-        y = placed.layer.forward(xp, _own(placed, parameters), values[-1])
+        y = forward_through(xp, placed, parameters, values[-1])
         values.append(y if placed.shortcut is None else y + values[placed.shortcut])
     return values
 
@@ -104,3 +109,15 @@ def jacobian(xp: Namespace, architecture: Architecture, parameters: Parameters, 
     seeds = unit_gradients(xp, values[-1])
     found = backward_from_outputs(xp, architecture, parameters, values, seeds, to_inputs=True)[0]
     return xp.permute_dims(xp.mean(found, axis=1) if architecture.members else found, (1, 0, 2))
+
+
+def unit_tangents(xp: Namespace, x: Array) -> Array:
+    """Return the direction of each input, (inputs, 1, inputs), for `jvp`. All rows share them."""
+    numbers = xp.arange(x.shape[-1], device=device(x))
+    return xp.astype(numbers[:, None, None] == numbers, x.dtype)
+
+
+def hessian(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
+    """Return the second derivatives, (rows, outputs, inputs, inputs): the Jacobian's, along each input."""
+    _, found = jvp(xp, lambda xp, x: jacobian(xp, architecture, parameters, x), x, unit_tangents(xp, x))
+    return xp.permute_dims(found, (1, 2, 0, 3))
