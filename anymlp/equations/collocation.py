@@ -1,8 +1,9 @@
 """Equations at chosen points, as residuals with their Jacobian."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from .. import trees
 from ..approximation.box import Floats
 from ..approximation.growth import LayerWeights
 from ..backends import Array, Backend, Namespace, to_host
-from ..formulas.architecture import Architecture, make_architecture, stack_of_layers
+from ..engines import Arrays, Engine, Operands, StepKey
+from ..formulas.architecture import make_architecture, stack_of_layers
 from ..formulas.duals import jvp
 from ..formulas.layers import Parameters
 from ..formulas.least_squares import joined_rows
@@ -21,6 +23,7 @@ from .equation import Term
 
 _COEFFICIENTS = "coefficients"  # among the parameters, as multiples of their magnitudes
 _BATCH_ELEMENTS = 2**22
+_ENGINE_ROWS = 512
 
 
 class Setting(NamedTuple):
@@ -30,6 +33,7 @@ class Setting(NamedTuple):
     inputs: Scale  # maps the box around all equations to [-1, 1]
     names: Sequence[str]  # of the unknown coefficients
     backend: Backend
+    engine: Engine  # for the derivatives of deep networks
 
 
 class Guess(NamedTuple):
@@ -68,6 +72,7 @@ class Check(NamedTuple):
     residuals: Floats
     size: float  # of the residual's terms, so that their ratio has no units
     values: Floats  # the outputs, in the user's units
+    weights: Any = 1.0
 
     @property
     def rms(self) -> float:
@@ -112,20 +117,39 @@ class Collocation:
             for partial in term.partials
         }
 
-    def batches(self, term: Term, rows: Floats, weight: float = 1.0) -> Iterator[Batch]:
+    def batches(self, term: Term, rows: Floats, weight: Any = 1.0) -> Iterator[Batch]:
         size = max(256, _BATCH_ELEMENTS // self.architecture.unit_count // 4)
-        for piece in (rows[start : start + size] for start in range(0, len(rows), size)):
+        weights = np.broadcast_to(weight, len(rows))
+        for span in (slice(start, start + size) for start in range(0, len(rows), size)):
+            piece = rows[span]
             x = to_scaled(np, piece[:, : term.inputs], self._setting.inputs, float)
-            yield Batch(term, self.backend.put(piece), self.backend.put(x), weight)
+            yield Batch(term, self.backend.put(piece), self.backend.put(x), self.backend.put(weights[span]))
 
     def _derivatives(self, parameters: Parameters, batch: Batch) -> Derivatives:
         """Return the derivatives that an equation asks for, in scaled units."""
-        task = (self.xp, self.architecture, parameters, batch.x, batch.term.partials)
+        partials = batch.term.partials
         if self._trains_hidden:
-            return derivatives(*task)
-        batch.features = batch.features or derivatives(*task, layer=-2)
+            return dict(zip(partials, self._run(_derivatives_step, parameters, batch), strict=True))
+        batch.features = batch.features or derivatives(self.xp, self.architecture, parameters, batch.x, partials, -2)
         weights, biases = (parameters[name] for name in self._dense[-1])
         return {part: each @ weights + (0.0 if part else biases) for part, each in batch.features.items()}
+
+    def _run(self, step: Any, parameters: Parameters, batch: Batch, *more: Array) -> Arrays:
+        """Run one of the two steps on the batch. Compiling pays only where there are derivatives."""
+        partials, rows = tuple(batch.term.partials), [batch.x, *more]
+        constants = {name: parameters[name] for name in self.architecture.specs}
+        engine = self._setting.engine if any(partials) and len(batch.x) > 200 else Engine(self.backend)
+        scan = engine.scan(
+            functools.partial(step, self.architecture, partials),
+            lambda: Operands((), constants, None, rows, None),
+            _ENGINE_ROWS,
+            StepKey((step, self.architecture.sizes, partials), self.architecture),
+        )
+        scan.load(())
+        scan.bind(constants)
+        found = scan.run(rows, None)
+        scan.release()
+        return found
 
     def _residuals(self, xp: Namespace, batch: Batch, scaled: Derivatives, multiples: Array) -> Array:
         found = {part: each * self._units[part] for part, each in scaled.items()}
@@ -168,11 +192,10 @@ class Collocation:
     def _rows(self, xp: Namespace, parameters: Parameters, batch: Batch) -> Array:
         scaled = self._derivatives(parameters, batch)
         r, slopes, by_coefficients = self._linearized(batch, scaled, parameters[_COEFFICIENTS])
-        factors = (
-            dense_factors(xp, self.architecture, parameters, batch.x, slopes)
-            if self._trains_hidden
-            else [(batch.features or {}, slopes)]
-        )
+        factors = [(batch.features or {}, slopes)]
+        if self._trains_hidden:
+            found = self._run(_factors_step, parameters, batch, *map(self.backend.put, slopes.values()))
+            factors = trees.with_leaves((((dict.fromkeys(_closure(slopes), 0),) * 2),) * len(self._dense), found)
         columns = [each for pair in factors for each in dense_jacobian(xp, *pair)] + [by_coefficients]
         return joined_rows(xp, r, dict(zip(self.trained, columns, strict=False)))
 
@@ -189,6 +212,20 @@ class Collocation:
         """The middle of the path is where `rows` was last called."""
         bend = self.values(path[0], batches) - 2 * self._linear[:, -1] + self.values(path[2], batches)
         return self.flattener.unflatten((bend @ self._linear)[:-1])
+
+
+def _closure(partials):
+    from .derivatives import _parts
+    return sorted({q for p in partials for q in _parts(p)})
+
+
+def _derivatives_step(architecture, partials, xp, carry, parameters, tables, rows, scalars):
+    return carry, [*derivatives(xp, architecture, parameters, rows[0], partials).values()]
+
+
+def _factors_step(architecture, partials, xp, carry, parameters, tables, rows, scalars):
+    factors = dense_factors(xp, architecture, parameters, rows[0], dict(zip(partials, rows[1:], strict=True)))
+    return carry, [side[part] for pair in factors for side in pair for part in _closure(partials)]
 
 
 def _norm(rows: Floats) -> float:

@@ -233,7 +233,7 @@ class Search:
             return not self._was_cut_short
 
         samples = {
-            term: (rows, (self._data_weight if term.is_measured else 1.0) / check.size * (K("BC", 1) if term.dimensions < self._inputs else 1))
+            term: (rows, (self._data_weight if term.is_measured else 1.0) / check.size * check.weights * (K("BC", 1) if term.dimensions < self._inputs else 1))
             for term, check in checks.items()
             if len(rows := check.rows[np.isfinite(check.residuals)])
         }
@@ -244,7 +244,7 @@ class Search:
     def _judge(self, guess: Guess, is_deep: bool) -> Judged:
         """Check each equation on fresh points. The next round picks its points from these."""
         residuals = Collocation(self._setting, guess, trains_hidden=is_deep)
-        points = K("PTS", 3) * _size(guess, is_deep) * (4 if is_deep else 1)
+        points = K("PTS", 3) * _size(guess, is_deep) * (K('POOL',8) if is_deep else 1)
         checks = [residuals.check(term, self._sample(term, points, is_deep)) for term in self._terms]
         pairs = list(zip(self._terms, checks, strict=True))
         error, misfit = (
@@ -278,7 +278,7 @@ class Search:
         sizes = np.nan_to_num(abs(check.residuals / check.size), posinf=0) ** K("POW", 1)
         chances = sizes + (sizes.mean() or 1.0)
         picked = self._random.choice(len(sizes), min(count, len(sizes)), False, chances / chances.sum())
-        return check._replace(rows=check.rows[picked], residuals=check.residuals[picked])
+        return check._replace(rows=check.rows[picked], residuals=check.residuals[picked], weights=(chances.mean()/2/chances[picked])**K('IMP',0))
 
 
 def _size(guess: Guess, is_deep: bool) -> int:

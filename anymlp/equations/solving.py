@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import arguments, backends
 from ..backends import Backend, Namespace
+from ..engines import make_engines
 from ..formulas.scaling import Scale
 from ..network import MLP
 from ..schemas import Saved, Schema
@@ -133,7 +134,7 @@ def solve(
     found.float_name("float64")
     with found.computing(waits=True):
         terms = _make_terms(equations, outputs, guesses, found, random)
-        setting = Setting(terms, _input_scale(terms), list(guesses), found)
+        setting = Setting(terms, _input_scale(terms), list(guesses), found, make_engines(found, False)['compiled'])
         search = Search(setting, tolerance, started + time_limit, random, lambda error: None)
         reason = search.run(outputs, np.array(list(guesses.values())))
     assert search.best
