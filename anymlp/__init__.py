@@ -1,6 +1,6 @@
 """Multi-layer perceptrons from one set of Array API formulas, compiled for speed."""
 
-from .approximation import Approximation, Round, approximate
+from .approximation import Approximation, Log, Round, approximate
 from .backends import BackendUnavailable, OutOfDeviceMemory
 from .formulas.activations import Activation, leaky_relu, sigmoid, sine
 from .formulas.layers import Activate, Dense, Dropout, Fourier, Layer, LayerNorm, ParameterSpec, Residual
@@ -42,6 +42,7 @@ __all__ = [
     "LayerNorm",
     "LayerTrace",
     "LevenbergMarquardt",
+    "Log",
     "Loss",
     "Muon",
     "OutOfDeviceMemory",

@@ -5,17 +5,62 @@ units. Both have the shape (count, inputs).
 """
 
 import itertools
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import arguments
+from ..formulas.layers import Layer, Logarithm
 from ..formulas.scaling import Scale, to_scaled, to_user
+from ..schemas import Saved, Schema
 
 Floats = NDArray[np.float64]
 _MAX_INPUTS = 64
 _LOG_SCALE_RATIO = 100  # of a range's ends, from which it is also checked on a log scale
+
+
+@dataclass(frozen=True)
+class Log(Saved):
+    """The range of a positive input that spans decades, for `approximate`.
+
+    The input is sampled evenly in its logarithm. The network takes the input itself, and its first layer
+    takes the logarithm, in saved and exported networks too.
+
+    Parameters
+    ----------
+    low, high : float
+        The ends of the range, with 0 < low < high.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import anymlp
+    >>> result = anymlp.approximate(np.log10, [anymlp.Log(1e-6, 1e3)], tolerance=1e-3)
+    >>> result.network.predict([[1e-5]]).round(2)
+    array([[-5.]])
+    """
+
+    low: float
+    high: float
+
+    _schema: ClassVar[Schema] = Schema("Log", "low high")
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "low", arguments.real("the low end of Log", self.low, above=0))
+        object.__setattr__(self, "high", arguments.real("the high end of Log", self.high, above=self.low))
+
+
+def evenly_spread(start: Floats, indices: NDArray[Any]) -> Floats:
+    """Rows of a sequence that fills the cube from 0 to 1 evenly, however many are taken.
+
+    It is the additive recurrence on the generalised golden ratio, the root of x^(d+1) = x + 1.
+    """
+    root = 2.0
+    for _ in range(60):
+        root = (1 + root) ** (1 / (len(start) + 1))
+    return (start + root ** -np.arange(1.0, len(start) + 1) * indices[:, None]) % 1
 
 
 def _smallest_magnitude(low: float, high: float) -> float:
@@ -30,7 +75,9 @@ class Box:
     """A range (low, high) for each input, with the random generator that samples it."""
 
     def __init__(self, domain: Any, random: np.random.Generator) -> None:
-        pairs = np.array(domain, object, ndmin=2)
+        ranges = list(domain) if isinstance(domain, list | tuple) else [domain] * isinstance(domain, Log)
+        ends = [(each.low, each.high) if isinstance(each, Log) else each for each in ranges]
+        pairs = np.array(ends or domain, object, ndmin=2)
         if pairs.ndim != 2 or pairs.shape[1] != 2 or not 0 < len(pairs) <= _MAX_INPUTS:
             raise ValueError(f"domain must have a pair (low, high) for each of 1 to {_MAX_INPUTS} inputs")
         for index, (low, high) in enumerate(pairs):
@@ -38,37 +85,57 @@ class Box:
             arguments.real(f"the high end of domain[{index}]", high, above=low)
         self._low, self._high = pairs.astype(float).T[:, None, :]
         self.inputs, self.random = len(pairs), random
-        self.scale = Scale(self._low / 2 + self._high / 2, self._high / 2 - self._low / 2)
+        self._is_log = np.array([i < len(ranges) and isinstance(ranges[i], Log) for i in range(self.inputs)])
         smallest = [*map(_smallest_magnitude, self._low[0], self._high[0])]
         self._logs = np.log([smallest, np.maximum(-self._low[0], self._high[0])])
-        self.spans_decades = self._logs[1] - self._logs[0] >= np.log(_LOG_SCALE_RATIO)  # for each input
-        # An additive recurrence on the generalised golden ratio, the root of x^(d+1) = x + 1, fills a cube
-        # evenly however many points are taken.
-        root = 2.0
-        for _ in range(60):
-            root = (1 + root) ** (1 / (self.inputs + 1))
-        self._stride, self._last = root ** -np.arange(1.0, self.inputs + 1), random.random(self.inputs)
+        lengths = self._logs[1] - self._logs[0]
+        # For each input, whether it spans decades without being a `Log`.
+        self.spans_decades = (lengths >= np.log(_LOG_SCALE_RATIO)) & ~self._is_log
+        # A network divides a `Log` input by the geometric middle of its range, and then takes the logarithm.
+        self.scale = Scale(
+            np.where(self._is_log, 0, self._low / 2 + self._high / 2),
+            np.where(self._is_log, np.exp(self._logs.mean(axis=0)), self._high / 2 - self._low / 2),
+        )
+        self._log_factors = np.divide(2, lengths, out=np.zeros(self.inputs), where=self._is_log)
+        self._start, self._drawn = random.random(self.inputs), 0
+
+    @property
+    def encoding(self) -> Layer | None:
+        """The layer, if one is needed, that leads from x on `scale` to unit coordinates."""
+        return Logarithm(self._log_factors.tolist()) if self._is_log.any() else None
 
     def to_user(self, points: Floats) -> Floats:
         """Map unit coordinates to the user's units, so that -1 and 1 give the edges exactly."""
-        inside = np.clip(to_user(np, points, self.scale, float), self._low, self._high)
+        scaled = points.clip(-1, 1)
+        scaled[..., self._is_log] = np.exp(scaled[..., self._is_log] / self._log_factors[self._is_log])
+        inside = np.clip(to_user(np, scaled, self.scale, float), self._low, self._high)
         return np.where(abs(points) < 1, inside, np.where(points < 0, self._low, self._high))
 
     def to_unit(self, x: Floats) -> Floats:
-        return to_scaled(np, x, self.scale, float)
+        scaled, layer = to_scaled(np, x, self.scale, float), self.encoding
+        return layer.forward(np, {"log_factors": self._log_factors}, scaled) if layer else scaled
+
+    def holds(self, x: Floats) -> NDArray[np.bool_]:
+        return np.asarray(((self._low <= x) & (x <= self._high)).all(axis=1))
 
     def quasi_random(self, count: int) -> Floats:
-        """The next points of a low-discrepancy sequence, denser near the edges, where errors peak."""
-        shares = (self._last + self._stride * np.arange(count + 1)[:, None]) % 1
-        self._last = shares[-1]
-        return -np.cos(np.pi * shares[:-1])
+        """The next points of a low-discrepancy sequence, denser near the edges, as Chebyshev's are."""
+        self._drawn += count
+        return -np.cos(np.pi * evenly_spread(self._start, np.arange(self._drawn - count, self._drawn)))
+
+    def _latin_hypercube(self, count: int) -> Floats:
+        """Random rows from 0 to 1. Each column has one entry in each of `count` equal parts."""
+        shape = (count, self.inputs)
+        return (self.random.permuted(np.indices(shape)[0], axis=0) + self.random.random(shape)) / count
 
     def random_points(self, count: int) -> Floats:
         """Random points: half uniform, half denser near the boundary, and some of those on it."""
-        points = self.random.uniform(-1, 1, (count, self.inputs))
-        points[::2] = np.sin(np.pi / 2 * points[::2])
-        if self.inputs > 1:
-            points[::4] = np.clip(1.5 * points[::4], -1, 1)
+        points = np.empty((count, self.inputs))
+        points[::2] = -np.cos(np.pi * self._latin_hypercube(len(points[::2])))
+        points[1::2] = 2 * self._latin_hypercube(count // 2) - 1
+        if self.inputs > 1:  # one coordinate stays, so that no point is a corner, which is known already
+            is_moved = np.arange(self.inputs) != self.random.integers(self.inputs, size=(len(points[::4]), 1))
+            points[::4] = np.where(is_moved, np.clip(1.5 * points[::4], -1, 1), points[::4])
         return points
 
     def log_uniform(self, count: int) -> Floats:
@@ -77,10 +144,7 @@ class Box:
         They are in the user's units, because unit coordinates would round the small values away.
         """
         random, shape = self.random, (count, self.inputs)
-        strata = random.permuted(np.indices(shape)[0], axis=0)
-        magnitudes = np.exp(
-            self._logs[0] + np.diff(self._logs, axis=0) * (strata + random.random(shape)) / count
-        )
+        magnitudes = np.exp(self._logs[0] + np.diff(self._logs, axis=0) * self._latin_hypercube(count))
         is_negative = (self._high <= 0) | ((self._low < 0) & (random.random(shape) < 0.5))
         x = np.where(is_negative, -magnitudes, magnitudes).clip(self._low, self._high)
         # A feature can be narrow in only some of the inputs that span decades.

@@ -1,124 +1,177 @@
-"""Calls the user's function, checks what it returns, and keeps the budgets of time and evaluations."""
+"""Calls the user's function within its budgets, checks what it returns, and keeps every sample."""
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import backends
+from ..data.inputs import open_array
 from .box import Box, Floats
 
-FULL_CHECK_PER_INPUT = 80_000
-_SHARE_TO_CHECK, _LAST_SHARE_TO_CHECK, _TIME_TO_CHECK = 0.35, 0.12, 0.05
+Rows = NDArray[np.intp]  # indices of samples
+NOT_EVALUATED = -1
+_FIRST_BATCH, _BATCH_SHARE = 64, 8  # a call gets at most 64 points, or an eighth of all so far
+_POINTS_PER_LOGARITHMIC = 8
 _ADVICE = "If f takes single numbers, pass numpy.vectorize(f)."
 
 
-class Samples(NamedTuple):
-    """Points and values, both in the user's units."""
-
-    x: Floats
-    y: Floats
-
-    def at(self, rows: Any) -> "Samples":
-        return Samples(self.x[rows], self.y[rows])
-
-    def joined(self, other: "Samples") -> "Samples":
-        return Samples(np.concatenate([self.x, other.x]), np.concatenate([self.y, other.y]))
-
-
-class BudgetedFunction:
-    """The user's f, with the cost of its calls counted and a part of the budget reserved for checks."""
-
-    def __init__(self, f: Callable[..., Any], box: Box, max_evaluations: float, deadline: float) -> None:
-        self._f, self.box, self._max_evaluations, self._deadline = f, box, max_evaluations, deadline
-        self._seconds_to_check = _TIME_TO_CHECK * self._seconds_left
-        self.evaluations, self._seconds, self._share_to_check = 0, 0.0, _SHARE_TO_CHECK
-        self._outputs: int | None = None
-        self._outputs_first = False
-        self._constants: dict[int, float] = {}  # the outputs that came as one number for all points
-
-    @property
-    def _seconds_left(self) -> float:
-        return self._deadline - time.monotonic()
-
-    @property
-    def _seconds_per_point(self) -> float:
-        return self._seconds / self.evaluations if self._seconds else 1e-12
-
-    @property
-    def _left(self) -> float:
-        """The evaluations that both budgets still allow."""
-        return max(
-            0.0, min(self._max_evaluations - self.evaluations, self._seconds_left / self._seconds_per_point)
+def read_samples(samples: Any, inputs: int) -> tuple[Floats, Floats]:
+    """Check the samples that a user brings. A failed point has NaN among its values."""
+    if not isinstance(samples, tuple | list) or len(samples) != 2:
+        raise TypeError("samples must be a pair (X, y), as result.samples is")
+    if np.shape(samples[0])[:1] == np.shape(samples[1])[:1] == (0,):
+        return np.empty((0, inputs)), np.empty((0, 1))
+    x, y = (open_array(f"samples[{i}]", backends.to_host(a), backends.host()) for i, a in enumerate(samples))
+    if x.width != inputs or x.rows != y.rows:
+        raise ValueError(
+            f"samples must have the shapes (points, {inputs}) and (points, outputs), not "
+            f"{x.array.shape} and {y.array.shape}"
         )
+    x.require_finite("float64")
+    return np.array(x.array, float), np.array(y.array, float)
+
+
+class SampledFunction:
+    """The user's f and its samples `x` and `y`, to which rows are only added. No point is evaluated twice."""
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        box: Box,
+        given: tuple[Floats, Floats],
+        max_evaluations: float,
+        deadline: float,
+        skips_failures: bool,
+        on_progress: Callable[[], None],
+    ) -> None:
+        self._f, self.box, self.max_evaluations, self.deadline = f, box, max_evaluations, deadline
+        self._skips_failures, self._on_progress = skips_failures, on_progress
+        self.evaluations, self.is_cut_short = 0, False  # by the deadline
+        self.last_failure: Exception | None = None  # once f has raised one, it gets its points one by one
+        self._outputs: int | None = None  # once f has answered
+        self._outputs_first: bool | None = None
+        self._constants: dict[int, float] = {}  # the outputs that came as one number for all points
+        x, y = self._given = tuple(side[np.isfinite(given[1]).all(axis=1) | skips_failures] for side in given)
+        inside = box.random.permutation(np.flatnonzero(box.holds(x)))  # so that the first few are spread
+        self.x, self.y = x[inside], y[inside]
+        self._first_new, self._rows = len(inside), {row.tobytes(): i for i, row in enumerate(self.x)}
+        self.spread = np.flatnonzero(self.is_valid)  # the rows that cover the box; others crowd at errors
 
     @property
-    def tighter_budget(self) -> str:
-        """The name of the budget that will run out first."""
-        is_slow = self._seconds_left / self._seconds_per_point < self._max_evaluations - self.evaluations
-        return "time_limit" if is_slow else "max_evaluations"
+    def is_valid(self) -> NDArray[np.bool_]:
+        return np.asarray(np.isfinite(self.y).all(axis=1))
 
     @property
-    def check_budget(self) -> int:
-        """The number of evaluations that are reserved for a full check."""
-        share = self._share_to_check * (self.evaluations + self._left)
-        return int(min(FULL_CHECK_PER_INPUT * self.box.inputs, share, self._left))
-
-    def reduce_check_budget(self) -> None:
-        """Release most of the reserved evaluations for training."""
-        self._share_to_check = _LAST_SHARE_TO_CHECK
+    def left(self) -> float:
+        return self.max_evaluations - self.evaluations
 
     @property
-    def seconds_to_fit(self) -> float:
-        """The time that is left, less what the last check will take."""
-        return self._seconds_left - self._seconds_to_check - self.check_budget * self._seconds_per_point
+    def samples(self) -> tuple[Floats, Floats]:
+        """The given samples, those outside the box included, and then the new ones."""
+        (x, y), new = self._given, slice(self._first_new, None)
+        return np.concatenate([x, self.x[new]]), np.concatenate([self._as_wide(y, self.y), self.y[new]])
 
-    def affordable(self, wanted: int, share: float) -> int:
-        """Cap `wanted` points at this share of the unreserved budget."""
-        return int(max(0, min(wanted, share * (self._left - self.check_budget))))
+    def cover(self, count: int, budget: float) -> None:
+        """Add up to `budget` points, to have `count` rows in `spread`."""
+        box = self.box
+        for _ in range(3):  # some points may fail
+            wanted = int(max(0, min(count - len(self.spread), budget)))
+            self.spread_over(box.quasi_random(wanted))
+            extra = int(min(wanted // _POINTS_PER_LOGARITHMIC * box.spans_decades.any(), budget - wanted))
+            if extra > 0:
+                self.at(box.log_uniform(extra))
+            budget -= wanted + extra
 
-    def __call__(self, points: Floats) -> Samples:
+    def spread_over(self, points: Floats) -> int:
+        """Evaluate f at points that cover the box. Return how many did not fail."""
+        known, rows = len(self.x), self(points)
+        rows = self.valid(rows)
+        self.spread = np.concatenate([self.spread, np.unique(rows[rows >= known])])
+        return len(rows)
+
+    def count_new(self, points: Floats) -> int:
+        return sum(row.tobytes() not in self._rows for row in self.box.to_user(points))
+
+    def valid(self, rows: Rows) -> Rows:
+        return rows[np.append(self.is_valid, False)[rows]]
+
+    def __call__(self, points: Floats) -> Rows:
         """Evaluate f at points in unit coordinates."""
         return self.at(self.box.to_user(points))
 
-    def at(self, x: Floats) -> Samples:
-        """Evaluate f at points in the user's units."""
-        if not len(x):
-            return Samples(x, np.empty((0, self._outputs or 1)))
-        started = time.monotonic()
+    def at(self, x: Floats) -> Rows:
+        """Evaluate f at points in the user's units. Return their rows, or NOT_EVALUATED past a budget."""
+        keys = [row.tobytes() for row in x]
+        new = x[list({key: i for i, key in enumerate(keys) if key not in self._rows}.values())]
+        new = new[: int(min(len(new), self.left))]
+        while len(new):
+            if len(self.x) and time.monotonic() >= self.deadline:
+                self.is_cut_short = True
+                break
+            # Modest batches lose little to an exception, and overrun the deadline by little.
+            count = 1 if self.last_failure else max(_FIRST_BATCH, self.evaluations // _BATCH_SHARE)
+            new = new[self._evaluate(new[: int(min(count, self.left))]) :] if self.left else new[:0]
+            self._on_progress()
+        return np.array([self._rows.get(key, NOT_EVALUATED) for key in keys], np.intp)
+
+    def _evaluate(self, x: Floats) -> int:
+        """Call f on one batch. Return how many of its first rows are now known."""
+        self.evaluations += len(x)
         try:
             answer = self._f(*x.T.copy())
-        except (TypeError, ValueError) as error:
-            error.add_note(
-                f"approximate called f with {self.box.inputs} arrays of {len(x)} numbers, one for each "
-                f"input. {_ADVICE}"
-            )
+        except Exception as error:
+            if self._skips_failures:
+                self.last_failure = error
+                return self._keep(x, np.full((1, self.y.shape[1]), np.nan)) if len(x) == 1 else 0
+            if isinstance(error, TypeError | ValueError):
+                error.add_note(
+                    f"approximate called f with {self.box.inputs} arrays of {len(x)} numbers, one for each "
+                    f"input. {_ADVICE}"
+                )
             raise
-        self.evaluations += len(x)
-        self._seconds += time.monotonic() - started
-        if self._outputs is None and getattr(answer, "shape", None) == (len(x), len(x)):
-            return self.at(x[1:])  # a square result hides which axis has the outputs
+        if self._outputs_first is None and len(x) > 1 and getattr(answer, "shape", None) == (len(x),) * 2:
+            return self._evaluate(x[:1]) if self.left else 0  # a square hides which axis has the outputs
         y = self._as_rows(answer, len(x))
-        for row, output in np.argwhere(~np.isfinite(y)):
+        self._keep(x, y)
+        for row, output in np.argwhere(~np.isfinite(y) & (not self._skips_failures)):
             value = "NaN" if np.isnan(y[row, output]) else "infinite"
             raise ValueError(
-                f"f is {value} at the point {tuple(x[row].tolist())}: shrink the domain, or mend f"
+                f"f is {value} at the point {tuple(x[row].tolist())}: shrink the domain, mend f, or pass "
+                "skip_failures=True"
             )
-        return Samples(x, y)
+        return len(x)
+
+    def _keep(self, x: Floats, y: Floats) -> int:
+        self._as_wide(self._given[1], y)
+        known = len(self.x)
+        self.x, self.y = np.concatenate([self.x, x]), np.concatenate([self._as_wide(self.y, y), y])
+        self._rows |= {row.tobytes(): i for i, row in enumerate(x, known)}
+        return len(x)
+
+    @staticmethod
+    def _as_wide(y: Floats, new: Floats) -> Floats:
+        """Give y the outputs of `new`. Their number is unknown for as long as all points have failed."""
+        if y.shape[1] == new.shape[1]:
+            return y
+        if np.isfinite(y).any():
+            raise ValueError(f"f has {new.shape[1]} outputs, but the samples have {y.shape[1]}")
+        return np.full((len(y), new.shape[1]), np.nan)
 
     def _as_rows(self, answer: Any, count: int) -> Floats:
         """Convert what f returned to the shape (count, outputs)."""
         if isinstance(answer, tuple | list):  # an output among them may be a constant
             parts = [backends.to_host(part) for part in answer]
-            if any(part.shape == (count,) for part in parts):
+            if any(part.shape == (count,) for part in parts) or (count == 1 and isinstance(answer, tuple)):
                 parts = [self._broadcast(part, index, count) for index, part in enumerate(parts)]
             answer = parts
         y = np.ma.filled(answer, np.nan) if np.ma.is_masked(answer) else backends.to_host(answer)
         if y.dtype.kind not in "biuf":
             raise TypeError(f"f must return real numbers, not {y.dtype}")
         shape = y.shape
-        if y.ndim == 2 and self._outputs is None:
+        if y.ndim == 2 and self._outputs_first is None:
             self._outputs_first = len(y) != count or (isinstance(answer, list) and y.shape[1] == count)
         y = self._broadcast(y, 0, count)
         y = y[:, None] if y.ndim == 1 else y.T if self._outputs_first else y
@@ -134,6 +187,8 @@ class BudgetedFunction:
         """Repeat a scalar output for all points. If it changes between calls, f is not vectorized."""
         if values.ndim:
             return values
-        if not np.array_equal(self._constants.setdefault(output, values.item()), values, equal_nan=True):
+        if count > 1 and not np.array_equal(
+            self._constants.setdefault(output, values.item()), values, equal_nan=True
+        ):
             raise ValueError(f"f returned one number for {count} points, and it is no constant. {_ADVICE}")
         return np.full(count, values)

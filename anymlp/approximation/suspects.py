@@ -1,8 +1,10 @@
-"""Finds where a network's error is likely to be large, from the network alone and without calling f."""
+"""Finds where a network's error is likely to be large, from the network alone and without calling f.
+
+The networks here take unit coordinates.
+"""
 
 import numpy as np
 
-from ..formulas.scaling import to_user
 from ..network import MLP
 from .box import Box, Floats
 
@@ -32,9 +34,7 @@ def steepest_points(network: MLP, x: Floats, random: np.random.Generator) -> Flo
     return np.concatenate(found)
 
 
-def curvature_peaks(
-    network: MLP, box: Box, fitted: Floats, error_scale: Floats, max_count: int
-) -> tuple[Floats, Floats]:
+def curvature_peaks(network: MLP, box: Box, fitted: Floats, max_count: int) -> tuple[Floats, Floats]:
     """Local maxima of the network's curvature, and the curvature there, largest first.
 
     A smooth network rounds off a kink of f at such a place. The search starts from random points and from the
@@ -43,8 +43,8 @@ def curvature_peaks(
     steps = _STEP * np.concatenate([np.zeros((1, box.inputs)), np.eye(box.inputs), -np.eye(box.inputs)])
 
     def curvature(points: Floats) -> Floats:
-        x = to_user(np, (points + steps[:, None]).reshape(-1, box.inputs), box.scale, float)
-        y = (network.predict(x, engine="array") / error_scale).reshape(len(steps), len(points), -1)
+        x = (points + steps[:, None]).reshape(-1, box.inputs)
+        y = network.predict(x, engine="array").reshape(len(steps), len(points), -1)
         ahead, behind = np.split(y[1:] - y[0], 2)
         return abs(ahead + behind).sum(axis=0).max(axis=1) / _STEP**2
 

@@ -80,7 +80,7 @@ class Options:
         if callback is not None:
             arguments.function("callback", callback)
         self.callback = callback
-        self.progress_delay = _progress_delay(progress)  # in seconds; None for no bar
+        self.progress_delay = progress_delay(progress)  # in seconds; None for no bar
         self.engine = arguments.choice("engine", engine, ENGINES)
         if checkpoint is not None and not isinstance(checkpoint, str | os.PathLike):
             raise TypeError(f"checkpoint must be a path, not {checkpoint!r}")
@@ -122,7 +122,7 @@ def _check_l2(l2: Any) -> float:
     return arguments.real("l2", l2, at_least=0)
 
 
-def _progress_delay(progress: bool | None) -> float | None:
+def progress_delay(progress: bool | None) -> float | None:
     if progress is not None:
         return 0.0 if arguments.flag("progress", progress) else None
     is_watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())

@@ -1,4 +1,4 @@
-"""A progress bar that appears only when a fit turns out to be long and somebody is watching."""
+"""A progress bar that appears only when a call turns out to be long and somebody is watching."""
 
 import math
 import time
@@ -9,14 +9,41 @@ from .history import History
 from .options import Options
 
 
+class Bar:
+    """A share from 0 to 1 beside a line of text. It `is_due` after `delay` seconds, or never for None."""
+
+    def __init__(self, delay: float | None) -> None:
+        self._bar: Any = None
+        self._due = math.inf if delay is None else time.monotonic() + delay
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def show(self, share: float, text: str) -> None:
+        if self._bar is None:
+            with warnings.catch_warnings(action="ignore"):  # a notebook without widgets gets a text bar
+                from tqdm.auto import tqdm
+            layout = "{percentage:3.0f}%|{bar}| {desc}"
+            self._bar = tqdm(desc=text, total=1, initial=share, bar_format=layout, miniters=0)
+        self._bar.set_description_str(text, refresh=False)
+        self._bar.n = share  # set, not added: rounding must not carry it past the total
+        self._bar.update(0)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
 class Progress:
+    """The bar of a fit."""
+
     def __init__(self, options: Options, history: History) -> None:
         self._options, self._history, self._first_epoch = options, history, len(history.loss)
-        self._bar: Any = None
-        self._due = time.monotonic() + (options.progress_delay or 0)
+        self._bar = Bar(options.progress_delay)
 
     def show(self, epochs_done: float) -> None:
-        if time.monotonic() < self._due:
+        if not self._bar.is_due:
             return
         from tqdm import tqdm
 
@@ -30,15 +57,7 @@ class Progress:
         text = (
             f"{epochs_done:.1f}/{options.epochs} epochs [{tqdm.format_interval(elapsed)}<{remaining}{losses}]"
         )
-        if self._bar is None:
-            with warnings.catch_warnings(action="ignore"):  # a notebook without widgets gets a text bar
-                from tqdm.auto import tqdm as Bar
-            layout = "{percentage:3.0f}%|{bar}| {desc}"
-            self._bar = Bar(desc=text, total=1, initial=share, bar_format=layout, miniters=0)
-        self._bar.set_description_str(text, refresh=False)
-        self._bar.n = share  # set, not added: rounding must not carry it past the total
-        self._bar.update(0)
+        self._bar.show(share, text)
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        self._bar.close()

@@ -1,0 +1,146 @@
+"""The rounds of the laid-out layer: each makes it finer, and solves for the output weights."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends import Backend, to_host
+from ..formulas.activations import Activation
+from . import layout
+from .box import Floats
+from .fitted import Fitted
+from .function import SampledFunction
+from .goal import Goal
+from .growth import LayerWeights
+
+_MAX_UNITS = (2100, 4000, 4000)  # for one, two and three inputs: time grows with the cube
+_GROWTH, _ROUNDS = 1.5, 12  # of the units, for several inputs
+_HELD_OUT = 0.2  # as many as the points of the solve. The next round solves on them
+_FIRST_LEVEL, _LAST_LEVEL = 3, 40  # on level l, centres are 2⁻ˡ apart
+_PATCH = np.arange(-12, 13)  # the centres that go around a point with a large error
+
+
+class EvenLayer:
+    """Ever more units, evenly over a box of several inputs."""
+
+    def __init__(self, inputs: int) -> None:
+        self._inputs, self._rounds_left = inputs, _ROUNDS - 1
+        self.local_points = np.empty((0, inputs))
+
+    @property
+    def units(self) -> int:
+        return round(_MAX_UNITS[self._inputs - 1] / _GROWTH**self._rounds_left)
+
+    even_units = units
+
+    def weights(self) -> tuple[Floats, Floats]:
+        return layout.laid_out(self._inputs, self.units)
+
+    def refine(self, points: Floats, errors: Floats) -> bool:
+        self._rounds_left -= 1
+        return True
+
+
+class PatchedRow:
+    """An even row of units on one input, and finer patches where the error is large, as at a narrow peak."""
+
+    def __init__(self) -> None:
+        self._level, self._patches = _FIRST_LEVEL, np.empty((0, 2), np.int64)  # rows of (level, index)
+        self.local_points = np.empty((0, 1))  # those that the newest patches need
+
+    @property
+    def even_units(self) -> int:
+        return int(2 * (2**self._level + layout.CENTRES_PAST_END) + 1)
+
+    @property
+    def units(self) -> int:
+        return self.even_units + len(self._patches)
+
+    def _centres(self, units: NDArray[np.int64] | None = None) -> tuple[Floats, Floats]:
+        """The centres and the spacings of these units, or of all."""
+        if units is None:
+            indices = np.arange(self.even_units) - self.even_units // 2
+            units = np.concatenate([np.c_[np.full_like(indices, self._level), indices], self._patches])
+        return units[:, 1] * 0.5 ** units[:, 0], 0.5 ** units[:, 0]
+
+    def weights(self) -> tuple[Floats, Floats]:
+        return layout.row(*self._centres())
+
+    def refine(self, points: Floats, errors: Floats) -> bool:
+        """Halve the spacing where the errors are large, or everywhere. Return False if that cannot be."""
+        worst = points[errors > max(errors.max() / 4, min(errors.max() / 2, 0.2)), 0]
+        levels = np.full(len(worst), self._level + 1)
+        for level in np.unique(self._patches[:, 0]):
+            is_covered = np.isin(np.rint(worst * 2.0**level), self._patches[self._patches[:, 0] == level, 1])
+            levels[is_covered] = level + 1
+        indices = np.rint(worst * 2.0**levels).astype(np.int64)[:, None] + _PATCH
+        new = np.unique(np.c_[np.repeat(levels, len(_PATCH)), indices.ravel()], axis=0)
+        new = new[(abs(new[:, 1]) <= 2 ** new[:, 0] + layout.CENTRES_PAST_END) & (new[:, 0] <= _LAST_LEVEL)]
+        before, patches = self.units, np.unique(np.concatenate([self._patches, new]), axis=0)
+        self._level += int(np.sum(patches[:, 0] == self._level + 1) > self.even_units * 2 // 3)
+        self._patches = patches[patches[:, 0] > self._level]
+        centres, spacings = self._centres(self._patches)
+        around = (centres[:, None] + spacings[:, None] * [-0.3, 0.2]).reshape(-1, 1)
+        # Those past an end crowd inside it, as Chebyshev's points do.
+        self.local_points = np.where(abs(around) > 1, np.sign(around) * (1 - (abs(around) - 1) / 8), around)
+        return self.units != before
+
+
+class Refinement:
+    """Fits a laid-out layer of growing size. `is_over` once it cannot grow."""
+
+    def __init__(
+        self, f: SampledFunction, activation: Activation, backend: Backend, max_units: float
+    ) -> None:
+        self._f, self._activation, self._backend, inputs = f, activation, backend, f.box.inputs
+        self._layer = PatchedRow() if inputs == 1 else EvenLayer(inputs)
+        self._max_units = min(max_units, _MAX_UNITS[inputs - 1])
+        self.is_over = self.units > self._max_units
+        self.errors: list[float] = []  # of each round, in tolerances
+
+    @property
+    def units(self) -> int:
+        """The size of the next round."""
+        return self._layer.units
+
+    @property
+    def _wanted(self) -> int:
+        return layout.POINTS_PER_UNIT[self._f.box.inputs - 1] * self._layer.even_units
+
+    @property
+    def cost(self) -> float:
+        """About how many evaluations the next round needs."""
+        missing = max(0, (1 + _HELD_OUT) * self._wanted - len(self._f.spread))
+        return missing + self._f.count_new(self._layer.local_points)
+
+    def sample(self, budget: float) -> None:
+        """Evaluate f where the next round needs it."""
+        before = self._f.evaluations
+        self._f(self._layer.local_points)
+        self._f.cover(int((1 + _HELD_OUT) * self._wanted), budget - (self._f.evaluations - before))
+
+    def fit(self, goal: Goal) -> Fitted:
+        f, backend, xp = self._f, self._backend, self._backend.xp
+        crowded = np.setdiff1d(np.flatnonzero(f.is_valid), f.spread)[-4 * self.units :]
+        rows = np.concatenate(
+            [f.spread[: min(int(len(f.spread) / (1 + _HELD_OUT)) + 1, 2 * self._wanted)], crowded]
+        )
+        (weights, biases), (targets, factors) = self._layer.weights(), goal.targets(f.y[rows])
+        with backend.computing():
+            a = xp.tanh(backend.put(f.box.to_unit(f.x[rows])) @ backend.put(weights.T) + backend.put(biases))
+            a, y = xp.concat([a, xp.ones_like(a[:, :1])], axis=1), backend.put(targets)
+            if factors is None:
+                solution = to_host(layout.ridge_solution(xp, a, y))
+            else:  # each output weighs the points differently
+                sides = ((backend.put(factors[:, [i]]), y[:, i : i + 1]) for i in range(goal.outputs))
+                solution = np.hstack([to_host(layout.ridge_solution(xp, k * a, k * t)) for k, t in sides])
+        last, offsets = solution[:-1].T, solution[-1]
+        if self._activation.name == "sigmoid":  # tanh z = 2 sigmoid 2z - 1
+            weights, biases, last, offsets = 2 * weights, 2 * biases, 2 * last, offsets - last.sum(axis=1)
+        layers = LayerWeights([weights, last], [biases, offsets])
+        return Fitted(layers, self._activation, f, goal, len(rows), is_trained=False)
+
+    def refine(self, errors: Floats) -> None:
+        """Choose the next round's layer, from the last one's errors at the samples."""
+        self.errors.append(errors.max())
+        has_grown = self._layer.refine(self._f.box.to_unit(self._f.x), errors)
+        self.is_over = not has_grown or self.units > self._max_units
