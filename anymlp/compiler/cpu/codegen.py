@@ -39,7 +39,6 @@ class GeneratedCode(NamedTuple):
     """A module of LLVM IR, and what its entry points expect."""
 
     text: str
-    entries: list[str]
     buffers: list[Buffer]  # those whose addresses are in the table, in order
     sharing: Sharing
 
@@ -61,16 +60,14 @@ def generate(plan: Plan, target: Target, cores: int) -> GeneratedCode:
     first, last = ([name for section in each for name in generator.define(section)] for each in (early, late))
     sizes = aligned(generator.working_bytes, 2 * CACHE_LINE), aligned(generator.scratch_bytes, 2 * CACHE_LINE)
     step = StepCode([*first, *last], len(first), plan.step_rows, *sizes, generator.optimised)
-    entries = {"run_alone": emit_run_alone}
+    emit_run_alone(generator.module, target, step)
     if parts > 1:
-        entries["share_stages"] = emit_share_stages
+        emit_share_stages(generator.module, target, step)
     if step_threads > 1:
-        entries["share_steps"] = emit_share_steps
-    for emit in entries.values():
-        emit(generator.module, target, step)
+        emit_share_steps(generator.module, target, step)
     row_work = sum(work(kernel) for kernel in plan.kernels if _shrinks_with_rows(kernel))
     sharing = Sharing(plan.step_rows, row_work, step_work - row_work, parts, step_threads, *sizes)
-    return GeneratedCode(generator.module.text(), list(entries), list(generator.slots), sharing)
+    return GeneratedCode(generator.module.text(), list(generator.slots), sharing)
 
 
 def _shrinks_with_rows(kernel: Kernel) -> bool:

@@ -53,7 +53,7 @@ class CpuExecutable(Executable):
     """A graph compiled for this processor. It takes NumPy arrays."""
 
     def __init__(self, graph: Graph, max_steps: int = 1) -> None:
-        self._program = plan, code, engine = compile_graph(graph, core_count())
+        self._program = plan, code, native = compile_graph(graph, core_count())
         own = [(buffer, buffer.nbytes) for buffer in code.buffers if buffer.data]
         own += [(buffer, buffer.nbytes * max_steps) for buffer in plan.inputs[Role.SCALAR]]
         spans, end = lay_out(plan, own, CACHE_LINE)
@@ -70,7 +70,7 @@ class CpuExecutable(Executable):
         table = np.array([*[0] * HEADER_WORDS, *addresses], np.uint64)
         self._table, self._first_fixed_slot = table.data, HEADER_WORDS + len(plan.flowing)
         self._table_address, self._sharing = _address(table), code.sharing
-        self._entries = {name: engine.get_function_address(name) for name in code.entries}
+        self._entries = native.addresses
         self._run_alone = functools.partial(
             _LONE_ENTRY(self._entries["run_alone"]), ctypes.byref(ctypes.c_char.from_buffer(table.data))
         )

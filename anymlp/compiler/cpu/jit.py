@@ -29,12 +29,19 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+class NativeCode(NamedTuple):
+    """A compiled module. Using it takes no call of LLVM, whose lock a fork could copy while it is held."""
+
+    addresses: dict[str, int]  # of the exported functions
+    engine: Any  # owns the memory at those addresses
+
+
 class CpuProgram(NamedTuple):
     """A graph as native code."""
 
     plan: Plan
     code: GeneratedCode
-    engine: Any  # LLVM's, which has the addresses of the entry points and owns their memory
+    native: NativeCode
 
 
 def compile_graph(graph: Graph, cores: int) -> CpuProgram:
@@ -46,8 +53,8 @@ def compile_graph(graph: Graph, cores: int) -> CpuProgram:
     return outcome
 
 
-def compile_module(text: str, target: Target) -> Any:
-    """Compile LLVM IR, and return the engine that holds the code. It may call Python's thread locks."""
+def compile_module(text: str, target: Target) -> NativeCode:
+    """Compile LLVM IR, which may call Python's thread locks."""
     with _compiling:
         for name in re.findall(r"declare \w+ @(PyThread_\w+)", text):
             llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
@@ -71,7 +78,7 @@ def _compile(graph: Graph, cores: int, target: Target) -> CpuProgram | str:
         return str(error)
 
 
-def _link(text: str, target: Target) -> Any:
+def _link(text: str, target: Target) -> NativeCode:
     # A context of its own lets LLVM free all that it made when the program leaves the cache. It must outlive
     # the engine, and the garbage collector would take the two in any order.
     context = llvm.create_context()
@@ -87,7 +94,8 @@ def _link(text: str, target: Target) -> Any:
     if missing := sorted(name for name in _c_functions(module) if not llvm.address_of_symbol(name)):
         raise NotCompilable(f"this platform's C library has no {', '.join(missing)}")
     engine.finalize_object()
-    return engine
+    exported = re.findall(r"^define void @([\w.]+)", text, re.MULTILINE)
+    return NativeCode({name: engine.get_function_address(name) for name in exported}, engine)
 
 
 def _c_functions(module: Any) -> Iterator[str]:

@@ -143,14 +143,14 @@ class _Pool:
     """The workers of this process, with their code."""
 
     def __init__(self) -> None:
-        engine = compile_module(generate(host()), host())
+        native = compile_module(generate(host()), host())
         self._head, self._mailboxes = _Mailbox(), list[Any]()
         # Workers still use the code and the mailboxes while Python shuts down, so these are never freed.
-        _python_api("Py_IncRef", None, ctypes.py_object)((engine, self))
-        run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(engine.get_function_address("run"))
+        _python_api("Py_IncRef", None, ctypes.py_object)((native, self))
+        run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(native.addresses["run"])
         self.run = functools.partial(run, self._head)
-        self._stop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("stop"))
-        self._serve, self.workers = engine.get_function_address("serve"), 0
+        self._stop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(native.addresses["stop"])
+        self._serve, self.workers = native.addresses["serve"], 0
 
     def grow(self, workers: int) -> None:
         """Start workers until there are so many, or until the system refuses one."""

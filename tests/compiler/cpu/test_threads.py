@@ -10,7 +10,7 @@ import threadpoolctl
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
-from anymlp.compiler.cpu import executable, threads
+from anymlp.compiler.cpu import executable, jit, threads
 from anymlp.compiler.graph import DynamicDim, Role
 from anymlp.compiler.namespace import make_graph
 from tests.compiler.support import compiled
@@ -150,6 +150,18 @@ def test_a_forked_child_runs_old_programs_and_compiles_new_ones():
             print(pool.map(loss, [300, 200]) == [before, loss(200)])
     """
     assert run_python(code) == "True"
+
+
+def test_llvm_is_called_only_under_the_lock_that_a_fork_waits_for(cores, monkeypatch):
+    cores(2)
+    is_locked, look_up = [], jit.llvm.ExecutionEngine.get_function_address
+    monkeypatch.setattr(
+        jit.llvm.ExecutionEngine,
+        "get_function_address",
+        lambda *args: is_locked.append(jit._compiling.locked()) or look_up(*args),
+    )
+    layer(99, 7, learns=False).run([random_rows(50_000, 7)])
+    assert set(is_locked) == {True}
 
 
 POOL = """
