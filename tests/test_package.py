@@ -7,6 +7,7 @@ LAYERS = [
     "__init__",
     "loading",
     "sklearn",
+    "equations",
     "approximation",
     "network",
     "training",

@@ -18,12 +18,12 @@ from ..formulas.layers import Parameters
 from ..formulas.least_squares import joined_rows
 from ..formulas.scaling import Scale, to_scaled
 from ..network import MLP
-from .derivatives import Derivatives, dense_factors, dense_jacobian, derivatives
+from .derivatives import Derivatives, dense_jacobian, derivatives, derivatives_step, factors_step, with_lower
 from .equation import Term
 
 _COEFFICIENTS = "coefficients"  # among the parameters, as multiples of their magnitudes
 _BATCH_ELEMENTS = 2**22
-_ENGINE_ROWS = 512
+_ENGINE_ROWS = 512  # at a time. Fewer do not repay a compilation
 
 
 class Setting(NamedTuple):
@@ -47,18 +47,21 @@ class Guess(NamedTuple):
     def sizes(self) -> list[int]:
         return [self.layers.weights[0].shape[1], *map(len, self.layers.biases)]
 
+    @property
+    def is_deep(self) -> bool:
+        """Whether all its layers are trained. A single hidden layer stays as it is."""
+        return len(self.layers.weights) > 2
+
+    @property
+    def trained_count(self) -> int:
+        return sum(w.size + len(w) for w in self.layers.weights[0 if self.is_deep else -1 :])
+
     def rescaled(self, new: Scale) -> "Guess":
         """Return the same function, with another scale of its outputs."""
         (*weights, last), (*biases, bias), old = *self.layers, self.targets
         ratio, shift = (old.deviation / new.deviation)[0], ((old.mean - new.mean) / new.deviation)[0]
         layers = LayerWeights([*weights, last * ratio[:, None]], [*biases, bias * ratio + shift])
         return Guess(layers, new, self.coefficients)
-
-    def constant(self, targets: Scale) -> "Guess":
-        """Return the same hidden layers, with outputs that are the means of this scale everywhere."""
-        (*weights, last), (*biases, bias) = self.layers
-        layers = LayerWeights([*weights, np.zeros_like(last)], [*biases, np.zeros_like(bias)])
-        return Guess(layers, targets, self.coefficients)
 
     def network(self, inputs: Scale) -> MLP:
         given, found = ((scale.mean[0], scale.deviation[0]) for scale in (inputs, self.targets))
@@ -72,7 +75,6 @@ class Check(NamedTuple):
     residuals: Floats
     size: float  # of the residual's terms, so that their ratio has no units
     values: Floats  # the outputs, in the user's units
-    weights: Any = 1.0
 
     @property
     def rms(self) -> float:
@@ -87,8 +89,8 @@ class Check(NamedTuple):
 class Batch:
     """Some rows of one equation, on the backend."""
 
-    def __init__(self, term: Term, rows: Array, x: Array, weight: float) -> None:
-        self.term, self.rows, self.x, self.weight = term, rows, x, weight
+    def __init__(self, term: Term, rows: Array, x: Array, weights: Array) -> None:
+        self.term, self.rows, self.x, self.weights = term, rows, x, weights
         self.features: Derivatives | None = None  # of the last hidden layer, if that is fixed
 
 
@@ -97,8 +99,8 @@ class Collocation:
 
     per_row, is_linear_in_output_layer = 1, False
 
-    def __init__(self, setting: Setting, guess: Guess, *, trains_hidden: bool) -> None:
-        self._setting, self._guess, self._trains_hidden = setting, guess, trains_hidden
+    def __init__(self, setting: Setting, guess: Guess) -> None:
+        self._setting, self._guess, self._trains_hidden = setting, guess, guess.is_deep
         self.backend, self.xp = setting.backend, setting.backend.xp
         sizes, put = guess.sizes, setting.backend.put
         self.architecture = make_architecture(sizes[0], stack_of_layers(sizes, "tanh"), "identity", "float64")
@@ -107,7 +109,7 @@ class Collocation:
         for (matrix, row), weights, biases in zip(self.architecture.dense, *guess.layers, strict=True):
             start |= {matrix: weights.T, row: biases[None, :]}
         self.start = trees.map_leaves(put, start)
-        self._dense = self.architecture.dense[0 if trains_hidden else -1 :]
+        self._dense = self.architecture.dense[0 if guess.is_deep else -1 :]
         self.trained = [name for layer in self._dense for name in layer] + [_COEFFICIENTS] * bool(setting.names)
         self.flattener = trees.Flattener(self.xp, {name: self.start[name] for name in self.trained})
         self._mean = put(guess.targets.mean)
@@ -117,9 +119,8 @@ class Collocation:
             for partial in term.partials
         }
 
-    def batches(self, term: Term, rows: Floats, weight: Any = 1.0) -> Iterator[Batch]:
+    def batches(self, term: Term, rows: Floats, weights: Floats) -> Iterator[Batch]:
         size = max(256, _BATCH_ELEMENTS // self.architecture.unit_count // 4)
-        weights = np.broadcast_to(weight, len(rows))
         for span in (slice(start, start + size) for start in range(0, len(rows), size)):
             piece = rows[span]
             x = to_scaled(np, piece[:, : term.inputs], self._setting.inputs, float)
@@ -129,16 +130,16 @@ class Collocation:
         """Return the derivatives that an equation asks for, in scaled units."""
         partials = batch.term.partials
         if self._trains_hidden:
-            return dict(zip(partials, self._run(_derivatives_step, parameters, batch), strict=True))
+            return dict(zip(partials, self._run(derivatives_step, parameters, batch), strict=True))
         batch.features = batch.features or derivatives(self.xp, self.architecture, parameters, batch.x, partials, -2)
         weights, biases = (parameters[name] for name in self._dense[-1])
         return {part: each @ weights + (0.0 if part else biases) for part, each in batch.features.items()}
 
     def _run(self, step: Any, parameters: Parameters, batch: Batch, *more: Array) -> Arrays:
-        """Run one of the two steps on the batch. Compiling pays only where there are derivatives."""
+        """Run a step on the batch. Compiling pays only where there are derivatives."""
         partials, rows = tuple(batch.term.partials), [batch.x, *more]
         constants = {name: parameters[name] for name in self.architecture.specs}
-        engine = self._setting.engine if any(partials) and len(batch.x) > 200 else Engine(self.backend)
+        engine = self._setting.engine if any(partials) and batch.x.shape[0] >= _ENGINE_ROWS else Engine(self.backend)
         scan = engine.scan(
             functools.partial(step, self.architecture, partials),
             lambda: Operands((), constants, None, rows, None),
@@ -156,7 +157,7 @@ class Collocation:
         found[()] = found[()] + self._mean
         magnitudes = zip(self._setting.names, self._magnitudes.tolist(), strict=True)
         coefficients = {name: multiples[index] * size for index, (name, size) in enumerate(magnitudes)}
-        return batch.term(xp, batch.rows, found, coefficients) * batch.weight
+        return batch.term(xp, batch.rows, found, coefficients) * batch.weights
 
     def _value(self, parameters: Parameters, batch: Batch) -> Array:
         return self._residuals(self.xp, batch, self._derivatives(parameters, batch), parameters[_COEFFICIENTS])
@@ -173,7 +174,7 @@ class Collocation:
     def check(self, term: Term, rows: Floats) -> Check:
         """Evaluate an equation at the guess. Where its slope is not finite, the residual counts as NaN."""
         pieces = []
-        for batch in self.batches(term, rows):
+        for batch in self.batches(term, rows, np.ones(len(rows))):
             scaled = self._derivatives(self.start, batch)
             r, slopes, _ = self._linearized(batch, scaled, self.start[_COEFFICIENTS])
             pieces.append([r, scaled[()], *(self.xp.concat([*each.values()], axis=1) for each in (scaled, slopes))])
@@ -192,10 +193,11 @@ class Collocation:
     def _rows(self, xp: Namespace, parameters: Parameters, batch: Batch) -> Array:
         scaled = self._derivatives(parameters, batch)
         r, slopes, by_coefficients = self._linearized(batch, scaled, parameters[_COEFFICIENTS])
-        factors = [(batch.features or {}, slopes)]
+        factors: Sequence[tuple[Derivatives, Derivatives]] = [(batch.features or {}, slopes)]
         if self._trains_hidden:
-            found = self._run(_factors_step, parameters, batch, *map(self.backend.put, slopes.values()))
-            factors = trees.with_leaves((((dict.fromkeys(_closure(slopes), 0),) * 2),) * len(self._dense), found)
+            found = self._run(factors_step, parameters, batch, *map(self.backend.put, slopes.values()))
+            form = dict.fromkeys(with_lower(slopes), 0)
+            factors = trees.with_leaves(((form, form),) * len(self._dense), found)
         columns = [each for pair in factors for each in dense_jacobian(xp, *pair)] + [by_coefficients]
         return joined_rows(xp, r, dict(zip(self.trained, columns, strict=False)))
 
@@ -212,20 +214,6 @@ class Collocation:
         """The middle of the path is where `rows` was last called."""
         bend = self.values(path[0], batches) - 2 * self._linear[:, -1] + self.values(path[2], batches)
         return self.flattener.unflatten((bend @ self._linear)[:-1])
-
-
-def _closure(partials):
-    from .derivatives import _parts
-    return sorted({q for p in partials for q in _parts(p)})
-
-
-def _derivatives_step(architecture, partials, xp, carry, parameters, tables, rows, scalars):
-    return carry, [*derivatives(xp, architecture, parameters, rows[0], partials).values()]
-
-
-def _factors_step(architecture, partials, xp, carry, parameters, tables, rows, scalars):
-    factors = dense_factors(xp, architecture, parameters, rows[0], dict(zip(partials, rows[1:], strict=True)))
-    return carry, [side[part] for pair in factors for side in pair for part in _closure(partials)]
 
 
 def _norm(rows: Floats) -> float:

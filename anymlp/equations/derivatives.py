@@ -8,6 +8,7 @@ from typing import Any
 from array_api_compat import device
 
 from ..backends import Array, Namespace
+from ..engines import Arrays
 from ..formulas.architecture import Architecture
 from ..formulas.duals import jvp
 from ..formulas.layers import Dense, Parameters
@@ -23,6 +24,11 @@ def _parts(partial: Partial) -> list[Partial]:
     for index in partial:
         parts += [(*part, index) for part in parts]
     return parts
+
+
+def with_lower(partials: Collection[Partial]) -> list[Partial]:
+    """Return these derivatives and the lower ones on the way to them."""
+    return sorted({part for partial in partials for part in _parts(partial)})
 
 
 def _passes(partials: Collection[Partial]) -> list[Partial]:
@@ -102,3 +108,19 @@ def dense_jacobian(xp: Namespace, inputs: Derivatives, deltas: Derivatives) -> t
     """
     x, grad = (xp.stack([each[part] for part in deltas], axis=1) for each in (inputs, deltas))
     return x.mT @ grad, deltas[()]
+
+
+# The same as steps for an engine, once their first two arguments are bound.
+
+
+def derivatives_step(
+    architecture: Architecture, partials: Collection[Partial], xp: Namespace, carry: Any, parameters: Parameters, tables: Any, rows: Arrays, scalars: None
+) -> tuple[Any, Arrays]:
+    return carry, [*derivatives(xp, architecture, parameters, rows[0], partials).values()]
+
+
+def factors_step(
+    architecture: Architecture, partials: Collection[Partial], xp: Namespace, carry: Any, parameters: Parameters, tables: Any, rows: Arrays, scalars: None
+) -> tuple[Any, Arrays]:
+    factors = dense_factors(xp, architecture, parameters, rows[0], dict(zip(partials, rows[1:], strict=True)))
+    return carry, [side[part] for pair in factors for side in pair for part in with_lower(partials)]

@@ -1,5 +1,6 @@
 """An equation as users write it: a residual of the unknown function, and where it should vanish."""
 
+import copy
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -171,12 +172,25 @@ class Term:
     def __init__(self, equation: Equation, index: int, outputs: int, random: np.random.Generator) -> None:
         self._residual, self._outputs, self._random = equation._residual, outputs, random
         self.name, self.is_measured, self.table = f"equations[{index}]", equation._is_measured, equation._table
-        self.low, self.high, self.inputs = equation._low, equation._high, len(equation._low)
-        self._free = self.low < self.high
+        self.partials: list[Partial] = [()]  # the derivatives that it asks for
+        self._place(equation._low, equation._high)
+
+    def _place(self, low: Floats, high: Floats) -> None:
+        self.low, self.high, self.inputs, self._free = low, high, len(low), low < high
         self.dimensions = int(self._free.sum())
         if self.table is None and self.dimensions:
-            self._box = Box(np.stack([self.low, self.high], axis=1)[self._free], random)
-        self.partials: list[Partial] = [()]  # the derivatives that it asks for
+            self._box = Box(np.stack([self.low, self.high], axis=1)[self._free], self._random)
+
+    def within(self, axis: int, start: float, stop: float) -> "Term | None":
+        """Return the part of the equation in which one input lies in this range, if there is any."""
+        part, low, high = copy.copy(self), self.low.copy(), self.high.copy()
+        low[axis], high[axis] = max(low[axis], start), min(high[axis], stop)
+        if self.table is not None:
+            part.table = self.table[(start <= self.table[:, axis]) & (self.table[:, axis] <= stop)]
+        if low[axis] > high[axis] or (part.table is not None and not len(part.table)):
+            return None
+        part._place(low, high)
+        return part
 
     def probe(self, xp: Namespace, rows: Array, coefficients: Mapping[str, Array]) -> set[int]:
         """Call the residual once, to learn the derivatives that it asks for. Returns the outputs it uses."""

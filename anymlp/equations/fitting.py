@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from ..training.options import Options
 from .collocation import Batch, Collocation, Guess
 from .equation import Term
 
-Samples = Mapping[Term, tuple[Floats, float]]  # each equation's rows, and the factor on its residuals
+Samples = Mapping[Term, tuple[Floats, Floats]]  # each equation's rows, and the factor on each one's residual
 
 
 class _Problem:
@@ -60,11 +60,12 @@ class _Problem:
 class Fitted(NamedTuple):
     guess: Guess
     damping: float  # for the next fit to start from
+    has_run_out: bool  # of iterations
     is_interrupted: bool
 
 
 def fit_guess(
-    residuals: Collocation, samples: Samples, damping: float, iterations: int, seconds: float, callback: Any
+    residuals: Collocation, samples: Samples, damping: float, iterations: int, seconds: float, callback: Callable[[History], bool]
 ) -> Fitted:
     """Take some iterations. Ctrl-C, or a Jacobian that is not finite, leaves the last whole one."""
     problem, architecture, backend = _Problem(residuals, samples), residuals.architecture, residuals.backend
@@ -72,18 +73,15 @@ def fit_guess(
     objective = Objective(architecture, find_loss("squared_error", architecture.output))
     solver = LevenbergMarquardt(damping=damping, max_parameters=architecture.parameter_count)
     chosen = {"solver": solver, "epochs": iterations, "time_limit": max(seconds, 1e-9), "callback": callback}
-    defaults = {name: value for name, value in (MLP.fit.__kwdefaults__ or {}).items() if name in _OPTIONS}
+    defaults = {name: value for name, value in (MLP.fit.__kwdefaults__ or {}).items() if name in Options.__init__.__annotations__}
     options = Options(objective, **defaults | chosen | {"progress": False, "engine": "array"})
     form = Examples(*(backend.put(np.zeros((1, width))) for width in (architecture.inputs, architecture.outputs)))
     data = Dataset(backend, ALONE, form, Scaling(), None, [problem.rows], 1.0, None)
-    is_interrupted = False
+    has_run_out = is_interrupted = False
     try:
         with contextlib.suppress(DivergenceError):
-            minimize(model, objective, options, data, cast(Problem, problem))
+            has_run_out = minimize(model, objective, options, data, cast(Problem, problem)).stop_reason == "epochs"
     except KeyboardInterrupt:
         is_interrupted = True
     scalars = model.state.solver.scalars if model.state.solver else {}
-    return Fitted(residuals.guess(model.state.parameters), scalars.get("damping", damping), is_interrupted)
-
-
-_OPTIONS = Options.__init__.__annotations__
+    return Fitted(residuals.guess(model.state.parameters), scalars.get("damping", damping), has_run_out, is_interrupted)

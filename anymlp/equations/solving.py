@@ -1,5 +1,6 @@
 """`solve` and its result."""
 
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,9 +14,12 @@ from ..engines import make_engines
 from ..formulas.scaling import Scale
 from ..network import MLP
 from ..schemas import Saved, Schema
+from ..training.options import progress_delay
+from ..training.progress import Bar
 from .collocation import Setting
 from .equation import Equation, Term
-from .search import Search
+from .rounds import Rounds
+from .search import search
 
 _UNMET = 1e-3  # a relative residual
 
@@ -132,14 +136,14 @@ def solve(
     time_limit = arguments.real("time_limit", time_limit, above=0)
     random, found = np.random.default_rng(arguments.integer("seed", seed, at_least=0)), backends.find(backend)
     found.float_name("float64")
+    bar = Bar(progress_delay(progress))
     with found.computing(waits=True):
         terms = _make_terms(equations, outputs, guesses, found, random)
-        setting = Setting(terms, _input_scale(terms), list(guesses), found, make_engines(found, False)['compiled'])
-        search = Search(setting, tolerance, started + time_limit, random, lambda error: None)
-        reason = search.run(outputs, np.array(list(guesses.values())))
-    assert search.best
-    guess, checks = search.best.guess, search.best.checks
-    relative, worst = max((0.0 if t.is_measured else c.relative, t.name) for t, c in zip(terms, checks, strict=True))
+        setting = Setting(terms, _input_scale(terms), list(guesses), found, make_engines(found, False)['auto'])
+        with contextlib.closing(bar):
+            rounds = Rounds(setting, tolerance, started, time_limit, random, bar)
+            (guess, checks), reason = search(rounds, outputs, np.array(list(guesses.values())))
+    relative, worst = max((0.0 if t.is_measured else check.relative, t.name) for t, check in checks.items())
     message = None
     if relative > _UNMET:
         reason = "unmet" if reason == "stalled" else reason
@@ -148,8 +152,8 @@ def solve(
             message += ". The equations may contradict each other, or the solution may be too rough or too long"
     return Solution(
         guess.network(setting.inputs).to(backend),
-        tuple(check.rms for check in checks),
-        tuple(check.relative for check in checks),
+        tuple(check.rms for check in checks.values()),
+        tuple(check.relative for check in checks.values()),
         reason,
         dict(zip(guesses, guess.coefficients.tolist(), strict=True)),
         time.monotonic() - started,
