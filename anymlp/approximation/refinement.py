@@ -14,7 +14,9 @@ from .growth import LayerWeights
 
 _MAX_UNITS = (2100, 4000, 4000)  # for one, two and three inputs: time grows with the cube
 _GROWTH, _ROUNDS = 1.5, 12  # of the units, for several inputs
-_HELD_OUT = 0.2  # as many as the points of the solve. The next round solves on them
+_HELD_OUT = 0.1  # new points after a solve, as a share of those it needs. The next one has them too
+_MAX_POINTS_PER_UNIT, _CHEAP_POINTS = 4, 4000
+_STALLED_ROUNDS = 16  # without halving the error, as at a jump
 _FIRST_LEVEL, _LAST_LEVEL = 3, 40  # on level l, centres are 2⁻ˡ apart
 _PATCH = np.arange(-12, 13)  # the centres that go around a point with a large error
 
@@ -96,6 +98,7 @@ class Refinement:
         self._max_units = min(max_units, _MAX_UNITS[inputs - 1])
         self.is_over = self.units > self._max_units
         self.errors: list[float] = []  # of each round, in tolerances
+        self._local_rows = f.spread[:0]
 
     @property
     def units(self) -> int:
@@ -109,21 +112,22 @@ class Refinement:
     @property
     def cost(self) -> float:
         """About how many evaluations the next round needs."""
-        missing = max(0, (1 + _HELD_OUT) * self._wanted - len(self._f.spread))
+        missing = max(0, self._wanted - len(self._f.spread)) + _HELD_OUT * self._wanted
         return missing + self._f.count_new(self._layer.local_points)
 
     def sample(self, budget: float) -> None:
-        """Evaluate f where the next round needs it."""
-        before = self._f.evaluations
-        self._f(self._layer.local_points)
-        self._f.cover(int((1 + _HELD_OUT) * self._wanted), budget - (self._f.evaluations - before))
+        """Evaluate f where the next solve needs it."""
+        f, end = self._f, self._f.evaluations + budget
+        self._local_rows = f.valid(f(self._layer.local_points))
+        f.cover(self._wanted, end - f.evaluations)
+
+    def sample_held_out(self, budget: float) -> None:
+        self._f.cover(len(self._f.spread) + int(_HELD_OUT * self._wanted), budget)
 
     def fit(self, goal: Goal) -> Fitted:
         f, backend, xp = self._f, self._backend, self._backend.xp
-        crowded = np.setdiff1d(np.flatnonzero(f.is_valid), f.spread)[-4 * self.units :]
-        rows = np.concatenate(
-            [f.spread[: min(int(len(f.spread) / (1 + _HELD_OUT)) + 1, 2 * self._wanted)], crowded]
-        )
+        valid, most = np.flatnonzero(f.is_valid), max(_MAX_POINTS_PER_UNIT * self.units, _CHEAP_POINTS)
+        rows = np.unique(np.concatenate([f.spread[: max(self._wanted, most // 2)], valid[-most // 2 :], self._local_rows]))
         (weights, biases), (targets, factors) = self._layer.weights(), goal.targets(f.y[rows])
         with backend.computing():
             a = xp.tanh(backend.put(f.box.to_unit(f.x[rows])) @ backend.put(weights.T) + backend.put(biases))
@@ -143,4 +147,6 @@ class Refinement:
         """Choose the next round's layer, from the last one's errors at the samples."""
         self.errors.append(errors.max())
         has_grown = self._layer.refine(self._f.box.to_unit(self._f.x), errors)
-        self.is_over = not has_grown or self.units > self._max_units
+        earlier, recent = self.errors[:-_STALLED_ROUNDS], self.errors[-_STALLED_ROUNDS:]
+        has_stalled = bool(earlier) and min(recent) > earlier[-1] / 2
+        self.is_over = has_stalled or not has_grown or self.units > self._max_units

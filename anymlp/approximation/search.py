@@ -27,7 +27,7 @@ _MIN_EVALUATIONS, _FIRST_POINTS, _CORNERS_PER_INPUT = 32, 12, 16
 _TIME_TO_FIT = 0.95  # the rest is for the last check
 _WORTH_A_CHECK = 0.45  # in tolerances
 _QUICK_ROUNDS, _GAIN_IN_A_ROUND = 5, 30.0  # a trained network gets so many rounds first, and gains at most so
-_OUT_OF_REACH = 1e4  # in tolerances: a trained network with such an error is hours from its goal
+_OUT_OF_REACH = 1e4  # in tolerances: a trained network with such an error will hardly reach its goal
 _ROUNDING, _BEST_TRAINED = 50 * EPSILON, 1e-9  # as shares of f: no fit, and no trained one, gets below
 
 
@@ -251,6 +251,7 @@ class _Search:
             goal, started = self._goal(), time.monotonic()
             fitted = refinement.fit(goal)
             pace = (time.monotonic() - started) / refinement.units**3
+            refinement.sample_held_out(self._checker.spare(refinement.units))
             self._checker.quick_check(fitted, goal, min(refinement.units / 4, 100 * self._f.box.inputs))
             yield fitted
             refinement.refine(fitted.errors(goal))
@@ -271,7 +272,7 @@ class _Search:
         # At a kink the error falls only as the spacing of the units does, and training does better.
         is_fast = laid_out[-1] < laid_out[-3] / 10 ** (2 / self._f.box.inputs) * 2
         is_unresolved = min(trained, laid_out[-1]) * self._goal().scaled_tolerance > 0.2
-        return is_fast or is_unresolved or refinement.units <= 4 * training.parameters
+        return is_fast or is_unresolved or refinement.units <= 2 * training.parameters
 
     def _passes(self, fitted: Fitted) -> bool:
         return bool(SAFETY_FACTOR * fitted.errors(self._goal()).max() <= 1)

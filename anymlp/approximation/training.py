@@ -54,10 +54,11 @@ class Training:
                     break
             yield fitted
             self._add_worst(fitted.errors(goal()))
-        self.errors.append(min(each.fitted.errors(goal()).max() for each in self._candidates if each.fitted))
+        errors = min((each.fitted.errors(goal()) for each in self._candidates if each.fitted), key=np.max)
+        self.errors.append(errors.max())
         if self.parameters >= _DEPTH_CHOICE_PARAMETERS:
             self._candidates = [min(self._candidates, key=lambda each: each.loss / _DEPTH_BONUS**each.depth)]
-        self.stop_reason = self._stop_reason()
+        self.stop_reason = self._stop_reason(errors[f.spread].mean() * goal().scaled_tolerance < 0.1)
         self.parameters = min(self.parameters * _GROWTH, LevenbergMarquardt.max_parameters)
 
     def _add_worst(self, errors: np.ndarray) -> float:
@@ -83,7 +84,7 @@ class Training:
         self._rows = np.union1d(self._rows, f.valid(f.at(near[:count])))
         return bool(errors.max() > 30 * rmse)
 
-    def _stop_reason(self) -> str | None:
+    def _stop_reason(self, is_roughly_fitted: bool) -> str | None:
         """The budget that has run out, or "stalled", or None to go on."""
         found = self.errors
         if self.parameters > len(self._rows) * self._outputs:
@@ -94,7 +95,6 @@ class Training:
         )
         if is_full and len(found) > 2 and found[-1] > 0.7 * found[-3]:
             return "max_units"
-        is_roughly_fitted = min(each.loss for each in self._candidates) < 1e-2
         is_large = self.parameters > _STALLED_PARAMETERS and len(found) > _STALLED_ROUNDS
         if is_roughly_fitted and is_large and min(found[-3:]) > 0.5 * found[-1 - _STALLED_ROUNDS]:
             return "stalled"
