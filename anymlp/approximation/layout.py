@@ -47,12 +47,12 @@ def laid_out(inputs: int, units: int) -> tuple[Floats, Floats]:
     return weights, (1 - 2 * shares[:, -1]) * (abs(weights).sum(axis=1) + _OVERHANG)
 
 
-def ridge_solution(xp: Namespace, features: Array, targets: Array) -> Array:
+def ridge_solution(xp: Namespace, features: Array, targets: Array, ridge: float = _RIDGE) -> Array:
     """The w that minimises ‖features w - targets‖², for features of about size 1.
 
     They are dependent to within rounding, so it takes QR and the smallest of ridges, never normal equations.
     """
     (rows, unknowns), place = features.shape, {"dtype": features.dtype, "device": device(features)}
-    ridge = _RIDGE * math.sqrt(rows) * xp.eye(unknowns, unknowns + targets.shape[1], **place)
-    upper = triangular_factor(xp, xp.concat([xp.concat([features, targets], axis=1), ridge]))[:unknowns, :]
+    diagonal = ridge * math.sqrt(rows) * xp.eye(unknowns, unknowns + targets.shape[1], **place)
+    upper = triangular_factor(xp, xp.concat([xp.concat([features, targets], axis=1), diagonal]))[:unknowns, :]
     return xp.linalg.solve(upper[:, :unknowns], upper[:, unknowns:])

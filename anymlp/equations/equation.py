@@ -181,13 +181,13 @@ class Term:
         if self.table is None and self.dimensions:
             self._box = Box(np.stack([self.low, self.high], axis=1)[self._free], self._random)
 
-    def within(self, axis: int, start: float, stop: float) -> "Term | None":
-        """Return the part of the equation in which one input lies in this range, if there is any."""
+    def within(self, start: float, stop: float) -> "Term | None":
+        """Return the part of the equation in which the first input lies in this range, if there is any."""
         part, low, high = copy.copy(self), self.low.copy(), self.high.copy()
-        low[axis], high[axis] = max(low[axis], start), min(high[axis], stop)
+        low[0], high[0] = max(low[0], start), min(high[0], stop)
         if self.table is not None:
-            part.table = self.table[(start <= self.table[:, axis]) & (self.table[:, axis] <= stop)]
-        if low[axis] > high[axis] or (part.table is not None and not len(part.table)):
+            part.table = self.table[(start <= self.table[:, 0]) & (self.table[:, 0] <= stop)]
+        if low[0] > high[0] or (part.table is not None and not len(part.table)):
             return None
         part._place(low, high)
         return part

@@ -40,10 +40,10 @@ class Judged(NamedTuple):
         return math.hypot(self.worst(is_measured=False), _LEAST_DATA_WEIGHT * self.worst(is_measured=True))
 
     def scale(self) -> Scale:
-        """Return each output's mean and deviation over all equations. A constant goes by its magnitude."""
+        """Return each output's mean, and its largest deviation in an equation. A constant goes by its magnitude."""
         values = [check.values for check in self.checks.values()]
         mean = np.mean([each.mean(axis=0, keepdims=True) for each in values], axis=0)
-        deviation = np.sqrt(np.mean([((each - mean) ** 2).mean(axis=0, keepdims=True) for each in values], axis=0))
+        deviation = np.sqrt(np.max([((each - mean) ** 2).mean(axis=0, keepdims=True) for each in values], axis=0))
         deviation = np.where(deviation > 1e-7 * abs(mean), deviation, abs(mean))
         return Scale(mean, np.where(deviation > 0, deviation, self.guess.targets.deviation))
 
@@ -61,6 +61,7 @@ class Rounds:
         self.setting, self.tolerance, self.random = setting, tolerance, random
         self._started, self._seconds, self._bar = started, seconds, bar
         self.data_weight = 1.0
+        self.iteration_seconds = 0.0  # on average, in the last round
         self.best: Judged | None = None
 
     @property
@@ -118,7 +119,7 @@ class Rounds:
         def is_done(history: History) -> bool:
             self._its = len(history.loss)  # DEBUG
             self._show()
-            loss = history.loss
+            loss, self.iteration_seconds = history.loss, history.seconds / len(history.loss)
             is_level = not guess.is_deep and len(loss) > span and loss[-1] > 0.9 * loss[-1 - span]
             return is_level or 2 * loss[-1] < goal**2
 
@@ -137,13 +138,13 @@ class Rounds:
         samples = {}
         for term, check in checks.items():
             is_finite, count = np.isfinite(check.residuals), self._count(term, guess)
-            rows, sizes = check.rows[is_finite], abs(check.residuals[is_finite] / check.size) ** K("POW", 1)
+            rows, sizes = check.rows[is_finite], abs(check.residuals[is_finite] / check.size) ** K("POW", 2)
             weights = np.full(len(rows), (self.data_weight if term.is_measured else 1.0) / check.size)
             if term.table is None and len(rows) > count:
                 # Points go where the residual is large. Their weights undo that, but for a factor.
                 chances = 1 + sizes / (sizes.mean() or 1.0)
                 picked = self.random.choice(len(rows), count, replace=False, p=chances / chances.sum())
-                rows, weights = rows[picked], (weights / chances ** K("IMP", 0.5))[picked]
+                rows, weights = rows[picked], (weights / chances ** K("IMP", 0.25))[picked]
             if len(rows):
                 samples[term] = rows, weights
         return samples

@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +10,7 @@ from ..approximation import layout
 from ..approximation.box import Box, Floats
 from ..approximation.growth import LayerWeights, grow
 from ..formulas.activations import find_activation
-from ..formulas.scaling import Scale, to_scaled
+from ..formulas.scaling import Scale, to_scaled, to_user
 from ..network import MLP
 from .collocation import Guess
 from .rounds import K, Finished, Judged, Rounds
@@ -91,23 +90,22 @@ def _first_guess(rounds: Rounds, outputs: int, coefficients: Floats) -> Judged:
 
 def _try_laid_out_layers(rounds: Rounds, start: Guess) -> Guess:
     """Fit only the output weights, in which a linear equation is linear. Returns the start for training."""
-    last, seconds, errors = None, 0.0, [math.inf]
-    marcher = _Marcher(rounds, start)
+    last, errors = None, [math.inf]
     for layers in _laid_out_layers(rounds, start.sizes[-1]):
-        began = time.monotonic()
         if last is None:
             found = _converge(rounds, start, math.inf, may_rescale=True)
             start = start.rescaled(found.guess.targets)
+            marcher = _Marcher(rounds, start)
         else:
             is_dear = layers.weights[1].size > _CHEAP_WEIGHTS
-            takes_long = seconds * (len(layers.biases[0]) / last.guess.sizes[1]) ** 2.5 > rounds.seconds_left / 2
-            if takes_long or (is_dear and errors[-1] > 0.1 * min(errors[-2], 0.1)):
+            seconds = rounds.iteration_seconds * (len(layers.biases[0]) / last.guess.sizes[1]) ** 2.5
+            if 4 * seconds > rounds.seconds_left or (is_dear and errors[-1] > 0.1 * min(errors[-2], 0.1)):
                 break
             source = last.guess if errors[-1] < _NEAR else start
             found = _converge(rounds, _copied(rounds, source, layers), errors[-1])
-            if start.sizes[0] == 1 and found.score > _FOLLOWED and marcher.march(layers):
+            if errors[-1] > _FOLLOWED < found.score and marcher.march(layers):
                 found = _converge(rounds, marcher.guess, _FOLLOWED)
-        last, seconds = found, time.monotonic() - began
+        last = found
         errors.append(found.worst(is_measured=False))
     assert last
     return last.guess if errors[-1] < _NEAR else start
@@ -128,13 +126,13 @@ def _converge(rounds: Rounds, guess: Guess, error: float, *, may_rescale: bool =
     return judged
 
 
-def _copied(rounds: Rounds, source: Guess, layers: LayerWeights) -> Guess:
-    """Return the same function as the source, on another laid-out layer."""
+def _copied(rounds: Rounds, source: Guess, layers: LayerWeights, span: tuple[float, float] | None = None) -> Guess:
+    """Return the source's function on another laid-out layer. Outside a `span`, it is about constant."""
     (weights, _), (biases, _) = layers
     x = Box([(-1, 1)] * source.sizes[0], rounds.random).quasi_random(2 * len(biases))
-    y = MLP.from_weights(*source.layers, activation="tanh").predict(x, engine="array")
+    y = MLP.from_weights(*source.layers, activation="tanh").predict(x.clip(*span or (-1, 1)), engine="array")
     features = MLP.from_weights([weights], [biases], output="tanh").predict(x, engine="array")
-    found = layout.ridge_solution(np, np.column_stack([features, np.ones(len(x))]), y)
+    found = layout.ridge_solution(np, np.column_stack([features, np.ones(len(x))]), y, 1e-4 if span else 1e-12)
     return source._replace(layers=LayerWeights([weights, found[:-1].T], [biases, found[-1]]))
 
 
@@ -143,10 +141,7 @@ def _train(rounds: Rounds, start: Guess) -> None:
     assert rounds.best
     rounds.data_weight, rival, reached = 1.0, rounds.best.score, []
     layers = _widened(rounds, LayerWeights.empty(start.sizes[0], _DEPTH, start.sizes[-1]), _WIDTHS[0])
-    first = start._replace(layers=layers)
-    judged, score = _train_until_slow(rounds, first)
-    if score > 10 * _FOLLOWED and (marcher := _Marcher(rounds, first)).march():
-        judged, score = _train_until_slow(rounds, marcher.guess)
+    judged, score = _train_until_slow(rounds, start._replace(layers=layers))
     for width in _WIDTHS[1:]:
         reached.append(score)
         is_beaten = len(reached) > 1 and score > 10 * rival
@@ -168,33 +163,33 @@ def _train_until_slow(rounds: Rounds, guess: Guess) -> tuple[Judged, float]:
 
 
 class _Marcher:
-    """Follows an initial value problem through time, by solving it on ever longer spans.
+    """Follows an initial value problem of one input through time, by solving it on ever longer spans.
 
     On a long span at once, least squares finds it cheaper to break the equation early and then to rest.
     """
 
     def __init__(self, rounds: Rounds, start: Guess) -> None:
         self._rounds, self.guess, self._share = rounds, start, 0.0
-        terms, inputs = rounds.setting.terms, range(start.sizes[0])
-        # Time is an input that equations fix at only one value.
-        fixed = [{float(t.low[axis]) for t in terms if t.low[axis] == t.high[axis]} for axis in inputs]
-        self._origins = [(axis, *values) for axis, values in enumerate(fixed) if len(values) == 1]
+        self._origins = {float(term.low[0]) for term in rounds.setting.terms if not term.dimensions}
 
-    def march(self, layers: LayerWeights | None = None) -> bool:
-        """Go on as far as possible, perhaps on a finer laid-out layer. Returns whether it reached the end."""
-        if not self._origins or self._share == 1:
+    def _span(self, share: float) -> Floats:
+        """Return the scaled times up to this share of the way from the initial values to the farther end."""
+        origin = to_scaled(np, np.array([[*self._origins]]), self._rounds.setting.inputs, float)[0]
+        return origin + np.array([-1, 1]) * share * (1 + abs(origin))
+
+    def march(self, layers: LayerWeights) -> bool:
+        """Go on as far as this laid-out layer can. Returns whether that reached the end."""
+        if self.guess.sizes[0] > 1 or len(self._origins) != 1 or self._share == 1:
             return False
-        rounds, (axis, origin), stride = self._rounds, self._origins[-1], _FIRST_STRIDE
-        middle, half = (float(each[0, axis]) for each in rounds.setting.inputs)
-        self.guess = _copied(rounds, self.guess, layers) if layers else self.guess
+        rounds, stride = self._rounds, _FIRST_STRIDE
         while self._share < 1 and stride > _LEAST_STRIDE:
             share = min(1.0, self._share + stride)
-            reach = share * (half + abs(origin - middle))
-            terms = [part for t in rounds.setting.terms if (part := t.within(axis, origin - reach, origin + reach))]
-            # A closer fit would take large weights, which make a poor start beyond the span.
-            found = rounds.attempt(rounds.judge(self.guess, terms), 1e-7, 40, _FOLLOWED / 3)
+            start, stop = to_user(np, self._span(share), rounds.setting.inputs, float)[0]
+            terms = [part for term in rounds.setting.terms if (part := term.within(start, stop))]
+            guess = _copied(rounds, self.guess, layers, tuple(self._span(self._share)))
+            found = rounds.attempt(rounds.judge(guess, terms), 1e-10, 60, _FOLLOWED / 3)
             if K("V", 0): print("march", share, found.score, rounds._its)  # DEBUG
-            if found.score < _FOLLOWED * (3 if found.guess.is_deep else 1):
+            if found.score < _FOLLOWED:
                 self.guess, self._share, stride = found.guess, share, min(1.3 * stride, _FIRST_STRIDE)
             else:
                 stride /= 3

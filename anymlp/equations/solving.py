@@ -73,7 +73,7 @@ def solve(
     *,
     outputs: int = 1,
     coefficients: Mapping[str, float] | None = None,
-    tolerance: float = 1e-9,
+    tolerance: float = 1e-8,
     time_limit: float = 60.0,
     progress: bool | None = None,
     backend: str | Namespace = "numpy",
@@ -93,7 +93,7 @@ def solve(
     coefficients : dict of float, optional
         Unknown numbers to fit along with the network, each with a first guess of about the right magnitude.
         A residual reads them as ``u.coefficients["name"]``.
-    tolerance : float, default 1e-9
+    tolerance : float, default 1e-8
         It stops once every relative residual is this small. That is no bound on the error of the solution.
         With noisy data, it also stops once the other equations are met far more closely than the data.
     time_limit : float, default 60.0
