@@ -22,6 +22,7 @@ nav:
   - Coming from scikit-learn: sklearn.md
   - Tables: tables.md
   - Function fitting: approximation.md
+  - Differential equations: equations.md
   - Files: files.md
   - Export: export.md
   - Large data: scale.md
@@ -32,6 +33,7 @@ nav:
       - Layers, activations and losses: api/formulas.md
       - Solvers and schedules: api/solvers.md
       - Function fitting: api/approximation.md
+      - Differential equations: api/equations.md
       - scikit-learn estimators: api/sklearn.md
       - Table estimators: api/tables.md
       - Errors and warnings: api/errors.md

@@ -13,6 +13,7 @@ class Problem(NamedTuple):
     exact: Callable[..., Any]
     seconds: float
     target: float
+    units: list[float]  # each residual's natural size, which only PyTorch is told
     outputs: int = 1
 
     def error(self, predict: Callable[[Any], Any]) -> float:
@@ -33,7 +34,7 @@ def poisson():
 
     edges = [(zero, box) for end in (0, 1) for box in ([end, (0, 1)], [(0, 1), end])]
     equations = [(residual, [(0, 1), (0, 1)]), *edges]
-    return Problem(equations, lambda x, y: np.sin(np.pi * x) * np.sin(2 * np.pi * y), 10, 1e-8)
+    return Problem(equations, lambda x, y: np.sin(np.pi * x) * np.sin(2 * np.pi * y), 10, 1e-8, [10, 1, 1, 1, 1])
 
 
 def burgers(nu=0.01 / math.pi):
@@ -51,7 +52,7 @@ def burgers(nu=0.01 / math.pi):
         (zero, [-1, (0, 1)]),
         (zero, [1, (0, 1)]),
     ]
-    return Problem(equations, exact, 60, 1e-5)
+    return Problem(equations, exact, 60, 1e-5, [1] * 4)
 
 
 def integrated(slopes, start, end):
@@ -66,7 +67,7 @@ def oscillator():
         (lambda xp, u, t: u.d(t), [0]),
     ]
     path = integrated(lambda t, y: [y[1], (1 - y[0] ** 2) * y[1] - y[0]], [2, 0], 20)
-    return Problem(equations, lambda t: path(t)[0], 30, 1e-6)
+    return Problem(equations, lambda t: path(t)[0], 30, 1e-6, [1] * 3)
 
 
 def front():
@@ -80,7 +81,7 @@ def front():
         (lambda xp, u, x, t: u.d(t) - u.d(x, x) - u.value * (1 - u.value), [(-20, 30), (0, 8)]),
         *[(lambda xp, u, x, t: u.value - wave(xp, x, t), box) for box in edges],
     ]
-    return Problem(equations, lambda x, t: wave(np, x, t), 30, 1e-6)
+    return Problem(equations, lambda x, t: wave(np, x, t), 30, 1e-6, [1] * 4)
 
 
 def heat():
@@ -97,7 +98,8 @@ def heat():
         (lambda xp, u, x, t: u.value - 300, [0, (0, 2)]),
         (lambda xp, u, x, t: conductivity * u.d(x), [length, (0, 2)]),
     ]
-    return Problem(equations, lambda x, t: temperature(np, x, t), 30, 1e-6)
+    units = [10 * conductivity / length**2 * 10, 10, 10, 10 * conductivity / length]
+    return Problem(equations, lambda x, t: temperature(np, x, t), 30, 1e-6, units)
 
 
 def system():
@@ -112,7 +114,7 @@ def system():
         (lambda xp, u, t: u[0].value - 5000, [0]),
         (lambda xp, u, t: u[1].value - 1, [0]),
     ]
-    return Problem(equations, integrated(lambda t, y: rates(*y), [5000, 1], 12), 30, 1e-6, 2)
+    return Problem(equations, integrated(lambda t, y: rates(*y), [5000, 1], 12), 30, 1e-6, [2000, 1, 2000, 1], 2)
 
 
 PROBLEMS = {make.__name__: make for make in (poisson, burgers, oscillator, front, heat, system)}

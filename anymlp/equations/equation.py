@@ -4,7 +4,6 @@ import copy
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -161,9 +160,23 @@ def _read_table(name: str, given: Any) -> Floats:
     return np.array(backends.to_host(table.array[0 : table.rows, :]), float)
 
 
-class _Coefficients(dict[str, Array]):
-    def __missing__(self, name: str) -> Array:
-        raise KeyError(f"{name!r} needs a first guess: pass coefficients={{{name!r}: ...}} to solve")
+class _Coefficients(Mapping[str, Array]):
+    """Notes which of the coefficients are read."""
+
+    def __init__(self, values: Mapping[str, Array], read: set[str]) -> None:
+        self._values, self._read = values, read
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._values:
+            raise KeyError(f"{name!r} needs a first guess: pass coefficients={{{name!r}: ...}} to solve")
+        self._read.add(name)
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
 
 
 class Term:
@@ -173,6 +186,7 @@ class Term:
         self._residual, self._outputs, self._random = equation._residual, outputs, random
         self.name, self.is_measured, self.table = f"equations[{index}]", equation._is_measured, equation._table
         self.partials: list[Partial] = [()]  # the derivatives that it asks for
+        self.coefficients: set[str] = set()  # likewise
         self._place(equation._low, equation._high)
 
     def _place(self, low: Floats, high: Floats) -> None:
@@ -193,14 +207,21 @@ class Term:
         return part
 
     def probe(self, xp: Namespace, rows: Array, coefficients: Mapping[str, Array]) -> set[int]:
-        """Call the residual once, to learn the derivatives that it asks for. Returns the outputs it uses."""
+        """Learn the derivatives that the residual asks for. Returns the outputs that it reads."""
         asked: set[tuple[Partial, int]] = set()
 
-        def lookup(partial: Partial, output: int) -> Array:
-            asked.add((partial, output))
-            return xp.ones_like(rows[:, 0])
+        def residuals(values: Array) -> Array:
+            def lookup(partial: Partial, output: int) -> Array:
+                asked.add((partial, output))
+                return values * 1.0
 
-        self._call(xp, rows, lookup, coefficients)
+            return backends.to_host(self._call(xp, rows, lookup, coefficients))
+
+        # The Jacobian takes each residual to depend on its own point alone.
+        ones = xp.ones_like(rows[:, 0])
+        first, second = (residuals(xp.concat([ones[:1], factor * ones[1:]]))[0] for factor in (1.0, 0.5))
+        if abs(first - second) > 1e-12 * abs(first):
+            raise ValueError(f"{self.name} must compute each point on its own, without sums or means over them")
         self.partials = sorted({(), *(partial for partial, _ in asked)})
         return {output for _, output in asked}
 
@@ -224,7 +245,7 @@ class Term:
         coefficients: Mapping[str, Array],
     ) -> Array:
         columns = [rows[:, index] * 1.0 for index in range(rows.shape[1])]
-        named = MappingProxyType(_Coefficients(coefficients))
+        named = _Coefficients(coefficients, self.coefficients)
         try:
             found = self._residual(
                 xp, Unknown(columns[: self.inputs], lookup, range(self._outputs), named), *columns

@@ -184,10 +184,11 @@ def _make_terms(
                 f"{term.name} has {term.inputs} inputs, but equations[0] has {terms[0].inputs}. "
                 "A box has one entry for each input: [(0, 1)] is a range, and [0, 1] a point"
             )
-        used = term.probe(backend.xp, backend.put(term.sample(3)[:3]), coefficients)
-        unused -= used
+        unused -= term.probe(backend.xp, backend.put(term.sample(3)[:3]), coefficients)
     if unused:
         raise ValueError(f"no equation reads {'u' if outputs == 1 else f'u[{min(unused)}]'}")
+    if unread := [name for name in guesses if not any(name in term.coefficients for term in terms)]:
+        raise ValueError(f"no equation reads u.coefficients[{unread[0]!r}]")
     return terms
 
 

@@ -1,0 +1,113 @@
+"""The relative L2 error of `solve` on differential equations, beside PyTorch's in the same time.
+
+Usage: python benchmarks/equations.py [--without-torch | --torch-for SECONDS] [PROBLEM ...]
+"""
+
+import argparse
+import time
+
+import numpy as np
+from equation_problems import PROBLEMS, Problem
+from report import hardware, print_table
+
+import anymlp
+
+_LEAST_TORCH_SECONDS = 10  # it gets this long even where `solve` has stopped sooner
+_ADAM_SHARE = 0.25  # of its time
+_POINTS = (1, 200, 2500)  # on a box with no, some and only free inputs
+
+
+class TorchUnknown:
+    """The `u` of a residual, by PyTorch's autograd."""
+
+    def __init__(self, values, known=None):
+        self._values, self._known = values, known or {}
+
+    def __getitem__(self, output):
+        return self._known.setdefault(output, TorchUnknown(self._values[:, output : output + 1]))
+
+    @property
+    def value(self):
+        return self._values[:, 0]
+
+    def d(self, *inputs):
+        import torch
+
+        key = tuple(map(id, inputs))
+        if key not in self._known:
+            lower = self.d(*inputs[:-1]) if inputs[1:] else self.value
+            self._known[key] = torch.autograd.grad(lower.sum(), inputs[-1], create_graph=True)[0]
+        return self._known[key]
+
+
+def torch_error(problem: Problem, seconds: float) -> float:
+    """Train the usual network, 4 x 32 tanh in float64, with Adam and then L-BFGS.
+
+    It is given what a careful user would supply: scaled inputs, the true scale of the outputs, and for each
+    equation a weight that takes away its units.
+    """
+    import torch
+    from scipy.stats import qmc
+
+    torch.manual_seed(0)
+    low, high = np.transpose(problem.equations[0][1])
+    sample = np.random.default_rng(0).uniform(low, high, (1000, len(low)))
+    exact = torch.tensor(np.reshape(problem.exact(*sample.T), (problem.outputs, -1)).T)
+    middle, half, mean, deviation = torch.tensor((low + high) / 2), torch.tensor((high - low) / 2), exact.mean(0), exact.std(0)
+    hidden = [each for n in (len(low), 32, 32, 32) for each in (torch.nn.Linear(n, 32), torch.nn.Tanh())]
+    net = torch.nn.Sequential(*hidden, torch.nn.Linear(32, problem.outputs)).double()
+    for layer in net[::2]:
+        torch.nn.init.xavier_normal_(layer.weight)
+
+    def predict(x):
+        return net((x - middle) / half) * deviation + mean
+
+    def columns(box):
+        ends = np.array([np.broadcast_to(entry, 2) for entry in box], float).T
+        free = ends[0] < ends[1]
+        count = _POINTS[int(free.any()) + int(free.all())] // (5 if len(box) == 1 and free.all() else 1)
+        x = ends[0] + qmc.Halton(len(box), seed=0).random(count) * (ends[1] - ends[0])
+        return [torch.tensor(column, requires_grad=True) for column in x.T]
+
+    terms = [(residual, columns(box)) for residual, box in problem.equations]
+    optimizers = [
+        torch.optim.Adam(net.parameters(), 1e-3),
+        torch.optim.LBFGS(net.parameters(), tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"),
+    ]
+
+    def loss():
+        net.zero_grad()
+        residuals = [f(torch, TorchUnknown(predict(torch.stack(x, 1))), *x) for f, x in terms]
+        total = sum((r / unit).square().mean() for r, unit in zip(residuals, problem.units, strict=True))
+        total.backward()
+        return total
+
+    started = time.monotonic()
+    while (share := (time.monotonic() - started) / seconds) < 1:
+        optimizers[share > _ADAM_SHARE].step(loss)
+    return problem.error(lambda x: predict(torch.tensor(x)).detach().numpy())
+
+
+def row(name: str, with_torch: bool) -> list[object]:
+    problem = PROBLEMS[name]()
+    equations = [anymlp.Equation(*each) for each in problem.equations]
+    result = anymlp.solve(equations, outputs=problem.outputs, time_limit=problem.seconds, progress=False)
+    error, seconds = problem.error(result.network.predict), max(result.seconds, _LEAST_TORCH_SECONDS)
+    ours = [f"{problem.target:g} in {problem.seconds} s", error, result.seconds, result.stop_reason]
+    peer = torch_error(problem, seconds) if with_torch else None
+    return [name, *ours, "-".join(map(str, result.network.sizes)), peer, peer and seconds, peer and f"{peer / error:.0e}"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("problems", nargs="*", help=f"some of {', '.join(PROBLEMS)}; by default all")
+    halves = parser.add_mutually_exclusive_group()
+    halves.add_argument("--without-torch", action="store_true")
+    halves.add_argument("--torch-for", type=float, metavar="SECONDS", help="run only PyTorch, for so long")
+    options = parser.parse_args()
+    names, title = options.problems or PROBLEMS, f"Relative L2 error ({hardware()})"
+    if options.torch_for:
+        print_table(title, ["Problem", "PyTorch"], ([n, torch_error(PROBLEMS[n](), options.torch_for)] for n in names))
+    else:
+        header = ["Problem", "Target", "Error", "Seconds", "Stop", "Network", "PyTorch", "Its seconds", "Ratio"]
+        print_table(title, header, (row(name, not options.without_torch) for name in names))

@@ -1,0 +1,57 @@
+"""The residuals of equations and their Jacobian, against `MLP`'s own derivatives and finite differences."""
+
+import numpy as np
+import pytest
+
+from anymlp import Equation, backends
+from anymlp.approximation.growth import LayerWeights
+from anymlp.engines import make_engines
+from anymlp.equations.collocation import Collocation, Guess, Setting
+from anymlp.equations.equation import Term
+from anymlp.formulas.scaling import Scale
+
+
+def mixed(xp, u, x, y):
+    a, b = u
+    return a.d(x, y) * b.value + u.coefficients["k"] * xp.sin(b.d(y, y)) + x * a.d(x) ** 2 - b.d(x, x)
+
+
+def only_second(xp, u, x, y):
+    return u[0].d(x, x) - u[1].d(y)
+
+
+def collocation(setup, residual, hidden, count):
+    random, backend = np.random.default_rng(0), backends.find(setup.backend, setup.device)
+    shapes = list(zip([*hidden, 2], [2, *hidden], strict=True))
+    layers = LayerWeights([random.normal(size=s) for s in shapes], [random.normal(size=s[0]) for s in shapes])
+    inputs, targets = (Scale(np.array([[1.0, -2.0]]), np.array([d])) for d in ([1.0, 3.0], [2.0, 0.5]))
+    term = Term(Equation(residual, [(0, 2), (-5, 1)]), 0, 2, random)
+    rows, guess = term.sample(count), Guess(layers, targets, np.array([0.7]))
+    term.probe(np, rows, {"k": 1.0})
+    setting = Setting([term], inputs, ["k"], backend, make_engines(backend, False)[setup.engine])
+    residuals = Collocation(setting, guess)
+    return residuals, list(residuals.batches(term, rows, np.ones(count))), guess.network(inputs), rows
+
+
+@pytest.mark.parametrize(("residual", "hidden"), [(mixed, [3, 2]), (mixed, [4]), (only_second, [2, 2])])
+def test_the_jacobian_agrees_with_finite_differences(fast_setup, residual, hidden):
+    residuals, batches, _, _ = collocation(fast_setup, residual, hidden, 512 if residual is mixed else 9)
+    flat, start, xp = residuals.flattener, residuals.start, residuals.xp
+    w = flat.flatten({name: start[name] for name in residuals.trained})
+    found = backends.to_host(residuals.rows(xp, start, batches))
+    for direction in np.random.default_rng(1).normal(size=(2, len(w))):
+        moved = (w + residuals.backend.put(h * direction) for h in (1e-6, -1e-6))
+        ahead, behind = (residuals.values(start | flat.unflatten(each), batches) for each in moved)
+        expected = backends.to_host(ahead - behind) / 2e-6
+        np.testing.assert_allclose(found[:, :-1] @ direction, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_residuals_are_in_the_users_units(backend):
+    residuals, batches, net, X = collocation(backend, mixed, [3, 2], 7)
+    u, slopes = net.predict(X, engine="array"), net.jacobian(X, engine="array")
+    by_x, by_y = (
+        (net.jacobian(X + h, engine="array") - net.jacobian(X - h, engine="array")) / 2e-6 for h in 1e-6 * np.eye(2)
+    )
+    expected = by_x[:, 0, 1] * u[:, 1] + 0.7 * np.sin(by_y[:, 1, 1]) + X[:, 0] * slopes[:, 0, 0] ** 2 - by_x[:, 1, 0]
+    found = backends.to_host(residuals.rows(residuals.xp, residuals.start, batches))[:, -1]
+    np.testing.assert_allclose(found, expected, atol=1e-7)
