@@ -21,6 +21,7 @@ nav:
   - The mathematics: mathematics.md
   - Coming from scikit-learn: sklearn.md
   - Tables: tables.md
+  - Derivatives: derivatives.md
   - Function fitting: approximation.md
   - Files: files.md
   - Export: export.md

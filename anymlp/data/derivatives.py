@@ -96,7 +96,8 @@ def _open(name: str, data: Any, shape: tuple[int, int, int]) -> tuple[InputArray
         short = f", or {shape[::2]}" if shape[1] == 1 else ""
         raise ValueError(f"{name} must have the shape (rows, outputs, inputs), {shape}{short}, not {found}")
     if len(found) == 3 or found[0] != shape[0]:
-        data = ChunkReader(data) if hasattr(data, "chunks") else np.asarray(data).reshape(shape[0], -1)
+        is_stored = hasattr(data, "chunks") and found[0] == shape[0]
+        data = ChunkReader(data) if is_stored else np.asarray(data).reshape(shape[0], -1)
     return open_array(name, data, backends.host()), found
 
 

@@ -2,16 +2,18 @@
 
 import numpy as np
 import pytest
+from array_api_compat import device
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
-from anymlp import Activate, Dense
+from anymlp import Activate
 from anymlp.backends import to_host
 from anymlp.compiler.graph import ELEMENTWISE
 from anymlp.compiler.namespace import _DERIVED
 from anymlp.formulas.activations import ACTIVATIONS, built_in
 from anymlp.formulas.duals import NotDifferentiable, jvp
 from tests.formulas.test_layers import EVERYTHING, every_stack
+from tests.test_extending import Gated
 
 random = np.random.default_rng(0)
 X, DIRECTIONS = random.uniform(0.1, 0.9, (4, 3)), random.normal(size=(2, 4, 3))
@@ -21,7 +23,7 @@ FUNCTIONS += [name for name in _DERIVED if not name.startswith(("zeros", "ones",
 
 def elementwise(name):
     def formula(xp, x):
-        arguments = x + float(name == "acosh"), 1.2 - x[0, :] * 2 if name != "pow" else x[0, :]
+        arguments = x + float(name == "acosh"), x[..., :1] if name == "pow" else 1.2 - x[..., :1] * 2
         arguments = [each > 0.5 for each in arguments] if name.startswith("logical") else arguments
         return xp.astype(getattr(xp, name)(*arguments[: getattr(getattr(np, name), "nin", 1)]), x.dtype) * x
 
@@ -38,7 +40,7 @@ SHAPING = {
     "views": lambda xp, x: xp.reshape(xp.permute_dims(x[None, ::2, ...], (2, 0, 1)), (-1,)) ** 2,
     "axes": lambda xp, x: xp.broadcast_to(xp.expand_dims(xp.matrix_transpose(x), axis=1), (2, 3, 2, 4)) ** 2,
     "joins": lambda xp, x: xp.stack([xp.concat([x, xp.ones_like(x)], axis=-1)] * 2, axis=1) ** 2,
-    "take": lambda xp, x: xp.take(xp.asarray(x), xp.arange(2, device=x.device), axis=0) ** 2,
+    "take": lambda xp, x: xp.take(xp.asarray(x), xp.arange(2, device=device(x)), axis=0) ** 2,
 }
 FORMULAS = {**{name: elementwise(name) for name in FUNCTIONS}, **SHAPING}
 
@@ -64,6 +66,16 @@ def test_each_backend_agrees_with_numpy(backend):
     for name, formula in FORMULAS.items():
         found = jvp(backend.place.xp, formula, backend.array(X), backend.array(DIRECTIONS))[1]
         assert_allclose(to_host(found), jvp(np, formula, X, DIRECTIONS)[1], 1e-12, 1e-14, err_msg=name)
+
+
+def test_jax_agrees_with_numpy():
+    jax = pytest.importorskip("jax")
+
+    def formula(xp, x):
+        return sum(xp.sum(each(xp, x) ** 2) for each in SHAPING.values())
+
+    found = jax.jit(lambda x, t: jvp(jax.numpy, formula, x, t)[1])(X, DIRECTIONS)
+    assert_allclose(found, jvp(np, formula, X, DIRECTIONS)[1])
 
 
 def test_nested_derivatives_are_kept_apart():
@@ -133,8 +145,9 @@ def test_the_hessian_of_each_activation_and_output(name):
 
 
 def test_the_hessian_is_the_same_on_each_backend_and_engine(setup):
-    layers = [Dense(4), Activate("tanh"), Dense(2)] if setup.backend == "jax" else EVERYTHING
-    options = {"members": None if setup.backend == "jax" else 2, "output": "softmax", "standardize": False}
+    if setup.backend == "jax":
+        pytest.skip("JAX compiles each operation of each shape, so it gets one test under jit")
+    layers, options = EVERYTHING, {"members": 2, "output": "softmax", "standardize": False}
     net = setup.from_layers(3, layers, **options)
     expected = anymlp.MLP.from_layers(3, layers, dtype="float64", seed=0, **options).hessian(
         X, engine="array"
@@ -144,6 +157,18 @@ def test_the_hessian_is_the_same_on_each_backend_and_engine(setup):
         many = np.tile(X, (200, 1))
         assert_allclose(net.hessian(many, engine="compiled")[-4:], expected, atol=1e-13)
         assert_allclose(net.hessian(X, engine="compiled"), expected, atol=1e-13)
+
+
+def test_every_derivative_compiles():
+    """An activation and a layer of the user's own, which call all that the recorder has."""
+
+    def everything(xp, z):
+        x = 0.5 + 0.3 * xp.tanh(z)
+        return sum(elementwise(name)(xp, x) for name in FUNCTIONS) + SHAPING["operators"](xp, x)
+
+    own = anymlp.Activation("everything", everything, lambda xp, z, a: everything(xp, z))
+    net = anymlp.MLP.from_layers(3, [Gated(2), Activate(own)], standardize=False, dtype="float64", seed=0)
+    assert_allclose(net.hessian(X, engine="compiled"), net.hessian(X, engine="array"), 1e-10)
 
 
 def test_the_hessian_matches_jax():
