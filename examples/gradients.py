@@ -36,7 +36,7 @@ def draw(fits: dict[str, np.ndarray], path: str) -> None:
     for (name, fit), (above, below) in zip(fits.items(), axes.T, strict=True):
         values = above.imshow(fit, cmap="RdBu_r", vmin=-1.2, vmax=1.2, **placed)
         errors = below.imshow(
-            abs(fit - f(GRID)), cmap="magma", norm=colors.LogNorm(1e-6, 1, clip=True), **placed
+            abs(fit - f(GRID)), cmap="magma", norm=colors.LogNorm(1e-8, 1, clip=True), **placed
         )
         above.plot(*X.T, "k.")
         above.set(title=name.capitalize())

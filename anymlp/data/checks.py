@@ -145,9 +145,9 @@ def _named_examples(validation: dict[str, Any], given: Examples[Any]) -> Example
         return held_out
     if given.gradients is None:
         raise ValueError("validation has gradients, but the fit has none: pass gradients= too")
-    holds_for_any_rows = np.ndim(given.gradient_weights) < np.ndim(given.gradients)
-    if held_out.gradient_weights is None and holds_for_any_rows:
-        return held_out._replace(gradient_weights=given.gradient_weights)
+    weights: Any = given.gradient_weights
+    if held_out.gradient_weights is None and np.ndim(weights) < np.ndim(given.gradients):
+        return held_out._replace(gradient_weights=weights)  # it holds for any rows
     return held_out
 
 

@@ -86,7 +86,7 @@ def _open(name: str, data: Any, shape: tuple[int, int, int]) -> tuple[InputArray
         data = backends.to_host(backends.plain(data))
     elif isinstance(data, list | tuple):
         try:
-            data = np.ma.array(data, dtype=float).filled(np.nan)
+            data = np.ma.filled(np.ma.array(data, dtype=float), np.nan)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be numbers in the shape {shape}: {error}") from error
     if not hasattr(data, "shape"):

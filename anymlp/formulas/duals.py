@@ -24,7 +24,7 @@ _LEVELS = itertools.count()  # an inner `jvp` starts later than the one around i
 
 
 class NotDifferentiable(TypeError):
-    """A formula uses an operation whose derivative is not known."""
+    """A formula uses an operation whose derivative is not known. Users meet it as a TypeError."""
 
 
 def jvp(
@@ -215,7 +215,7 @@ _UNARY: dict[str, Callable[..., Array]] = {
     "atanh": _over(lambda xp, x, y: 1 - x * x),
 }
 # For each argument of y = f(a, b), the function (xp, t, a, b, y) -> its term of the tangent.
-_PARTIALS: dict[str, tuple[Callable[..., Array] | None, ...]] = {
+_PARTIALS: dict[str, tuple[Any, ...]] = {
     **{name: (rule,) for name, rule in _UNARY.items()},
     "add": (_unchanged, _unchanged),
     "subtract": (_unchanged, _negated),
@@ -318,9 +318,9 @@ class DualNamespace:
 
     def _shifted(self, axis: Axes, ndim: int) -> Any:
         """Return the axes of a tangent that are these of its primal."""
-        if isinstance(axis, numbers.Integral):
-            return range(ndim)[axis] + len(self.directions)
-        return tuple(self._shifted(each, ndim) for each in (range(ndim) if axis is None else axis))
+        if axis is None or isinstance(axis, tuple | list):
+            return tuple(self._shifted(each, ndim) for each in (range(ndim) if axis is None else axis))
+        return range(ndim)[axis] + len(self.directions)
 
     # Each of the following takes the result y and then the function's own arguments.
 

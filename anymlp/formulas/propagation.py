@@ -120,4 +120,4 @@ def unit_tangents(xp: Namespace, x: Array) -> Array:
 def hessian(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
     """Return the second derivatives, (rows, outputs, inputs, inputs): the Jacobian's, along each input."""
     _, found = jvp(xp, lambda xp, x: jacobian(xp, architecture, parameters, x), x, unit_tangents(xp, x))
-    return xp.permute_dims(found, (1, 2, 0, 3))
+    return xp.astype(xp.permute_dims(found, (1, 2, 0, 3)), x.dtype, copy=True)  # `jvp` gives a read-only view

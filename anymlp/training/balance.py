@@ -32,7 +32,7 @@ def with_room_for_slopes(
 ) -> State:
     """Widen a first scaling of the targets, for outputs of which only the gradients show the size."""
     scaling, known = state.scaling, state.summaries
-    if not (scaling and scaling.targets and known and known.targets):
+    if not (scaling and scaling.targets and known and known.targets) or architecture.output.kind == "exp":
         return state
     steepness = GradientScaler(architecture, Scaling(scaling.inputs)).steepness(examples, 1.0, rows, comm)
     spread = _spread(known.targets.deviation, steepness)
