@@ -127,7 +127,9 @@ class Refinement:
     def fit(self, goal: Goal) -> Fitted:
         f, backend, xp = self._f, self._backend, self._backend.xp
         valid, most = np.flatnonzero(f.is_valid), max(_MAX_POINTS_PER_UNIT * self.units, _CHEAP_POINTS)
-        rows = np.unique(np.concatenate([f.spread[: max(self._wanted, most // 2)], valid[-most // 2 :], self._local_rows]))
+        rows = np.unique(
+            np.concatenate([f.spread[: max(self._wanted, most // 2)], valid[-most // 2 :], self._local_rows])
+        )
         (weights, biases), (targets, factors) = self._layer.weights(), goal.targets(f.y[rows])
         with backend.computing():
             a = xp.tanh(backend.put(f.box.to_unit(f.x[rows])) @ backend.put(weights.T) + backend.put(biases))

@@ -62,7 +62,9 @@ class Guess(NamedTuple):
 
     def network(self, inputs: Scale) -> MLP:
         given, found = ((scale.mean[0], scale.deviation[0]) for scale in (inputs, self.targets))
-        return MLP.from_weights(*self.layers, activation="tanh", input_scale=given, target_scale=found, seed=0)
+        return MLP.from_weights(
+            *self.layers, activation="tanh", input_scale=given, target_scale=found, seed=0
+        )
 
 
 class Check(NamedTuple):
@@ -108,7 +110,9 @@ class Collocation:
             start |= {matrix: weights.T, row: biases[None, :]}
         self.start = trees.map_leaves(put, start)
         self._dense = self.architecture.dense[0 if trains_hidden else -1 :]
-        self.trained = [name for layer in self._dense for name in layer] + [_COEFFICIENTS] * bool(setting.names)
+        self.trained = [name for layer in self._dense for name in layer] + [_COEFFICIENTS] * bool(
+            setting.names
+        )
         self.flattener = trees.Flattener(self.xp, {name: self.start[name] for name in self.trained})
         self._mean = put(guess.targets.mean)
         self._units = {
@@ -130,7 +134,9 @@ class Collocation:
         partials = batch.term.partials
         if self._trains_hidden:
             return dict(zip(partials, self._run(_derivatives_step, parameters, batch), strict=True))
-        batch.features = batch.features or derivatives(self.xp, self.architecture, parameters, batch.x, partials, -2)
+        batch.features = batch.features or derivatives(
+            self.xp, self.architecture, parameters, batch.x, partials, -2
+        )
         weights, biases = (parameters[name] for name in self._dense[-1])
         return {part: each @ weights + (0.0 if part else biases) for part, each in batch.features.items()}
 
@@ -159,15 +165,21 @@ class Collocation:
         return batch.term(xp, batch.rows, found, coefficients) * batch.weight
 
     def _value(self, parameters: Parameters, batch: Batch) -> Array:
-        return self._residuals(self.xp, batch, self._derivatives(parameters, batch), parameters[_COEFFICIENTS])
+        return self._residuals(
+            self.xp, batch, self._derivatives(parameters, batch), parameters[_COEFFICIENTS]
+        )
 
-    def _linearized(self, batch: Batch, scaled: Derivatives, multiples: Array) -> tuple[Array, Derivatives, Array]:
+    def _linearized(
+        self, batch: Batch, scaled: Derivatives, multiples: Array
+    ) -> tuple[Array, Derivatives, Array]:
         """Return the residuals, with each one's slopes by the scaled derivatives and by the coefficients."""
         outputs, count = self.architecture.outputs, len(scaled) * self.architecture.outputs
         directions = self.backend.put(np.eye(count + multiples.shape[0]))
         spans = {part: slice(index * outputs, (index + 1) * outputs) for index, part in enumerate(scaled)}
         tangents = {part: directions[:, None, span] for part, span in spans.items()}, directions[:, count:]
-        r, slopes = jvp(self.xp, lambda xp, at: self._residuals(xp, batch, *at), (scaled, multiples), tangents)
+        r, slopes = jvp(
+            self.xp, lambda xp, at: self._residuals(xp, batch, *at), (scaled, multiples), tangents
+        )
         return r, {part: slopes[span, :].mT for part, span in spans.items()}, slopes[count:, :].mT
 
     def check(self, term: Term, rows: Floats) -> Check:
@@ -176,8 +188,12 @@ class Collocation:
         for batch in self.batches(term, rows):
             scaled = self._derivatives(self.start, batch)
             r, slopes, _ = self._linearized(batch, scaled, self.start[_COEFFICIENTS])
-            pieces.append([r, scaled[()], *(self.xp.concat([*each.values()], axis=1) for each in (scaled, slopes))])
-        r, values, scaled, slopes = (np.concatenate([*map(to_host, each)]) for each in zip(*pieces, strict=True))
+            pieces.append(
+                [r, scaled[()], *(self.xp.concat([*each.values()], axis=1) for each in (scaled, slopes))]
+            )
+        r, values, scaled, slopes = (
+            np.concatenate([*map(to_host, each)]) for each in zip(*pieces, strict=True)
+        )
         r = np.where(np.isfinite(slopes).all(axis=1), r, math.nan)
         # The size is the change in r if each derivative changed by its own typical magnitude, or at least 1.
         changes = slopes[np.isfinite(r)] * np.sqrt(1 + np.mean(scaled**2, axis=0))
@@ -195,7 +211,9 @@ class Collocation:
         factors = [(batch.features or {}, slopes)]
         if self._trains_hidden:
             found = self._run(_factors_step, parameters, batch, *map(self.backend.put, slopes.values()))
-            factors = trees.with_leaves((((dict.fromkeys(_closure(slopes), 0),) * 2),) * len(self._dense), found)
+            factors = trees.with_leaves(
+                (((dict.fromkeys(_closure(slopes), 0),) * 2),) * len(self._dense), found
+            )
         columns = [each for pair in factors for each in dense_jacobian(xp, *pair)] + [by_coefficients]
         return joined_rows(xp, r, dict(zip(self.trained, columns, strict=False)))
 
@@ -216,6 +234,7 @@ class Collocation:
 
 def _closure(partials):
     from .derivatives import _parts
+
     return sorted({q for p in partials for q in _parts(p)})
 
 

@@ -170,7 +170,11 @@ class Term:
 
     def __init__(self, equation: Equation, index: int, outputs: int, random: np.random.Generator) -> None:
         self._residual, self._outputs, self._random = equation._residual, outputs, random
-        self.name, self.is_measured, self.table = f"equations[{index}]", equation._is_measured, equation._table
+        self.name, self.is_measured, self.table = (
+            f"equations[{index}]",
+            equation._is_measured,
+            equation._table,
+        )
         self.low, self.high, self.inputs = equation._low, equation._high, len(equation._low)
         self._free = self.low < self.high
         self.dimensions = int(self._free.sum())

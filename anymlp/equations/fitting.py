@@ -74,7 +74,9 @@ def fit_guess(
     chosen = {"solver": solver, "epochs": iterations, "time_limit": max(seconds, 1e-9), "callback": callback}
     defaults = {name: value for name, value in (MLP.fit.__kwdefaults__ or {}).items() if name in _OPTIONS}
     options = Options(objective, **defaults | chosen | {"progress": False, "engine": "array"})
-    form = Examples(*(backend.put(np.zeros((1, width))) for width in (architecture.inputs, architecture.outputs)))
+    form = Examples(
+        *(backend.put(np.zeros((1, width))) for width in (architecture.inputs, architecture.outputs))
+    )
     data = Dataset(backend, ALONE, form, Scaling(), None, [problem.rows], 1.0, None)
     is_interrupted = False
     try:

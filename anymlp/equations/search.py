@@ -25,10 +25,13 @@ _BELOW_NOISE = 1e-4  # times the data's residual: the other equations need not b
 
 def laid_out(d, directions, centres, random):
     if d == 1:
-        h = 2 / (centres - 25); c = (np.arange(centres) - (centres - 1) / 2) * h; v = np.ones((1, 1))
+        h = 2 / (centres - 25)
+        c = (np.arange(centres) - (centres - 1) / 2) * h
+        v = np.ones((1, 1))
     else:
-        c = np.linspace(-1, 1, centres) * 1.25 * d**0.5; h = c[1] - c[0]
-        a = (np.arange(directions) + .5) * np.pi / directions
+        c = np.linspace(-1, 1, centres) * 1.25 * d**0.5
+        h = c[1] - c[0]
+        a = (np.arange(directions) + 0.5) * np.pi / directions
         v = np.stack([np.cos(a), np.sin(a)], 1) if d == 2 else random.normal(size=(directions, d))
         v /= np.linalg.norm(v, axis=1, keepdims=True)
     return np.repeat(v, centres, 0) * 0.25 / h, -np.tile(c, len(v)) * 0.25 / h
@@ -91,7 +94,10 @@ class Search:
 
     def _fixed_layers(self, outputs: int) -> Iterator[LayerWeights]:
         d = self._inputs
-        shapes = {1: [(1, 41), (1, 89), (1, 153), (1, 281), (1, 537), (1, 1049)], 2: [(10, 20), (16, 32), (24, 48), (36, 64)]}.get(d, [(25, 10), (60, 16), (100, 24)])
+        shapes = {
+            1: [(1, 41), (1, 89), (1, 153), (1, 281), (1, 537), (1, 1049)],
+            2: [(10, 20), (16, 32), (24, 48), (36, 64)],
+        }.get(d, [(25, 10), (60, 16), (100, 24)])
         for index, shape in enumerate(shapes):
             w, b = laid_out(d, *shape, self._random)
             if not index or len(b) * outputs < 2500:
@@ -99,14 +105,21 @@ class Search:
 
     def _start(self, outputs: int, coefficients: Floats) -> Judged:
         """Find a first guess from the equations without derivatives, such as boundary values and data."""
-        layers, scale = next(self._fixed_layers(outputs)), Scale(np.zeros((1, outputs)), np.ones((1, outputs)))
+        layers, scale = (
+            next(self._fixed_layers(outputs)),
+            Scale(np.zeros((1, outputs)), np.ones((1, outputs))),
+        )
         guess = Guess(layers, scale, coefficients)
         plain = [term for term in self._terms if term.partials == [()]]
         guesses = [guess]
         for damping in (1e-10, 1e-4) if plain else ():
             residuals = Collocation(self._setting, guesses[-1], trains_hidden=False)
-            checks = {term: residuals.check(term, self._sample(term, 3 * _size(guess, False))) for term in plain}
-            fitted = self._fit(residuals, checks, damping, 8 if damping < 1e-5 else 2)[0]._replace(coefficients=coefficients)
+            checks = {
+                term: residuals.check(term, self._sample(term, 3 * _size(guess, False))) for term in plain
+            }
+            fitted = self._fit(residuals, checks, damping, 8 if damping < 1e-5 else 2)[0]._replace(
+                coefficients=coefficients
+            )
             if damping < 1e-5:
                 residuals = Collocation(self._setting, fitted, trains_hidden=False)
                 values = np.concatenate([residuals.check(term, c.rows).values for term, c in checks.items()])
@@ -118,7 +131,9 @@ class Search:
             if math.isfinite((judged := self._judge(guess, False)).score):
                 self.best = judged
                 return judged
-        term, check = next((t, c) for t, c in zip(self._terms, judged.checks, strict=True) if c.relative == math.inf)
+        term, check = next(
+            (t, c) for t, c in zip(self._terms, judged.checks, strict=True) if c.relative == math.inf
+        )
         point = check.rows[~np.isfinite(check.residuals)][0, : self._inputs]
         raise ValueError(
             f"{term.name} or its slope is NaN or infinite at {tuple(point.tolist())} for every first guess of u: "
@@ -137,9 +152,18 @@ class Search:
                 return
             is_near = last.score < 1e-2
             source = last if is_near else start
-            judged = self._judge(self._copied(source.guess, guess._replace(targets=source.guess.targets, coefficients=source.guess.coefficients), source is start) if errors else start.guess, False)
+            judged = self._judge(
+                self._copied(
+                    source.guess,
+                    guess._replace(targets=source.guess.targets, coefficients=source.guess.coefficients),
+                    source is start,
+                )
+                if errors
+                else start.guess,
+                False,
+            )
             damping = min(1e-6, judged.score**2 * 1e-8) if not is_near else max(1e-28, last.score**2 * 1e-14)
-            iterations = int(np.clip(K("IT",2e9) / _size(guess, False) ** 3, 3, 100))
+            iterations = int(np.clip(K("IT", 2e9) / _size(guess, False) ** 3, 3, 100))
             for _ in range(8):
                 before = judged
                 judged, damping = self._round(before, False, damping, iterations)
@@ -156,16 +180,22 @@ class Search:
         from ..solvers.linear_least_squares import QRFactor
         from ..backends import host
         from ..distributed import ALONE
+
         x = Box([(-1, 1)] * self._inputs, self._random).quasi_random(int(1.5 * guess.sizes[1]))
-        y = source.network(Scale(np.zeros((1, self._inputs)), np.ones((1, self._inputs)))).predict(x, engine="array")
+        y = source.network(Scale(np.zeros((1, self._inputs)), np.ones((1, self._inputs)))).predict(
+            x, engine="array"
+        )
         y = to_scaled(np, y, guess.targets, float)
-        A = np.tanh(x @ guess.layers.weights[0].T + guess.layers.biases[0]); A = np.concatenate([A, np.ones((len(A), 1))], 1)
+        A = np.tanh(x @ guess.layers.weights[0].T + guess.layers.biases[0])
+        A = np.concatenate([A, np.ones((len(A), 1))], 1)
         n = A.shape[1]
         f = QRFactor(host(), ALONE, [np.concatenate([A, -y], 1)], n, len(A))
         s = f.solve(np.full((n, 1), f.size() * 1e-22), np.zeros((n, y.shape[1])))[0] if 0 else None
         R = np.linalg.qr(np.block([[A, y], [np.eye(n) * 1e-9, np.zeros((n, y.shape[1]))]]), mode="r")
         s = np.linalg.solve(R[:n, :n], R[:n, n:])
-        return guess._replace(layers=LayerWeights([guess.layers.weights[0], s[:-1].T], [guess.layers.biases[0], s[-1]]))
+        return guess._replace(
+            layers=LayerWeights([guess.layers.weights[0], s[:-1].T], [guess.layers.biases[0], s[-1]])
+        )
 
     def _train(self, start: Guess) -> None:
         """Train all weights of a deep network, and widen it whenever progress slows."""
@@ -202,7 +232,14 @@ class Search:
         guess, damping, is_interrupted = self._fit(residuals, checks, damping, iterations, not is_deep)
         found = self._judge(guess, is_deep)
         if K("V", 0):
-            print(guess.sizes, f"{-self._seconds_left:.1f} it={self._its} mu={damping:.0e} dw={self._data_weight:.0e}", *(f"{c.relative:.1e}" for c in found.checks), guess.coefficients, guess.targets.deviation[0], self.spy(guess.network(self._setting.inputs)))
+            print(
+                guess.sizes,
+                f"{-self._seconds_left:.1f} it={self._its} mu={damping:.0e} dw={self._data_weight:.0e}",
+                *(f"{c.relative:.1e}" for c in found.checks),
+                guess.coefficients,
+                guess.targets.deviation[0],
+                self.spy(guess.network(self._setting.inputs)),
+            )
         assert self.best
         is_settled = found.misfit > 0.9 * judged.misfit and self._data_weight == _LEAST_DATA_WEIGHT
         is_met = max(found.error, found.misfit) <= self._tolerance or (
@@ -212,13 +249,20 @@ class Search:
             self.best = found
         if is_met or is_interrupted:
             raise Finished("tolerance" if is_met else "interrupted")
-        self._reweighted = found.misfit > 0.5 * judged.misfit and found.misfit > 0 and self._data_weight > _LEAST_DATA_WEIGHT
+        self._reweighted = (
+            found.misfit > 0.5 * judged.misfit and found.misfit > 0 and self._data_weight > _LEAST_DATA_WEIGHT
+        )
         if self._reweighted:
             self._data_weight = max(_LEAST_DATA_WEIGHT, self._data_weight / 10)
         return found, damping
 
     def _fit(
-        self, residuals: Collocation, checks: dict[Term, Check], damping: float, iterations: int, may_level=False
+        self,
+        residuals: Collocation,
+        checks: dict[Term, Check],
+        damping: float,
+        iterations: int,
+        may_level=False,
     ) -> tuple[Guess, float, bool]:
         self._was_cut_short = True
 
@@ -233,7 +277,13 @@ class Search:
             return not self._was_cut_short
 
         samples = {
-            term: (rows, (self._data_weight if term.is_measured else 1.0) / check.size * check.weights * (K("BC", 1) if term.dimensions < self._inputs else 1))
+            term: (
+                rows,
+                (self._data_weight if term.is_measured else 1.0)
+                / check.size
+                * check.weights
+                * (K("BC", 1) if term.dimensions < self._inputs else 1),
+            )
             for term, check in checks.items()
             if len(rows := check.rows[np.isfinite(check.residuals)])
         }
@@ -244,7 +294,7 @@ class Search:
     def _judge(self, guess: Guess, is_deep: bool) -> Judged:
         """Check each equation on fresh points. The next round picks its points from these."""
         residuals = Collocation(self._setting, guess, trains_hidden=is_deep)
-        points = K("PTS", 3) * _size(guess, is_deep) * (K('POOL',8) if is_deep else 1)
+        points = K("PTS", 3) * _size(guess, is_deep) * (K("POOL", 8) if is_deep else 1)
         checks = [residuals.check(term, self._sample(term, points, is_deep)) for term in self._terms]
         pairs = list(zip(self._terms, checks, strict=True))
         error, misfit = (
@@ -271,14 +321,22 @@ class Search:
 
     def _sample(self, term: Term, points: float, is_uniform: bool = False) -> Floats:
         rows = term.sample(self._count(term, points), is_uniform=is_uniform)
-        return self._random.choice(rows, _MAX_GIVEN_ROWS, replace=False) if term.table is not None and len(rows) > _MAX_GIVEN_ROWS else rows
+        return (
+            self._random.choice(rows, _MAX_GIVEN_ROWS, replace=False)
+            if term.table is not None and len(rows) > _MAX_GIVEN_ROWS
+            else rows
+        )
 
     def _thinned(self, check: Check, count: int) -> Check:
         """Pick some of the rows, in proportion to their residual plus the mean one (Wu et al., 2023)."""
         sizes = np.nan_to_num(abs(check.residuals / check.size), posinf=0) ** K("POW", 1)
         chances = sizes + (sizes.mean() or 1.0)
         picked = self._random.choice(len(sizes), min(count, len(sizes)), False, chances / chances.sum())
-        return check._replace(rows=check.rows[picked], residuals=check.residuals[picked], weights=(chances.mean()/2/chances[picked])**K('IMP',0))
+        return check._replace(
+            rows=check.rows[picked],
+            residuals=check.residuals[picked],
+            weights=(chances.mean() / 2 / chances[picked]) ** K("IMP", 0),
+        )
 
 
 def _size(guess: Guess, is_deep: bool) -> int:

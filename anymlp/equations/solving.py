@@ -134,18 +134,24 @@ def solve(
     found.float_name("float64")
     with found.computing(waits=True):
         terms = _make_terms(equations, outputs, guesses, found, random)
-        setting = Setting(terms, _input_scale(terms), list(guesses), found, make_engines(found, False)['compiled'])
+        setting = Setting(
+            terms, _input_scale(terms), list(guesses), found, make_engines(found, False)["compiled"]
+        )
         search = Search(setting, tolerance, started + time_limit, random, lambda error: None)
         reason = search.run(outputs, np.array(list(guesses.values())))
     assert search.best
     guess, checks = search.best.guess, search.best.checks
-    relative, worst = max((0.0 if t.is_measured else c.relative, t.name) for t, c in zip(terms, checks, strict=True))
+    relative, worst = max(
+        (0.0 if t.is_measured else c.relative, t.name) for t, c in zip(terms, checks, strict=True)
+    )
     message = None
     if relative > _UNMET:
         reason = "unmet" if reason == "stalled" else reason
         message = f"{worst} is not met: its relative residual is {relative:.1g}"
         if reason == "unmet":
-            message += ". The equations may contradict each other, or the solution may be too rough or too long"
+            message += (
+                ". The equations may contradict each other, or the solution may be too rough or too long"
+            )
     return Solution(
         guess.network(setting.inputs).to(backend),
         tuple(check.rms for check in checks),

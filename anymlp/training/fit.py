@@ -101,7 +101,9 @@ def fit(
     return history, None
 
 
-def minimize(model: Model, objective: Objective, options: Options, data: Dataset, problem: Problem) -> History:
+def minimize(
+    model: Model, objective: Objective, options: Options, data: Dataset, problem: Problem
+) -> History:
     """Run a search solver on a problem of the caller's own, whose rows are those of `data`."""
     start = FitState(model.state, History(), None)
     _TrainingLoop(model, objective, options, [data], start, None, problem).run()
