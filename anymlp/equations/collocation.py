@@ -97,7 +97,7 @@ class Batch:
 class Collocation:
     """The weighted residuals of equations around a guess. These are the `Residuals` of a `_Problem`."""
 
-    per_row, is_linear_in_output_layer = 1, False
+    per_row, is_linear_in_output_layer, uses_cholesky = 1, False, True
 
     def __init__(self, setting: Setting, guess: Guess) -> None:
         self._setting, self._guess, self._trains_hidden = setting, guess, guess.is_deep

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -143,8 +143,8 @@ class Rounds:
             if term.table is None and len(rows) > count:
                 # Points go where the residual is large. Their weights undo that, but for a factor.
                 chances = 1 + sizes / (sizes.mean() or 1.0)
-                picked = self.random.choice(len(rows), count, replace=False, p=chances / chances.sum())
-                rows, weights = rows[picked], (weights / chances ** K("IMP", 0.25))[picked]
+                picked, times = _evenly_picked(rows, chances, count, self.random)
+                rows, weights = rows[picked], weights[picked] * np.sqrt(times / chances[picked] ** K("IMP", 0.5))
             if len(rows):
                 samples[term] = rows, weights
         return samples
@@ -154,3 +154,18 @@ class Rounds:
             seconds = self._seconds - self.seconds_left
             best = f", relative residual={self.best.worst(is_measured=False):.2g}" if self.best else ""
             self._bar.show(min(seconds / self._seconds, 1.0), f"[{seconds:.0f} s{best}]")
+
+
+def _evenly_picked(rows: Floats, chances: Floats, count: int, random: np.random.Generator) -> tuple[Any, Any]:
+    """Draw rows in proportion to their chances, without clumps. Returns their indices, and how often each.
+
+    The draws are evenly spaced along a Z-order curve, which keeps neighbours together.
+    """
+    bits, inputs = 60 // rows.shape[1], rows.shape[1]
+    ranks = np.argsort(np.argsort(rows, axis=0, kind="stable"), axis=0) * (np.ptp(rows, axis=0) > 0)
+    cells = ranks * 2 ** min(bits, 12) // len(rows)
+    codes = sum((cells >> bit & 1) << (bit * inputs + np.arange(inputs)) for bit in range(min(bits, 12)))
+    order = np.argsort(np.sum(codes, axis=1), kind="stable")
+    totals = np.cumsum(chances[order])
+    marks = (np.arange(count) + random.random()) / count * totals[-1]
+    return np.unique(order[np.searchsorted(totals[:-1], marks)], return_counts=True)

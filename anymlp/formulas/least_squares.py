@@ -25,6 +25,7 @@ class Residuals(Protocol):
 
     per_row: int  # how many residuals one row of a batch has
     is_linear_in_output_layer: bool  # and with one matrix for all outputs, so `output_layer_rows` applies
+    uses_cholesky: bool  # quicker than LU for large networks, but it rounds differently
 
     def rows(self, xp: Namespace, parameters: Parameters, batch: Examples[Array]) -> Array:
         """Return [J r], with a row for each residual, and J's columns in the order of the flat parameters."""
@@ -38,6 +39,8 @@ class Residuals(Protocol):
 
 class ValueResiduals:
     """The `Residuals` of an ordinary fit: the outputs minus their targets."""
+
+    uses_cholesky = False  # a resumed fit must repeat the steps of the version that began it
 
     def __init__(self, architecture: Architecture, has_target_weights: bool) -> None:
         self.architecture, self.per_row = architecture, architecture.outputs

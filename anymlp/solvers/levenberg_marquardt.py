@@ -14,7 +14,7 @@ from ..formulas.losses import BuiltInLoss, Loss
 from ..formulas.objective import Examples
 from ..schemas import Schema
 from .base import Point, Problem, SearchSolver
-from .linear_least_squares import Inverse, LinearSystem, NormalEquations, QRFactor
+from .linear_least_squares import CholeskyEquations, Inverse, LinearSystem, NormalEquations, QRFactor
 
 _BLOCK_ELEMENTS = 2**21  # of the Jacobian
 _PROBE = 0.1  # the share of a step over which its second derivative is measured
@@ -106,7 +106,8 @@ class _Iteration:
         self._penalised = problem.flatten(
             {name: self._xp.full_like(array, float(name in weights)) for name, array in parameters.items()}
         )
-        self._method = NormalEquations if damping > _NORMAL_EQUATIONS_DAMPING * self.epsilon else QRFactor
+        normal = CholeskyEquations if problem.residuals.uses_cholesky else NormalEquations
+        self._method = normal if damping > _NORMAL_EQUATIONS_DAMPING * self.epsilon else QRFactor
         rows = functools.partial(problem.residuals.rows, self._xp, parameters)
         self._linear = self._reduce(rows, self._w.shape[0], problem.residuals.per_row)
         self.size = self._linear.size()
