@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import arguments
-from ..formulas.layers import Layer, Logarithm
+from ..formulas.layers import Logarithm
 from ..formulas.scaling import Scale, to_scaled, to_user
 from ..schemas import Saved, Schema
 
@@ -100,7 +100,7 @@ class Box:
         self._start, self._drawn = random.random(self.inputs), 0
 
     @property
-    def encoding(self) -> Layer | None:
+    def encoding(self) -> Logarithm | None:
         """The layer, if one is needed, that leads from x on `scale` to unit coordinates."""
         return Logarithm(self._log_factors.tolist()) if self._is_log.any() else None
 

@@ -12,10 +12,10 @@ SAFETY_FACTOR = 2.0  # by which the true error may exceed what a check finds
 POINTS_PER_SQUARED_INPUT = 100  # the default size of a check
 _POINTS_PER_UNKNOWN = 2
 _MAX_SEARCH_PER_INPUT = 2000
-_KINK_SHARE, _RIPPLE_SHARE = 0.3, 0.15  # of a search
+_KINK_SHARE, _RIPPLE_SHARE = 0.25, 0.25  # of a search
 _LOG_UNIFORM_SHARE = 0.25
 _STEPS_PER_INPUT, _MAX_STEPS, _CANDIDATES = 7, 40, 2000
-_RIPPLE_RADII = (0.005, 0.3)  # in unit coordinates
+_RIPPLE_RADII = (0.01, 0.3)  # in unit coordinates
 
 
 class Checker:
@@ -64,8 +64,10 @@ class Checker:
         if has_missed():
             return False
         f(self._steepest(fitted)[: search // 4])
-        self._around(np.append(kinks, fitted.errors(goal).argmax()), int(_RIPPLE_SHARE * search))
-        self._climb_from_worst(fitted, goal, int(end - f.evaluations))
+        self._around(np.append(kinks[:1], fitted.errors(goal).argmax()), int(_RIPPLE_SHARE * search))
+        self._climb_from_worst(fitted, goal, int(end - f.evaluations) // 2)
+        # Beside a sharp feature, peaks lie closer together.
+        self._climb_from_worst(fitted, goal, int(end - f.evaluations), closeness=5)
         return is_whole and found >= size and not f.is_cut_short
 
     def _steepest(self, fitted: Fitted) -> Floats:
@@ -75,11 +77,11 @@ class Checker:
             return f.x[:0]
         return f.box.random.permutation(steepest_points(fitted.plain, f.box.to_unit(f.x), f.box.random))
 
-    def _climb_from_worst(self, fitted: Fitted, goal: Goal, budget: int) -> Rows:
+    def _climb_from_worst(self, fitted: Fitted, goal: Goal, budget: int, closeness: int = 1) -> Rows:
         f, inputs = self._f, self._f.box.inputs
         steps = min(_STEPS_PER_INPUT * inputs, _MAX_STEPS, budget // 2)
         points, worst = f.box.to_unit(f.x), np.argsort(-fitted.errors(goal))[:_CANDIDATES]
-        spacing = min(0.5, 2 * fitted.unknowns ** (-1 / inputs))
+        spacing = min(0.5, 2 * fitted.unknowns ** (-1 / inputs)) / closeness
         starts = worst[well_separated(points[worst], spacing, budget // (2 * steps) if steps > 0 else 1)]
         # The first step is about as long as the gaps between the samples there.
         rank = min(2 * inputs, len(points) - 1)

@@ -51,8 +51,8 @@ class Fitted:
         architecture = make_architecture(
             sizes[0], stack, "exp" if goal.is_logarithmic else "identity", "float64"
         )
-        for name in architecture.constants:
-            parameters[name] = architecture.specs[name].initial()  # type: ignore[call-arg,misc,operator]
+        if f.box.encoding:
+            parameters["log_factors.0"] = np.array([f.box.encoding.factors])
         ordered = {name: parameters[name] for name in architecture.specs}
         state = State(ordered, 0, Scaling(f.box.scale, targets))
         self.network = MLP._assemble(architecture, backends.host(), state)

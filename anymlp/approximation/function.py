@@ -77,7 +77,7 @@ class SampledFunction:
     def cover(self, count: int, budget: float) -> None:
         """Add up to `budget` points, to have `count` rows in `spread`."""
         box = self.box
-        for _ in range(3):  # some points may fail
+        for _ in range(10):  # some points may fail
             wanted = int(max(0, min(count - len(self.spread), budget)))
             self.spread_over(box.quasi_random(wanted))
             extra = int(min(wanted // _POINTS_PER_LOGARITHMIC * box.spans_decades.any(), budget - wanted))

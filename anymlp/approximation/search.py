@@ -135,20 +135,19 @@ def approximate(
     depths = (
         [1, 2][: box.inputs] if hidden_layers is None else [arguments.integer("hidden_layers", hidden_layers)]
     )
-    max_units, max_evaluations = (  # type: ignore[assignment]
-        math.inf if limit is None else arguments.integer(name, limit, at_least=least)
-        for name, limit, least in (
-            ("max_units", max_units, depths[0]),
-            ("max_evaluations", max_evaluations, _MIN_EVALUATIONS),
-        )
-    )
+    unit_limit = _limit("max_units", max_units, depths[0])
+    evaluation_limit = _limit("max_evaluations", max_evaluations, _MIN_EVALUATIONS)
     if check_points is None:
         check_points = POINTS_PER_SQUARED_INPUT * box.inputs**2
     check_points = arguments.integer("check_points", check_points, at_least=_MIN_EVALUATIONS)
     search = _Search(wanted, found, arguments.real("time_limit", time_limit, above=0), progress)
     skips = arguments.flag("skip_failures", skip_failures)
-    function = SampledFunction(f, box, given, max_evaluations, search.deadline, skips, search.show)
-    return search.run(function, Checker(function, check_points), unit, depths, max_units)
+    function = SampledFunction(f, box, given, evaluation_limit, search.deadline, skips, search.show)
+    return search.run(function, Checker(function, check_points), unit, depths, unit_limit)
+
+
+def _limit(name: str, given: int | None, least: int) -> float:
+    return math.inf if given is None else arguments.integer(name, given, at_least=least)
 
 
 class _Search:
@@ -156,6 +155,7 @@ class _Search:
 
     _f: SampledFunction
     _checker: Checker
+    _reason: str  # why the rounds have ended
 
     def __init__(self, tolerance: Tolerance, backend: Backend, seconds: float, progress: bool | None) -> None:
         self._tolerance, self._backend, self._seconds = tolerance, backend, seconds
@@ -209,7 +209,8 @@ class _Search:
     def _search(self, training: Training, refinement: Refinement | None) -> str:
         """Check one network after another, and return the reason to stop."""
         for fitted in self._networks(training, refinement):
-            goal, is_whole = self._goal(), None
+            goal, is_whole, earlier = self._goal(), None, self._best or fitted
+            self._best = min(fitted, earlier, key=self._rank)  # the check may be interrupted
             if fitted.errors(goal).max() <= _WORTH_A_CHECK:
                 is_whole = self._checker.full_check(fitted, goal, ends_early=True)
             seconds = time.monotonic() - self._started
@@ -217,7 +218,7 @@ class _Search:
             if is_whole is not None and self._passes(fitted):  # more units cannot make up for a small check
                 self._best = fitted
                 return "tolerance" if is_whole else self._spent_budget()
-            self._best = min(fitted, self._best or fitted, key=self._rank)
+            self._best = min(fitted, earlier, key=self._rank)
             if self._seconds_to_fit() <= 0:
                 self._reason = "time_limit"
                 break

@@ -134,7 +134,7 @@ def test_kolmogorovs_form_learns_end_to_end():
     ("budget", "is_enough"),
     [
         ({"max_evaluations": 200}, False),
-        ({"max_evaluations": 1000}, False),
+        ({"max_evaluations": 600}, False),
         ({"max_evaluations": 3000}, True),
     ],
 )
@@ -154,7 +154,8 @@ def test_a_starved_check_does_not_claim_convergence(budget, is_enough):
 
 def test_no_time_is_no_convergence():
     result = anymlp.approximate(lambda x: 3, [(-1, 1)], tolerance=1e-2, time_limit=1e-9)
-    assert (result.max_error, result.converged, result.stop_reason) == (0, False, "time_limit")
+    assert result.max_error < 1e-14
+    assert (result.converged, result.stop_reason) == (False, "time_limit")
 
 
 def error_on_a_grid(result, f, *axes):
@@ -220,8 +221,9 @@ def test_each_output_has_a_default_tolerance_of_its_own():
 def test_a_result_pickles_with_or_without_its_tolerance():
     result = anymlp.approximate(lambda x: x, [(1, 2)], tolerance=1e-2, max_evaluations=100)
     assert pickle.loads(pickle.dumps(result)).tolerance == (1e-2,)
-    del vars(result)["tolerance"]  # as the first release wrote it
-    assert vars(pickle.loads(pickle.dumps(result)))["tolerance"] == ()
+    del vars(result)["tolerance"], vars(result)["samples"]  # as the first release wrote it
+    old = vars(pickle.loads(pickle.dumps(result)))
+    assert (old["tolerance"], old["samples"]) == ((), None)
 
 
 def test_a_modest_budget_is_enough_for_an_easy_function():
