@@ -415,6 +415,7 @@ _UNIT_WORK = 200  # an activation and its derivative take about as long as this 
 _UPDATE_WORK = 100  # likewise for updating one parameter
 _ENTRY_COST = 4  # a sparse row's entry takes about as long as this many of a dense row
 _MIN_ROWS = 256  # below it, matmuls lose speed
+_MANY_PARAMETERS = 100_000
 _DEVICE_CAPACITIES = (32, 256, 2048, 16384)  # a program's memory grows with its capacity
 
 
@@ -444,11 +445,17 @@ def piece_rows(architecture: Architecture, backend: Backend, entries: int | None
     return min(enough, max_batch_rows(architecture, backend, entries))
 
 
-def capacity_for(rows: int, backend: Backend, limit: int) -> int:
+def capacity_for(rows: int, architecture: Architecture, backend: Backend, limit: int) -> int:
     """Return the batch size to compile a prediction of so many rows for. Each costs a compilation."""
-    if backend.on_host:  # a single row has a program of its own, whose matmuls are shaped for it
-        return 1 if rows == 1 else limit
-    return next((capacity for capacity in _DEVICE_CAPACITIES if rows <= capacity < limit), limit)
+    capacities: tuple[int, ...] = _DEVICE_CAPACITIES
+    if (
+        backend.on_host
+    ):  # matmuls are shaped for their rows, which pays for one row, and for few of a wide one
+        capacities = (1, 16) if architecture.parameter_count > _MANY_PARAMETERS else (1,)
+    for capacity in capacities:
+        if rows <= capacity < limit:
+            return capacity
+    return limit
 
 
 def next_power_of_two(rows: int) -> int:

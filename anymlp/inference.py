@@ -228,8 +228,8 @@ class Evaluator:
     _scaling: Scaling  # on the host
     _zero: Array
     _dtype: str  # of the results
-    # The idle scans of earlier calls, by the engine's name, the dtype of x and whether it is one row.
-    _kept: dict[tuple[str, Any, bool], list[Scan[Totals, Network, None]]]
+    # The idle scans of earlier calls, by the engine's name, the dtype of x and their batch size.
+    _kept: dict[tuple[str, Any, int], list[Scan[Totals, Network, None]]]
 
     def __init__(self, model: Model, query: Query, earlier: "Evaluator | None" = None) -> None:
         """It takes over what still holds from the `earlier` evaluator of this query, if there was one."""
@@ -260,7 +260,9 @@ class Evaluator:
             X = X[None] if X.ndim == 1 and self._architecture.inputs > 1 else X
             if len(X) > self._piece_rows:
                 return None
-            idle = self._kept[engine, X.dtype, len(X) == 1]
+            idle = self._kept[
+                engine, X.dtype, capacity_for(len(X), self._architecture, self._backend, self._piece_rows)
+            ]
             scan = idle.pop()
         except (LookupError, TypeError):
             return None
@@ -283,7 +285,7 @@ class Evaluator:
             return self._on_sparse_rows(engine, x, entries), None
         # Large offsets need float64. If the backend has none, the host does the scaling.
         on_host = not backend.has_float64 and x.backend.is_numpy
-        batch_size = capacity_for(x.rows, backend, self._piece_rows)
+        batch_size = capacity_for(x.rows, self._architecture, backend, self._piece_rows)
         block_rows = self._block_rows(x, batch_size)
         blocks = zip(
             *(self._blocks(each, block_rows, on_host and each is x) for each in (x, *more)), strict=True
@@ -314,7 +316,7 @@ class Evaluator:
         gradient = scan.carry().gradient if query.sums_gradient else None
         scan.release(stay_bound=True)
         if scan.idle is not None and backend.is_numpy and not architecture.has_own_formulas:
-            self._kept[engine.name, rows[0].dtype, x.rows == 1] = scan.idle
+            self._kept[engine.name, rows[0].dtype, batch_size] = scan.idle
         if x.backend.is_numpy and not x.caller_backend.is_numpy:
             narrow = None if x.caller_backend.has_float64 else "float32"
             joined = [x.caller_backend.put(each, narrow) for each in joined]
@@ -331,7 +333,7 @@ class Evaluator:
         # Sorting can take longer than the product, in which duplicates add up by themselves.
         table = scaler(entries if is_in_range and not len(scaler.centred) else x.array.entries)
         order = np.arange(x.rows, dtype=np.int32)
-        rows = batch_size = capacity_for(x.rows, backend, self._piece_rows)
+        rows = batch_size = capacity_for(x.rows, self._architecture, backend, self._piece_rows)
         if x.rows > batch_size:
             rows *= chunk_steps(architecture, backend, batch_size, "compiled", entries=table.row_entries)
         step: Step[Any, Network, None] = query_step(self._query, architecture, self._dtype)

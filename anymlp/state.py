@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from . import trees
 from .backends import Array, Backend
 from .data.statistics import Flags as Flags
-from .data.statistics import Summary
+from .data.statistics import Summary, merge_two, summarise_rows
 from .engines import make_engines
 from .formulas.architecture import Architecture
 from .formulas.layers import Parameters
@@ -47,6 +49,17 @@ class Summaries(NamedTuple):
     loss_gradients: Summary | None = None  # that loss's, by outputs that lie at the targets' mean
     # The inputs' and the targets' columns that may still change the scaling, once a fit has listed them.
     constant_columns: tuple[Any, ...] | None = None
+    # The inputs and any targets of a stream's last batches, which the statistics have yet to take in.
+    waiting: tuple[tuple[Array, ...], ...] = ()
+    waiting_rows: int = 0
+
+    def up_to_date(self) -> "Summaries":
+        """Take in the waiting batches. What is saved has had this done, and so holds no rows."""
+        if not self.waiting:
+            return self
+        x, *y = (summarise_rows(np.concatenate(side)) for side in zip(*self.waiting, strict=True))
+        targets = self.targets and merge_two(self.targets, y[0])
+        return Summaries(merge_two(self.inputs, x), targets, self.loss, self.loss_gradients)
 
 
 class State(NamedTuple):

@@ -1,5 +1,6 @@
 """The `setup` fixture runs a test on every backend, and on each engine that the backend has."""
 
+import collections
 import importlib.util
 import os
 
@@ -12,6 +13,7 @@ from anymlp import backends
 from tests.support import Setup
 
 os.environ.setdefault("JAX_ENABLE_X64", "1")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # it compiles each operation for each shape
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # on a GPU it would take most of the memory from CuPy
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -25,6 +27,22 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require", action="append", default=[], choices=BACKENDS, help="fail if this backend is missing"
     )
+    parser.addoption("--all-jax", action="store_true", help="run each case of each test on JAX too")
+
+
+def pytest_collection_modifyitems(config, items):
+    """JAX takes longer than all other backends together, so it runs every fifth case of each test."""
+    seen = collections.Counter()
+
+    def is_left_out(item):
+        values = item.callspec.params if hasattr(item, "callspec") else {}
+        if values.get("setup") != ("jax", "array") and values.get("backend") != "jax":
+            return False
+        seen[item.function] += 1
+        return seen[item.function] % 5 != 1
+
+    if not config.getoption("all_jax"):
+        items[:] = [item for item in items if not is_left_out(item)]
 
 
 def make_setup(config, name, engine):

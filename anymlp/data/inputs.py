@@ -273,13 +273,20 @@ class SparseReader(RowReader):
         return self._matrix[key[0]].toarray()
 
 
+class LazyMatrix:
+    """A base for matrices that work out `[start:stop]` when it is asked for. Large ones are streamed."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
 class ChunkReader(RowReader):
-    """An HDF5 or Zarr array. It is read by slices, which are quickest when they hold whole chunks."""
+    """Reads an HDF5 or Zarr array, or a `LazyMatrix`, by slices. Those of whole chunks are quickest."""
 
     def __init__(self, array: Any) -> None:
         self._array, self.dtype = array, array.dtype
         self.shape = (*array.shape, 1)[:2]
-        self.chunk_rows = int(np.max(array.chunks[0])) if array.chunks else 1
+        self.chunk_rows = int(np.max(array.chunks[0])) if getattr(array, "chunks", None) else 1
 
     def __getitem__(self, key: tuple[slice | NDArray[Any], slice]) -> Any:
         rows = key[0]
@@ -330,8 +337,8 @@ def _as_matrix_like(name: str, data: Any) -> tuple[Any, tuple[int, ...]]:
     """Return host data as something that takes `[rows, :]` if it is a matrix, and its shape."""
     if type(data) is np.ndarray:
         return data, data.shape
-    if isinstance(data, RowReader):
-        return data, data.shape
+    if isinstance(data, LazyMatrix):
+        return ChunkReader(data), data.shape
     if hasattr(data, "tocsr"):
         return SparseReader(name, data), data.shape
     if hasattr(data, "chunks") and isinstance(getattr(data, "dtype", None), np.dtype) and data.shape:

@@ -130,6 +130,13 @@ def _of_entries(block: Entries, zeros: Floats, weights: Floats) -> Summary:
     return Summary._make(row[None] for row in (*counts, *found))
 
 
+def summarise_rows(rows: Floats) -> Summary:
+    """Return the statistics of a host matrix whose rows all have the weight 1."""
+    found = _of_block(backends.host(), rows, None)
+    assert found
+    return found
+
+
 def _of_block(backend: Backend, block: Array, weights: Floats | None) -> Summary | None:
     xp = np if backend.is_numpy else backend.xp  # the wrappers would take as long as a small batch does
     weight = float(block.shape[0]) if weights is None else weights.sum()

@@ -83,7 +83,7 @@ def state_parts(state: State, prefix: str = "") -> Contents:
     is_regular = all(
         tuple(a.shape) == tuple(tensors[name].shape) for name, arrays in moments.items() for a in arrays
     )
-    scaling, summaries = state.scaling or Scaling(), state.summaries
+    scaling, summaries = state.scaling or Scaling(), state.summaries and state.summaries.up_to_date()
     records: dict[str, Any] = {"scaling.inputs": scaling.inputs, "scaling.targets": scaling.targets}
     if summaries:
         records["summaries.inputs"], records["summaries.targets"] = summaries.inputs, summaries.targets

@@ -86,7 +86,9 @@ def fit(
     if history.diverged:
         message = f"members {history.diverged} diverged, and predict leaves them out of its average"
         warnings.warn(message, DivergenceWarning, stacklevel=4)
-    if options.epochs == 1 and loop.trainer.scan.idle:
+    # While a stream's scaling keeps changing, the next call would only find that it needs a whole fit.
+    is_steady = before.scaling is None or state.scaling is before.scaling
+    if options.epochs == 1 and is_steady and loop.trainer.scan.idle:
         return history, online_fit(objective, options, loop.trainer, datasets[0], model.state)
     return history, None
 

@@ -88,7 +88,7 @@ def start_identity(state: State) -> str:
         for name, array in tensors.items()
         if not name.startswith(("summaries.inputs.", "summaries.targets.", "summaries.loss_gradients."))
     ]
-    known = state.summaries
+    known = state.summaries and state.summaries.up_to_date()
     for side, summary in {"inputs": known.inputs, "targets": known.targets}.items() if known else ():
         if summary:
             arrays.append((f"summaries.{side}.weight", np.asarray(summary.weight.max())))

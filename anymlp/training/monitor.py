@@ -58,7 +58,14 @@ class EarlyStopping(NamedTuple):
         return state.with_members_of(self.best_state, self.best_epoch >= 0, backend)
 
 
+def as_reported(means: Scalar, data: Dataset, options: Options) -> Scalar:
+    """Turn mean losses into what the history holds, which may be sums."""
+    return means * data.total * data.mean_weight if options.reduction == "sum" else means
+
+
 class Monitor:
+    """Takes in each epoch's outcome, and holds the state of early stopping."""
+
     def __init__(
         self,
         objective: Objective,
@@ -106,8 +113,7 @@ class Monitor:
     def _note(
         self, losses: Losses, data: Dataset, state: State, curve: list[float], by_member: list[list[float]]
     ) -> Losses:
-        if self._options.reduction == "sum":
-            losses = losses * data.total * data.mean_weight
+        losses = as_reported(losses, data, self._options)
         if self._members:
             by_member += losses.tolist()
             # One runaway member would swamp a mean.

@@ -19,6 +19,7 @@ from ..solvers.base import GradientSolver
 from ..state import Model, State
 from .history import History
 from .minibatch import MinibatchTrainer
+from .monitor import as_reported
 from .options import Options, check_solver
 from .scaling import with_scaling
 
@@ -59,11 +60,7 @@ class OnlineFit:
         model.state = self._state = (
             new if new.summaries is scaled.summaries else new._replace(summaries=scaled.summaries)
         )
-        loss = (
-            losses.item()
-            / data.count
-            * (data.count * data.mean_weight if self._options.reduction == "sum" else 1)
-        )
+        loss = as_reported(losses.item() / data.count, data, self._options)
         return History(
             [float(loss)], stop_reason="epochs", engine="compiled", seconds=time.monotonic() - started
         )

@@ -1,8 +1,7 @@
 """Learns a network's scaling from a fit's rows. A later change of it leaves the network's function alone."""
 
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ from .divergence import total_loss
 ROWS_TO_FIX_SCALE = 100  # later fits add to the statistics of a column that has had fewer
 _DRIFT = 0.1  # of its deviation: a column is scaled anew once its mean or deviation has moved so far
 _OUTLIER_SHARE = 0.01  # of all rows so far: fewer, or a single one, do not stretch a stream's scale
+_MAX_WAITING_ELEMENTS = 2**15
 _FEW_ROWS = 10  # fewer tell little of a column's spread
 _UNTRAINED_STEPS, _STILL_RATE = 100, 1e-7
 
@@ -73,6 +73,9 @@ def with_scaling(
         return state
     if known.constant_columns and not rescale and _are_still_constant(known, examples, comm):
         return state
+    if rescale and rows is None and comm.size == 1 and (later := _put_off(known, examples)):
+        return state._replace(summaries=later)
+    known = known.up_to_date()
     of_inputs, of_targets = summarisers(examples, rows, comm)
     inputs, new_inputs = _updated(
         known.inputs, old.inputs, of_inputs, statistics.is_constant, input_scale, rescale
@@ -111,6 +114,27 @@ def with_scaling(
         mean, ratio = change.inputs
         change = change._replace(inputs=Scale(mean, np.where(np.isinf(ratio), 1.0, ratio)))
     return _with_same_function(state, model, change)._replace(scaling=new)
+
+
+def _put_off(known: Summaries, examples: Examples[InputArray]) -> Summaries | None:
+    """Set a stream's batch aside, if it is small and ordinary: its statistics take longer than its step.
+
+    The scale gets a look whenever a column leaves its range, and whenever the rows have grown by a sixteenth.
+    """
+    x, y, sample_weights, target_weights, _ = examples
+    waiting, seen = known.waiting_rows + x.rows, known.inputs.rows.item(known.inputs.rows.argmax())
+    is_small = waiting * 16 <= seen and waiting * (x.width + y.width) <= _MAX_WAITING_ELEMENTS
+    if not (is_small and seen >= ROWS_TO_FIX_SCALE) or sample_weights or target_weights:
+        return None
+    batch = []
+    for summary, source in ((known.inputs, x), (known.targets, y)):
+        if summary:
+            if not source.is_one_block:
+                return None
+            batch.append(values := source.array.astype(np.float64))
+            if np.count_nonzero((values < summary.low) | (values > summary.high)):
+                return None
+    return known._replace(waiting=(*known.waiting, tuple(batch)), waiting_rows=waiting)
 
 
 def _is_constant_target(summary: Summary) -> Flags:
@@ -193,21 +217,32 @@ def _with_fresh_start(architecture: Architecture, backend: Backend, parameters: 
 
 def _with_same_function(state: State, model: Model, change: Scaling) -> State:
     """Fold a change of scaling into the parameters and, if those are an average, into the solver's too."""
-    architecture = model.architecture
-    before = trees.map_leaves(lambda array: backends.to_host(array).astype(float), state.parameters)
-    factors = _balancing_factors(architecture, before, fold(architecture, before, change))
+    architecture, backend = model.architecture, model.backend
+    # Unless large offsets must cancel, the network's dtype will do, and spares wide networks some copies.
+    dtype = architecture.dtype if all(map(_is_mild, filter(None, change))) else "float64"
+    change = trees.map_leaves(lambda row: row.astype(dtype), change)
+    before = trees.map_leaves(backends.to_host, state.parameters)
+    after = fold(architecture, before, change)
+    factors = _balancing_factors(architecture, before, after)
 
-    def refolded(parameters: Parameters) -> Parameters:
-        folded = fold(architecture, {**before, **trees.map_leaves(backends.to_host, parameters)}, change)
-        return {
-            name: model.backend.put(folded[name] * factors.get(name, 1), architecture.dtype)
-            for name in parameters
+    def balanced(folded: Parameters, names: Iterable[str]) -> Parameters:
+        arrays = {
+            name: folded[name] * factors[name].astype(dtype) if factors else folded[name] for name in names
         }
+        return {name: backend.put(array, architecture.dtype) for name, array in arrays.items()}
 
     solver = state.solver
     if solver and solver.iterates:
-        solver = solver._replace(iterates=refolded(solver.iterates))
-    return state._replace(parameters=refolded(state.parameters), solver=solver)
+        iterates = fold(
+            architecture, {**before, **trees.map_leaves(backends.to_host, solver.iterates)}, change
+        )
+        solver = solver._replace(iterates=balanced(iterates, solver.iterates))
+    return state._replace(parameters=balanced(after, after), solver=solver)
+
+
+def _is_mild(change: Scale) -> bool:
+    ratios = np.where(np.isinf(change.deviation), 1.0, change.deviation)
+    return bool(max(abs(change.mean).max(), ratios.max(), 1 / ratios.min()) < 100)
 
 
 def _balancing_factors(architecture: Architecture, before: Parameters, after: Parameters) -> dict[str, Array]:
@@ -258,14 +293,11 @@ def _updated(
     rescale: bool,
 ) -> tuple[Summary, Scale]:
     """Return the summary and the scale of the inputs or the targets, after a later fit's rows."""
-    new = summarise() if rescale else None
-    if new and _is_routine(known, new):
-        return merge_two(known, new), scale
     was_constant = is_constant(known)
     is_open = was_constant | (known.rows < ROWS_TO_FIX_SCALE) | rescale
     if not is_open.any():
         return known, scale
-    new = new or summarise()
+    new = summarise()
     if was_constant.any():  # the same number, held once in float32 and once in float64, has not varied
         is_open &= ~(was_constant & is_constant(new) & _are_one_float32(known.mean, new.mean))
     watched = is_open & ~was_constant & (known.rows >= _FEW_ROWS)
@@ -277,17 +309,6 @@ def _updated(
     gap = np.maximum(abs(wanted.mean - scale.mean), abs(wanted.deviation - scale.deviation))
     has_moved = is_open & ~is_constant(summary) & (was_constant | (gap > _DRIFT * scale.deviation))
     return summary, where(has_moved, wanted, scale) if has_moved.any() else scale
-
-
-def _is_routine(known: Summary, new: Summary) -> bool:
-    """Whether a stream's batch is too small and too ordinary to be worth a look at the scale.
-
-    That gets a look whenever a column leaves its range, and whenever the rows have grown by a sixteenth.
-    """
-    before, added = known.rows.item(known.rows.argmax()), new.rows.item(new.rows.argmax())
-    if before < ROWS_TO_FIX_SCALE or int(16 * math.log(before)) != int(16 * math.log(before + added)):
-        return False
-    return not np.count_nonzero((new.low < known.low) | (new.high > known.high))
 
 
 def _are_one_float32(a: Any, b: Any) -> Flags:

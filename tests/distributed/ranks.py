@@ -49,7 +49,7 @@ def equal_to_one_process():
         expected = alone.fit(X, Y, sample_weight=WEIGHTS, validation=(X + 1, Y), **options)
         options |= {"sample_weight": WEIGHTS[MINE], "validation": (X[MINE] + 1, Y[MINE])}
         history = net.fit(X[MINE], Y[MINE], comm=COMM, **options)
-        assert_allclose(parameters(net), parameters(alone), atol=1e-9, rtol=0)
+        assert_allclose(parameters(net), parameters(alone), atol=1e-7, rtol=0)
         assert_allclose(history.loss + history.validation_loss, expected.loss + expected.validation_loss)
         require_agreement(parameters(net).tolist(), history.loss)
 

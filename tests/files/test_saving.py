@@ -186,7 +186,7 @@ def test_the_checksum_is_as_documented(saved):
 
     with safetensors.safe_open(saved, "numpy") as file:
         metadata = file.metadata()
-    total = hashlib.sha256(metadata["content"].encode())
+    total = hashlib.sha256(f"{metadata['version']}\n{metadata['content']}".encode())
     for name, array in sorted(safetensors.numpy.load_file(saved).items()):
         total.update(f"\n{name} {array.dtype} {json.dumps(array.shape)}\n".encode() + array.tobytes())
     assert metadata["sha256"] == total.hexdigest()

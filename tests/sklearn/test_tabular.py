@@ -151,8 +151,7 @@ def test_files_and_pickles_hold_everything(regressor, classifier, tmp_path):
                 assert_array_equal(getattr(loaded, method)(X), getattr(model, method)(X))
     with pytest.raises(ValueError, match="holds a TabularClassifier"):
         TabularRegressor.load(path)
-    with pytest.raises(ValueError, match=r"use TabularClassifier\.load"):
-        anymlp.load(path)
+    assert_array_equal(anymlp.load(path).predict(X), classifier.predict(X))
 
 
 @pytest.mark.filterwarnings("default")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...data.inputs import LazyMatrix
 from . import privacy, text
 from .columns import CATEGORIES, EMPTY, TIMES, ZONED_TIMES, Column, Table
 from .features import Floats, NumericEncoder, PiecewiseLinear, calendar, fit_numerics, target_encode
@@ -47,13 +48,10 @@ class ColumnValues(NamedTuple):
     codes: NDArray[np.int32] | None = None
 
 
-class Features:
-    """The encoded inputs, (rows, inputs), as a lazy array that makes a slice of rows when it is read.
+class Features(LazyMatrix):
+    """The encoded inputs, (rows, inputs), as a lazy array that makes a slice of rows when it is read."""
 
-    It has the `chunks` of an HDF5 array, so that `MLP.fit` streams it.
-    """
-
-    dtype, chunks, ndim = np.dtype(np.float32), (1,), 2
+    dtype, ndim = np.dtype(np.float32), 2
 
     def __init__(self, columns: list[ColumnEncoder], values: list[ColumnValues], rows: int) -> None:
         self.columns, self.values = columns, values
