@@ -21,7 +21,9 @@ _POINTS_PER_WEIGHT = K("PTS", 3)
 _CHECKED_PER_FITTED = K("POOL", 8)  # points, for a deep network
 _FACE_DENSITY = 3  # times that of a grid with as many points as the whole box has
 _MAX_GIVEN_ROWS = 10_000  # of an equation, in one round
+_MAX_RESCALINGS = 6  # an output that is 0 everywhere would shrink for ever
 _LEAST_DATA_WEIGHT = 1e-3
+NEAR = 3e-2  # the relative residual of a guess that is a better start than a new one
 _BELOW_NOISE = 1e-4  # times the data's residual: the other equations need not be met more closely
 
 
@@ -60,7 +62,7 @@ class Rounds:
     ) -> None:
         self.setting, self.tolerance, self.random = setting, tolerance, random
         self._started, self._seconds, self._bar = started, seconds, bar
-        self.data_weight = 1.0
+        self.data_weight, self._rescalings_left = 1.0, _MAX_RESCALINGS
         self.iteration_seconds = 0.0  # on average, in the last round
         self.best: Judged | None = None
 
@@ -80,16 +82,24 @@ class Rounds:
             checks[term] = residuals.check(term, rows)
         return Judged(guess, checks)
 
-    def rescaled(self, judged: Judged) -> Judged:
+    def _rescaled(self, judged: Judged) -> Judged:
         """Give the outputs a new scale, if the solution turns out to have quite another."""
         guess, new = judged.guess, judged.scale()
         is_off = (abs(np.log(new.deviation / guess.targets.deviation)) > math.log(3)).any()
-        return self.judge(guess.rescaled(new)) if is_off else judged
+        if not (is_off and self._rescalings_left):
+            return judged
+        self._rescalings_left -= 1
+        self.best = self.best and self.judge(self.best.guess.rescaled(new))  # so that the scores compare
+        return self.judge(guess.rescaled(new))
 
-    def improve(self, judged: Judged, damping: float, iterations: int) -> tuple[Judged, Fitted]:
-        """Run a round on all equations, and end the search if they are met."""
+    def improve(self, judged: Judged, damping: float, iterations: int, *, is_pilot: bool = False) -> tuple[Judged, Fitted]:
+        """Run a round on all equations, and end the search if they are met.
+
+        The outputs take the scale of the result, if that is near the solution or there is only a pilot's.
+        """
         fitted = self.fit(judged, damping, iterations, 0.03 * self.tolerance * self.data_weight)
         found = self.judge(fitted.guess)
+        found = self._rescaled(found) if is_pilot or found.score < NEAR else found
         error, misfit = (found.worst(is_measured=kind) for kind in (False, True))
         if K("V", 0):
             print(found.guess.sizes, f"{-self.seconds_left:.1f} it={self._its} mu={fitted.damping:.0e} dw={self.data_weight:.0e}", *(f"{c.relative:.1e}" for c in found.checks.values()), found.guess.coefficients, found.guess.targets.deviation[0], self.spy(found.guess.network(self.setting.inputs)))  # DEBUG

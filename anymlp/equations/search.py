@@ -13,7 +13,7 @@ from ..formulas.activations import find_activation
 from ..formulas.scaling import Scale, to_scaled, to_user
 from ..network import MLP
 from .collocation import Guess
-from .rounds import K, Finished, Judged, Rounds
+from .rounds import K, NEAR, Finished, Judged, Rounds
 
 # The units of the laid-out layers, for one, two and three inputs. With more, one small layer finds the scale.
 _LAID_OUT_UNITS = {1: (40, 80, 160, 320, 640), 2: (200, 500, 1100, 2200), 3: (300, 1000, 2500)}
@@ -22,7 +22,6 @@ _DEPTH, _WIDTHS = int(K("DEPTH", 5)), eval(os.environ.get("WIDTHS", "(8, 11, 15,
 _ITERATIONS = int(K("ROUND", 20))  # of a deep network, between two choices of points
 _SLOW_ROUNDS, _SLOW_RATIO = 4, K("SLOW", 0.6)  # a network is widened if so many rounds leave this share of the residual
 # Relative residuals:
-_NEAR = 3e-2  # a guess is a better start than a new one
 _FOLLOWED = 1e-3  # a solution has been followed so far in time
 _BEYOND_TRAINING = 1e-8  # a deep network would not do better
 _FIRST_STRIDE, _LEAST_STRIDE = 1 / 8, 1 / 200  # shares of the time span
@@ -93,7 +92,7 @@ def _try_laid_out_layers(rounds: Rounds, start: Guess) -> Guess:
     last, errors = None, [math.inf]
     for layers in _laid_out_layers(rounds, start.sizes[-1]):
         if last is None:
-            found = _converge(rounds, start, math.inf, may_rescale=True)
+            found = _converge(rounds, start, math.inf, is_pilot=True)
             start = start.rescaled(found.guess.targets)
             marcher = _Marcher(rounds, start)
         else:
@@ -101,26 +100,26 @@ def _try_laid_out_layers(rounds: Rounds, start: Guess) -> Guess:
             seconds = rounds.iteration_seconds * (len(layers.biases[0]) / last.guess.sizes[1]) ** 2.5
             if 4 * seconds > rounds.seconds_left or (is_dear and errors[-1] > 0.1 * min(errors[-2], 0.1)):
                 break
-            source = last.guess if errors[-1] < _NEAR else start
+            source = last.guess if errors[-1] < NEAR else start
             found = _converge(rounds, _copied(rounds, source, layers), errors[-1])
             if errors[-1] > _FOLLOWED < found.score and marcher.march(layers):
                 found = _converge(rounds, marcher.guess, _FOLLOWED)
         last = found
         errors.append(found.worst(is_measured=False))
     assert last
-    return last.guess if errors[-1] < _NEAR else start
+    return last.guess if errors[-1] < NEAR else start
 
 
-def _converge(rounds: Rounds, guess: Guess, error: float, *, may_rescale: bool = False) -> Judged:
+def _converge(rounds: Rounds, guess: Guess, error: float, *, is_pilot: bool = False) -> Judged:
     """Run rounds on a laid-out layer while they help. `error` is about the guess's relative residual."""
     judged = rounds.judge(guess)
-    damping = max(1e-14 * error**2, 1e-28) if error < _NEAR else 1e-8
+    damping = max(1e-14 * error**2, 1e-28) if error < NEAR else 1e-8
     iterations = min(max(2 * 10**9 // guess.trained_count**3, 3), 100)
     for _ in range(8):
         before, weight = judged, rounds.data_weight
-        judged, fitted = rounds.improve(before, damping, iterations)
+        judged, fitted = rounds.improve(before, damping, iterations, is_pilot=is_pilot)
         is_moving = fitted.has_run_out and judged.score < 0.3 * before.score
-        judged, damping = rounds.rescaled(judged) if may_rescale else judged, min(fitted.damping, 1e-8)
+        damping = min(fitted.damping, 1e-8)
         if not (is_moving or judged.guess is not fitted.guess or rounds.data_weight < weight / 2):
             break
     return judged
@@ -157,7 +156,7 @@ def _train_until_slow(rounds: Rounds, guess: Guess) -> tuple[Judged, float]:
     damping = min(max(1e-4 * judged.score**2, 1e-14), 1e-3)
     while len(scores) <= _SLOW_ROUNDS or min(scores[-_SLOW_ROUNDS:]) < _SLOW_RATIO * min(scores[:-_SLOW_ROUNDS]):
         judged, fitted = rounds.improve(judged, damping, _ITERATIONS)
-        judged, damping = rounds.rescaled(judged) if judged.score < _NEAR else judged, min(fitted.damping, 1e-3)
+        damping = min(fitted.damping, 1e-3)
         scores.append(judged.score)
     return judged, min(scores)
 

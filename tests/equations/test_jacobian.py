@@ -46,8 +46,8 @@ def test_the_jacobian_agrees_with_finite_differences(fast_setup, residual, hidde
         np.testing.assert_allclose(found[:, :-1] @ direction, expected, rtol=1e-5, atol=1e-6)
 
 
-def test_residuals_are_in_the_users_units(backend):
-    residuals, batches, net, X = collocation(backend, mixed, [3, 2], 7)
+def test_residuals_are_in_the_users_units(fast_setup):
+    residuals, batches, net, X = collocation(fast_setup, mixed, [3, 2], 7)
     u, slopes = net.predict(X, engine="array"), net.jacobian(X, engine="array")
     by_x, by_y = (
         (net.jacobian(X + h, engine="array") - net.jacobian(X - h, engine="array")) / 2e-6 for h in 1e-6 * np.eye(2)

@@ -22,9 +22,8 @@ def largest_error(result, exact, *box):
     return np.max(abs(found - expected) / np.ptp(expected, axis=0))
 
 
-def test_it_runs_on_each_backend(backend):
-    if backend.backend == "jax" or backend.device:
-        pytest.skip("JAX compiles each operation anew for each shape, and solve takes no device")
+@pytest.mark.parametrize("backend", ["numpy", "cupy", "torch"], indirect=True)
+def test_it_runs_on_other_backends(backend):
     result = solve(DECAY, backend=backend.backend, tolerance=1e-3)
     assert (result.stop_reason, result.network.backend) == ("tolerance", backend.backend)
     assert largest_error(result, lambda t: np.exp(-t), (0, 2)) < 1e-3
@@ -174,7 +173,7 @@ def test_progress(capsys):
         (lambda xp, u, t: u.d(t) == 1, TypeError, "real numbers"),
         (lambda xp, u, t: u[1].value, IndexError, "outputs="),
         (lambda xp, u, t: u.d(t) - u.coefficients["k"], KeyError, "first guess"),
-        (lambda xp, u, t: u.d(t) - np.sin(u.value), TypeError, "functions of xp"),
+        (lambda xp, u, t: u.d(t) - np.sin(u.value), TypeError, "in place of xp"),
         (lambda xp, u: u.value, TypeError, r"equations\[0\]"),
         (lambda xp, u, t: u.d(t) - xp.mean(u.value), ValueError, "on its own"),
     ],
