@@ -16,7 +16,7 @@ from ..formulas.architecture import make_architecture, stack_of_layers
 from ..formulas.duals import jvp
 from ..formulas.layers import Parameters
 from ..formulas.least_squares import joined_rows
-from ..formulas.scaling import Scale, to_scaled
+from ..formulas.scaling import Scale, to_scaled, to_user
 from ..network import MLP
 from .derivatives import Derivatives, dense_jacobian, derivatives, derivatives_step, factors_step, with_lower
 from .equation import Term
@@ -75,6 +75,7 @@ class Check(NamedTuple):
     residuals: Floats
     size: float  # of the residual's terms, so that their ratio has no units
     values: Floats  # the outputs, in the user's units
+    steepness: Floats  # the length of each row's derivatives
 
     @property
     def rms(self) -> float:
@@ -183,7 +184,8 @@ class Collocation:
         # The size is the change in r if each derivative changed by its own typical magnitude, or at least 1.
         changes = slopes[np.isfinite(r)] * np.sqrt(1 + np.mean(scaled**2, axis=0))
         size = _norm(changes) or _norm(r[np.isfinite(r)]) or 1.0
-        return Check(rows, r, size, values * self._guess.targets.deviation + self._guess.targets.mean)
+        values = to_user(np, values, self._guess.targets, float)
+        return Check(rows, r, size, values, np.linalg.norm(scaled, axis=1))
 
     def guess(self, parameters: Parameters) -> Guess:
         found, dense = trees.map_leaves(to_host, dict(parameters)), self.architecture.dense

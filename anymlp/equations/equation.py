@@ -88,7 +88,7 @@ class Equation:
         ``residual(xp, u, *inputs)`` gets an Array API namespace, the `Unknown`, and an array of shape
         (points,) for each input. It returns one such array, in which each point is computed on its own.
     box : sequence, optional
-        For each input, a pair ``(low, high)``, or a number that fixes it.
+        For each of up to 16 inputs, a pair ``(low, high)``, or a number that fixes it.
     points : array of shape (points, inputs), optional
         The points themselves, in place of a box. With one input, it may be a vector.
     data : array of shape (points,) or (points, columns), optional

@@ -1,12 +1,12 @@
-"""One round of `solve`: choose the points and the weights of the equations, fit, and check on fresh points."""
+"""One round of `solve`: choose the equations' points and weights, fit, and check on fresh points."""
 
 import math
-import os
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..approximation.box import Floats
 from ..formulas.scaling import Scale
@@ -16,9 +16,8 @@ from .collocation import Check, Collocation, Guess, Setting
 from .equation import Term
 from .fitting import Fitted, Samples, fit_guess
 
-K = lambda n, d: float(os.environ.get(n, d))
-_POINTS_PER_WEIGHT = K("PTS", 3)
-_CHECKED_PER_FITTED = K("POOL", 8)  # points, for a deep network
+_POINTS_PER_WEIGHT = (3, 4)  # of a laid-out layer, and of a deep network
+_CHECKED_PER_FITTED = 16  # points, for a deep network
 _FACE_DENSITY = 3  # times that of a grid with as many points as the whole box has
 _MAX_GIVEN_ROWS = 10_000  # of an equation, in one round
 _MAX_RESCALINGS = 6  # an output that is 0 everywhere would shrink for ever
@@ -95,14 +94,12 @@ class Rounds:
     def improve(self, judged: Judged, damping: float, iterations: int, *, is_pilot: bool = False) -> tuple[Judged, Fitted]:
         """Run a round on all equations, and end the search if they are met.
 
-        The outputs take the scale of the result, if that is near the solution or there is only a pilot's.
+        The outputs take the scale of the result, if that is near the solution or the first of all (a pilot).
         """
         fitted = self.fit(judged, damping, iterations, 0.03 * self.tolerance * self.data_weight)
         found = self.judge(fitted.guess)
         found = self._rescaled(found) if is_pilot or found.score < NEAR else found
         error, misfit = (found.worst(is_measured=kind) for kind in (False, True))
-        if K("V", 0):
-            print(found.guess.sizes, f"{-self.seconds_left:.1f} it={self._its} mu={fitted.damping:.0e} dw={self.data_weight:.0e}", *(f"{c.relative:.1e}" for c in found.checks.values()), found.guess.coefficients, found.guess.targets.deviation[0], self.spy(found.guess.network(self.setting.inputs)))  # DEBUG
         is_noise = self.data_weight == _LEAST_DATA_WEIGHT and 0.9 * judged.worst(is_measured=True) < misfit < math.inf
         is_met = max(error, misfit) <= self.tolerance or (is_noise and error <= _BELOW_NOISE * misfit)
         if is_met or not self.best or found.score < self.best.score:
@@ -127,7 +124,6 @@ class Rounds:
         guess, span = judged.guess, max(1, iterations // 10)
 
         def is_done(history: History) -> bool:
-            self._its = len(history.loss)  # DEBUG
             self._show()
             loss, self.iteration_seconds = history.loss, history.seconds / len(history.loss)
             is_level = not guess.is_deep and len(loss) > span and loss[-1] > 0.9 * loss[-1 - span]
@@ -140,7 +136,7 @@ class Rounds:
 
     def _count(self, term: Term, guess: Guess) -> int:
         """Return the number of points at which to fit an equation on a box."""
-        points = _POINTS_PER_WEIGHT * guess.trained_count / guess.sizes[-1]
+        points = _POINTS_PER_WEIGHT[guess.is_deep] * guess.trained_count / guess.sizes[-1]
         return math.ceil(min(points, _FACE_DENSITY * points ** (term.dimensions / term.inputs)))
 
     def _samples(self, guess: Guess, checks: Mapping[Term, Check]) -> Samples:
@@ -148,13 +144,14 @@ class Rounds:
         samples = {}
         for term, check in checks.items():
             is_finite, count = np.isfinite(check.residuals), self._count(term, guess)
-            rows, sizes = check.rows[is_finite], abs(check.residuals[is_finite] / check.size) ** K("POW", 2)
+            rows = check.rows[is_finite]
             weights = np.full(len(rows), (self.data_weight if term.is_measured else 1.0) / check.size)
             if term.table is None and len(rows) > count:
-                # Points go where the residual is large. Their weights undo that, but for a factor.
-                chances = 1 + sizes / (sizes.mean() or 1.0)
-                picked, times = _evenly_picked(rows, chances, count, self.random)
-                rows, weights = rows[picked], weights[picked] * np.sqrt(times / chances[picked] ** K("IMP", 0.5))
+                # Points go where the residual is large or the solution steep. Their weights partly undo that.
+                signs = ((check.residuals[is_finite] / check.size) ** 2, check.steepness[is_finite])
+                chances = _capped(1 + sum(each / (each.mean() or 1.0) for each in signs), count)
+                picked = _evenly_picked(rows, chances, self.random)
+                rows, weights = rows[picked], (weights * (chances.min() / chances) ** 0.4)[picked]
             if len(rows):
                 samples[term] = rows, weights
         return samples
@@ -166,16 +163,21 @@ class Rounds:
             self._bar.show(min(seconds / self._seconds, 1.0), f"[{seconds:.0f} s{best}]")
 
 
-def _evenly_picked(rows: Floats, chances: Floats, count: int, random: np.random.Generator) -> tuple[Any, Any]:
-    """Draw rows in proportion to their chances, without clumps. Returns their indices, and how often each.
+def _capped(shares: Floats, count: int) -> Floats:
+    """Return chances in proportion to the shares, but at most 1, that add up to about `count`."""
+    for _ in range(20):
+        shares = np.minimum(shares * count / shares.sum(), 1.0)
+    return shares
 
-    The draws are evenly spaced along a Z-order curve, which keeps neighbours together.
+
+def _evenly_picked(rows: Floats, chances: Floats, random: np.random.Generator) -> NDArray[np.intp]:
+    """Pick each row with its chance, without clumps or gaps.
+
+    The picks are evenly spaced along a Z-order curve, which keeps neighbours together.
     """
-    bits, inputs = 60 // rows.shape[1], rows.shape[1]
-    ranks = np.argsort(np.argsort(rows, axis=0, kind="stable"), axis=0) * (np.ptp(rows, axis=0) > 0)
-    cells = ranks * 2 ** min(bits, 12) // len(rows)
-    codes = sum((cells >> bit & 1) << (bit * inputs + np.arange(inputs)) for bit in range(min(bits, 12)))
-    order = np.argsort(np.sum(codes, axis=1), kind="stable")
-    totals = np.cumsum(chances[order])
-    marks = (np.arange(count) + random.random()) / count * totals[-1]
-    return np.unique(order[np.searchsorted(totals[:-1], marks)], return_counts=True)
+    inputs = rows.shape[1]
+    bits = min(60 // inputs, 12)
+    cells = ((rows - rows.min(axis=0)) / (np.ptp(rows, axis=0) + np.finfo(float).tiny) * (2**bits - 1)).astype(np.int64)
+    codes = np.sum([(cells >> bit & 1) << (bit * inputs + np.arange(inputs)) for bit in range(bits)], axis=(0, 2))
+    order = np.argsort(codes, kind="stable")
+    return order[np.diff(np.floor(np.cumsum(chances[order]) + random.random()), prepend=0) > 0]

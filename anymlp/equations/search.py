@@ -1,7 +1,6 @@
 """The networks that `solve` tries: first ever finer laid-out layers, and then a deep network that grows."""
 
 import math
-import os
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,14 +12,14 @@ from ..formulas.activations import find_activation
 from ..formulas.scaling import Scale, to_scaled, to_user
 from ..network import MLP
 from .collocation import Guess
-from .rounds import K, NEAR, Finished, Judged, Rounds
+from .rounds import NEAR, Finished, Judged, Rounds
 
 # The units of the laid-out layers, for one, two and three inputs. With more, one small layer finds the scale.
 _LAID_OUT_UNITS = {1: (40, 80, 160, 320, 640), 2: (200, 500, 1100, 2200), 3: (300, 1000, 2500)}
 _PILOT_UNITS, _CHEAP_WEIGHTS, _MAX_WEIGHTS = 100, 700, 2600
-_DEPTH, _WIDTHS = int(K("DEPTH", 5)), eval(os.environ.get("WIDTHS", "(8, 11, 15, 20, 26)"))
-_ITERATIONS = int(K("ROUND", 20))  # of a deep network, between two choices of points
-_SLOW_ROUNDS, _SLOW_RATIO = 4, K("SLOW", 0.6)  # a network is widened if so many rounds leave this share of the residual
+_DEPTH, _WIDTHS = 5, (8, 11, 15, 20)
+_ITERATIONS = 20  # of a deep network, between two choices of points
+_SLOW_ROUNDS, _SLOW_RATIO = 4, 0.6  # widen if so many rounds leave this share of the residual
 # Relative residuals:
 _FOLLOWED = 1e-3  # a solution has been followed so far in time
 _BEYOND_TRAINING = 1e-8  # a deep network would not do better
@@ -32,7 +31,7 @@ def search(rounds: Rounds, outputs: int, coefficients: Floats) -> tuple[Judged, 
     reason = "stalled"
     try:
         rounds.best = start = _first_guess(rounds, outputs, coefficients)
-        guess = _try_laid_out_layers(rounds, start.guess) if K("LAID", 1) else start.guess
+        guess = _try_laid_out_layers(rounds, start.guess)
         if rounds.best.score > _BEYOND_TRAINING:
             _train(rounds, guess)
     except Finished as finished:
@@ -187,7 +186,6 @@ class _Marcher:
             terms = [part for term in rounds.setting.terms if (part := term.within(start, stop))]
             guess = _copied(rounds, self.guess, layers, tuple(self._span(self._share)))
             found = rounds.attempt(rounds.judge(guess, terms), 1e-10, 60, _FOLLOWED / 3)
-            if K("V", 0): print("march", share, found.score, rounds._its)  # DEBUG
             if found.score < _FOLLOWED:
                 self.guess, self._share, stride = found.guess, share, min(1.3 * stride, _FIRST_STRIDE)
             else:

@@ -21,6 +21,7 @@ from .equation import Equation, Term
 from .rounds import Rounds
 from .search import search
 
+_MAX_OUTPUTS = 16
 _UNMET = 1e-3  # a relative residual
 
 
@@ -89,7 +90,7 @@ def solve(
     equations : list of Equation
         The differential equations, up to the second order, their conditions, and any measured data.
     outputs : int, default 1
-        The number of unknown functions. With several, a residual reads ``u[0]``, ``u[1]`` and so on.
+        The number of unknown functions, at most 16. With several, a residual reads ``u[0]``, ``u[1]``, ...
     coefficients : dict of float, optional
         Unknown numbers to fit along with the network, each with a first guess of about the right magnitude.
         A residual reads them as ``u.coefficients["name"]``.
@@ -132,6 +133,8 @@ def solve(
     """
     started = time.monotonic()
     outputs, guesses = arguments.integer("outputs", outputs), _read_coefficients(coefficients)
+    if outputs > _MAX_OUTPUTS:
+        raise ValueError(f"outputs must be at most {_MAX_OUTPUTS}, not {outputs}")
     tolerance = arguments.real("tolerance", tolerance, above=0)
     time_limit = arguments.real("time_limit", time_limit, above=0)
     random, found = np.random.default_rng(arguments.integer("seed", seed, at_least=0)), backends.find(backend)
@@ -149,7 +152,7 @@ def solve(
         reason = "unmet" if reason == "stalled" else reason
         message = f"{worst} is not met: its relative residual is {relative:.1g}"
         if reason == "unmet":
-            message += ". The equations may contradict each other, or the solution may be too rough or too long"
+            message += ". The equations may contradict each other, or the solution may be too rough"
     return Solution(
         guess.network(setting.inputs).to(backend),
         tuple(check.rms for check in checks.values()),
