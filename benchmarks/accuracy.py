@@ -34,8 +34,8 @@ class Recipe(NamedTuple):
 
 
 MUON = Recipe("muon", 1024, 0.03, 0.0, 2)
-# The best of batches of 128 to 1,024, rates of 0.001 to 0.008 and decays of 0 to 0.3.
-ADAM = Recipe("adam", 512, 4e-3, 0.1, 7)
+# The quickest of those tried: batches of 128 to 1,024, rates of 0.001 to 0.008 and decays of 0 to 0.3.
+ADAM = Recipe("adam", 256, 3e-3, 0.1, 9)
 Trainer = Callable[[int], Callable[[Any], Any]]  # from a seed to the trained network's function
 
 
