@@ -448,9 +448,7 @@ def piece_rows(architecture: Architecture, backend: Backend, entries: int | None
 def capacity_for(rows: int, architecture: Architecture, backend: Backend, limit: int) -> int:
     """Return the batch size to compile a prediction of so many rows for. Each costs a compilation."""
     capacities: tuple[int, ...] = _DEVICE_CAPACITIES
-    if (
-        backend.on_host
-    ):  # matmuls are shaped for their rows, which pays for one row, and for few of a wide one
+    if backend.on_host:  # a program for few rows has matmuls that are shaped for them
         capacities = (1, 16) if architecture.parameter_count > _MANY_PARAMETERS else (1,)
     for capacity in capacities:
         if rows <= capacity < limit:

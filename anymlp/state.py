@@ -101,9 +101,8 @@ class State(NamedTuple):
             chosen = (xp.where(xp.reshape(mask, (-1, *[1] * (a.ndim - 1))), a, b) for a, b in pairs)
             return trees.with_leaves(ours, chosen)
 
-        if trees.form(other.arrays, type) != trees.form(
-            self.arrays, type
-        ):  # a callback has changed the solver
+        has_other_solver = trees.form(other.arrays, type) != trees.form(self.arrays, type)  # by a callback
+        if has_other_solver:
             return self._replace(parameters=mixed(other.parameters, self.parameters), solver=None)
         return self.with_arrays(mixed(other.arrays, self.arrays))
 

@@ -148,14 +148,14 @@ class _TrainingLoop:
         self._history, self._checkpoints, comm = start.history, checkpoints, datasets[0].comm
         self._monitor = Monitor(objective, options, datasets, start.history, start.stopping)
         self._start_trainer(start.state)
-        self._callback = (
-            Callback(model, objective, options, comm) if options.callback or comm.size > 1 else None
-        )
+        has_callback = options.callback or comm.size > 1  # another rank may have one
+        self._callback = Callback(model, objective, options, comm) if has_callback else None
         shows_bar = options.progress_delay is not None and not comm.rank
         self._progress = Progress(options, start.history) if shows_bar else None
         self._looks_at_each_epoch = bool(self._callback or checkpoints or options.patience or datasets[1:])
 
     def run(self) -> None:
+        """Train epoch after epoch, until there is a reason to stop."""
         history, checkpoints = self._history, self._checkpoints
         try:
             while history.stop_reason is None:
@@ -186,19 +186,16 @@ class _TrainingLoop:
         self._monitor.close()
         final = self._final(self._state, self._monitor.stopping)
         if self._data.comm.size > 1:
-            final = final._replace(
-                diverged=self._data.comm.broadcast("failed members", lambda: final.diverged)
-            )
+            failed = self._data.comm.broadcast("failed members", lambda: final.diverged)
+            final = final._replace(diverged=failed)
         self._adopt(final)
 
     def _epochs_at_once(self) -> int:
         """Several epochs run in one go where nothing needs the host between them. The last runs alone."""
         before_last = self._options.epochs - len(self._history.loss) - 1
-        return (
-            1
-            if self._looks_at_each_epoch or before_last < 2
-            else min(before_last, self.trainer.epochs_at_once())
-        )
+        if self._looks_at_each_epoch or before_last < 2:
+            return 1
+        return min(before_last, self.trainer.epochs_at_once())
 
     def _train(self, epochs: int) -> tuple[Losses, bool]:
         """Train for so many epochs. Returns each one's mean loss, and False if the time ran out within it."""
@@ -207,7 +204,7 @@ class _TrainingLoop:
         chunks, wait_for_device = trainer.chunks(epochs), self._data.backend.throttle()
         try:
             for chunk in chunks:
-                trainer.step(chunk)
+                trainer.step(chunk)  # for each of its batches, one `train_step`
                 rows += chunk.rows
                 if rows == all_rows:
                     break
@@ -236,9 +233,7 @@ class _TrainingLoop:
     def _take_in(self, synced: SyncResult) -> Losses:
         """Adopt the new state, but for members that have failed. If all have, the fit has."""
         state, losses, is_finite = synced
-        if (
-            self._data.comm.size > 1
-        ):  # rank 0's, so that all stop together even if their CPUs round differently
+        if self._data.comm.size > 1:  # rank 0's, so that all stop together however their CPUs round
             losses = self._data.comm.all_gather("losses", losses)[0]
         if self._state.diverged or not is_finite:
             rolled_back = divergence.roll_back(
@@ -280,13 +275,9 @@ class _TrainingLoop:
     def _check_last_step(self, before: State) -> None:
         """If the loss is soaring, see whether the last step has ruined the network: no batch has shown it."""
         losses = self._history.loss
-        is_suspect = not self._objective.architecture.members and losses[-1] > _SUSPECT_GROWTH * abs(
-            min(losses)
-        )
-        if (
-            is_suspect
-            and not np.isfinite(divergence.total_loss(self._objective, self._data, self._state)).all()
-        ):
+        if self._objective.architecture.members or losses[-1] <= _SUSPECT_GROWTH * abs(min(losses)):
+            return
+        if not np.isfinite(divergence.total_loss(self._objective, self._data, self._state)).all():
             self._history.stop_reason = None
             self._adopt(before)
             raise self._divergence_error(len(losses))
@@ -312,11 +303,8 @@ class _TrainingLoop:
             else make_minibatch_trainer(solver, *task)
         )
         self._monitor.prepare(engine, self.trainer.start)
-        self._state, history.engine, history.engine_reason = (
-            self.trainer.start,
-            self.trainer.scan.engine,
-            self.trainer.scan.reason,
-        )
+        self._state = self.trainer.start
+        history.engine, history.engine_reason = self.trainer.scan.engine, self.trainer.scan.reason
         if comm.size > 1:
             comm.require_same({"engine": history.engine}, is_alike)
 

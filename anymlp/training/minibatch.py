@@ -26,7 +26,7 @@ from ..formulas.objective import GradientScalars, Objective
 from ..solvers.base import GradientSolver
 from ..state import State
 from .accumulation import Cursor, gradient_accumulator
-from .optimizer import BatchScalars, Optimizer, SyncResult, for_members
+from .optimizer import BatchScalars, Optimizer, SyncResult, epoch_places, for_members
 from .options import Options
 
 
@@ -64,7 +64,7 @@ class MinibatchTrainer:
         if any(options.dropout):
             self._dropout_key = random_stream(state.seed, Stream.DROPOUT).integers(2**31, dtype=np.int32)
         batches = self._batches()
-        self._has_epoch_places = bool(batches) and engine.max_passes > 1
+        self._epoch_places = epoch_places(engine, objective.architecture) if batches else 1
         schedule = (epochs_done * self.steps_per_epoch, options.epochs * self.steps_per_epoch)
         self._example = self._batch_scalars(0, self._batch_size)
         self._optimizer = Optimizer(
@@ -88,11 +88,8 @@ class MinibatchTrainer:
         return self._batch_size * min(self._chunk_steps, self._optimizer.steps_before_sync())
 
     def epochs_at_once(self) -> int:
-        if self._data.streamer or not self._has_epoch_places:
-            return 1
-        return max(
-            1, min(self._engine.max_passes, self._chunk_rows() // self._batch_size // self.steps_per_epoch)
-        )
+        fitting = self._chunk_rows() // self._batch_size // self.steps_per_epoch
+        return 1 if self._data.streamer else max(1, min(self._epoch_places, fitting))
 
     def chunks(self, epochs: int) -> Generator[Chunk, None, None]:
         data, first = self._data, self._epochs
@@ -135,7 +132,7 @@ class MinibatchTrainer:
             # Ranks number their rows alike, but their masks must differ.
             first_row = np.int32(sum(self._data.counts[: self._data.comm.rank]) % 2**31)
             dropout = dropout_scalars(scramble(steps ^ self._dropout_key) + first_row, options.dropout)
-        if self._has_epoch_places:
+        if self._epoch_places > 1:
             epoch = np.arange(count * epochs) // count if epochs > 1 else 0
         if options.reduction == "sum":
             factor = (np.reshape(mean_weight, (1, -1, 1, 1)) if members else mean_weight) / loss_scale

@@ -84,14 +84,9 @@ def online_fit(
     is_one_step = type(trainer) is MinibatchTrainer and trainer.steps_per_epoch == 1 and not data.streamer
     if not (is_one_step and isinstance(getattr(solver, "rate", None), float)):
         return None
-    is_built_in = (
-        solver._is_built_in and isinstance(objective.loss, BuiltInLoss) and not architecture.has_own_formulas
-    )
-    return (
-        OnlineFit(objective, options, trainer, data, state)
-        if is_built_in and not architecture.members
-        else None
-    )
+    if architecture.members or architecture.has_own_formulas or not isinstance(objective.loss, BuiltInLoss):
+        return None
+    return OnlineFit(objective, options, trainer, data, state) if solver._is_built_in else None
 
 
 def _form(data: Dataset) -> Hashable:

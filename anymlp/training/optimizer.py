@@ -11,6 +11,7 @@ from .. import trees
 from ..backends import Array, Namespace
 from ..data.dataset import Dataset
 from ..engines import MAX_STEPS, ONE_INDEX, Arrays, Engine, Operands, StepKey, Tables, operand_form
+from ..formulas.architecture import Architecture
 from ..formulas.layers import Parameters, ParameterSpec
 from ..formulas.objective import GradientScalars, LossAndGradient, Objective, Scalar, gather, is_zero
 from ..formulas.scaling import Scaling
@@ -141,6 +142,11 @@ def for_members(value: Any, members: int, of_one: Callable[[Any], Any] = float) 
     return np.broadcast_to(stacked, (len(stacked), members))[..., None, None]
 
 
+def epoch_places(engine: Engine, architecture: Architecture) -> int:
+    """Return how many epochs' losses the carry keeps apart. Each step touches them all, for each member."""
+    return max(1, engine.max_passes // (architecture.members or 1))
+
+
 class Optimizer:
     """Runs `train_step` on an engine, and keeps its carry. `fit` and `backward` take their steps here."""
 
@@ -168,7 +174,9 @@ class Optimizer:
         self._last_rates: Any = None
         self._has_old_losses = False  # in the carry, since they were read
 
-        shape = architecture.leading_shape + (() if example.epoch is None else (1, engine.max_passes))
+        shape = architecture.leading_shape + (
+            () if example.epoch is None else (1, epoch_places(engine, architecture))
+        )
         self.no_loss = backend.put(np.zeros(shape, architecture.dtype))
         carry, (data, batch_size) = self._carry_of(self.start), batches or (None, 1)
         tables, units = (data.tables, data.units) if data else (None, Scaling())

@@ -31,6 +31,21 @@ START = (
     [np.arange(4.0) / 4, np.ones(1)],
 )
 
+
+class Gain(anymlp.Layer):
+    def parameters(self, inputs):
+        return {"factors": anymlp.ParameterSpec((1, inputs), "gain")}
+
+    def forward(self, xp, p, x):
+        return x * p["factors"]
+
+    def backward(self, xp, p, x, y, grad):
+        return grad * p["factors"]
+
+    def gradients(self, xp, p, x, y, grad):
+        return {"factors": xp.sum(grad * x, axis=-2, keepdims=True)}
+
+
 # The network's options, and a function that gives the fit's. None draws random numbers after the start.
 RUNS = {
     "adam": ({}, lambda: {"solver": anymlp.Adam(anymlp.InverseDecay(0.05, 9), weight_decay=0.1), "l2": 0.01}),
@@ -51,7 +66,13 @@ RUNS = {
     "counts": ({"output": "exp"}, lambda: {"solver": anymlp.SGD(1e-4), "rescale": True}),
     "given-start": (None, dict),
     "own-functions": ({"activation": SOFTSIGN}, lambda: {"loss": FOURTH, "patience": 2}),
+    "layers": (
+        {"sizes": [3, 4, 4, 1], "layer_norm": True, "residual": True, "encoding": anymlp.Fourier(3, 0.1)},
+        lambda: {"solver": anymlp.Muon(0.01, average=True)},
+    ),
+    "own-layer": ({"encoding": Gain(), "activation": anymlp.sine(2)}, lambda: {"solver": anymlp.LBFGS()}),
 }
+FIRST_VERSION = {"layers": 3, "own-layer": 3}
 
 
 def run(name, epochs, checkpoint, callback=None):
@@ -59,7 +80,7 @@ def run(name, epochs, checkpoint, callback=None):
     if form is None:
         net = anymlp.MLP.from_weights(*START, activation="tanh", standardize=True, seed=1)
     else:
-        net = anymlp.MLP([3, 4, 1], **{"activation": "tanh", "dtype": "float64", "seed": 0} | form)
+        net = anymlp.MLP(**{"sizes": [3, 4, 1], "activation": "tanh", "dtype": "float64", "seed": 0} | form)
     common = {"epochs": epochs, "batch_size": 8, "shuffle": False, "engine": "array", "callback": callback}
     return net, net.fit(X, Y, checkpoint=checkpoint, **common, **options())
 
@@ -73,6 +94,12 @@ def solvers():
         anymlp.LBFGS(memory=3, tolerance=1e-5, max_evaluations=50),
         anymlp.LevenbergMarquardt(damping=0.1, evidence=True, max_parameters=99),
     ]
+
+
+def later_objects():
+    inner = [anymlp.Dense(3), anymlp.LayerNorm(1e-3), anymlp.Activate("gelu"), anymlp.Dropout()]
+    muon = anymlp.Muon(0.1, momentum=0.5, adam_factor=0.3, weight_decay=0.1, average=True)
+    return [muon, anymlp.Fourier(5, 3), anymlp.Residual(inner), *inner]
 
 
 def objects():
@@ -90,6 +117,7 @@ def objects():
         "history": net.fit(X, Y, epochs=3, validation=0.25, patience=5),
         "network with own activation": net,
         "solvers": solvers(),
+        "since version 3": later_objects(),
         "loss": anymlp.quantile(0.9),
         "approximation": anymlp.approximate(np.sin, [(0, 1)], tolerance=1e-3),
     }

@@ -21,7 +21,7 @@ from tests.files import frozen
 from tests.files.frozen import X, Y
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-FOLDER, VERSIONS = frozen.folder(1), [1, 2]
+FOLDER, VERSIONS = frozen.folder(1), [1, 2, 3]
 TABLE = pd.DataFrame({"x": X[:, 0], "text": [*"aaaabbbbaaaabbbbcdef"], "day": np.arange(20).astype("M8[D]")})
 
 
@@ -73,7 +73,10 @@ def recorded(version):
     return safetensors.numpy.load_file(frozen.folder(version) / "more-outputs.safetensors")
 
 
-@pytest.mark.parametrize("name", frozen.RUNS)
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(v, name) for v in VERSIONS for name in frozen.RUNS if v >= frozen.FIRST_VERSION.get(name, 1)],
+)
 def test_every_kind_of_checkpoint_predicts_and_resumes_though_starts_are_drawn_anew(
     version, recorded, name, tmp_path, monkeypatch
 ):
@@ -82,7 +85,7 @@ def test_every_kind_of_checkpoint_predicts_and_resumes_though_starts_are_drawn_a
         network, "initial_parameters", lambda form, streams: draw(form, lambda k: streams(k + 9))
     )
     path = shutil.copy(frozen.folder(version) / f"checkpoint-{name}.safetensors", tmp_path / "run")
-    saved = anymlp.load(path, activations=[frozen.SOFTSIGN])
+    saved = anymlp.load(path, activations=[frozen.SOFTSIGN], layers=[frozen.Gain])
     assert_allclose(saved.predict(X), recorded[f"{name}: predictions"], rtol=1e-9)
     trained = []
     for epochs in (4, 6):  # the second call reads what this release has made of the file
@@ -118,6 +121,7 @@ def test_pickles_predict_and_train_on(version, recorded):
     assert len(found["regressor"].set_params(warm_start=True).fit(X, Y).loss_curve_) == 10
     assert clone(found["unfitted"]).fit(X, Y > 103).alpha == 0.5
     assert (found["solvers"], found["loss"]) == (frozen.solvers(), anymlp.quantile(0.9))
+    assert version < 3 or found["since version 3"] == frozen.later_objects()
     history, result = found["history"], found["approximation"]
     assert (len(history.member_loss), history.stop_reason, history.message) == (3, "epochs", None)
     assert result.converged
@@ -129,7 +133,7 @@ def test_pickles_predict_and_train_on(version, recorded):
 
 def test_every_field_and_option_has_its_place_in_a_schema():
     """A new one must say what older files mean, and a renamed one must keep its saved name."""
-    objects = [*frozen.solvers(), frozen.SOFTSIGN, frozen.FOURTH, anymlp.History()]
+    objects = [*frozen.solvers(), frozen.SOFTSIGN, frozen.FOURTH, anymlp.History(), *frozen.later_objects()]
     objects += [solver.rate for solver in frozen.solvers()[:4]]
     for each in [*objects, anymlp.Approximation(*[None] * 8)]:
         assert set(each._schema.attributes.values()) == vars(each).keys()
