@@ -24,6 +24,7 @@ _MEMBERS, _DROPOUT, _FULL_BATCH, _SOME = 8, 0.1, 150, 2000
 class Library:
     def __init__(self, workload: Workload) -> None:
         self.workload, (self.X, self.y) = workload, workload.data()
+        self.folder = tempfile.TemporaryDirectory()
         self.x, self.labels = self.X[: workload.batch_size], self.y[: workload.batch_size]
         self.grad = np.random.default_rng(0).standard_normal((len(self.X), workload.sizes[-1]), np.float32)
 
@@ -188,7 +189,7 @@ class AnyMLP(Trains, Estimators):
         return lambda: self.network(dtype="float64").fit(*data, solver="lbfgs", epochs=30, progress=False)
 
     def first_predict(self) -> Call:
-        self.fitted().save(path := Path(tempfile.mkdtemp()) / "model")
+        self.fitted().save(path := Path(self.folder.name) / "model")
         return lambda: self.anymlp.load(path).predict(self.X[:1])
 
 
@@ -216,7 +217,7 @@ class OnnxRuntime(Predicts):
         super().__init__(workload)
         import onnxruntime
 
-        self.session, self.path = onnxruntime.InferenceSession, Path(tempfile.mkdtemp()) / "model.onnx"
+        self.session, self.path = onnxruntime.InferenceSession, Path(self.folder.name) / "model.onnx"
         AnyMLP(workload).fitted().to_onnx(self.path)
 
     def predictor(self) -> Any:
