@@ -747,7 +747,7 @@ class MLP:
     def hessian(self, X: Any, *, engine: EngineName = "auto") -> Array:
         """Compute the second derivatives of each of `predict`'s outputs by the inputs.
 
-        They are exact but for rounding. A relu network is piecewise linear, so all of its are 0.
+        They are exact but for rounding. Use a smooth activation: with "relu" and an identity output, all are 0.
 
         Parameters
         ----------

@@ -120,7 +120,7 @@ LOW, HIGH = [0.05, 100, 63070, 990, 63.1, 700, 1120, 9855], [0.15, 5e4, 115600, 
 
 
 def surrogate_errors() -> Iterator[list[float]]:
-    """The median error of three fits. Each count of samples gets the better of two solvers' settings."""
+    """The median error of three fits. It is the lower of those with and without the evidence rule."""
     fresh = np.random.default_rng(100).uniform(LOW, HIGH, (5000, 8))
     truth = borehole(*fresh.T)
 

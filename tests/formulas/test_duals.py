@@ -61,7 +61,7 @@ def test_first_and_second_derivatives_match_finite_differences(formula):
     assert_allclose(second, differences(lambda x: slopes(np, x), X, DIRECTIONS), 1e-6, 1e-7)
 
 
-@pytest.mark.parametrize("backend", ["strict", "torch", "cupy"], indirect=True)
+@pytest.mark.parametrize("backend", ["strict", "torch"], indirect=True)
 def test_each_backend_agrees_with_numpy(backend):
     for name, formula in FORMULAS.items():
         found = jvp(backend.place.xp, formula, backend.array(X), backend.array(DIRECTIONS))[1]

@@ -16,6 +16,7 @@ from anymlp.formulas.layers import Logarithm
 from anymlp.formulas.least_squares import GradientResiduals
 from anymlp.formulas.objective import Examples, GradientScalars, Objective
 from anymlp.formulas.scaling import Scaling
+from examples import gradients
 from tests.formulas.test_layers import EVERYTHING, every_stack
 from tests.support import named
 
@@ -285,6 +286,11 @@ def test_one_step_after_another_keeps_the_gradients():
         for each in (None, None, dy, dy, None):
             fitted(X, y, each, net, epochs=1, engine=engine)
     assert_allclose(*map(named, nets.values()), atol=1e-12)
+
+
+def test_the_example_gains_from_its_gradients():
+    fit = gradients.fit_on_grid(gradients.gradient(gradients.X))
+    assert np.std(fit - gradients.f(gradients.GRID)) < 0.01
 
 
 def with_entry(value):
