@@ -747,7 +747,7 @@ class MLP:
     def hessian(self, X: Any, *, engine: EngineName = "auto") -> Array:
         """Compute the second derivatives of each of `predict`'s outputs by the inputs.
 
-        They are exact but for rounding. Use a smooth activation: with "relu" and an identity output, all are 0.
+        They are exact but for rounding. Use a smooth activation: a piecewise linear network has only zeros.
 
         Parameters
         ----------
