@@ -1,5 +1,6 @@
 """`solve` and its result."""
 
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,9 +14,12 @@ from ..engines import make_engines
 from ..formulas.scaling import Scale
 from ..network import MLP
 from ..schemas import Saved, Schema
+from ..training.options import progress_delay
+from ..training.progress import Bar
 from .collocation import Setting
 from .equation import Equation, Term
-from .search import Search
+from .rounds import Rounds
+from .search import search
 
 _UNMET = 1e-3  # a relative residual
 
@@ -69,7 +73,7 @@ def solve(
     *,
     outputs: int = 1,
     coefficients: Mapping[str, float] | None = None,
-    tolerance: float = 1e-9,
+    tolerance: float = 1e-8,
     time_limit: float = 60.0,
     progress: bool | None = None,
     backend: str | Namespace = "numpy",
@@ -89,7 +93,7 @@ def solve(
     coefficients : dict of float, optional
         Unknown numbers to fit along with the network, each with a first guess of about the right magnitude.
         A residual reads them as ``u.coefficients["name"]``.
-    tolerance : float, default 1e-9
+    tolerance : float, default 1e-8
         It stops once every relative residual is this small. That is no bound on the error of the solution.
         With noisy data, it also stops once the other equations are met far more closely than the data.
     time_limit : float, default 60.0
@@ -132,14 +136,14 @@ def solve(
     time_limit = arguments.real("time_limit", time_limit, above=0)
     random, found = np.random.default_rng(arguments.integer("seed", seed, at_least=0)), backends.find(backend)
     found.float_name("float64")
+    bar = Bar(progress_delay(progress))
     with found.computing(waits=True):
         terms = _make_terms(equations, outputs, guesses, found, random)
-        setting = Setting(terms, _input_scale(terms), list(guesses), found, make_engines(found, False)['compiled'])
-        search = Search(setting, tolerance, started + time_limit, random, lambda error: None)
-        reason = search.run(outputs, np.array(list(guesses.values())))
-    assert search.best
-    guess, checks = search.best.guess, search.best.checks
-    relative, worst = max((0.0 if t.is_measured else c.relative, t.name) for t, c in zip(terms, checks, strict=True))
+        setting = Setting(terms, _input_scale(terms), list(guesses), found, make_engines(found, False)['auto'])
+        with contextlib.closing(bar):
+            rounds = Rounds(setting, tolerance, started, time_limit, random, bar)
+            (guess, checks), reason = search(rounds, outputs, np.array(list(guesses.values())))
+    relative, worst = max((0.0 if t.is_measured else check.relative, t.name) for t, check in checks.items())
     message = None
     if relative > _UNMET:
         reason = "unmet" if reason == "stalled" else reason
@@ -148,8 +152,8 @@ def solve(
             message += ". The equations may contradict each other, or the solution may be too rough or too long"
     return Solution(
         guess.network(setting.inputs).to(backend),
-        tuple(check.rms for check in checks),
-        tuple(check.relative for check in checks),
+        tuple(check.rms for check in checks.values()),
+        tuple(check.relative for check in checks.values()),
         reason,
         dict(zip(guesses, guess.coefficients.tolist(), strict=True)),
         time.monotonic() - started,
@@ -180,10 +184,11 @@ def _make_terms(
                 f"{term.name} has {term.inputs} inputs, but equations[0] has {terms[0].inputs}. "
                 "A box has one entry for each input: [(0, 1)] is a range, and [0, 1] a point"
             )
-        used = term.probe(backend.xp, backend.put(term.sample(3)[:3]), coefficients)
-        unused -= used
+        unused -= term.probe(backend.xp, backend.put(term.sample(3)[:3]), coefficients)
     if unused:
         raise ValueError(f"no equation reads {'u' if outputs == 1 else f'u[{min(unused)}]'}")
+    if unread := [name for name in guesses if not any(name in term.coefficients for term in terms)]:
+        raise ValueError(f"no equation reads u.coefficients[{unread[0]!r}]")
     return terms
 
 
