@@ -81,7 +81,7 @@ def _open(name: str, data: Any, shape: tuple[int, int, int]) -> tuple[InputArray
     """Open it as a matrix on the host. Also returns its own shape, which may leave out axes of length 1."""
     require_no_tracer(name, data)
     if isinstance(data, np.ma.MaskedArray):
-        data = data.astype(float).filled(np.nan)
+        data = np.ma.filled(data.astype(float), np.nan)
     elif backends.is_foreign(data):
         data = backends.to_host(backends.plain(data))
     elif isinstance(data, list | tuple):
@@ -95,9 +95,10 @@ def _open(name: str, data: Any, shape: tuple[int, int, int]) -> tuple[InputArray
     if not 0 < len(found) <= 3 or [n for n in found if n != 1] != [n for n in shape if n != 1]:
         short = f", or {shape[::2]}" if shape[1] == 1 else ""
         raise ValueError(f"{name} must have the shape (rows, outputs, inputs), {shape}{short}, not {found}")
+    if len(found) == 3 and found[0] == shape[0] and hasattr(data, "chunks") and data.dtype.kind in "biuf":
+        return _table(name, ChunkReader(data), shape[2]), found
     if len(found) == 3 or found[0] != shape[0]:
-        is_stored = hasattr(data, "chunks") and found[0] == shape[0]
-        data = ChunkReader(data) if is_stored else np.asarray(data).reshape(shape[0], -1)
+        data = np.asarray(data).reshape(shape[0], -1)
     return open_array(name, data, backends.host()), found
 
 

@@ -188,7 +188,7 @@ def _power_by_exponent(xp: Namespace, x: Array, p: Array, y: Array) -> Array:
 
 
 # The derivative of y = f(x), as the function (xp, t, x, y) -> f'(x) t.
-_UNARY: dict[str, Callable[..., Array]] = {
+_UNARY: dict[str, Any] = {
     "positive": _unchanged,
     "negative": _negated,
     "abs": lambda xp, t, x, y: xp.where(x > 0, t, -t),
