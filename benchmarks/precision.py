@@ -5,39 +5,33 @@ import time
 from pathlib import Path
 
 import numpy as np
-from functions import FUNCTIONS
+from functions import GROUPS, WAVE_BOX, Group, wave
 from report import hardware, print_table
 from scipy.optimize import least_squares
 
 import anymlp
 
-BOX = [(-2, 2), (-3, 3)]
 UNITS, SCIPY_EVALUATIONS = 30, 200
-
-
-def wave(x: np.ndarray, z: np.ndarray) -> np.ndarray:
-    return np.sin(x) / np.exp(z)
 
 
 def uniform(box: list, count: int) -> np.ndarray:
     return np.random.default_rng(1).uniform(*np.transpose(box), (count, len(box)))
 
 
-def approximated(
-    name: str, f, box: list, tolerance: float, relative: bool
-) -> tuple[anymlp.Approximation, list]:
+def approximated(name: str, f, box: list, group: Group) -> list[object]:
     X = uniform(box, 300_000)
     y = f(*X.T)
-    unit = np.ptp(y) if relative else 1
-    result = anymlp.approximate(f, box, tolerance=tolerance * unit)
-    errors = tolerance, result.max_error / unit, abs(result.network.predict(X)[:, 0] - y).max() / unit
+    unit = 1 if group.is_absolute else np.ptp(y)
+    result = anymlp.approximate(f, box, tolerance=group.tolerance * unit)
+    errors = group.tolerance, result.max_error / unit, abs(result.network.predict(X)[:, 0] - y).max() / unit
     sizes = "-".join(map(str, result.network.sizes))
-    return result, [name, *(f"{e:.1e}" for e in errors), result.converged, sizes, result.seconds]
+    work = f"{result.evaluations:,}", result.seconds, group.seconds
+    return [name, *(f"{e:.1e}" for e in errors), result.converged, sizes, *work]
 
 
 def race(seed: int) -> list[object]:
     """One network and one start, on scaled data. SciPy gets the exact Jacobian."""
-    X = uniform(BOX, 2048)
+    X = uniform(WAVE_BOX, 2048)
     X, y = ((a - a.mean(axis=0)) / a.std(axis=0) for a in (X, wave(*X.T)))
 
     def start() -> anymlp.MLP:
@@ -122,48 +116,55 @@ def noisy_sine(points: int, noise: float, periods: int) -> list[object]:
     return [points, noise, periods, evidence, min(fixed), evidence / min(fixed)]
 
 
-def draw(result: anymlp.Approximation, path: Path) -> None:
+def draw(path: Path) -> None:
     from matplotlib.figure import Figure
 
+    result = anymlp.approximate(wave, WAVE_BOX, tolerance=1e-10)
     figure = Figure(figsize=(10, 3), layout="constrained")
     fit, error, growth = figure.subplots(1, 3)
-    x, z = np.meshgrid(*(np.linspace(*ends, 200) for ends in BOX))
+    x, z = np.meshgrid(*(np.linspace(*ends, 200) for ends in WAVE_BOX))
     outputs = result.network.predict(np.c_[x.ravel(), z.ravel()]).reshape(x.shape)
     for axes, values, title in ((fit, outputs, "the network"), (error, outputs - wave(x, z), "its error")):
         reach = abs(values).max()
         figure.colorbar(axes.pcolormesh(x, z, values, cmap="RdBu_r", vmin=-reach, vmax=reach))
         axes.set(title=title, xlabel="x", ylabel="z")
-    for depth in (1, 2):
-        points = [(sum(r.sizes[1:-1]), r.max_error) for r in result.rounds if len(r.sizes) == depth + 2]
-        growth.semilogy(*zip(*points, strict=True), "o-", label=f"{depth} hidden layer{'s' * (depth - 1)}")
-    growth.set(title="largest error", xlabel="hidden units")
+    for label, tolerance in (("to 1e-3, trained", 1e-3), ("to 1e-10, laid out", 1e-10)):
+        rounds = anymlp.approximate(wave, WAVE_BOX, tolerance=tolerance).rounds
+        growth.loglog([sum(r.sizes[1:-1]) for r in rounds], [r.max_error for r in rounds], ".", label=label)
+    growth.set(title="largest error of each round", xlabel="hidden units")
     growth.legend()
     figure.savefig(path, dpi=90)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parts = [*GROUPS, "peers", "evidence"]
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--chart", type=Path)
-    chart = parser.parse_args().chart
+    options = parser.parse_args()
+    names = options.names or parts
+    if unknown := set(names) - set(parts):
+        parser.error(f"unknown names: {', '.join(sorted(unknown))}")
     print(hardware())
-    header = ["Function", "Tolerance", "max_error", "On fresh points", "Converged", "Sizes", "Seconds"]
-    results, rows = zip(
-        *(approximated("sin(x) / exp(z)", wave, BOX, t, False) for t in (1e-3, 1e-6)), strict=True
-    )
-    print_table("Absolute errors", header, rows)
-    print_table(
-        "Errors as shares of the range", header, (approximated(n, *f, True)[1] for n, f in FUNCTIONS.items())
-    )
-    header = [
-        f"{method} {what}" for method in ("trf", "lm") for what in ("RMSE", "seconds", "anymlp's seconds")
-    ]
-    header = ["Seed", *header, "RMSE after 3 s", "PyTorch L-BFGS", "PyTorch Adam"]
-    print_table(f"2-{UNITS}-1 beside SciPy's least_squares and PyTorch", header, map(race, range(3)))
-    cases = [(100, 0.1, 1), (100, 0.2, 2), (50, 0.1, 2), (200, 0.3, 3)]
-    header = ["Points", "Noise", "Periods", "Evidence rule", "Best fixed penalty", "Ratio"]
-    print_table("RMSE from a noisy sine's true curve", header, (noisy_sine(*case) for case in cases))
-    if chart:
-        draw(results[-1], chart)
+    if groups := [GROUPS[name] for name in names if name in GROUPS]:
+        header = ["Function", "Tolerance", "max_error", "On fresh points", "Converged", "Sizes"]
+        print_table(
+            "Largest errors: absolute for sin(x) / exp(z), and else shares of the range",
+            [*header, "Evaluations", "Seconds", "Target seconds"],
+            (approximated(name, *case, group) for group in groups for name, case in group.functions.items()),
+        )
+    if "peers" in names:
+        header = [
+            f"{way} {what}" for way in ("trf", "lm") for what in ("RMSE", "seconds", "anymlp's seconds")
+        ]
+        header = ["Seed", *header, "RMSE after 3 s", "PyTorch L-BFGS", "PyTorch Adam"]
+        print_table(f"2-{UNITS}-1 beside SciPy's least_squares and PyTorch", header, map(race, range(3)))
+    if "evidence" in names:
+        cases = [(100, 0.1, 1), (100, 0.2, 2), (50, 0.1, 2), (200, 0.3, 3)]
+        header = ["Points", "Noise", "Periods", "Evidence rule", "Best fixed penalty", "Ratio"]
+        print_table("RMSE from a noisy sine's true curve", header, (noisy_sine(*case) for case in cases))
+    if options.chart:
+        draw(options.chart)
 
 
 if __name__ == "__main__":

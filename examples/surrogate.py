@@ -26,5 +26,5 @@ def find_minimum(tolerance: float) -> OptimizeResult:
 
 
 if __name__ == "__main__":
-    best = find_minimum(tolerance=1e-4)
+    best = find_minimum(tolerance=1e-8)
     print(f"the surrogate's minimum is {best.fun:.5f} at {best.x.round(4)}, where f is {camel(*best.x):.5f}")

@@ -23,14 +23,15 @@ class Checker:
 
     def __init__(self, f: SampledFunction, points: int) -> None:
         self._f, self._points = f, points
-        self._search = min(points, _MAX_SEARCH_PER_INPUT * f.box.inputs)
 
-    def _size(self, unknowns: float) -> int:
-        return int(max(self._points, _POINTS_PER_UNKNOWN * unknowns))
+    def _sizes(self, unknowns: float) -> tuple[int, int]:
+        """The random points and the evaluations of the search, for a fit of this size."""
+        search = min(max(self._points, unknowns), _MAX_SEARCH_PER_INPUT * self._f.box.inputs)
+        return int(max(self._points, _POINTS_PER_UNKNOWN * unknowns)), int(search)
 
     def spare(self, unknowns: float) -> float:
         """The evaluations that a fit of this size may spend, so that enough are left for its check."""
-        f, cost = self._f, self._size(unknowns) + self._search
+        f, cost = self._f, sum(self._sizes(unknowns))
         if cost <= min(f.left, 0.85 * f.max_evaluations):
             return f.left - cost
         return max(0, f.left - f.max_evaluations // 8)  # too few to converge, but `max_error` needs some
@@ -44,7 +45,7 @@ class Checker:
 
     def full_check(self, fitted: Fitted, goal: Goal, ends_early: bool) -> bool:
         """Return whether it had all its points. If it `ends_early`, that is at the first clear miss."""
-        f, box, size, search = self._f, self._f.box, self._size(fitted.unknowns), self._search
+        f, box, (size, search) = self._f, self._f.box, self._sizes(fitted.unknowns)
         is_whole, share = size + search <= f.left, min(1.0, f.left / (size + search))
         size, search, end = int(share * size), int(share * search), f.evaluations + share * (size + search)
 

@@ -62,7 +62,8 @@ class PatchedRow:
         if units is None:
             indices = np.arange(self.even_units) - self.even_units // 2
             units = np.concatenate([np.c_[np.full_like(indices, self._level), indices], self._patches])
-        return units[:, 1] * 0.5 ** units[:, 0], 0.5 ** units[:, 0]
+        spacings = np.exp2(-units[:, 0], dtype=float)
+        return units[:, 1] * spacings, spacings
 
     def weights(self) -> tuple[Floats, Floats]:
         return layout.row(*self._centres())
@@ -127,7 +128,9 @@ class Refinement:
     def fit(self, goal: Goal) -> Fitted:
         f, backend, xp = self._f, self._backend, self._backend.xp
         valid, most = np.flatnonzero(f.is_valid), max(_MAX_POINTS_PER_UNIT * self.units, _CHEAP_POINTS)
-        rows = np.unique(np.concatenate([f.spread[: max(self._wanted, most // 2)], valid[-most // 2 :], self._local_rows]))
+        rows = np.unique(
+            np.concatenate([f.spread[: max(self._wanted, most // 2)], valid[-most // 2 :], self._local_rows])
+        )
         (weights, biases), (targets, factors) = self._layer.weights(), goal.targets(f.y[rows])
         with backend.computing():
             a = xp.tanh(backend.put(f.box.to_unit(f.x[rows])) @ backend.put(weights.T) + backend.put(biases))

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import anymlp
+from anymlp.approximation import layout
+from anymlp.backends import to_host
+
+
+def points(domain, count=20_000):
+    """Random points, some of them on the boundary."""
+    low, high = np.transpose(domain)
+    return low + (high - low) * np.random.default_rng(1).uniform(-0.02, 1.02, (count, len(low))).clip(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("f", "domain", "tolerance", "activation"),
+    [
+        (lambda x: np.cos(20 * x) / (2 + x), [(-1, 3)], 1e-12, "tanh"),
+        (lambda x: x + 1 / np.cosh(300 * (x - 0.4)), [(0, 1)], 1e-12, "sigmoid"),
+        (lambda x, z: np.cos(x * z) + z, [(0, 2), (-1, 1)], 1e-10, "tanh"),
+        (lambda a, b, c: np.sin(a + b * c), [(0, 1)] * 3, 1e-7, "tanh"),
+    ],
+    ids=["waves", "narrow peak", "two inputs", "three inputs"],
+)
+def test_the_error_near_rounding_holds_on_both_engines(f, domain, tolerance, activation):
+    result, X = anymlp.approximate(f, domain, tolerance=tolerance, activation=activation), points(domain)
+    assert result.converged
+    assert result.network.activations == (activation,)
+    assert result.network.sizes[1] < 800  # an even row would need thousands for the peak
+    for engine in ("array", "compiled"):
+        error = abs(result.network.predict(X, engine=engine)[:, 0] - f(*X.T)).max()
+        assert error <= min(tolerance, 1.5 * result.max_error)
+
+
+def test_a_kink_gets_units_of_its_own():
+    result = anymlp.approximate(lambda x: abs(x - 0.3), [(-1, 1)], tolerance=2e-5)
+    x = 0.3 + np.outer([-1, 0, 1], np.geomspace(1e-9, 0.7, 2000)).ravel()
+    assert result.converged
+    assert abs(result.network.predict(x, engine="array")[:, 0] - abs(x - 0.3)).max() < 1.1 * result.max_error
+
+
+def test_a_small_network_is_preferred_and_can_be_demanded():
+    def hidden(tolerance, **options):
+        return anymlp.approximate(np.arctan, [(-4, 4)], tolerance=tolerance, **options).network.sizes[1:-1]
+
+    assert hidden(1e-4)[0] <= 11
+    assert hidden(1e-12)[0] > 30
+    assert len(hidden(1e-12, hidden_layers=2, max_evaluations=100)) == 2
+
+
+def test_a_laid_out_row_spans_a_smooth_function():
+    (weights, biases), x = layout.laid_out(1, 60), np.cos(np.linspace(0, np.pi, 180))[:, None]
+    w = layout.ridge_solution(np, np.tanh(x @ weights.T + biases), np.exp(x))
+    x = np.linspace(-1, 1, 1001)[:, None]
+    assert_allclose(np.tanh(x @ weights.T + biases) @ w, np.exp(x), rtol=0, atol=1e-12)
+
+
+def test_it_fits_on_any_backend(backend):
+    if backend.backend == "jax":
+        pytest.skip("JAX compiles each operation anew for each round's shapes, which takes ten seconds")
+    if not anymlp.backends.find(backend.backend).has_float64:
+        with pytest.raises(ValueError, match="float64"):
+            anymlp.approximate(np.sin, [(0, 1)], backend=backend.backend)
+        return
+
+    def f(x):
+        return np.sin(12 * x), 2 + x
+
+    tolerances = {"tolerance": 1e-11, "relative_tolerance": [0, 1e-11]}
+    result, x = anymlp.approximate(f, [(0, 2)], backend=backend.backend, **tolerances), np.linspace(0, 2, 99)
+    assert result.converged
+    assert result.network.backend == anymlp.MLP([1, 1], backend=backend.backend).backend
+    assert_allclose(to_host(result.network.predict(x)), np.transpose(f(x)), rtol=1e-11, atol=1e-11)
