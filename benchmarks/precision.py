@@ -22,7 +22,7 @@ def approximated(name: str, f, box: list, group: Group) -> list[object]:
     X = uniform(box, 300_000)
     y = f(*X.T)
     unit = 1 if group.is_absolute else np.ptp(y)
-    result = anymlp.approximate(f, box, tolerance=group.tolerance * unit)
+    result = anymlp.approximate(f, box, tolerance=group.tolerance * unit, time_limit=30)
     errors = group.tolerance, result.max_error / unit, abs(result.network.predict(X)[:, 0] - y).max() / unit
     sizes = "-".join(map(str, result.network.sizes))
     work = f"{result.evaluations:,}", result.seconds, group.seconds

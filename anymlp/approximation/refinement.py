@@ -89,15 +89,16 @@ class PatchedRow:
 
 
 class Refinement:
-    """Fits a laid-out layer of growing size. `is_over` once it cannot grow."""
+    """Fits a laid-out layer of growing size. It `is_over` once it cannot grow, or may not."""
 
     def __init__(
         self, f: SampledFunction, activation: Activation, backend: Backend, max_units: float
     ) -> None:
         self._f, self._activation, self._backend, inputs = f, activation, backend, f.box.inputs
         self._layer = PatchedRow() if inputs == 1 else EvenLayer(inputs)
-        self._max_units = min(max_units, _MAX_UNITS[inputs - 1])
+        self._max_units = max_units
         self.is_over = self.units > self._max_units
+        self.has_done_all = False  # whether it is over for another reason than the user's budgets
         self.errors: list[float] = []  # of each round, in tolerances
         self._local_rows = f.spread[:0]
 
@@ -105,6 +106,10 @@ class Refinement:
     def units(self) -> int:
         """The size of the next round."""
         return self._layer.units
+
+    @property
+    def is_gaining(self) -> bool:
+        return self.errors[-1] < max(self.errors[-2:]) / 2
 
     @property
     def _wanted(self) -> int:
@@ -152,4 +157,5 @@ class Refinement:
         has_grown = self._layer.refine(self._f.box.to_unit(self._f.x), errors)
         earlier, recent = self.errors[:-_STALLED_ROUNDS], self.errors[-_STALLED_ROUNDS:]
         has_stalled = bool(earlier) and min(recent) > earlier[-1] / 2
-        self.is_over = has_stalled or not has_grown or self.units > self._max_units
+        self.has_done_all = has_stalled or not has_grown or self.units > _MAX_UNITS[self._f.box.inputs - 1]
+        self.is_over = self.has_done_all or self.units > self._max_units

@@ -27,8 +27,11 @@ _MIN_EVALUATIONS, _FIRST_POINTS, _CORNERS_PER_INPUT = 32, 12, 16
 _TIME_TO_FIT = 0.95  # the rest is for the last check
 _WORTH_A_CHECK = 0.45  # in tolerances
 _QUICK_ROUNDS, _GAIN_IN_A_ROUND = 5, 30.0  # a trained network gets so many rounds first, and gains at most so
+_KINK_RATIOS = {2: 0.2, 3: 0.4}  # by inputs: in two rounds a smooth f's error falls by more, a kink's by less
+_UNRESOLVED = 0.2  # of half the range of f: such an error does not yet tell a kink from fine detail
 _OUT_OF_REACH = 1e4  # in tolerances: a trained network with such an error will hardly reach its goal
-_ROUNDING, _BEST_TRAINED = 50 * EPSILON, 1e-9  # as shares of f: no fit, and no trained one, gets below
+_ROUNDING = 50 * EPSILON  # as a share of f: no fit gets below it
+_BEST_TRAINED = 1e-6  # as a share of f: where the widest layer stops below it, training does no better
 
 
 def approximate(
@@ -256,8 +259,8 @@ class _Search:
             self._checker.quick_check(fitted, goal, min(refinement.units / 4, 100 * self._f.box.inputs))
             yield fitted
             refinement.refine(fitted.errors(goal))
-            if refinement.is_over and self._best and self._is_within(self._best, _BEST_TRAINED):
-                self._reason = "stalled"
+            if refinement.has_done_all and self._best and self._is_within(self._best, _BEST_TRAINED):
+                self._reason = "max_units" if refinement.is_gaining else "stalled"
                 return
         self._reason = training.stop_reason
 
@@ -271,8 +274,8 @@ class _Search:
         if self._f.box.inputs == 1 or len(laid_out) < 3 or trained > _OUT_OF_REACH:
             return True
         # At a kink the error falls only as the spacing of the units does, and training does better.
-        is_fast = laid_out[-1] < laid_out[-3] / 10 ** (2 / self._f.box.inputs) * 2
-        is_unresolved = min(trained, laid_out[-1]) * self._goal().scaled_tolerance > 0.2
+        is_fast = laid_out[-1] < laid_out[-3] * _KINK_RATIOS[self._f.box.inputs]
+        is_unresolved = min(trained, laid_out[-1]) * self._goal().scaled_tolerance > _UNRESOLVED
         return is_fast or is_unresolved or refinement.units <= 2 * training.parameters
 
     def _passes(self, fitted: Fitted) -> bool:
