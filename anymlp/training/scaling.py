@@ -121,7 +121,7 @@ def _put_off(known: Summaries, examples: Examples[InputArray]) -> Summaries | No
 
     The scale gets a look whenever a column leaves its range, and whenever the rows have grown by a sixteenth.
     """
-    x, y, sample_weights, target_weights, _ = examples
+    x, y, sample_weights, target_weights, *_ = examples
     waiting, seen = known.waiting_rows + x.rows, known.inputs.rows.item(known.inputs.rows.argmax())
     is_small = waiting * 16 <= seen and waiting * (x.width + y.width) <= _MAX_WAITING_ELEMENTS
     if not (is_small and seen >= ROWS_TO_FIX_SCALE) or sample_weights or target_weights:
