@@ -286,7 +286,7 @@ class ChunkReader(RowReader):
     def __init__(self, array: Any) -> None:
         self._array, self.dtype = array, array.dtype
         self.shape = (array.shape[0], math.prod(array.shape[1:]))
-        self.chunk_rows = int(np.max(array.chunks[0])) if array.chunks else 1
+        self.chunk_rows = int(np.max(array.chunks[0])) if getattr(array, "chunks", None) else 1
 
     def __getitem__(self, key: tuple[slice | NDArray[Any], slice]) -> Any:
         rows = key[0]
