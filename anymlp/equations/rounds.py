@@ -44,7 +44,9 @@ class Judged(NamedTuple):
         """Return each output's mean, and its largest deviation in an equation. A constant goes by its magnitude."""
         values = [check.values for check in self.checks.values()]
         mean = np.mean([each.mean(axis=0, keepdims=True) for each in values], axis=0)
-        deviation = np.sqrt(np.max([((each - mean) ** 2).mean(axis=0, keepdims=True) for each in values], axis=0))
+        deviation = np.sqrt(
+            np.max([((each - mean) ** 2).mean(axis=0, keepdims=True) for each in values], axis=0)
+        )
         deviation = np.where(deviation > 1e-7 * abs(mean), deviation, abs(mean))
         return Scale(mean, np.where(deviation > 0, deviation, self.guess.targets.deviation))
 
@@ -57,7 +59,13 @@ class Rounds:
     """Runs the rounds of one call, and keeps the best guess. It raises `Finished` when the call is over."""
 
     def __init__(
-        self, setting: Setting, tolerance: float, started: float, seconds: float, random: np.random.Generator, bar: Bar
+        self,
+        setting: Setting,
+        tolerance: float,
+        started: float,
+        seconds: float,
+        random: np.random.Generator,
+        bar: Bar,
     ) -> None:
         self.setting, self.tolerance, self.random = setting, tolerance, random
         self._started, self._seconds, self._bar = started, seconds, bar
@@ -91,7 +99,9 @@ class Rounds:
         self.best = self.best and self.judge(self.best.guess.rescaled(new))  # so that the scores compare
         return self.judge(guess.rescaled(new))
 
-    def improve(self, judged: Judged, damping: float, iterations: int, *, is_pilot: bool = False) -> tuple[Judged, Fitted]:
+    def improve(
+        self, judged: Judged, damping: float, iterations: int, *, is_pilot: bool = False
+    ) -> tuple[Judged, Fitted]:
         """Run a round on all equations, and end the search if they are met.
 
         The outputs take the scale of the result, if that is near the solution or the first of all (a pilot).
@@ -100,7 +110,10 @@ class Rounds:
         found = self.judge(fitted.guess)
         found = self._rescaled(found) if is_pilot or found.score < NEAR else found
         error, misfit = (found.worst(is_measured=kind) for kind in (False, True))
-        is_noise = self.data_weight == _LEAST_DATA_WEIGHT and 0.9 * judged.worst(is_measured=True) < misfit < math.inf
+        is_noise = (
+            self.data_weight == _LEAST_DATA_WEIGHT
+            and 0.9 * judged.worst(is_measured=True) < misfit < math.inf
+        )
         is_met = max(error, misfit) <= self.tolerance or (is_noise and error <= _BELOW_NOISE * misfit)
         if is_met or not self.best or found.score < self.best.score:
             self.best = found
@@ -132,7 +145,9 @@ class Rounds:
         samples = self._samples(guess, judged.checks)
         if not samples:
             return Fitted(guess, damping, False, False)
-        return fit_guess(Collocation(self.setting, guess), samples, damping, iterations, self.seconds_left, is_done)
+        return fit_guess(
+            Collocation(self.setting, guess), samples, damping, iterations, self.seconds_left, is_done
+        )
 
     def _count(self, term: Term, guess: Guess) -> int:
         """Return the number of points at which to fit an equation on a box."""
@@ -177,7 +192,11 @@ def _evenly_picked(rows: Floats, chances: Floats, random: np.random.Generator) -
     """
     inputs = rows.shape[1]
     bits = min(60 // inputs, 12)
-    cells = ((rows - rows.min(axis=0)) / (np.ptp(rows, axis=0) + np.finfo(float).tiny) * (2**bits - 1)).astype(np.int64)
-    codes = np.sum([(cells >> bit & 1) << (bit * inputs + np.arange(inputs)) for bit in range(bits)], axis=(0, 2))
+    cells = (
+        (rows - rows.min(axis=0)) / (np.ptp(rows, axis=0) + np.finfo(float).tiny) * (2**bits - 1)
+    ).astype(np.int64)
+    codes = np.sum(
+        [(cells >> bit & 1) << (bit * inputs + np.arange(inputs)) for bit in range(bits)], axis=(0, 2)
+    )
     order = np.argsort(codes, kind="stable")
     return order[np.diff(np.floor(np.cumsum(chances[order]) + random.random()), prepend=0) > 0]

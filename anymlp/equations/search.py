@@ -59,7 +59,9 @@ def _widened(rounds: Rounds, layers: LayerWeights, width: int, judged: Judged | 
     x, errors = rounds.random.uniform(-1, 1, (512, layers.weights[0].shape[1])), np.ones(512)
     if judged:
         checks = judged.checks.values()
-        x = to_scaled(np, np.concatenate([c.rows[:, : x.shape[1]] for c in checks]), rounds.setting.inputs, float)
+        x = to_scaled(
+            np, np.concatenate([c.rows[:, : x.shape[1]] for c in checks]), rounds.setting.inputs, float
+        )
         errors = np.nan_to_num(np.concatenate([abs(c.residuals / c.size) for c in checks]), posinf=0)
     return grow(layers, width, find_activation("tanh"), x, errors, rounds.random)
 
@@ -124,13 +126,17 @@ def _converge(rounds: Rounds, guess: Guess, error: float, *, is_pilot: bool = Fa
     return judged
 
 
-def _copied(rounds: Rounds, source: Guess, layers: LayerWeights, span: tuple[float, float] | None = None) -> Guess:
+def _copied(
+    rounds: Rounds, source: Guess, layers: LayerWeights, span: tuple[float, float] | None = None
+) -> Guess:
     """Return the source's function on another laid-out layer. Outside a `span`, it is about constant."""
     (weights, _), (biases, _) = layers
     x = Box([(-1, 1)] * source.sizes[0], rounds.random).quasi_random(2 * len(biases))
     y = MLP.from_weights(*source.layers, activation="tanh").predict(x.clip(*span or (-1, 1)), engine="array")
     features = MLP.from_weights([weights], [biases], output="tanh").predict(x, engine="array")
-    found = layout.ridge_solution(np, np.column_stack([features, np.ones(len(x))]), y, 1e-4 if span else 1e-12)
+    found = layout.ridge_solution(
+        np, np.column_stack([features, np.ones(len(x))]), y, 1e-4 if span else 1e-12
+    )
     return source._replace(layers=LayerWeights([weights, found[:-1].T], [biases, found[-1]]))
 
 
@@ -153,7 +159,9 @@ def _train_until_slow(rounds: Rounds, guess: Guess) -> tuple[Judged, float]:
     """Returns the last guess, and the best score on the way to it."""
     judged, scores = rounds.judge(guess), list[float]()
     damping = min(max(1e-4 * judged.score**2, 1e-14), 1e-3)
-    while len(scores) <= _SLOW_ROUNDS or min(scores[-_SLOW_ROUNDS:]) < _SLOW_RATIO * min(scores[:-_SLOW_ROUNDS]):
+    while len(scores) <= _SLOW_ROUNDS or min(scores[-_SLOW_ROUNDS:]) < _SLOW_RATIO * min(
+        scores[:-_SLOW_ROUNDS]
+    ):
         judged, fitted = rounds.improve(judged, damping, _ITERATIONS)
         damping = min(fitted.damping, 1e-3)
         scores.append(judged.score)
