@@ -113,9 +113,8 @@ class Collocation:
             start |= {matrix: weights.T, row: biases[None, :]}
         self.start = trees.map_leaves(put, start)
         self._dense = self.architecture.dense[0 if guess.is_deep else -1 :]
-        self.trained = [name for layer in self._dense for name in layer] + [_COEFFICIENTS] * bool(
-            setting.names
-        )
+        self.trained = [name for layer in self._dense for name in layer]
+        self.trained += [_COEFFICIENTS] if setting.names else []
         self.flattener = trees.Flattener(self.xp, {name: self.start[name] for name in self.trained})
         self._mean = put(guess.targets.mean)
         self._units = {
@@ -192,14 +191,11 @@ class Collocation:
         """Evaluate an equation at the guess. Where its slope is not finite, the residual counts as NaN."""
         pieces = []
         for batch in self.batches(term, rows, np.ones(len(rows))):
-            scaled = self._derivatives(self.start, batch)
-            r, slopes, _ = self._linearized(batch, scaled, self.start[_COEFFICIENTS])
-            pieces.append(
-                [r, scaled[()], *(self.xp.concat([*each.values()], axis=1) for each in (scaled, slopes))]
-            )
-        r, values, scaled, slopes = (
-            np.concatenate([*map(to_host, each)]) for each in zip(*pieces, strict=True)
-        )
+            found = self._derivatives(self.start, batch)
+            r, by_found, _ = self._linearized(batch, found, self.start[_COEFFICIENTS])
+            columns = (self.xp.concat([*each.values()], axis=1) for each in (found, by_found))
+            pieces.append([*map(to_host, (r, found[()], *columns))])
+        r, values, scaled, slopes = map(np.concatenate, zip(*pieces, strict=True))
         r = np.where(np.isfinite(slopes).all(axis=1), r, math.nan)
         # The size is the change in r if each derivative changed by its own typical magnitude, or at least 1.
         changes = slopes[np.isfinite(r)] * np.sqrt(1 + np.mean(scaled**2, axis=0))

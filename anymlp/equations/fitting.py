@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -77,13 +77,15 @@ def fit_guess(
     model = Model(architecture, backend, State(residuals.start, 0, Scaling()))
     objective = Objective(architecture, find_loss("squared_error", architecture.output))
     solver = LevenbergMarquardt(damping=damping, max_parameters=architecture.parameter_count)
-    chosen = {"solver": solver, "epochs": iterations, "time_limit": max(seconds, 1e-9), "callback": callback}
-    defaults = {
-        name: value
-        for name, value in (MLP.fit.__kwdefaults__ or {}).items()
-        if name in Options.__init__.__annotations__
+    defaults = (MLP.fit.__kwdefaults__ or {}).items()
+    settings: dict[str, Any] = {name: v for name, v in defaults if name in Options.__init__.__annotations__}
+    settings |= {
+        "solver": solver,
+        "epochs": iterations,
+        "time_limit": max(seconds, 1e-9),
+        "callback": callback,
     }
-    options = Options(objective, **defaults | chosen | {"progress": False, "engine": "array"})
+    options = Options(objective, **settings | {"progress": False, "engine": "array"})
     form = Examples(
         *(backend.put(np.zeros((1, width))) for width in (architecture.inputs, architecture.outputs))
     )

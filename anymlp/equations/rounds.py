@@ -41,7 +41,7 @@ class Judged(NamedTuple):
         return math.hypot(self.worst(is_measured=False), _LEAST_DATA_WEIGHT * self.worst(is_measured=True))
 
     def scale(self) -> Scale:
-        """Return each output's mean, and its largest deviation in an equation. A constant goes by its magnitude."""
+        """Return each output's mean, and its largest deviation in an equation or else its magnitude."""
         values = [check.values for check in self.checks.values()]
         mean = np.mean([each.mean(axis=0, keepdims=True) for each in values], axis=0)
         deviation = np.sqrt(
@@ -164,7 +164,7 @@ class Rounds:
             if term.table is None and len(rows) > count:
                 # Points go where the residual is large or the solution steep. Their weights partly undo that.
                 signs = ((check.residuals[is_finite] / check.size) ** 2, check.steepness[is_finite])
-                chances = _capped(1 + sum(each / (each.mean() or 1.0) for each in signs), count)
+                chances = _capped(1 + np.sum([each / (each.mean() or 1.0) for each in signs], axis=0), count)
                 picked = _evenly_picked(rows, chances, self.random)
                 rows, weights = rows[picked], (weights * (chances.min() / chances) ** 0.4)[picked]
             if len(rows):

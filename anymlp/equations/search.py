@@ -83,7 +83,7 @@ def _first_guess(rounds: Rounds, outputs: int, coefficients: Floats) -> Judged:
     term, check = max(judged.checks.items(), key=lambda pair: pair[1].relative)
     point = check.rows[np.argmin(np.isfinite(check.residuals)), : term.inputs]
     raise ValueError(
-        f"{term.name} or its slope is NaN or infinite at {tuple(point.tolist())}, for every first guess of u: "
+        f"{term.name} or its slope is NaN or infinite at {tuple(point.tolist())}, for each first guess of u: "
         "see to its divisions, roots and logarithms, and multiply a singular equation through"
     )
 

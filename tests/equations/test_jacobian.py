@@ -5,10 +5,12 @@ import pytest
 
 from anymlp import Equation, backends
 from anymlp.approximation.growth import LayerWeights
+from anymlp.distributed import ALONE
 from anymlp.engines import make_engines
 from anymlp.equations.collocation import Collocation, Guess, Setting
 from anymlp.equations.equation import Term
 from anymlp.formulas.scaling import Scale
+from anymlp.solvers.linear_least_squares import CholeskyEquations
 
 
 def mixed(xp, u, x, y):
@@ -58,3 +60,15 @@ def test_residuals_are_in_the_users_units(fast_setup):
     )
     found = backends.to_host(residuals.rows(residuals.xp, residuals.start, batches))[:, -1]
     np.testing.assert_allclose(found, expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cupy", "strict"], indirect=True)
+def test_the_cholesky_solve_agrees_with_numpys_least_squares(backend):
+    found, rows = (
+        backends.find(backend.backend, backend.device),
+        np.random.default_rng(0).normal(size=(200, 132)),
+    )
+    system = CholeskyEquations(found, ALONE, [found.put(rows)], 131, 1)
+    step, _ = system.solve(found.put(np.full((131, 1), 4.0)), found.put(np.zeros((131, 1))))
+    damped = np.concatenate([rows, 2 * np.eye(131, 132)])
+    np.testing.assert_allclose(backends.to_host(step), np.linalg.lstsq(damped[:, :-1], -damped[:, -1:])[0])
