@@ -22,10 +22,17 @@ class Unknown:
 
     With several outputs, ``u[0]``, ``u[1]`` and so on each have their own `value` and `d`.
 
-    Attributes
+    Parameters
     ----------
+    inputs : sequence of arrays
+        The arrays that the residual is given, by which `d` tells the inputs apart.
+    lookup : callable
+        Gives a derivative, from the numbers of its inputs and of an output.
+    outputs : range
+        The outputs that it stands for.
     coefficients : mapping of str to array of shape ()
-        The present values of the unknown coefficients that `solve` was given, by name.
+        The present values of the unknown coefficients that `solve` was given, by name. They are kept as
+        the attribute ``coefficients``.
 
     Examples
     --------

@@ -85,7 +85,8 @@ def fit_guess(
         "time_limit": max(seconds, 1e-9),
         "callback": callback,
     }
-    options = Options(objective, **settings | {"progress": False, "engine": "array"})
+    settings |= {"progress": False, "engine": "array"}
+    options = Options(objective, **settings)
     form = Examples(
         *(backend.put(np.zeros((1, width))) for width in (architecture.inputs, architecture.outputs))
     )

@@ -97,13 +97,14 @@ def _try_laid_out_layers(rounds: Rounds, start: Guess) -> Guess:
             start = start.rescaled(found.guess.targets)
             marcher = _Marcher(rounds, start)
         else:
-            is_dear = layers.weights[1].size > _CHEAP_WEIGHTS
+            is_large = layers.weights[1].size > _CHEAP_WEIGHTS
             seconds = rounds.iteration_seconds * (len(layers.biases[0]) / last.guess.sizes[1]) ** 2.5
-            if 4 * seconds > rounds.seconds_left or (is_dear and errors[-1] > 0.1 * min(errors[-2], 0.1)):
+            is_converging = errors[-1] <= 0.1 * min(errors[-2], 0.1)
+            if 4 * seconds > rounds.seconds_left or (is_large and not is_converging):
                 break
             source = last.guess if errors[-1] < NEAR else start
             found = _converge(rounds, _copied(rounds, source, layers), errors[-1])
-            if errors[-1] > _FOLLOWED < found.score and marcher.march(layers):
+            if min(errors[-1], found.score) > _FOLLOWED and marcher.march(layers):
                 found = _converge(rounds, marcher.guess, _FOLLOWED)
         last = found
         errors.append(found.worst(is_measured=False))
