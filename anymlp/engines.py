@@ -6,6 +6,7 @@ compiler's code for it. Either gives a `Scan`, a loop like `jax.lax.scan`.
 
 import itertools
 import operator
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -94,7 +95,11 @@ class Scan(ABC, Generic[Carry, Constants, Scalars]):
 
     engine: Literal["array", "compiled"]
     reason: str | None = None  # why it is not compiled, if that was tried
-    idle: list[Any] | None = None  # where it waits between calls, if it is kept
+
+    @property
+    def idle(self) -> list[Any] | None:
+        """The list in which it waits between calls, if its engine keeps it."""
+        return None
 
     @abstractmethod
     def load(self, carry: Carry) -> None: ...
@@ -231,12 +236,16 @@ class ArrayScan(Scan[Carry, Constants, Scalars]):
         return [*numbers, *counts], probed == 0  # counts are on the host already
 
 
+class _IdleScans(list[Any]):
+    """The released scans of one step. Unlike a plain list, it can be referred to weakly."""
+
+
 class CompiledScan(Scan[Carry, Constants, Scalars]):
     engine = "compiled"
-    idle: list[Any]
 
-    def __init__(self, executable: Executable, carry: Carry, idle: list[Any]) -> None:
-        self._executable, self.idle = executable, idle
+    def __init__(self, executable: Executable, carry: Carry, idle: _IdleScans) -> None:
+        self._executable = executable
+        self._idle = weakref.ref(idle)  # a cycle would hold on to a deleted network's memory
         self._build = trees.builder(carry)
         self._live = self._build(map(executable.peek, itertools.count()))
         self._current: list[Array] = []  # what was last loaded or read, while the executable holds its values
@@ -293,8 +302,12 @@ class CompiledScan(Scan[Carry, Constants, Scalars]):
     def release(self, *, stay_bound: bool = False) -> None:
         if not stay_bound:
             self.unbind()
-        if stay_bound or self._executable.nbytes <= _KEPT_BYTES:
-            self.idle.append(self)
+        if (idle := self.idle) is not None and (stay_bound or self._executable.nbytes <= _KEPT_BYTES):
+            idle.append(self)
+
+    @property
+    def idle(self) -> list[Any] | None:
+        return self._idle()
 
 
 class Engine:
@@ -330,7 +343,7 @@ class CompiledEngine(Engine):
         super().__init__(backend)
         self.name, self._tf32 = name, tf32
         self.max_passes = _MAX_PASSES if backend.is_numpy else 1
-        self._idle: dict[Hashable, list[CompiledScan[Any, Any, Any]] | str] = {}  # or why there is none
+        self._idle: dict[Hashable, _IdleScans | str] = {}  # or why there is none
 
     def scan(
         self,
@@ -340,7 +353,7 @@ class CompiledEngine(Engine):
         key: StepKey,
     ) -> Scan[Carry, Constants, Scalars]:
         entry, dtype = _cache_key(key, batch_size), key.architecture.dtype
-        idle = self._idle.get(entry, [])
+        idle = self._idle.get(entry, _IdleScans())
         if not isinstance(idle, str):
             try:
                 return idle.pop()

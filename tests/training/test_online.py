@@ -1,6 +1,7 @@
 """Calls that come again and again skip their set-up. Nothing but their time may show it."""
 
 import copy
+import gc
 import pickle
 import weakref
 
@@ -97,6 +98,19 @@ def test_the_shortcut_keeps_no_reference_to_the_data(shortcuts):
         del x
         assert alive() is None
     assert shortcuts == [True]
+
+
+def test_kept_code_goes_with_its_network_at_once():
+    net = anymlp.MLP([3, 8, 2])
+    net.fit(X[:16], Y[:16], epochs=1)
+    net.predict(X[:1])
+    kept = [weakref.ref(scan) for idle in net._model.engines["auto"]._idle.values() for scan in idle]
+    gc.disable()
+    try:
+        del net
+        assert [scan() for scan in kept] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_a_streams_statistics_count_every_row_and_a_pickle_holds_none(net):
