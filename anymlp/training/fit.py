@@ -10,15 +10,16 @@ import numpy as np
 from ..backends import to_host
 from ..data.checks import check_fit_data
 from ..data.dataset import Dataset, make_datasets, split
+from ..data.derivatives import GradientScaler
 from ..distributed import Communicator
 from ..engines import Scan
 from ..formulas.fingerprints import is_alike
 from ..formulas.losses import BuiltInLoss
 from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scaling
-from ..solvers.base import SearchSolver
+from ..solvers.base import Problem, SearchSolver
 from ..state import Model, State
-from . import divergence
+from . import balance, divergence
 from .callbacks import Callback
 from .checkpoints import Checkpoints, FitState
 from .fullbatch import FullBatchTrainer
@@ -69,10 +70,19 @@ def fit(
     subsets = split(examples, validation, before.seed, backend)
     training = examples._replace(sample_weights=subsets[0][1]), subsets[0][0], comm
     state = before if resumed else with_scaling(before, model, *training, options.rescale)
+    if examples.gradients and before.scaling is None:
+        state = balance.with_room_for_slopes(state, model.architecture, *training)
     if not isinstance(objective.loss, BuiltInLoss):
         rescale = None if resumed else options.rescale
         objective, state = with_loss_scale(objective, state, backend, *training, rescale)
-    preparing = (state.scaling or Scaling(), objective, backend, comm)
+    scaling = state.scaling or Scaling()
+    if examples.gradients:
+        factors = balance.gradient_factors(scaling, model.architecture, *training) * objective.loss_scale
+        scaler = GradientScaler(model.architecture, scaling)
+        examples = scaler(examples, factors)
+        if isinstance(validation, Examples) and validation.gradients:
+            validation = scaler(validation, factors)
+    preparing = (scaling, objective, backend, comm)
     datasets = make_datasets(examples, subsets, *preparing)
     if isinstance(validation, Examples):
         datasets += make_datasets(validation, [(None, validation.sample_weights)], *preparing)
@@ -91,6 +101,15 @@ def fit(
     if options.epochs == 1 and is_steady and loop.trainer.scan.idle:
         return history, online_fit(objective, options, loop.trainer, datasets[0], model.state)
     return history, None
+
+
+def minimize(
+    model: Model, objective: Objective, options: Options, data: Dataset, problem: Problem
+) -> History:
+    """Run a search solver on a problem of the caller's own, whose rows are those of `data`."""
+    start = FitState(model.state, History(), None)
+    _TrainingLoop(model, objective, options, [data], start, None, problem).run()
+    return start.history
 
 
 class Trainer(Protocol):
@@ -143,7 +162,9 @@ class _TrainingLoop:
         datasets: list[Dataset],
         start: FitState,
         checkpoints: Checkpoints | None,
+        problem: Problem | None = None,
     ) -> None:
+        self._problem = problem
         self._model, self._objective, self._options, self._data = model, objective, options, datasets[0]
         self._history, self._checkpoints, comm = start.history, checkpoints, datasets[0].comm
         self._monitor = Monitor(objective, options, datasets, start.history, start.stopping)
@@ -298,7 +319,7 @@ class _TrainingLoop:
         engine, solver = self._model.engines[options.engine], options.solver
         task = (engine, self._objective, options, self._data, state, len(history.loss))
         self.trainer: Trainer = (
-            FullBatchTrainer(solver, *task)
+            FullBatchTrainer(solver, *task, self._problem)
             if isinstance(solver, SearchSolver)
             else make_minibatch_trainer(solver, *task)
         )

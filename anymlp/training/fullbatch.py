@@ -13,8 +13,9 @@ from ..data.dataset import Dataset
 from ..engines import Engine
 from ..formulas.activations import Activation, may_have_kink
 from ..formulas.layers import Parameters
+from ..formulas.least_squares import GradientResiduals, Residuals, ValueResiduals
 from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective, Scalar, gather
-from ..solvers.base import Point, SearchSolver
+from ..solvers.base import Point, Problem, SearchSolver
 from ..state import EVALUATIONS, SolverState, State
 from ..trees import Flattener
 from .accumulation import Accumulator, gradient_accumulator, loss_accumulator, require_set_in_one_piece
@@ -38,6 +39,8 @@ class FullBatchProblem:
         self.backend, self.xp, self.comm, self.rows = data.backend, data.backend.xp, data.comm, data.total
         self.architecture, self.l2, self.evaluations = objective.architecture, l2, 0
         self.has_target_weights = data.tables.target_weights is not None
+        kind = ValueResiduals if data.tables.gradients is None else GradientResiduals
+        self.residuals: Residuals = kind(self.architecture, self.has_target_weights)
         self._scalars = GradientScalars(1 / data.total / objective.loss_scale)
         self._flattener = Flattener(self.xp, {name: start[name] for name in self.architecture.trained})
 
@@ -92,10 +95,16 @@ class FullBatchProblem:
 
     @functools.cached_property
     def target_count(self) -> int:
-        if not self.has_target_weights:
-            return self.rows * self.architecture.outputs
-        own = sum(int(self.xp.count_nonzero(batch.target_weights)) for batch in self.batches(_ROWS_TO_COUNT))
-        return sum(self.comm.all_gather("targets", own))
+        plain = 0 if self.has_target_weights else self.rows * self.architecture.outputs
+        if plain and self._data.tables.gradients is None:
+            return plain
+        own = sum(
+            int(self.xp.count_nonzero(weights))
+            for batch in self.batches(_ROWS_TO_COUNT)
+            for weights in (batch.target_weights, batch.gradient_weights)
+            if weights is not None
+        )
+        return plain + sum(self.comm.all_gather("targets", own))
 
 
 class FullBatchTrainer:
@@ -114,11 +123,14 @@ class FullBatchTrainer:
         data: Dataset,
         state: State,
         epochs_done: int,
+        given: Problem | None = None,
     ) -> None:
+        """A `given` problem is minimised in place of the objective's loss on the data."""
         assert isinstance(options.l2, float)
         self._solver, self._objective, self._iterations = solver, objective, 0
-        self._problem = problem = FullBatchProblem(engine, objective, data, state.parameters, options.l2)
-        self.scan = problem.gradients.scan if solver.uses_gradient else problem.losses.scan
+        self._fitted = fitted = FullBatchProblem(engine, objective, data, state.parameters, options.l2)
+        self._problem = problem = given or fitted
+        self.scan = fitted.gradients.scan if solver.uses_gradient else fitted.losses.scan
         known = state.solver if state.solver and state.solver.kind == solver._kind else None
         self._known = known or SolverState(
             solver._kind, 0, dict.fromkeys(objective.architecture.trained, ()), scalars={EVALUATIONS: 0.0}
@@ -141,7 +153,7 @@ class FullBatchTrainer:
 
     def _guarded_step(self) -> Point:
         """Hand a user's solver copies, which it may change in place, and check what it returns."""
-        problem, point, kind = self._problem, self._point, self._solver._kind
+        problem, point, kind = self._fitted, self._point, self._solver._kind
         w, *memory = map(problem.backend.copy, (point.w, *point.memory))
         found = self._solver.step(
             problem, point._replace(w=w, memory=tuple(memory), scalars={**point.scalars})

@@ -1,0 +1,161 @@
+"""The rounds of the laid-out layer: each makes it finer, and solves for the output weights."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends import Backend, to_host
+from ..formulas.activations import Activation
+from . import layout
+from .box import Floats
+from .fitted import Fitted
+from .function import SampledFunction
+from .goal import Goal
+from .growth import LayerWeights
+
+_MAX_UNITS = (2100, 4000, 4000)  # for one, two and three inputs: time grows with the cube
+_GROWTH, _ROUNDS = 1.5, 12  # of the units, for several inputs
+_HELD_OUT = 0.1  # new points after a solve, as a share of those it needs. The next one has them too
+_MAX_POINTS_PER_UNIT, _CHEAP_POINTS = 4, 4000
+_STALLED_ROUNDS = 16  # without halving the error, as at a jump
+_FIRST_LEVEL, _LAST_LEVEL = 3, 40  # on level l, centres are 2⁻ˡ apart
+_PATCH = np.arange(-12, 13)  # the centres that go around a point with a large error
+
+
+class EvenLayer:
+    """Ever more units, evenly over a box of several inputs."""
+
+    def __init__(self, inputs: int) -> None:
+        self._inputs, self._rounds_left = inputs, _ROUNDS - 1
+        self.local_points = np.empty((0, inputs))
+
+    @property
+    def units(self) -> int:
+        return round(_MAX_UNITS[self._inputs - 1] / _GROWTH**self._rounds_left)
+
+    even_units = units
+
+    def weights(self) -> tuple[Floats, Floats]:
+        return layout.laid_out(self._inputs, self.units)
+
+    def refine(self, points: Floats, errors: Floats) -> bool:
+        self._rounds_left -= 1
+        return True
+
+
+class PatchedRow:
+    """An even row of units on one input, and finer patches where the error is large, as at a narrow peak."""
+
+    def __init__(self) -> None:
+        self._level, self._patches = _FIRST_LEVEL, np.empty((0, 2), np.int64)  # rows of (level, index)
+        self.local_points = np.empty((0, 1))  # those that the newest patches need
+
+    @property
+    def even_units(self) -> int:
+        return int(2 * (2**self._level + layout.CENTRES_PAST_END) + 1)
+
+    @property
+    def units(self) -> int:
+        return self.even_units + len(self._patches)
+
+    def _centres(self, units: NDArray[np.int64] | None = None) -> tuple[Floats, Floats]:
+        """The centres and the spacings of these units, or of all."""
+        if units is None:
+            indices = np.arange(self.even_units) - self.even_units // 2
+            units = np.concatenate([np.c_[np.full_like(indices, self._level), indices], self._patches])
+        spacings = np.exp2(-units[:, 0], dtype=float)
+        return units[:, 1] * spacings, spacings
+
+    def weights(self) -> tuple[Floats, Floats]:
+        return layout.row(*self._centres())
+
+    def refine(self, points: Floats, errors: Floats) -> bool:
+        """Halve the spacing where the errors are large, or everywhere. Return False if that cannot be."""
+        worst = points[errors > max(errors.max() / 4, min(errors.max() / 2, 0.2)), 0]
+        levels = np.full(len(worst), self._level + 1)
+        for level in np.unique(self._patches[:, 0]):
+            is_covered = np.isin(np.rint(worst * 2.0**level), self._patches[self._patches[:, 0] == level, 1])
+            levels[is_covered] = level + 1
+        indices = np.rint(worst * 2.0**levels).astype(np.int64)[:, None] + _PATCH
+        new = np.unique(np.c_[np.repeat(levels, len(_PATCH)), indices.ravel()], axis=0)
+        new = new[(abs(new[:, 1]) <= 2 ** new[:, 0] + layout.CENTRES_PAST_END) & (new[:, 0] <= _LAST_LEVEL)]
+        before, patches = self.units, np.unique(np.concatenate([self._patches, new]), axis=0)
+        self._level += int(np.sum(patches[:, 0] == self._level + 1) > self.even_units * 2 // 3)
+        self._patches = patches[patches[:, 0] > self._level]
+        centres, spacings = self._centres(self._patches)
+        around = (centres[:, None] + spacings[:, None] * [-0.3, 0.2]).reshape(-1, 1)
+        # Those past an end crowd inside it, as Chebyshev's points do.
+        self.local_points = np.where(abs(around) > 1, np.sign(around) * (1 - (abs(around) - 1) / 8), around)
+        return self.units != before
+
+
+class Refinement:
+    """Fits a laid-out layer of growing size. It `is_over` once it cannot grow, or may not."""
+
+    def __init__(
+        self, f: SampledFunction, activation: Activation, backend: Backend, max_units: float
+    ) -> None:
+        self._f, self._activation, self._backend, inputs = f, activation, backend, f.box.inputs
+        self._layer = PatchedRow() if inputs == 1 else EvenLayer(inputs)
+        self._max_units = max_units
+        self.is_over = self.units > self._max_units
+        self.has_done_all = False  # whether it is over for another reason than the user's budgets
+        self.errors: list[float] = []  # of each round, in tolerances
+        self._local_rows = f.spread[:0]
+
+    @property
+    def units(self) -> int:
+        """The size of the next round."""
+        return self._layer.units
+
+    @property
+    def is_gaining(self) -> bool:
+        return self.errors[-1] < max(self.errors[-2:]) / 2
+
+    @property
+    def _wanted(self) -> int:
+        return layout.POINTS_PER_UNIT[self._f.box.inputs - 1] * self._layer.even_units
+
+    @property
+    def cost(self) -> float:
+        """About how many evaluations the next round needs."""
+        missing = max(0, self._wanted - len(self._f.spread)) + _HELD_OUT * self._wanted
+        return missing + self._f.count_new(self._layer.local_points)
+
+    def sample(self, budget: float) -> None:
+        """Evaluate f where the next solve needs it."""
+        f, end = self._f, self._f.evaluations + budget
+        self._local_rows = f.valid(f(self._layer.local_points))
+        f.cover(self._wanted, end - f.evaluations)
+
+    def sample_held_out(self, budget: float) -> None:
+        self._f.cover(len(self._f.spread) + int(_HELD_OUT * self._wanted), budget)
+
+    def fit(self, goal: Goal) -> Fitted:
+        f, backend, xp = self._f, self._backend, self._backend.xp
+        valid, most = np.flatnonzero(f.is_valid), max(_MAX_POINTS_PER_UNIT * self.units, _CHEAP_POINTS)
+        rows = np.unique(
+            np.concatenate([f.spread[: max(self._wanted, most // 2)], valid[-most // 2 :], self._local_rows])
+        )
+        (weights, biases), (targets, factors) = self._layer.weights(), goal.targets(f.y[rows])
+        with backend.computing():
+            a = xp.tanh(backend.put(f.box.to_unit(f.x[rows])) @ backend.put(weights.T) + backend.put(biases))
+            a, y = xp.concat([a, xp.ones_like(a[:, :1])], axis=1), backend.put(targets)
+            if factors is None:
+                solution = to_host(layout.ridge_solution(xp, a, y))
+            else:  # each output weighs the points differently
+                sides = ((backend.put(factors[:, [i]]), y[:, i : i + 1]) for i in range(goal.outputs))
+                solution = np.hstack([to_host(layout.ridge_solution(xp, k * a, k * t)) for k, t in sides])
+        last, offsets = solution[:-1].T, solution[-1]
+        if self._activation.name == "sigmoid":  # tanh z = 2 sigmoid 2z - 1
+            weights, biases, last, offsets = 2 * weights, 2 * biases, 2 * last, offsets - last.sum(axis=1)
+        layers = LayerWeights([weights, last], [biases, offsets])
+        return Fitted(layers, self._activation, f, goal, len(rows), is_trained=False)
+
+    def refine(self, errors: Floats) -> None:
+        """Choose the next round's layer, from the last one's errors at the samples."""
+        self.errors.append(errors.max())
+        has_grown = self._layer.refine(self._f.box.to_unit(self._f.x), errors)
+        earlier, recent = self.errors[:-_STALLED_ROUNDS], self.errors[-_STALLED_ROUNDS:]
+        has_stalled = bool(earlier) and min(recent) > earlier[-1] / 2
+        self.has_done_all = has_stalled or not has_grown or self.units > _MAX_UNITS[self._f.box.inputs - 1]
+        self.is_over = self.has_done_all or self.units > self._max_units
