@@ -128,7 +128,7 @@ def draw(path: Path) -> None:
         reach = abs(values).max()
         figure.colorbar(axes.pcolormesh(x, z, values, cmap="RdBu_r", vmin=-reach, vmax=reach))
         axes.set(title=title, xlabel="x", ylabel="z")
-    for label, tolerance in (("to 1e-3, trained", 1e-3), ("to 1e-10, laid out", 1e-10)):
+    for label, tolerance in (("to 1e-3", 1e-3), ("to 1e-10", 1e-10)):
         rounds = anymlp.approximate(wave, WAVE_BOX, tolerance=tolerance).rounds
         growth.loglog([sum(r.sizes[1:-1]) for r in rounds], [r.max_error for r in rounds], ".", label=label)
     growth.set(title="largest error of each round", xlabel="hidden units")

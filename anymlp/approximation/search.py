@@ -31,7 +31,7 @@ _KINK_RATIOS = {2: 0.2, 3: 0.4}  # by inputs: in two rounds a smooth f's error f
 _UNRESOLVED = 0.2  # of half the range of f: such an error does not yet tell a kink from fine detail
 _OUT_OF_REACH = 1e4  # in tolerances: a trained network with such an error will hardly reach its goal
 _ROUNDING = 50 * EPSILON  # as a share of f: no fit gets below it
-_BEST_TRAINED = 1e-6  # as a share of f: where the widest layer stops below it, training does no better
+_BEST_TRAINED = 1e-6  # as a share of f: where the widest layer stops below it, training seldom does better
 
 
 def approximate(
