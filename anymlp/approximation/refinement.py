@@ -62,8 +62,8 @@ class PatchedRow:
         if units is None:
             indices = np.arange(self.even_units) - self.even_units // 2
             units = np.concatenate([np.c_[np.full_like(indices, self._level), indices], self._patches])
-        spacings = np.exp2(-units[:, 0], dtype=float)
-        return units[:, 1] * spacings, spacings
+        levels, positions = units.T.astype(float)
+        return positions * 0.5**levels, 0.5**levels
 
     def weights(self) -> tuple[Floats, Floats]:
         return layout.row(*self._centres())
@@ -107,9 +107,9 @@ class Refinement:
         """The size of the next round."""
         return self._layer.units
 
-    @property
-    def is_gaining(self) -> bool:
-        return self.errors[-1] < max(self.errors[-2:]) / 2
+    def is_flat(self, rounds: int) -> bool:
+        """Whether the last rounds have failed to halve the error."""
+        return len(self.errors) > rounds and min(self.errors[-rounds:]) > self.errors[-rounds - 1] / 2
 
     @property
     def _wanted(self) -> int:
@@ -155,7 +155,6 @@ class Refinement:
         """Choose the next round's layer, from the last one's errors at the samples."""
         self.errors.append(errors.max())
         has_grown = self._layer.refine(self._f.box.to_unit(self._f.x), errors)
-        earlier, recent = self.errors[:-_STALLED_ROUNDS], self.errors[-_STALLED_ROUNDS:]
-        has_stalled = bool(earlier) and min(recent) > earlier[-1] / 2
-        self.has_done_all = has_stalled or not has_grown or self.units > _MAX_UNITS[self._f.box.inputs - 1]
+        is_full = not has_grown or self.units > _MAX_UNITS[self._f.box.inputs - 1]
+        self.has_done_all = is_full or self.is_flat(_STALLED_ROUNDS)
         self.is_over = self.has_done_all or self.units > self._max_units

@@ -31,6 +31,7 @@ _KINK_RATIOS = {2: 0.2, 3: 0.4}  # by inputs: in two rounds a smooth f's error f
 _UNRESOLVED = 0.2  # of half the range of f: such an error does not yet tell a kink from fine detail
 _OUT_OF_REACH = 1e4  # in tolerances: a trained network with such an error will hardly reach its goal
 _ROUNDING = 50 * EPSILON  # as a share of f: no fit gets below it
+_ROUNDS_IN_NOISE = 3  # without gain at a small error, after which that counts as the noise of f
 _BEST_TRAINED = 1e-6  # as a share of f: where the widest layer stops below it, training seldom does better
 
 
@@ -259,8 +260,11 @@ class _Search:
             self._checker.quick_check(fitted, goal, min(refinement.units / 4, 100 * self._f.box.inputs))
             yield fitted
             refinement.refine(fitted.errors(goal))
-            if refinement.has_done_all and self._best and self._is_within(self._best, _BEST_TRAINED):
-                self._reason = "max_units" if refinement.is_gaining else "stalled"
+            is_done = refinement.has_done_all or refinement.is_flat(_ROUNDS_IN_NOISE)
+            if is_done and self._best and self._is_within(self._best, _BEST_TRAINED):
+                self._reason = (
+                    "stalled" if refinement.is_flat(1) or not refinement.has_done_all else "max_units"
+                )
                 return
         self._reason = training.stop_reason
 

@@ -75,3 +75,11 @@ def test_c_takes_the_input_itself(surrogate, tmp_path):
     surrogate.to_c(tmp_path / "model.c")
     found = call(load(tmp_path / "model.c").model, X, 1, "float64")
     assert_allclose(found, surrogate.predict(X, engine="array"), rtol=1e-9)
+
+
+def test_an_approximation_trains_on(surrogate):
+    net, k = surrogate.to(), np.geomspace(1e-6, 1e3, 100)
+    inputs, doubled = np.c_[k, np.cos(k)], 2 * rate(k, np.cos(k))
+    options = {"loss": "squared_error", "sample_weight": doubled**-2, "engine": "array"}
+    net.fit(inputs, doubled, solver="lm", epochs=20, **options)
+    assert_allclose(net.predict(inputs, engine="array")[:, 0], doubled, rtol=1e-2)

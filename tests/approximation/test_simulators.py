@@ -150,3 +150,9 @@ def test_progress_is_shown_on_request(capsys):
     assert not capsys.readouterr().err
     anymlp.approximate(np.sin, [(0, 1)], tolerance=1e-2, progress=True)
     assert " evaluations [" in capsys.readouterr().err
+
+
+def test_little_is_spent_on_the_noise_of_f():
+    result = anymlp.approximate(lambda x: np.sin(x).astype("float32"), [(0, 1)], tolerance=1e-10)
+    assert (result.stop_reason, result.max_error < 1e-7) == ("stalled", True)
+    assert result.evaluations < 2000
