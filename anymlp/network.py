@@ -1,5 +1,6 @@
 """The network as users see it: `MLP` checks its arguments, holds the model, and delegates the work."""
 
+import copy
 import functools
 import os
 import threading
@@ -949,7 +950,8 @@ class MLP:
             The derivative of your own E by ``predict(X)``.
         solver : str or GradientSolver, optional
             If it is given, the network also takes one step down the gradient of E. A schedule then counts
-            the steps that this kind of solver has taken.
+            the steps that this kind of solver has taken, so it cannot be one that needs their total, as
+            `CosineDecay` does. Nor can the solver average.
         engine : {"auto", "compiled", "array"}, default "auto"
 
         Returns
@@ -1150,7 +1152,10 @@ class MLP:
         return f"{start}output={self.output!r}, {members}backend={self.backend!r}, dtype={self.dtype!r})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self.to()
+        duplicate, architecture = self.to(), self._model.architecture
+        if architecture.own_layers:  # their attributes may change
+            duplicate._model.set_architecture(architecture.replace(layers=copy.deepcopy(self.layers, memo)))
+        return duplicate
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds what a saved file holds, so that it too opens in later releases."""

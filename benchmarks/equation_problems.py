@@ -34,7 +34,9 @@ def poisson():
 
     edges = [(zero, box) for end in (0, 1) for box in ([end, (0, 1)], [(0, 1), end])]
     equations = [(residual, [(0, 1), (0, 1)]), *edges]
-    return Problem(equations, lambda x, y: np.sin(np.pi * x) * np.sin(2 * np.pi * y), 10, 1e-8, [10, 1, 1, 1, 1])
+    return Problem(
+        equations, lambda x, y: np.sin(np.pi * x) * np.sin(2 * np.pi * y), 10, 1e-8, [10, 1, 1, 1, 1]
+    )
 
 
 def burgers(nu=0.01 / math.pi):
@@ -114,7 +116,9 @@ def system():
         (lambda xp, u, t: u[0].value - 5000, [0]),
         (lambda xp, u, t: u[1].value - 1, [0]),
     ]
-    return Problem(equations, integrated(lambda t, y: rates(*y), [5000, 1], 12), 30, 1e-6, [2000, 1, 2000, 1], 2)
+    return Problem(
+        equations, integrated(lambda t, y: rates(*y), [5000, 1], 12), 30, 1e-6, [2000, 1, 2000, 1], 2
+    )
 
 
 PROBLEMS = {make.__name__: make for make in (poisson, burgers, oscillator, front, heat, system)}

@@ -53,7 +53,12 @@ def torch_error(problem: Problem, seconds: float) -> float:
     low, high = np.transpose(problem.equations[0][1])
     sample = np.random.default_rng(0).uniform(low, high, (1000, len(low)))
     exact = torch.tensor(np.reshape(problem.exact(*sample.T), (problem.outputs, -1)).T)
-    middle, half, mean, deviation = torch.tensor((low + high) / 2), torch.tensor((high - low) / 2), exact.mean(0), exact.std(0)
+    middle, half, mean, deviation = (
+        torch.tensor((low + high) / 2),
+        torch.tensor((high - low) / 2),
+        exact.mean(0),
+        exact.std(0),
+    )
     hidden = [each for n in (len(low), 32, 32, 32) for each in (torch.nn.Linear(n, 32), torch.nn.Tanh())]
     net = torch.nn.Sequential(*hidden, torch.nn.Linear(32, problem.outputs)).double()
     for layer in net[::2]:
@@ -72,7 +77,9 @@ def torch_error(problem: Problem, seconds: float) -> float:
     terms = [(residual, columns(box)) for residual, box in problem.equations]
     optimizers = [
         torch.optim.Adam(net.parameters(), 1e-3),
-        torch.optim.LBFGS(net.parameters(), tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"),
+        torch.optim.LBFGS(
+            net.parameters(), tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"
+        ),
     ]
 
     def loss():
@@ -95,7 +102,14 @@ def row(name: str, with_torch: bool) -> list[object]:
     error, seconds = problem.error(result.network.predict), max(result.seconds, _LEAST_TORCH_SECONDS)
     ours = [f"{problem.target:g} in {problem.seconds} s", error, result.seconds, result.stop_reason]
     peer = torch_error(problem, seconds) if with_torch else None
-    return [name, *ours, "-".join(map(str, result.network.sizes)), peer, peer and seconds, peer and f"{peer / error:.0e}"]
+    return [
+        name,
+        *ours,
+        "-".join(map(str, result.network.sizes)),
+        peer,
+        peer and seconds,
+        peer and f"{peer / error:.0e}",
+    ]
 
 
 if __name__ == "__main__":
@@ -107,7 +121,19 @@ if __name__ == "__main__":
     options = parser.parse_args()
     names, title = options.problems or PROBLEMS, f"Relative L2 error ({hardware()})"
     if options.torch_for:
-        print_table(title, ["Problem", "PyTorch"], ([n, torch_error(PROBLEMS[n](), options.torch_for)] for n in names))
+        print_table(
+            title, ["Problem", "PyTorch"], ([n, torch_error(PROBLEMS[n](), options.torch_for)] for n in names)
+        )
     else:
-        header = ["Problem", "Target", "Error", "Seconds", "Stop", "Network", "PyTorch", "Its seconds", "Ratio"]
+        header = [
+            "Problem",
+            "Target",
+            "Error",
+            "Seconds",
+            "Stop",
+            "Network",
+            "PyTorch",
+            "Its seconds",
+            "Ratio",
+        ]
         print_table(title, header, (row(name, not options.without_torch) for name in names))

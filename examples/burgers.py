@@ -32,7 +32,10 @@ def draw(net: anymlp.MLP, path: str) -> None:
     found = np.column_stack([net.predict(np.column_stack([x, np.full_like(x, t)])) for t in times])
     errors = abs(found - np.column_stack([exact(x, t) for t in times]))
     figure = Figure((9, 3.2), layout="constrained")
-    panels = [("The network's u", found, "RdBu_r", None), ("Its error", errors, "magma", LogNorm(1e-8, clip=True))]
+    panels = [
+        ("The network's u", found, "RdBu_r", None),
+        ("Its error", errors, "magma", LogNorm(1e-8, clip=True)),
+    ]
     for ax, (title, values, colours, norm) in zip(figure.subplots(1, 2), panels, strict=True):
         figure.colorbar(ax.pcolormesh(times, x, values, cmap=colours, norm=norm))
         ax.set(title=title, xlabel="t", ylabel="x")

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,7 +65,9 @@ class Guess(NamedTuple):
 
     def network(self, inputs: Scale) -> MLP:
         given, found = ((scale.mean[0], scale.deviation[0]) for scale in (inputs, self.targets))
-        return MLP.from_weights(*self.layers, activation="tanh", input_scale=given, target_scale=found, seed=0)
+        return MLP.from_weights(
+            *self.layers, activation="tanh", input_scale=given, target_scale=found, seed=0
+        )
 
 
 class Check(NamedTuple):
@@ -110,7 +112,9 @@ class Collocation:
             start |= {matrix: weights.T, row: biases[None, :]}
         self.start = trees.map_leaves(put, start)
         self._dense = self.architecture.dense[0 if guess.is_deep else -1 :]
-        self.trained = [name for layer in self._dense for name in layer] + [_COEFFICIENTS] * bool(setting.names)
+        self.trained = [name for layer in self._dense for name in layer] + [_COEFFICIENTS] * bool(
+            setting.names
+        )
         self.flattener = trees.Flattener(self.xp, {name: self.start[name] for name in self.trained})
         self._mean = put(guess.targets.mean)
         self._units = {
@@ -131,7 +135,9 @@ class Collocation:
         partials = batch.term.partials
         if self._trains_hidden:
             return dict(zip(partials, self._run(derivatives_step, parameters, batch), strict=True))
-        batch.features = batch.features or derivatives(self.xp, self.architecture, parameters, batch.x, partials, -2)
+        batch.features = batch.features or derivatives(
+            self.xp, self.architecture, parameters, batch.x, partials, -2
+        )
         weights, biases = (parameters[name] for name in self._dense[-1])
         return {part: each @ weights + (0.0 if part else biases) for part, each in batch.features.items()}
 
@@ -139,7 +145,11 @@ class Collocation:
         """Run a step on the batch. Compiling pays only where there are derivatives."""
         partials, rows = tuple(batch.term.partials), [batch.x, *more]
         constants = {name: parameters[name] for name in self.architecture.specs}
-        engine = self._setting.engine if any(partials) and batch.x.shape[0] >= _ENGINE_ROWS else Engine(self.backend)
+        engine = (
+            self._setting.engine
+            if any(partials) and batch.x.shape[0] >= _ENGINE_ROWS
+            else Engine(self.backend)
+        )
         scan = engine.scan(
             functools.partial(step, self.architecture, partials),
             lambda: Operands((), constants, None, rows, None),
@@ -160,15 +170,21 @@ class Collocation:
         return batch.term(xp, batch.rows, found, coefficients) * batch.weights
 
     def _value(self, parameters: Parameters, batch: Batch) -> Array:
-        return self._residuals(self.xp, batch, self._derivatives(parameters, batch), parameters[_COEFFICIENTS])
+        return self._residuals(
+            self.xp, batch, self._derivatives(parameters, batch), parameters[_COEFFICIENTS]
+        )
 
-    def _linearized(self, batch: Batch, scaled: Derivatives, multiples: Array) -> tuple[Array, Derivatives, Array]:
+    def _linearized(
+        self, batch: Batch, scaled: Derivatives, multiples: Array
+    ) -> tuple[Array, Derivatives, Array]:
         """Return the residuals, with each one's slopes by the scaled derivatives and by the coefficients."""
         outputs, count = self.architecture.outputs, len(scaled) * self.architecture.outputs
         directions = self.backend.put(np.eye(count + multiples.shape[0]))
         spans = {part: slice(index * outputs, (index + 1) * outputs) for index, part in enumerate(scaled)}
         tangents = {part: directions[:, None, span] for part, span in spans.items()}, directions[:, count:]
-        r, slopes = jvp(self.xp, lambda xp, at: self._residuals(xp, batch, *at), (scaled, multiples), tangents)
+        r, slopes = jvp(
+            self.xp, lambda xp, at: self._residuals(xp, batch, *at), (scaled, multiples), tangents
+        )
         return r, {part: slopes[span, :].mT for part, span in spans.items()}, slopes[count:, :].mT
 
     def check(self, term: Term, rows: Floats) -> Check:
@@ -177,8 +193,12 @@ class Collocation:
         for batch in self.batches(term, rows, np.ones(len(rows))):
             scaled = self._derivatives(self.start, batch)
             r, slopes, _ = self._linearized(batch, scaled, self.start[_COEFFICIENTS])
-            pieces.append([r, scaled[()], *(self.xp.concat([*each.values()], axis=1) for each in (scaled, slopes))])
-        r, values, scaled, slopes = (np.concatenate([*map(to_host, each)]) for each in zip(*pieces, strict=True))
+            pieces.append(
+                [r, scaled[()], *(self.xp.concat([*each.values()], axis=1) for each in (scaled, slopes))]
+            )
+        r, values, scaled, slopes = (
+            np.concatenate([*map(to_host, each)]) for each in zip(*pieces, strict=True)
+        )
         r = np.where(np.isfinite(slopes).all(axis=1), r, math.nan)
         # The size is the change in r if each derivative changed by its own typical magnitude, or at least 1.
         changes = slopes[np.isfinite(r)] * np.sqrt(1 + np.mean(scaled**2, axis=0))

@@ -114,13 +114,27 @@ def dense_jacobian(xp: Namespace, inputs: Derivatives, deltas: Derivatives) -> t
 
 
 def derivatives_step(
-    architecture: Architecture, partials: Collection[Partial], xp: Namespace, carry: Any, parameters: Parameters, tables: Any, rows: Arrays, scalars: None
+    architecture: Architecture,
+    partials: Collection[Partial],
+    xp: Namespace,
+    carry: Any,
+    parameters: Parameters,
+    tables: Any,
+    rows: Arrays,
+    scalars: None,
 ) -> tuple[Any, Arrays]:
     return carry, [*derivatives(xp, architecture, parameters, rows[0], partials).values()]
 
 
 def factors_step(
-    architecture: Architecture, partials: Collection[Partial], xp: Namespace, carry: Any, parameters: Parameters, tables: Any, rows: Arrays, scalars: None
+    architecture: Architecture,
+    partials: Collection[Partial],
+    xp: Namespace,
+    carry: Any,
+    parameters: Parameters,
+    tables: Any,
+    rows: Arrays,
+    scalars: None,
 ) -> tuple[Any, Arrays]:
     factors = dense_factors(xp, architecture, parameters, rows[0], dict(zip(partials, rows[1:], strict=True)))
     return carry, [side[part] for pair in factors for side in pair for part in with_lower(partials)]

@@ -184,7 +184,11 @@ class Term:
 
     def __init__(self, equation: Equation, index: int, outputs: int, random: np.random.Generator) -> None:
         self._residual, self._outputs, self._random = equation._residual, outputs, random
-        self.name, self.is_measured, self.table = f"equations[{index}]", equation._is_measured, equation._table
+        self.name, self.is_measured, self.table = (
+            f"equations[{index}]",
+            equation._is_measured,
+            equation._table,
+        )
         self.partials: list[Partial] = [()]  # the derivatives that it asks for
         self.coefficients: set[str] = set()  # likewise
         self._place(equation._low, equation._high)
@@ -221,7 +225,9 @@ class Term:
         ones = xp.ones_like(rows[:, 0])
         first, second = (residuals(xp.concat([ones[:1], factor * ones[1:]]))[0] for factor in (1.0, 0.5))
         if abs(first - second) > 1e-12 * abs(first):
-            raise ValueError(f"{self.name} must compute each point on its own, without sums or means over them")
+            raise ValueError(
+                f"{self.name} must compute each point on its own, without sums or means over them"
+            )
         self.partials = sorted({(), *(partial for partial, _ in asked)})
         return {output for _, output in asked}
 

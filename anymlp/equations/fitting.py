@@ -65,7 +65,12 @@ class Fitted(NamedTuple):
 
 
 def fit_guess(
-    residuals: Collocation, samples: Samples, damping: float, iterations: int, seconds: float, callback: Callable[[History], bool]
+    residuals: Collocation,
+    samples: Samples,
+    damping: float,
+    iterations: int,
+    seconds: float,
+    callback: Callable[[History], bool],
 ) -> Fitted:
     """Take some iterations. Ctrl-C, or a Jacobian that is not finite, leaves the last whole one."""
     problem, architecture, backend = _Problem(residuals, samples), residuals.architecture, residuals.backend
@@ -73,15 +78,25 @@ def fit_guess(
     objective = Objective(architecture, find_loss("squared_error", architecture.output))
     solver = LevenbergMarquardt(damping=damping, max_parameters=architecture.parameter_count)
     chosen = {"solver": solver, "epochs": iterations, "time_limit": max(seconds, 1e-9), "callback": callback}
-    defaults = {name: value for name, value in (MLP.fit.__kwdefaults__ or {}).items() if name in Options.__init__.__annotations__}
+    defaults = {
+        name: value
+        for name, value in (MLP.fit.__kwdefaults__ or {}).items()
+        if name in Options.__init__.__annotations__
+    }
     options = Options(objective, **defaults | chosen | {"progress": False, "engine": "array"})
-    form = Examples(*(backend.put(np.zeros((1, width))) for width in (architecture.inputs, architecture.outputs)))
+    form = Examples(
+        *(backend.put(np.zeros((1, width))) for width in (architecture.inputs, architecture.outputs))
+    )
     data = Dataset(backend, ALONE, form, Scaling(), None, [problem.rows], 1.0, None)
     has_run_out = is_interrupted = False
     try:
         with contextlib.suppress(DivergenceError):
-            has_run_out = minimize(model, objective, options, data, cast(Problem, problem)).stop_reason == "epochs"
+            has_run_out = (
+                minimize(model, objective, options, data, cast(Problem, problem)).stop_reason == "epochs"
+            )
     except KeyboardInterrupt:
         is_interrupted = True
     scalars = model.state.solver.scalars if model.state.solver else {}
-    return Fitted(residuals.guess(model.state.parameters), scalars.get("damping", damping), has_run_out, is_interrupted)
+    return Fitted(
+        residuals.guess(model.state.parameters), scalars.get("damping", damping), has_run_out, is_interrupted
+    )

@@ -45,7 +45,9 @@ class Judged(NamedTuple):
         """Return each output's mean, and its largest deviation in an equation. A constant goes by its magnitude."""
         values = [check.values for check in self.checks.values()]
         mean = np.mean([each.mean(axis=0, keepdims=True) for each in values], axis=0)
-        deviation = np.sqrt(np.max([((each - mean) ** 2).mean(axis=0, keepdims=True) for each in values], axis=0))
+        deviation = np.sqrt(
+            np.max([((each - mean) ** 2).mean(axis=0, keepdims=True) for each in values], axis=0)
+        )
         deviation = np.where(deviation > 1e-7 * abs(mean), deviation, abs(mean))
         return Scale(mean, np.where(deviation > 0, deviation, self.guess.targets.deviation))
 
@@ -58,7 +60,13 @@ class Rounds:
     """Runs the rounds of one call, and keeps the best guess. It raises `Finished` when the call is over."""
 
     def __init__(
-        self, setting: Setting, tolerance: float, started: float, seconds: float, random: np.random.Generator, bar: Bar
+        self,
+        setting: Setting,
+        tolerance: float,
+        started: float,
+        seconds: float,
+        random: np.random.Generator,
+        bar: Bar,
     ) -> None:
         self.setting, self.tolerance, self.random = setting, tolerance, random
         self._started, self._seconds, self._bar = started, seconds, bar
@@ -92,7 +100,9 @@ class Rounds:
         self.best = self.best and self.judge(self.best.guess.rescaled(new))  # so that the scores compare
         return self.judge(guess.rescaled(new))
 
-    def improve(self, judged: Judged, damping: float, iterations: int, *, is_pilot: bool = False) -> tuple[Judged, Fitted]:
+    def improve(
+        self, judged: Judged, damping: float, iterations: int, *, is_pilot: bool = False
+    ) -> tuple[Judged, Fitted]:
         """Run a round on all equations, and end the search if they are met.
 
         The outputs take the scale of the result, if that is near the solution or there is only a pilot's.
@@ -102,8 +112,18 @@ class Rounds:
         found = self._rescaled(found) if is_pilot or found.score < NEAR else found
         error, misfit = (found.worst(is_measured=kind) for kind in (False, True))
         if K("V", 0):
-            print(found.guess.sizes, f"{-self.seconds_left:.1f} it={self._its} mu={fitted.damping:.0e} dw={self.data_weight:.0e}", *(f"{c.relative:.1e}" for c in found.checks.values()), found.guess.coefficients, found.guess.targets.deviation[0], self.spy(found.guess.network(self.setting.inputs)))  # DEBUG
-        is_noise = self.data_weight == _LEAST_DATA_WEIGHT and 0.9 * judged.worst(is_measured=True) < misfit < math.inf
+            print(
+                found.guess.sizes,
+                f"{-self.seconds_left:.1f} it={self._its} mu={fitted.damping:.0e} dw={self.data_weight:.0e}",
+                *(f"{c.relative:.1e}" for c in found.checks.values()),
+                found.guess.coefficients,
+                found.guess.targets.deviation[0],
+                self.spy(found.guess.network(self.setting.inputs)),
+            )  # DEBUG
+        is_noise = (
+            self.data_weight == _LEAST_DATA_WEIGHT
+            and 0.9 * judged.worst(is_measured=True) < misfit < math.inf
+        )
         is_met = max(error, misfit) <= self.tolerance or (is_noise and error <= _BELOW_NOISE * misfit)
         if is_met or not self.best or found.score < self.best.score:
             self.best = found
@@ -136,7 +156,9 @@ class Rounds:
         samples = self._samples(guess, judged.checks)
         if not samples:
             return Fitted(guess, damping, False, False)
-        return fit_guess(Collocation(self.setting, guess), samples, damping, iterations, self.seconds_left, is_done)
+        return fit_guess(
+            Collocation(self.setting, guess), samples, damping, iterations, self.seconds_left, is_done
+        )
 
     def _count(self, term: Term, guess: Guess) -> int:
         """Return the number of points at which to fit an equation on a box."""
@@ -154,7 +176,10 @@ class Rounds:
                 # Points go where the residual is large. Their weights undo that, but for a factor.
                 chances = 1 + sizes / (sizes.mean() or 1.0)
                 picked, times = _evenly_picked(rows, chances, count, self.random)
-                rows, weights = rows[picked], weights[picked] * np.sqrt(times / chances[picked] ** K("IMP", 0.5))
+                rows, weights = (
+                    rows[picked],
+                    weights[picked] * np.sqrt(times / chances[picked] ** K("IMP", 0.5)),
+                )
             if len(rows):
                 samples[term] = rows, weights
         return samples

@@ -13,14 +13,17 @@ from ..formulas.activations import find_activation
 from ..formulas.scaling import Scale, to_scaled, to_user
 from ..network import MLP
 from .collocation import Guess
-from .rounds import K, NEAR, Finished, Judged, Rounds
+from .rounds import NEAR, Finished, Judged, K, Rounds
 
 # The units of the laid-out layers, for one, two and three inputs. With more, one small layer finds the scale.
 _LAID_OUT_UNITS = {1: (40, 80, 160, 320, 640), 2: (200, 500, 1100, 2200), 3: (300, 1000, 2500)}
 _PILOT_UNITS, _CHEAP_WEIGHTS, _MAX_WEIGHTS = 100, 700, 2600
 _DEPTH, _WIDTHS = int(K("DEPTH", 5)), eval(os.environ.get("WIDTHS", "(8, 11, 15, 20, 26)"))
 _ITERATIONS = int(K("ROUND", 20))  # of a deep network, between two choices of points
-_SLOW_ROUNDS, _SLOW_RATIO = 4, K("SLOW", 0.6)  # a network is widened if so many rounds leave this share of the residual
+_SLOW_ROUNDS, _SLOW_RATIO = (
+    4,
+    K("SLOW", 0.6),
+)  # a network is widened if so many rounds leave this share of the residual
 # Relative residuals:
 _FOLLOWED = 1e-3  # a solution has been followed so far in time
 _BEYOND_TRAINING = 1e-8  # a deep network would not do better
@@ -60,7 +63,9 @@ def _widened(rounds: Rounds, layers: LayerWeights, width: int, judged: Judged | 
     x, errors = rounds.random.uniform(-1, 1, (512, layers.weights[0].shape[1])), np.ones(512)
     if judged:
         checks = judged.checks.values()
-        x = to_scaled(np, np.concatenate([c.rows[:, : x.shape[1]] for c in checks]), rounds.setting.inputs, float)
+        x = to_scaled(
+            np, np.concatenate([c.rows[:, : x.shape[1]] for c in checks]), rounds.setting.inputs, float
+        )
         errors = np.nan_to_num(np.concatenate([abs(c.residuals / c.size) for c in checks]), posinf=0)
     return grow(layers, width, find_activation("tanh"), x, errors, rounds.random)
 
@@ -125,13 +130,17 @@ def _converge(rounds: Rounds, guess: Guess, error: float, *, is_pilot: bool = Fa
     return judged
 
 
-def _copied(rounds: Rounds, source: Guess, layers: LayerWeights, span: tuple[float, float] | None = None) -> Guess:
+def _copied(
+    rounds: Rounds, source: Guess, layers: LayerWeights, span: tuple[float, float] | None = None
+) -> Guess:
     """Return the source's function on another laid-out layer. Outside a `span`, it is about constant."""
     (weights, _), (biases, _) = layers
     x = Box([(-1, 1)] * source.sizes[0], rounds.random).quasi_random(2 * len(biases))
     y = MLP.from_weights(*source.layers, activation="tanh").predict(x.clip(*span or (-1, 1)), engine="array")
     features = MLP.from_weights([weights], [biases], output="tanh").predict(x, engine="array")
-    found = layout.ridge_solution(np, np.column_stack([features, np.ones(len(x))]), y, 1e-4 if span else 1e-12)
+    found = layout.ridge_solution(
+        np, np.column_stack([features, np.ones(len(x))]), y, 1e-4 if span else 1e-12
+    )
     return source._replace(layers=LayerWeights([weights, found[:-1].T], [biases, found[-1]]))
 
 
@@ -154,7 +163,9 @@ def _train_until_slow(rounds: Rounds, guess: Guess) -> tuple[Judged, float]:
     """Returns the last guess, and the best score on the way to it."""
     judged, scores = rounds.judge(guess), list[float]()
     damping = min(max(1e-4 * judged.score**2, 1e-14), 1e-3)
-    while len(scores) <= _SLOW_ROUNDS or min(scores[-_SLOW_ROUNDS:]) < _SLOW_RATIO * min(scores[:-_SLOW_ROUNDS]):
+    while len(scores) <= _SLOW_ROUNDS or min(scores[-_SLOW_ROUNDS:]) < _SLOW_RATIO * min(
+        scores[:-_SLOW_ROUNDS]
+    ):
         judged, fitted = rounds.improve(judged, damping, _ITERATIONS)
         damping = min(fitted.damping, 1e-3)
         scores.append(judged.score)
@@ -187,7 +198,8 @@ class _Marcher:
             terms = [part for term in rounds.setting.terms if (part := term.within(start, stop))]
             guess = _copied(rounds, self.guess, layers, tuple(self._span(self._share)))
             found = rounds.attempt(rounds.judge(guess, terms), 1e-10, 60, _FOLLOWED / 3)
-            if K("V", 0): print("march", share, found.score, rounds._its)  # DEBUG
+            if K("V", 0):
+                print("march", share, found.score, rounds._its)  # DEBUG
             if found.score < _FOLLOWED:
                 self.guess, self._share, stride = found.guess, share, min(1.3 * stride, _FIRST_STRIDE)
             else:

@@ -139,7 +139,9 @@ def solve(
     bar = Bar(progress_delay(progress))
     with found.computing(waits=True):
         terms = _make_terms(equations, outputs, guesses, found, random)
-        setting = Setting(terms, _input_scale(terms), list(guesses), found, make_engines(found, False)['auto'])
+        setting = Setting(
+            terms, _input_scale(terms), list(guesses), found, make_engines(found, False)["auto"]
+        )
         with contextlib.closing(bar):
             rounds = Rounds(setting, tolerance, started, time_limit, random, bar)
             (guess, checks), reason = search(rounds, outputs, np.array(list(guesses.values())))
@@ -149,7 +151,9 @@ def solve(
         reason = "unmet" if reason == "stalled" else reason
         message = f"{worst} is not met: its relative residual is {relative:.1g}"
         if reason == "unmet":
-            message += ". The equations may contradict each other, or the solution may be too rough or too long"
+            message += (
+                ". The equations may contradict each other, or the solution may be too rough or too long"
+            )
     return Solution(
         guess.network(setting.inputs).to(backend),
         tuple(check.rms for check in checks.values()),

@@ -112,9 +112,9 @@ class Architecture:
         return any(self.specs[name].is_weight for name in placed.names.values() if name in self.specs)
 
     def replace(self, **changes: Any) -> "Architecture":
-        """Return the same layers with another dtype, number of members or tf32."""
-        settings: dict[str, Any] = {"dtype": self.dtype, "members": self.members, "tf32": self.tf32} | changes
-        return Architecture(self.inputs, self.layers, self.output, **settings)
+        """Return a copy with other layers, dtype, members or tf32."""
+        settings: dict[str, Any] = {"dtype": self.dtype, "members": self.members, "tf32": self.tf32}
+        return Architecture(self.inputs, output=self.output, **{"layers": self.layers, **settings, **changes})
 
     @property
     def is_plain(self) -> bool:

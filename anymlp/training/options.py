@@ -87,9 +87,11 @@ class Options:
         self.checkpoint = checkpoint
         if isinstance(self.solver, SearchSolver):
             if architecture.members:
-                raise ValueError(f"{self.solver._kind} cannot train members: use Adam or SGD")
+                raise ValueError(f"{self.solver._kind} cannot train members: use Adam, SGD or Muon")
             if any(self.dropout) or self.input_rates is not None:
-                raise ValueError(f"{self.solver._kind} cannot use dropout or input_rates: use Adam or SGD")
+                raise ValueError(
+                    f"{self.solver._kind} cannot use dropout or input_rates: use Adam, SGD or Muon"
+                )
             assert isinstance(self.l2, float)
             self.solver.check_task(architecture, objective.loss, self.l2)
 

@@ -1,6 +1,7 @@
 """Learns a network's scaling from a fit's rows. A later change of it leaves the network's function alone."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -120,11 +121,13 @@ def _put_off(known: Summaries, examples: Examples[InputArray]) -> Summaries | No
     """Set a stream's batch aside, if it is small and ordinary: its statistics take longer than its step.
 
     The scale gets a look whenever a column leaves its range, and whenever the rows have grown by a sixteenth.
+    Neither depends on which rows still wait, so a saved stream goes on as the unsaved one does.
     """
     x, y, sample_weights, target_weights, *_ = examples
-    waiting, seen = known.waiting_rows + x.rows, known.inputs.rows.item(known.inputs.rows.argmax())
-    is_small = waiting * 16 <= seen and waiting * (x.width + y.width) <= _MAX_WAITING_ELEMENTS
-    if not (is_small and seen >= ROWS_TO_FIX_SCALE) or sample_weights or target_weights:
+    seen = known.inputs.rows.item(known.inputs.rows.argmax()) + known.waiting_rows
+    if seen < ROWS_TO_FIX_SCALE or sample_weights or target_weights:
+        return None
+    if int(16 * math.log(seen)) != int(16 * math.log(seen + x.rows)):
         return None
     batch = []
     for summary, source in ((known.inputs, x), (known.targets, y)):
@@ -134,7 +137,8 @@ def _put_off(known: Summaries, examples: Examples[InputArray]) -> Summaries | No
             batch.append(values := source.array.astype(np.float64))
             if np.count_nonzero((values < summary.low) | (values > summary.high)):
                 return None
-    return known._replace(waiting=(*known.waiting, tuple(batch)), waiting_rows=waiting)
+    known = known._replace(waiting=(*known.waiting, tuple(batch)), waiting_rows=known.waiting_rows + x.rows)
+    return known.up_to_date() if known.waiting_rows * (x.width + y.width) > _MAX_WAITING_ELEMENTS else known
 
 
 def _is_constant_target(summary: Summary) -> Flags:

@@ -50,8 +50,11 @@ def test_residuals_are_in_the_users_units(fast_setup):
     residuals, batches, net, X = collocation(fast_setup, mixed, [3, 2], 7)
     u, slopes = net.predict(X, engine="array"), net.jacobian(X, engine="array")
     by_x, by_y = (
-        (net.jacobian(X + h, engine="array") - net.jacobian(X - h, engine="array")) / 2e-6 for h in 1e-6 * np.eye(2)
+        (net.jacobian(X + h, engine="array") - net.jacobian(X - h, engine="array")) / 2e-6
+        for h in 1e-6 * np.eye(2)
     )
-    expected = by_x[:, 0, 1] * u[:, 1] + 0.7 * np.sin(by_y[:, 1, 1]) + X[:, 0] * slopes[:, 0, 0] ** 2 - by_x[:, 1, 0]
+    expected = (
+        by_x[:, 0, 1] * u[:, 1] + 0.7 * np.sin(by_y[:, 1, 1]) + X[:, 0] * slopes[:, 0, 0] ** 2 - by_x[:, 1, 0]
+    )
     found = backends.to_host(residuals.rows(residuals.xp, residuals.start, batches))[:, -1]
     np.testing.assert_allclose(found, expected, atol=1e-7)

@@ -40,7 +40,11 @@ def test_poisson_in_any_units(size):
     side = np.linspace(0, 1, 40)
     edge = pd.DataFrame({"x": np.tile(side, 2), "y": np.repeat([0, 1000], 40)})
     walls = [Equation(lambda xp, u, x, y: u.value, [end, (0, 1000)]) for end in (0, 1)]
-    equations = [Equation(poisson, [(0, 1), (0, 1000)]), Equation(lambda xp, u, x, y: u.value, points=edge), *walls]
+    equations = [
+        Equation(poisson, [(0, 1), (0, 1000)]),
+        Equation(lambda xp, u, x, y: u.value, points=edge),
+        *walls,
+    ]
     result = solve(equations, tolerance=1e-5)
     assert result.stop_reason == "tolerance"
     assert largest_error(result, exact, (0, 1), (0, 1000)) < 1e-5
@@ -87,7 +91,9 @@ def test_coefficients_agree_with_a_fit_of_the_exact_solution(noise):
     times = np.linspace(60, 3000, 25)
     seen = exact(times, 1.2e-3, 293) + np.random.default_rng(0).normal(0, noise, 25)
     equations = [
-        Equation(lambda xp, u, t: u.d(t) + u.coefficients["k"] * (u.value - u.coefficients["air"]), [(0, 3000)]),
+        Equation(
+            lambda xp, u, t: u.d(t) + u.coefficients["k"] * (u.value - u.coefficients["air"]), [(0, 3000)]
+        ),
         Equation(lambda xp, u, t: u.value - 360, [0]),
         Equation(lambda xp, u, t, measured: u.value - measured, points=times, data=seen),
     ]
@@ -116,9 +122,13 @@ def test_a_logarithm_of_the_unknown_gets_a_start_in_its_domain():
 
 
 def test_residuals_are_those_of_the_returned_network():
-    result = solve([Equation(lambda xp, u, t: 1e4 * (u.d(t) - abs(t - 1)), [(0, 2)]), DECAY[1]], tolerance=0.05)
+    result = solve(
+        [Equation(lambda xp, u, t: 1e4 * (u.d(t) - abs(t - 1)), [(0, 2)]), DECAY[1]], tolerance=0.05
+    )
     t = 1 - np.cos(np.linspace(0, np.pi, 1000))
-    expected = np.sqrt(np.mean((1e4 * (result.network.jacobian(t, engine="array")[:, 0, 0] - abs(t - 1))) ** 2))
+    expected = np.sqrt(
+        np.mean((1e4 * (result.network.jacobian(t, engine="array")[:, 0, 0] - abs(t - 1))) ** 2)
+    )
     assert result.residuals[0] == pytest.approx(expected, rel=0.3)
 
 
@@ -165,7 +175,11 @@ def test_progress(capsys):
 @pytest.mark.parametrize(
     ("residual", "error", "words"),
     [
-        (lambda xp, u, t: u.d(t) - xp.sqrt(t - 1), ValueError, r"equations\[0\] or its slope is NaN .* at \(0"),
+        (
+            lambda xp, u, t: u.d(t) - xp.sqrt(t - 1),
+            ValueError,
+            r"equations\[0\] or its slope is NaN .* at \(0",
+        ),
         (lambda xp, u, t: u.d(2 * t), ValueError, "own inputs"),
         (lambda xp, u, t: u.d(t, t, t), ValueError, "second order"),
         (lambda xp, u, t: (u.d(t), u.value), ValueError, "one array of shape"),

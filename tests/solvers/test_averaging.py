@@ -118,15 +118,12 @@ def test_it_can_be_turned_on_and_off(fast_setup, linear, in_a_callback):
     assert_allclose(named(net), named(plain), atol=1e-12)
 
 
-def test_steps_of_backward_follow_the_gradient_that_they_are_given(fast_setup, linear):
-    """That is the average's, since `predict` and `backward` both use the average."""
-    X, net = linear[0], fast_setup.net([3, 1], standardize=False)
-    iterate = average = named(net)
-    for k, grad in enumerate(np.random.default_rng(0).normal(size=(4, 60, 1)), 1):
-        net.backward(X, grad, solver=anymlp.SGD(0.01, average=True), engine=fast_setup.engine)
-        iterate = iterate - 0.01 * np.append(X.T @ grad, grad.sum())
-        average = average + 8 / (k + 7) * (iterate - average)
-    assert_allclose(named(net), average, atol=1e-12)
+def test_a_step_of_backward_refuses_it(linear):
+    net = ARRAY.net([3, 1], standardize=False)
+    before = named(net)
+    with pytest.raises(ValueError, match="lagging average"):
+        net.backward(linear[0], linear[1], solver=anymlp.Adam(average=True))
+    assert_array_equal(named(net), before)
 
 
 def test_a_change_of_scaling_keeps_the_function_of_the_steps_too(linear):

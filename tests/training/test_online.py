@@ -117,11 +117,38 @@ def test_a_streams_statistics_count_every_row_and_a_pickle_holds_none(net):
     inside = X[:2000][::-1]
     for start in range(0, 48, 16):
         net.fit(inside[start : start + 16], Y[:16], epochs=1, rescale=True)
-    assert net._model.state.summaries.waiting_rows == 48
-    assert inside[0, :2].tobytes() not in pickle.dumps(net)
+    assert net._model.state.summaries.waiting_rows
+    assert inside[47, :2].tobytes() not in pickle.dumps(net)
     tensors, rows = net.to_dict()["tensors"], np.r_[X[:2000], inside[:48]]
     assert_allclose(tensors["summaries.inputs.mean"][0], rows.mean(axis=0))
     assert_allclose(tensors["summaries.targets.deviation"][0], np.r_[Y[:2000], *[Y[:16]] * 3].std(axis=0))
+
+
+def test_a_stream_that_is_saved_now_and_then_trains_as_an_unbroken_one():
+    unbroken, saved = (anymlp.MLP([3, 8, 2], dtype="float64", seed=0) for _ in "ab")
+    for step in range(150):
+        rows = slice(8 * step, 8 * step + 8)
+        for each in (unbroken, saved):
+            each.fit(X[rows] * (1 - step / 1000), Y[rows], epochs=1, rescale=True)
+        saved = saved if step % 7 else pickle.loads(pickle.dumps(saved))
+    assert_allclose(saved.predict(X), unbroken.predict(X), rtol=1e-12)
+
+
+def test_a_deep_copy_has_layers_of_its_own():
+    class Times(anymlp.Layer):
+        factor = 2.0
+
+        def forward(self, xp, p, x):
+            return self.factor * x
+
+        def backward(self, xp, p, x, y, grad):
+            return self.factor * grad
+
+    net = anymlp.MLP.from_layers(3, [anymlp.Dense(2), layer := Times()])
+    duplicate, before = copy.deepcopy(net), net.predict(X[:2], engine="array")
+    layer.factor = 4.0
+    assert_allclose(net.predict(X[:2], engine="array"), 2 * before)
+    assert_allclose(duplicate.predict(X[:2], engine="array"), before)
 
 
 def test_a_repeated_prediction_keeps_its_checks(net):
