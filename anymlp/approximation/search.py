@@ -259,8 +259,9 @@ class _Search:
             refinement.sample_held_out(self._checker.spare(refinement.units))
             self._checker.quick_check(fitted, goal, min(refinement.units / 4, 100 * self._f.box.inputs))
             yield fitted
-            refinement.refine(fitted.errors(goal))
-            is_done = refinement.has_done_all or refinement.is_flat(_ROUNDS_IN_NOISE)
+            refinement.refine(errors := fitted.errors(goal))
+            is_everywhere = np.median(errors) > errors.max() / 30  # as noise is, and a gap in the samples not
+            is_done = refinement.has_done_all or (is_everywhere and refinement.is_flat(_ROUNDS_IN_NOISE))
             if is_done and self._best and self._is_within(self._best, _BEST_TRAINED):
                 self._reason = (
                     "stalled" if refinement.is_flat(1) or not refinement.has_done_all else "max_units"
