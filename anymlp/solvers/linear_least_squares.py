@@ -12,6 +12,7 @@ from ..backends import Array, Backend, to_host, triangular_factor
 from ..distributed import Communicator
 
 Inverse = Callable[[Array], Array]
+_SMALL_TRIANGLE = 64
 
 
 class LinearSystem(ABC):
@@ -79,6 +80,31 @@ class NormalEquations(LinearSystem):
     def solve(self, damping: Array, pull: Array) -> tuple[Array, Inverse]:
         inverse = functools.partial(self._solved, self.gram() + self._diagonal(damping))
         return -inverse(self._matrix[: self._n, self._n :] + pull), inverse
+
+
+class CholeskyEquations(NormalEquations):
+    """Factors the normal equations once for all right sides, which pays from some hundred unknowns."""
+
+    def solve(self, damping: Array, pull: Array) -> tuple[Array, Inverse]:
+        try:
+            lower = self._xp.linalg.cholesky(self.gram() + self._diagonal(damping))
+        except (ValueError, RuntimeError):  # rounding has left it indefinite
+            return super().solve(damping, pull)
+
+        def inverse(right: Array) -> Array:
+            return self._substituted(lower.mT, self._substituted(lower, right, True), False)
+
+        return -inverse(self._matrix[: self._n, self._n :] + pull), inverse
+
+    def _substituted(self, triangle: Array, right: Array, is_lower: bool) -> Array:
+        """Solve a triangular system by halves. The standard's `solve` would factor all of it again."""
+        if triangle.shape[0] <= _SMALL_TRIANGLE:
+            return self._solved(triangle, right)
+        order = 1 if is_lower else -1
+        first, second = (slice(triangle.shape[0] // 2), slice(triangle.shape[0] // 2, None))[::order]
+        known = self._substituted(triangle[first, first], right[first, :], is_lower)
+        rest = right[second, :] - triangle[second, first] @ known
+        return self._xp.concat([known, self._substituted(triangle[second, second], rest, is_lower)][::order])
 
 
 class QRFactor(LinearSystem):

@@ -52,6 +52,15 @@ def equal_to_one_process():
         assert_allclose(parameters(net), parameters(alone), atol=1e-7, rtol=0)
         assert_allclose(history.loss + history.validation_loss, expected.loss + expected.validation_loss)
         require_agreement(parameters(net).tolist(), history.loss)
+    slopes = np.cos(X[:, None, :]) * np.eye(2, 3)
+    for solver in ("adam", "lm"):
+        net, alone = network(), network()
+        options = {"solver": solver, "epochs": 3, "batch_size": None, "engine": "array"}
+        alone.fit(X, Y, gradients=slopes, **options)
+        net.fit(X[MINE], Y[MINE], gradients=slopes[MINE], comm=COMM, **options)
+        assert_allclose(parameters(net), parameters(alone), atol=1e-9, rtol=0)
+    with pytest.raises(ValueError, match="same use of gradients"):
+        net.fit(X, Y, gradients=slopes if RANK else None, comm=COMM)
 
 
 class Counting:
