@@ -75,8 +75,8 @@ def find_gradient_solver(solver: Any) -> GradientSolver:
     check_solver(found, None)
     if found.average:
         raise ValueError(
-            "a step of backward cannot have average=True: your gradient would be that of the lagging average, "
-            "and steps that follow it overshoot. Use fit, or a falling rate"
+            "a step of backward cannot have average=True: your gradient would be that of the lagging "
+            "average, and steps that follow it overshoot. Use fit, or a falling rate"
         )
     return found
 

@@ -118,6 +118,14 @@ def objects():
         "network with own activation": net,
         "solvers": solvers(),
         "since version 3": later_objects(),
+        "with a Log input": anymlp.approximate(np.log10, [anymlp.Log(0.1, 100)], tolerance=1e-3),
+        "solution": anymlp.solve(
+            [
+                anymlp.Equation(lambda xp, u, t: u.d(t) - u.value, [(0, 1)]),
+                anymlp.Equation(lambda xp, u, t: u.value - 1, [0]),
+            ],
+            tolerance=1e-4,
+        ),
         "loss": anymlp.quantile(0.9),
         "approximation": anymlp.approximate(np.sin, [(0, 1)], tolerance=1e-3),
     }

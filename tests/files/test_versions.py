@@ -121,7 +121,10 @@ def test_pickles_predict_and_train_on(version, recorded):
     assert len(found["regressor"].set_params(warm_start=True).fit(X, Y).loss_curve_) == 10
     assert clone(found["unfitted"]).fit(X, Y > 103).alpha == 0.5
     assert (found["solvers"], found["loss"]) == (frozen.solvers(), anymlp.quantile(0.9))
-    assert version < 3 or found["since version 3"] == frozen.later_objects()
+    if version >= 3:
+        assert found["since version 3"] == frozen.later_objects()
+        assert_allclose(found["with a Log input"].network.predict([[10.0]]), [[1]], atol=1e-3)
+        assert_allclose(found["solution"].network.predict([[1.0]]), [[np.e]], atol=1e-3)
     history, result = found["history"], found["approximation"]
     assert (len(history.member_loss), history.stop_reason, history.message) == (3, "epochs", None)
     assert result.converged

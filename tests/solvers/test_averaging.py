@@ -121,7 +121,7 @@ def test_it_can_be_turned_on_and_off(fast_setup, linear, in_a_callback):
 def test_a_step_of_backward_refuses_it(linear):
     net = ARRAY.net([3, 1], standardize=False)
     before = named(net)
-    with pytest.raises(ValueError, match="lagging average"):
+    with pytest.raises(ValueError, match="lagging"):
         net.backward(linear[0], linear[1], solver=anymlp.Adam(average=True))
     assert_array_equal(named(net), before)
 
