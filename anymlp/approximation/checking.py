@@ -1,5 +1,7 @@
 """Looks for a network's largest error, at random points and by hill climbing. All it finds become samples."""
 
+import math
+
 import numpy as np
 
 from .box import Floats
@@ -10,6 +12,7 @@ from .suspects import curvature_peaks, steepest_points, well_separated
 
 SAFETY_FACTOR = 2.0  # by which the true error may exceed what a check finds
 POINTS_PER_SQUARED_INPUT = 100  # the default size of a check
+_CHEAP_SECONDS, _SWEEP_PER_INPUT = 3e-6, 10_000  # of a point; and the points that such an f is swept with
 _POINTS_PER_UNKNOWN = 2
 _MAX_SEARCH_PER_INPUT = 2000
 _KINK_SHARE, _RIPPLE_SHARE = 0.25, 0.25  # of a search
@@ -21,8 +24,10 @@ _RIPPLE_RADII = (0.01, 0.3)  # in unit coordinates
 class Checker:
     """A full check takes at least `points` new random points, and up to as many again to search for peaks."""
 
-    def __init__(self, f: SampledFunction, points: int) -> None:
-        self._f, self._points = f, points
+    def __init__(self, f: SampledFunction, points: int | None) -> None:
+        """Without `points` or a budget, the check is small, and a cheap f gets one dense sweep on top."""
+        self._f, self._points = f, points or POINTS_PER_SQUARED_INPUT * f.box.inputs**2
+        self._may_sweep = points is None and f.max_evaluations == math.inf
 
     def _sizes(self, unknowns: float) -> tuple[int, int]:
         """The random points and the evaluations of the search, for a fit of this size."""
@@ -69,6 +74,10 @@ class Checker:
         self._climb_from_worst(fitted, goal, int(end - f.evaluations) // 2)
         # Beside a sharp feature, peaks lie closer together.
         self._climb_from_worst(fitted, goal, int(end - f.evaluations), closeness=5)
+        if self._may_sweep and f.seconds_per_point < _CHEAP_SECONDS and not has_missed():
+            self._may_sweep = False  # its points stay among the samples, on which every network is judged
+            f(box.random_points(_SWEEP_PER_INPUT * min(box.inputs, 4)))
+            self._climb_from_worst(fitted, goal, search // 2)
         return is_whole and found >= size and not f.is_cut_short
 
     def _steepest(self, fitted: Fitted) -> Floats:

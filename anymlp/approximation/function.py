@@ -1,5 +1,6 @@
 """Calls the user's function within its budgets, checks what it returns, and keeps every sample."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -50,6 +51,7 @@ class SampledFunction:
         self._f, self.box, self.max_evaluations, self.deadline = f, box, max_evaluations, deadline
         self._skips_failures, self._on_progress = skips_failures, on_progress
         self.evaluations, self.is_cut_short = 0, False  # by the deadline
+        self.seconds_per_point = math.inf  # in f's quickest call
         self.last_failure: Exception | None = None  # once f has raised one, it gets its points one by one
         self._outputs: int | None = None  # once f has answered
         self._outputs_first: bool | None = None
@@ -121,7 +123,9 @@ class SampledFunction:
         """Call f on one batch. Return how many of its first rows are now known."""
         self.evaluations += len(x)
         try:
+            started = time.perf_counter()
             answer = self._f(*x.T.copy())
+            self.seconds_per_point = min(self.seconds_per_point, (time.perf_counter() - started) / len(x))
         except Exception as error:
             if self._skips_failures:
                 self.last_failure = error

@@ -87,7 +87,8 @@ def approximate(
         The budget of points given to `f`, at least 32.
     check_points : int, optional
         The least number of new random points on which a network is checked. By default it is 100 n² for n
-        inputs. Raise it if `f` is cheap and may have narrow features.
+        inputs. Without it and `max_evaluations`, an `f` that takes under 3 µs a point is also swept with
+        10,000 n points, and at most 40,000, so that narrow features are found.
     samples : pair of arrays of shape (points, inputs) and (points, outputs), optional
         Values of `f` that are known already, such as an earlier result's `samples`.
     skip_failures : bool, default False
@@ -141,9 +142,8 @@ def approximate(
     )
     unit_limit = _limit("max_units", max_units, depths[0])
     evaluation_limit = _limit("max_evaluations", max_evaluations, _MIN_EVALUATIONS)
-    if check_points is None:
-        check_points = POINTS_PER_SQUARED_INPUT * box.inputs**2
-    check_points = arguments.integer("check_points", check_points, at_least=_MIN_EVALUATIONS)
+    if check_points is not None:
+        check_points = arguments.integer("check_points", check_points, at_least=_MIN_EVALUATIONS)
     search = _Search(wanted, found, arguments.real("time_limit", time_limit, above=0), progress)
     skips = arguments.flag("skip_failures", skip_failures)
     function = SampledFunction(f, box, given, evaluation_limit, search.deadline, skips, search.show)
@@ -155,7 +155,7 @@ def _limit(name: str, given: int | None, least: int) -> float:
 
 
 class _Search:
-    """One call of `approximate`. The clock can end it, but has no part in any other choice."""
+    """One call of `approximate`. The clock can end it, and says whether f is cheap to check."""
 
     _f: SampledFunction
     _checker: Checker

@@ -50,13 +50,13 @@ def test_a_relative_tolerance_holds_where_f_is_small(f, absolute, output):
     assert_allclose(predict(result, T)[:, 0], f(T), rtol=1e-4, atol=absolute)
 
 
-def test_an_easy_function_is_asked_little_and_whatever_its_speed():
+def test_an_easy_function_is_asked_little_if_it_is_slow_or_has_a_budget():
     def slow(x):
         time.sleep(2e-4 * len(x))
         return np.sin(x)
 
     calls = []
-    quick = anymlp.approximate(recording(np.sin, calls), [(0, 1)], tolerance=1e-2)
+    quick = anymlp.approximate(recording(np.sin, calls), [(0, 1)], tolerance=1e-2, max_evaluations=10**6)
     assert quick.converged
     assert quick.evaluations == len(np.unique(np.concatenate(calls))) == len(quick.samples[0]) < 320
     assert_array_equal(
@@ -65,11 +65,12 @@ def test_an_easy_function_is_asked_little_and_whatever_its_speed():
     assert_array_equal(quick.samples[1], np.sin(quick.samples[0]))
 
 
-def test_more_check_points_find_a_narrower_feature():
+@pytest.mark.parametrize("check_points", [None, 10_000])
+def test_a_narrow_feature_is_found_if_f_is_cheap_or_the_check_is_large(check_points):
     def f(x):
         return x + np.exp(-(((x - 0.61) / 1e-4) ** 2))
 
-    result = anymlp.approximate(f, [(0, 1)], tolerance=1e-2, check_points=10_000)
+    result = anymlp.approximate(f, [(0, 1)], tolerance=1e-2, check_points=check_points)
     assert result.converged
     assert predict(result, [0.61]).item() == pytest.approx(1.61, abs=1e-2)
 
@@ -153,6 +154,8 @@ def test_progress_is_shown_on_request(capsys):
 
 
 def test_little_is_spent_on_the_noise_of_f():
-    result = anymlp.approximate(lambda x: np.sin(x).astype("float32"), [(0, 1)], tolerance=1e-10)
+    result = anymlp.approximate(
+        lambda x: np.sin(x).astype("float32"), [(0, 1)], tolerance=1e-10, max_evaluations=10**6
+    )
     assert (result.stop_reason, result.max_error < 1e-7) == ("stalled", True)
     assert result.evaluations < 2000
