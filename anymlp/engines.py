@@ -428,7 +428,7 @@ _UNIT_WORK = 200  # an activation and its derivative take about as long as this 
 _UPDATE_WORK = 100  # likewise for updating one parameter
 _ENTRY_COST = 4  # a sparse row's entry takes about as long as this many of a dense row
 _MIN_ROWS = 256  # below it, matmuls lose speed
-_MANY_PARAMETERS = 100_000
+_MANY_PARAMETERS = 50_000
 _DEVICE_CAPACITIES = (32, 256, 2048, 16384)  # a program's memory grows with its capacity
 
 
@@ -461,8 +461,8 @@ def piece_rows(architecture: Architecture, backend: Backend, entries: int | None
 def capacity_for(rows: int, architecture: Architecture, backend: Backend, limit: int) -> int:
     """Return the batch size to compile a prediction of so many rows for. Each costs a compilation."""
     capacities: tuple[int, ...] = _DEVICE_CAPACITIES
-    if backend.on_host:  # a program for few rows has matmuls that are shaped for them
-        capacities = (1, 16) if architecture.parameter_count > _MANY_PARAMETERS else (1,)
+    if backend.on_host:  # a program for few rows has matmuls, and shares for threads, that suit them
+        capacities = (1, 16, 256) if architecture.parameter_count > _MANY_PARAMETERS else (1,)
     for capacity in capacities:
         if rows <= capacity < limit:
             return capacity
