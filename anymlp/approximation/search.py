@@ -202,7 +202,10 @@ class _Search:
         if not len(f.spread):
             f.cover(POINTS_PER_SQUARED_INPUT, f.left / 2)
         if not len(f.spread):
-            raise ValueError(f"f has failed at nearly all of its first {len(f.x)} points") from f.last_failure
+            cause = f", last with {f.last_failure!r}" if f.last_failure else ""
+            raise ValueError(
+                f"f has failed at nearly all of its first {len(f.x)} points{cause}"
+            ) from f.last_failure
 
     def _goal(self) -> Goal:
         return Goal(self._tolerance, self._f.y[self._f.is_valid])

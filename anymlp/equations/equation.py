@@ -266,7 +266,8 @@ class Term:
         except Exception as error:
             error.add_note(
                 f"It came from {self.name}, which is called as residual(xp, u, ...) with {len(columns)} more "
-                "arrays. It must compute on u.value and u.d(...), with operators and the functions of xp."
+                "arrays, one for each input and column of data. The box [(0, 1)] is a range, and (0, 1) a "
+                "point. It must compute on u.value and u.d(...), with operators and the functions of xp."
             )
             raise
         if getattr(found, "shape", None) != (rows.shape[0],):

@@ -23,6 +23,9 @@ _MAX_GIVEN_ROWS = 10_000  # of an equation, in one round
 _MAX_RESCALINGS = 6  # an output that is 0 everywhere would shrink for ever
 _LEAST_DATA_WEIGHT = 1e-3
 NEAR = 3e-2  # the relative residual of a guess that is a better start than a new one
+UNMET = 1e-3  # a relative residual, or a share of a source
+_LEAST_SOURCE = 1e-6  # the relative residual that an inexact constant may cause
+_MAIN_SOURCE = 0.1  # of the largest. Far smaller ones may drown in the solution's own error
 _BELOW_NOISE = 1e-4  # times the data's residual: the other equations need not be met more closely
 
 
@@ -72,6 +75,7 @@ class Rounds:
         self.data_weight, self._rescalings_left = 1.0, _MAX_RESCALINGS
         self.iteration_seconds = 0.0  # on average, in the last round
         self.best: Judged | None = None
+        self._sources: dict[Term, float] = {}
 
     @property
     def seconds_left(self) -> float:
@@ -88,6 +92,26 @@ class Rounds:
                 rows = self.random.choice(rows, _MAX_GIVEN_ROWS, replace=False)
             checks[term] = residuals.check(term, rows)
         return Judged(guess, checks)
+
+    def find_sources(self, constant: Guess) -> None:
+        """Note the main residuals that a constant leaves, such as a forcing. They drive the solution."""
+        if not any(term.is_measured for term in self.setting.terms):  # data hold its scale anyway
+            checks = {
+                t: check for t, check in self.judge(constant).checks.items() if check.relative < math.inf
+            }
+            least = max(
+                _LEAST_SOURCE if constant.targets.mean.any() else 0.0,
+                _MAIN_SOURCE * max((check.relative for check in checks.values()), default=0.0),
+            )
+            self._sources = {term: check.rms for term, check in checks.items() if check.relative > least}
+
+    def missed_source(self, checks: Mapping[Term, Check]) -> tuple[float, str] | None:
+        """If a guess misses a source, return the share that is left of it, and the equation's name.
+
+        Relative residuals cannot tell: a huge solution of the equations without sources makes them all small.
+        """
+        shares = [(checks[term].rms / source, term.name) for term, source in self._sources.items()]
+        return max(shares) if shares and max(shares)[0] > max(UNMET, math.sqrt(self.tolerance)) else None
 
     def _rescaled(self, judged: Judged) -> Judged:
         """Give the outputs a new scale, if the solution turns out to have quite another."""
@@ -115,6 +139,7 @@ class Rounds:
             and 0.9 * judged.worst(is_measured=True) < misfit < math.inf
         )
         is_met = max(error, misfit) <= self.tolerance or (is_noise and error <= _BELOW_NOISE * misfit)
+        is_met = is_met and not self.missed_source(found.checks)
         if is_met or not self.best or found.score < self.best.score:
             self.best = found
         if is_met or fitted.is_interrupted:
@@ -156,11 +181,13 @@ class Rounds:
 
     def _samples(self, guess: Guess, checks: Mapping[Term, Check]) -> Samples:
         """Choose each equation's rows, with weights that take away its units."""
-        samples = {}
+        samples, shares = {}, _data_shares({t: check for t, check in checks.items() if t.is_measured})
         for term, check in checks.items():
             is_finite, count = np.isfinite(check.residuals), self._count(term, guess)
             rows = check.rows[is_finite]
-            weights = np.full(len(rows), (self.data_weight if term.is_measured else 1.0) / check.size)
+            weights = np.full(
+                len(rows), (self.data_weight * shares[term] if term.is_measured else 1.0) / check.size
+            )
             if term.table is None and len(rows) > count:
                 # Points go where the residual is large or the solution steep. Their weights partly undo that.
                 signs = ((check.residuals[is_finite] / check.size) ** 2, check.steepness[is_finite])
@@ -176,6 +203,18 @@ class Rounds:
             seconds = self._seconds - self.seconds_left
             best = f", relative residual={self.best.worst(is_measured=False):.2g}" if self.best else ""
             self._bar.show(min(seconds / self._seconds, 1.0), f"[{seconds:.0f} s{best}]")
+
+
+def _data_shares(checks: Mapping[Term, Check]) -> dict[Term, float]:
+    """Weigh sets of measurements as a likelihood does, by their rows and their noise. The largest gets 1."""
+    counts = np.array([len(check.rows) for check in checks.values()])
+    squares = counts * np.array([check.relative for check in checks.values()]) ** 2
+    if not 0 < squares.sum() < math.inf:
+        return dict.fromkeys(checks, 1.0)
+    # Each set gets one more row with the mean noise of all, or a set of one row would claim to have none.
+    variances = (squares + squares.sum() / counts.sum()) / (counts + 1)
+    shares = np.sqrt(counts / variances)
+    return dict(zip(checks, (shares / shares.max()).tolist(), strict=True))
 
 
 def _capped(shares: Floats, count: int) -> Floats:

@@ -76,6 +76,7 @@ def _first_guess(rounds: Rounds, outputs: int, coefficients: Floats) -> Judged:
         level = zero._replace(targets=scale)
         smooth = rounds.attempt(rounds.judge(level, plain), 1e-4, 2, 0.0).guess
         guesses = [smooth._replace(coefficients=coefficients), level]
+    rounds.find_sources(guesses[-1])
     guesses.append(zero._replace(targets=scale._replace(mean=scale.mean + scale.deviation)))
     for judged in map(rounds.judge, guesses):
         if math.isfinite(judged.score):

@@ -18,11 +18,11 @@ from ..training.options import progress_delay
 from ..training.progress import Bar
 from .collocation import Setting
 from .equation import Equation, Term
-from .rounds import Rounds
+from .rounds import UNMET, Rounds
 from .search import search
 
 _MAX_OUTPUTS = 16
-_UNMET = 1e-3  # a relative residual
+_ROUNDED_END = 1e-3  # of a range, as when a box starts just beside a singular point
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Solution(Saved):
         The same, each divided by the size of the equation's terms, so that they have no units.
     stop_reason : {"tolerance", "stalled", "unmet", "time_limit", "interrupted"}
         Why the search ended. "stalled" means that more units no longer help, and "unmet" that this happened
-        while a relative residual was still above 0.001. "interrupted" stands for Ctrl-C.
+        while an equation was still far from being met. "interrupted" stands for Ctrl-C.
     coefficients : dict of float
         The fitted value of each unknown coefficient, by name.
     seconds : float
@@ -150,11 +150,14 @@ def solve(
             (guess, checks), reason = search(rounds, outputs, np.array(list(guesses.values())))
     relative, worst = max((0.0 if t.is_measured else check.relative, t.name) for t, check in checks.items())
     message = None
-    if relative > _UNMET:
-        reason = "unmet" if reason == "stalled" else reason
+    if relative > max(UNMET, tolerance):
         message = f"{worst} is not met: its relative residual is {relative:.1g}"
-        if reason == "unmet":
-            message += ". The equations may contradict each other, or the solution may be too rough"
+        cause = "the solution may be too rough"
+    elif missed := rounds.missed_source(checks):
+        message = f"{missed[1]} is not met: its residual is {missed[0]:.1g} times that of a constant u"
+        cause = "the solution may grow by too many orders of magnitude"
+    if message and reason == "stalled":
+        reason, message = "unmet", f"{message}. The equations may contradict each other, or {cause}"
     return Solution(
         guess.network(setting.inputs).to(backend),
         tuple(check.rms for check in checks.values()),
@@ -194,7 +197,23 @@ def _make_terms(
         raise ValueError(f"no equation reads {'u' if outputs == 1 else f'u[{min(unused)}]'}")
     if unread := [name for name in guesses if not any(name in term.coefficients for term in terms)]:
         raise ValueError(f"no equation reads u.coefficients[{unread[0]!r}]")
+    _require_contact(terms)
     return terms
+
+
+def _require_contact(terms: list[Term]) -> None:
+    """Refuse a condition outside every differential equation's box: nothing would tie it to the solution."""
+    domains = [term for term in terms if term.partials != [()] and term.dimensions == term.inputs]
+    if not domains or any(term.table is not None for term in domains):  # points do not show where they end
+        return
+    for term in terms:
+        gaps = (
+            np.maximum(box.low - term.high, term.low - box.high) / (box.high - box.low) for box in domains
+        )
+        if min(gap.max() for gap in gaps) > _ROUNDED_END:
+            raise ValueError(
+                f"{term.name} lies outside the box of every differential equation: extend one to reach it"
+            )
 
 
 def _input_scale(terms: list[Term]) -> Scale:

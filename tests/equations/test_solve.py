@@ -217,3 +217,66 @@ def test_a_faulty_residual_is_named(residual, error, words):
 def test_bad_arguments_are_refused(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+@pytest.mark.parametrize("tolerance", [1e-8, 1e-4])
+@pytest.mark.parametrize("size", [1, 1e-12])
+@pytest.mark.parametrize("kind", ["flux", "resonance"])
+def test_a_huge_free_mode_does_not_hide_that_there_is_no_solution(monkeypatch, kind, size, tolerance):
+    monkeypatch.setattr(search, "_train", lambda *_: None)  # it would only take longer to give up
+    inside, left, right = {
+        "flux": (lambda xp, u, x: u.d(x, x) - size, lambda xp, u, x: u.d(x), lambda xp, u, x: u.d(x)),
+        "resonance": (
+            lambda xp, u, x: u.d(x, x) + u.value - 300 * size,
+            lambda xp, u, x: u.value - 300 * size,
+            lambda xp, u, x: u.value - 301 * size,
+        ),
+    }[kind]
+    equations = [Equation(inside, [(0, np.pi)]), Equation(left, [0]), Equation(right, [np.pi])]
+    result = solve(equations, tolerance=tolerance)
+    assert result.stop_reason == "unmet"
+    assert "contradict" in result.message
+
+
+@pytest.mark.parametrize("end", [10, 25, 40])
+def test_steep_growth_is_right_or_said_to_be_unmet(end):
+    result = solve([Equation(lambda xp, u, t: u.d(t) - u.value, [(0, end)]), DECAY[1]], time_limit=2)
+    is_right = result.network.predict([[1.0]]).item() == pytest.approx(np.e, rel=1e-2)
+    assert is_right or (end > 10 and result.stop_reason != "tolerance" and "not met" in result.message)
+
+
+def test_a_constant_can_be_the_solution():
+    result = solve([Equation(lambda xp, u, t: u.d(t) + u.value - 1, [(0, 2)]), DECAY[1]])
+    assert (result.stop_reason, result.message) == ("tolerance", None)
+
+
+@pytest.mark.parametrize("units", [1, 1e6])
+def test_a_precise_sensor_outweighs_a_noisy_one(units):
+    precise = 10 + 0.01 * np.random.default_rng(0).normal(size=30)
+    result = solve(
+        [
+            Equation(lambda xp, u, t: u.d(t), [(0, 1)]),
+            Equation(lambda xp, u, t, seen: u.value - seen, points=np.linspace(0, 1, 30), data=precise),
+            Equation(
+                lambda xp, u, t, seen: units * (u.value - seen), points=[0.1, 0.5, 0.9], data=[11, 12, 10]
+            ),
+        ]
+    )
+    assert result.network.predict([[0.5]]).item() == pytest.approx(precise.mean(), abs=2e-3)
+
+
+def test_a_condition_must_touch_an_equation():
+    def decay(xp, u, t):
+        return u.d(t) + u.value
+
+    with pytest.raises(ValueError, match=r"equations\[1\] lies outside"):
+        solve([Equation(decay, [(1, 2)]), DECAY[1]])
+    assert largest_error(solve([Equation(decay, [(1e-6, 2)]), DECAY[1]]), lambda t: np.exp(-t), (0, 2)) < 1e-6
+
+
+def test_a_loose_tolerance_that_is_met_brings_no_complaint():
+    swing = Equation(lambda xp, u, t: u.d(t, t) + 900 * u.value, [(0, 2)])
+    starts = [Equation(lambda xp, u, t: u.value, [0]), Equation(lambda xp, u, t: u.d(t) - 1, [0])]
+    result = solve([swing, *starts], tolerance=1e-2)
+    assert (result.stop_reason, result.message) == ("tolerance", None)
+    assert max(result.relative_residuals) <= 1e-2
