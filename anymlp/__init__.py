@@ -5,7 +5,7 @@ from .backends import BackendUnavailable, OutOfDeviceMemory
 from .equations import Equation, Solution, Unknown, solve
 from .formulas.activations import Activation, leaky_relu, sigmoid, sine
 from .formulas.layers import Activate, Dense, Dropout, Fourier, Layer, LayerNorm, ParameterSpec, Residual
-from .formulas.losses import Loss, huber, quantile
+from .formulas.losses import Loss, huber, quantile, tweedie
 from .inference import LayerTrace
 from .loading import load
 from .network import MLP
@@ -66,4 +66,5 @@ __all__ = [
     "sigmoid",
     "sine",
     "solve",
+    "tweedie",
 ]

@@ -505,7 +505,8 @@ class MLP:
             The targets or, for a softmax or several sigmoid outputs, class labels from 0.
         loss : str or Loss, optional
             By default it is "cross_entropy" for softmax, "poisson" for exp, and else "squared_error". The
-            other names are "absolute_error", "huber", "quantile" and "binary_cross_entropy".
+            other names are "absolute_error", "huber", "quantile", "binary_cross_entropy" and, for exp,
+            "gamma" and "tweedie".
         solver : str, GradientSolver or SearchSolver, optional
             The optimizer, by default ``Adam(1e-3)``. "adam", "sgd", "muon", "lbfgs" and "lm" stand for one
             with its defaults. For the last two, an epoch is one iteration over all rows.

@@ -13,7 +13,9 @@ from anymlp import backends
 from anymlp.backends import to_host
 
 ROOT = Path(__file__).parent.parent
-OWN_OUTPUT = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid", "poisson": "exp"}
+OWN_OUTPUT = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"} | dict.fromkeys(
+    ["poisson", "gamma", "tweedie"], "exp"
+)
 
 
 class Setup(NamedTuple):

@@ -85,7 +85,7 @@ def check_examples(
     if given.target_weights is not None:
         name = f"{prefix}target_weight"
         target_weights = _target_weights(name, given.target_weights, y, architecture, backend)
-        y = _with_gaps_filled(y, target_weights)
+        y = _with_gaps_filled(y, target_weights, objective.loss)
     has_gradients = given.gradients is not None or given.gradient_weights is not None
     if backend.is_cupy and not has_gradients and _suits_upload(x, y, backend, architecture.dtype):
         x, y = x.uploaded(backend), y.uploaded(backend)
@@ -264,12 +264,8 @@ def _check_targets(y: InputArray, architecture: Architecture, loss: Loss) -> Non
                 f"each label must be a whole number from 0 to {outputs - 1}",
             )
         return
-    largest = loss.largest_target if isinstance(loss, Likelihood) else math.inf
-    if isinstance(loss, Likelihood) and (low < 0 or high > largest):
-        allowed = "between 0 and 1" if largest == 1 else "0 or more"
-        y.refuse(
-            lambda v: (v < 0) | (v > largest), f"the targets of the loss {loss.name!r} must be {allowed}"
-        )
+    if isinstance(loss, Likelihood) and (loss.refuses(low) or loss.refuses(high)):
+        y.refuse(loss.refuses, loss.requirement)
     if isinstance(loss, Likelihood) and kind == "softmax":
         for span, block in y.blocks():
             sums = backends.to_host(xp.sum(block, axis=1))
@@ -330,11 +326,12 @@ def _target_weights(
     return dataclasses.replace(source, array=np.broadcast_to(source.array[0:rows, :], (rows, outputs)))
 
 
-def _with_gaps_filled(y: InputArray, target_weights: InputArray) -> InputArray:
-    """Replace each target of weight 0, which may be NaN or a sentinel, by one that every loss can take."""
+def _with_gaps_filled(y: InputArray, target_weights: InputArray, loss: Loss) -> InputArray:
+    """Replace each target of weight 0, which may be NaN or a sentinel, by one that the loss can take."""
     if y.width != target_weights.width or target_weights.array.all():
         return y
     y, counts = y.on_host(), target_weights.array > 0
     values = y.array[0 : y.rows, :]
-    stand_ins = np.where(counts.any(axis=0), values[counts.argmax(axis=0), np.arange(y.width)], 0)
+    any_target = int(isinstance(loss, Likelihood) and not loss.allows_zero)
+    stand_ins = np.where(counts.any(axis=0), values[counts.argmax(axis=0), np.arange(y.width)], any_target)
     return dataclasses.replace(y, array=np.where(counts, values, stand_ins))

@@ -73,6 +73,17 @@ class Likelihood(BuiltInLoss):
 
     output: str
     largest_target: float = 1.0
+    allows_zero: bool = True  # as a target
+
+    def refuses(self, y: Array) -> Array:
+        """Whether each target is outside the loss's domain."""
+        return (y < 0 if self.allows_zero else y <= 0) | (y > self.largest_target)
+
+    @property
+    def requirement(self) -> str:
+        allowed = "0 or more" if self.allows_zero else "above 0"
+        allowed = "between 0 and 1" if self.largest_target == 1 else allowed
+        return f"the targets of the loss {self.name!r} must be {allowed}"
 
 
 def squared_error() -> Loss:
@@ -150,18 +161,69 @@ def binary_cross_entropy() -> Loss:
     return Likelihood("binary_cross_entropy", value, lambda xp, z, y: logistic(xp, z) - y, "sigmoid")
 
 
+def _log_unless_zero(xp: Namespace, y: Array) -> Array:
+    return xp.log(xp.where(y > 0, y, 1.0))
+
+
 def poisson() -> Loss:
     """y log(y / a) - y + a with a = exp(z): half the deviance, 0 for a perfect fit."""
 
     def value(xp: Namespace, z: Array, y: Array) -> Array:
-        return y * (xp.log(xp.where(y > 0, y, 1.0)) - z) - y + limited_exp(xp, z)
+        return y * (_log_unless_zero(xp, y) - z) - y + limited_exp(xp, z)
 
     return Likelihood("poisson", value, lambda xp, z, y: limited_exp_derivative(xp, z) - y, "exp", math.inf)
 
 
+def gamma() -> Loss:
+    """y / a - log(y / a) - 1 with a = exp(z): half the deviance, 0 for a perfect fit."""
+
+    def value(xp: Namespace, z: Array, y: Array) -> Array:
+        return y * limited_exp(xp, -z) - _log_unless_zero(xp, y) + z - 1
+
+    def gradient(xp: Namespace, z: Array, y: Array) -> Array:
+        return 1 - y * limited_exp_derivative(xp, -z)
+
+    return Likelihood("gamma", value, gradient, "exp", math.inf, allows_zero=False)
+
+
+def tweedie(power: float = 1.5) -> Loss:
+    """Make the Tweedie loss, for amounts that are often exactly 0, such as insurance claims.
+
+    It is half the Tweedie deviance, and needs ``output="exp"``. The network learns the targets' mean.
+
+    Parameters
+    ----------
+    power : float, default 1.5
+        From 1 to 2: the variance of a target grows as its mean to this power. 1 gives the loss "poisson",
+        and 2 gives "gamma".
+
+    Examples
+    --------
+    >>> import anymlp
+    >>> net = anymlp.MLP([1, 8, 1], output="exp")
+    >>> history = net.fit([[0], [1]], [0, 250], loss=anymlp.tweedie(1.3), epochs=2)
+    """
+    power = arguments.real("power", power, at_least=1, at_most=2)
+    if power in (1, 2):
+        return poisson() if power == 1 else gamma()
+    up, down = 2 - power, power - 1
+
+    def value(xp: Namespace, z: Array, y: Array) -> Array:
+        lowest = y * xp.exp(-down * _log_unless_zero(xp, y)) / (up * down)  # of the other terms, at a = y
+        return limited_exp(xp, up * z) / up + y * limited_exp(xp, -down * z) / down - lowest
+
+    def gradient(xp: Namespace, z: Array, y: Array) -> Array:
+        return limited_exp_derivative(xp, up * z) - y * limited_exp_derivative(xp, -down * z)
+
+    return Likelihood("tweedie", value, gradient, "exp", math.inf, settings={"power": power})
+
+
 LOSSES: dict[str, Callable[[], Loss]] = {
     make.__name__: make
-    for make in (squared_error, absolute_error, huber, quantile, cross_entropy, binary_cross_entropy, poisson)
+    for make in (
+        *(squared_error, absolute_error, huber, quantile),
+        *(cross_entropy, binary_cross_entropy, poisson, gamma, tweedie),
+    )
 }
 
 

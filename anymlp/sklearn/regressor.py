@@ -28,8 +28,8 @@ class MLPRegressor(Regressor, BaseMLP):
     Parameters
     ----------
     loss : str or Loss, default "squared_error"
-        "squared_error", "poisson", "absolute_error", "huber", "quantile", or an `anymlp.Loss` such as
-        `anymlp.quantile(0.9)`.
+        "squared_error", "poisson", "gamma", "tweedie", "absolute_error", "huber", "quantile", or an
+        `anymlp.Loss` such as `anymlp.quantile(0.9)`.
     $mlp_parameters
 
     Attributes

@@ -156,6 +156,13 @@ def test_a_negative_poisson_target_is_refused():
         anymlp.MLP([1, 1], output="exp").fit([1, 2], [1, -1])
 
 
+def test_a_gamma_target_of_0_is_refused_unless_it_has_no_weight():
+    net, y = anymlp.MLP([1, 2], output="exp"), [[1, 0], [2, 0]]
+    with pytest.raises(ValueError, match=r"y has 0 in row 0, column 1: .* 'gamma' must be above 0"):
+        net.fit([1, 2], y, loss="gamma")
+    assert np.isfinite(net.fit([1, 2], y, loss="gamma", target_weight=[1, 0], epochs=2).loss).all()
+
+
 @pytest.mark.parametrize(
     ("offset", "scale", "target_offset", "target_scale"),
     [(1.7e9, 10, 0, 1), (0, 1, 1e6, 0.01), (0, 1e-20, 0, 1e-20), (0, 1e30, 0, 1e30)],

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.metrics import mean_tweedie_deviance
 
 import anymlp
 from anymlp.backends import to_host
@@ -72,6 +73,8 @@ LOSS_CASES = {  # output, z, y, E, δ
     "cross_entropy": ("softmax", [0, LN3], [1, 0], math.log(4), [-0.75, 0.75]),
     "binary_cross_entropy": ("sigmoid", [0, LN3], [1, 0], math.log(8), [-0.5, 0.75]),
     "poisson": ("exp", [0, LN3], [2, 0], 2 * math.log(2) - 2 + 1 + 3, [-1, 3]),
+    "gamma": ("exp", [0, LN3], [2, 3], 1 - math.log(2), [-1, 0]),
+    "tweedie": ("exp", [0, math.log(4)], [4, 0], (2 + 8 - 8) + 4, [-3, 2]),
 }
 OTHER_LOSS_CASES = [
     (anymlp.huber(2), ("identity", [4, -0.5], [1, 0], 4 + 0.125, [2, -0.5])),
@@ -87,6 +90,14 @@ def test_losses(setup, loss, case):
     found, gradient = step_of_descent(setup, net, [[0]], [y], loss=loss)
     assert found == pytest.approx(value)
     assert_allclose(gradient[2:], error)
+
+
+@pytest.mark.parametrize("power", [1, 1.01, 1.3, 1.9, 2])
+def test_the_tweedie_loss_is_half_of_scikit_learns_deviance(power):
+    z, y = np.linspace(-3, 5, 9), np.arange(9.0) * 7 % 5 + (power == 2)
+    net = anymlp.MLP.from_weights([[[1.0]]], [[0.0]], output="exp", dtype="float64")
+    expected = mean_tweedie_deviance(y, np.exp(z), power=power) / 2
+    assert net.loss_and_gradient(z, y, loss=anymlp.tweedie(power))[0] == pytest.approx(expected, rel=1e-10)
 
 
 def test_reductions_weights_and_the_penalty(backend):

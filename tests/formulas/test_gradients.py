@@ -61,11 +61,12 @@ def test_huge_hidden_pre_activations_stay_finite(fast_setup, activation):
 def test_huge_output_pre_activations_stay_finite(setup, loss, output):
     weights = [setup.array([[1e4], [-1e4]], "float32")]
     net = anymlp.MLP.from_weights(weights, [[0, 0]], output=output)
-    value, by_weights, _ = net.loss_and_gradient([[1]], [[0, 1]], loss=loss)
+    y = [[0.5 * (loss == "gamma"), 1]]
+    value, by_weights, _ = net.loss_and_gradient([[1]], y, loss=loss)
     assert np.isfinite([value, *to_host(by_weights[0]).ravel()]).all()
     if "entropy" in loss:
         assert value == pytest.approx(2e4)
-    assert setup.fit(net, [[1]], [[0, 1]], loss=loss, epochs=1).loss == [pytest.approx(value, rel=1e-5)]
+    assert setup.fit(net, [[1]], y, loss=loss, epochs=1).loss == [pytest.approx(value, rel=1e-5)]
 
 
 def test_a_formula_of_the_wrong_shape_is_named(setup):
