@@ -145,11 +145,8 @@ class Collocation:
         """Run a step on the batch. Compiling pays only where there are derivatives."""
         partials, rows = tuple(batch.term.partials), [batch.x, *more]
         constants = {name: parameters[name] for name in self.architecture.specs}
-        engine = (
-            self._setting.engine
-            if any(partials) and batch.x.shape[0] >= _ENGINE_ROWS
-            else Engine(self.backend)
-        )
+        compiles = batch.term.has_derivatives and batch.x.shape[0] >= _ENGINE_ROWS
+        engine = self._setting.engine if compiles else Engine(self.backend)
         scan = engine.scan(
             functools.partial(step, self.architecture, partials),
             lambda: Operands((), constants, None, rows, None),

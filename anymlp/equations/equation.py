@@ -206,6 +206,11 @@ class Term:
         if self.table is None and self.dimensions:
             self._box = Box(np.stack([self.low, self.high], axis=1)[self._free], self._random)
 
+    @property
+    def has_derivatives(self) -> bool:
+        """Whether the residual reads any derivative of u, and not only its values."""
+        return self.partials != [()]
+
     def within(self, start: float, stop: float) -> "Term | None":
         """Return the part of the equation in which the first input lies in this range, if there is any."""
         part, low, high = copy.copy(self), self.low.copy(), self.high.copy()

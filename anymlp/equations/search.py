@@ -71,7 +71,7 @@ def _first_guess(rounds: Rounds, outputs: int, coefficients: Floats) -> Judged:
     scale = Scale(np.zeros((1, outputs)), np.ones((1, outputs)))
     zero = Guess(next(_laid_out_layers(rounds, outputs)), scale, coefficients)
     guesses = [zero]  # the best first
-    if plain := [term for term in rounds.setting.terms if term.partials == [()]]:
+    if plain := [term for term in rounds.setting.terms if not term.has_derivatives]:
         scale = rounds.attempt(rounds.judge(zero, plain), 1e-10, 8, 0.0).scale()
         level = zero._replace(targets=scale)
         smooth = rounds.attempt(rounds.judge(level, plain), 1e-4, 2, 0.0).guess

@@ -203,7 +203,7 @@ def _make_terms(
 
 def _require_contact(terms: list[Term]) -> None:
     """Refuse a condition outside every differential equation's box: nothing would tie it to the solution."""
-    domains = [term for term in terms if term.partials != [()] and term.dimensions == term.inputs]
+    domains = [term for term in terms if term.has_derivatives and term.dimensions == term.inputs]
     if not domains or any(term.table is not None for term in domains):  # points do not show where they end
         return
     for term in terms:
