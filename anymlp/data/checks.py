@@ -124,7 +124,15 @@ def check_fit_data(
         by_output: Any = given.target_weights
         if held_out.target_weights is None and np.shape(by_output) == (architecture.outputs,):
             held_out = held_out._replace(target_weights=by_output)  # it holds for any rows
-        validation = check_examples(held_out, objective, backend, columns, "validation ")
+        try:
+            validation = check_examples(held_out, objective, backend, columns, "validation ")
+        except ValueError as error:
+            if given.gradients is None or isinstance(validation, dict) or len(validation) == 2:
+                raise
+            raise ValueError(
+                f"{error}. In a tuple, the third item is sample_weight: to validate on gradients, "
+                "pass validation=dict(X=X, y=y, gradients=dy)"
+            ) from error
         _require_reachable_labels(validation.y, objective)
     elif isinstance(validation, tuple | list) or getattr(validation, "ndim", 0) > 0:
         validation = _check_mask(validation, examples.x.rows, architecture.members)

@@ -331,3 +331,15 @@ def test_columns_in_another_order_are_refused():
     X, y, dy = samples(3, 1)
     with pytest.raises(ValueError, match="order of X"):
         fitted(pd.DataFrame(X, columns=[*"abc"]), y, pd.DataFrame(dy[:, 0], columns=[*"acb"]))
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_gradients_in_a_validation_tuple_are_pointed_to_the_dict(outputs):
+    (X, y, dy), net = samples(3, outputs), anymlp.MLP([3, 4, outputs], activation="tanh", seed=0)
+    dy, options = dy.squeeze(), {"epochs": 1, "engine": "array"}
+    with pytest.raises(ValueError, match=r"sample_weight must .* validation=dict\(X=X, y=y, gradients=dy\)"):
+        net.fit(X, y, gradients=dy, validation=(X, y, dy), **options)
+    with pytest.raises(ValueError, match="sample_weight must") as without_gradients:
+        net.fit(X, y, validation=(X, y, dy), **options)
+    assert "dict" not in str(without_gradients.value)
+    assert net.fit(X, y, gradients=dy, validation=(X, y, np.ones(len(X))), **options).validation_loss
