@@ -111,7 +111,8 @@ def approximate(
     ValueError
         If an argument is out of range, or `f` returns NaN, infinity or the wrong shape.
     TypeError
-        If an argument has the wrong type, or `f` does not return real numbers.
+        If an argument has the wrong type, or `f` does not return real numbers, or is a NumPy ufunc of fewer
+        inputs than the domain has.
 
     Notes
     -----
@@ -134,6 +135,11 @@ def approximate(
     unit = find_activation(arguments.choice("activation", activation, ("tanh", "sigmoid")))
     seed = arguments.integer("seed", seed, at_least=0)
     box = Box(domain, np.random.default_rng(seed))
+    if isinstance(f, np.ufunc) and f.nin < box.inputs:
+        raise TypeError(
+            f"f is the ufunc {f.__name__}, which takes {f.nin} of the domain's {box.inputs} inputs, and "
+            "would take the next for its `out` argument: wrap it in a function of all inputs"
+        )
     given = read_samples(([], []) if samples is None else samples, box.inputs)
     if len(given[0]):  # the same seed would check on the very points that it now trains on
         box = Box(domain, np.random.default_rng([seed, len(given[0])]))

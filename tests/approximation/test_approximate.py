@@ -228,3 +228,11 @@ def test_a_result_pickles_with_or_without_its_tolerance():
 
 def test_a_modest_budget_is_enough_for_an_easy_function():
     assert anymlp.approximate(np.sin, [(0, 3)], tolerance=1e-4, max_evaluations=1000).converged
+
+
+def test_a_ufunc_never_takes_an_input_as_its_out_argument():
+    box = [(0, 1), (0, 1)]
+    with pytest.raises(TypeError, match=r"ufunc sin, which takes 1 of the domain's 2 inputs.* `out`"):
+        anymlp.approximate(np.sin, box)
+    result = anymlp.approximate(np.subtract, box, tolerance=1e-2)
+    assert result.network.predict([[0.9, 0.2]]).item() == pytest.approx(0.7, abs=1e-2)
