@@ -33,7 +33,7 @@ from .formulas.architecture import (
     stack_of_layers,
 )
 from .formulas.initialization import initial_parameters
-from .formulas.layers import Layer, Parameters
+from .formulas.layers import Layer
 from .formulas.losses import BuiltInLoss, Likelihood, Loss, find_loss
 from .formulas.objective import Examples, Objective
 from .formulas.own_layers import GuardedLayer, require_independent_rows
@@ -871,7 +871,7 @@ class MLP:
         Raises
         ------
         TypeError, ValueError
-            If an argument is wrong, as for `fit`.
+            If an argument is wrong, as for `fit`, or a built-in loss or its gradient overflows float32.
 
         Examples
         --------
@@ -884,8 +884,8 @@ class MLP:
         l2 = arguments.real("l2", l2, at_least=0)
         with self._model.backend.computing():
             given = Examples(X, y, sample_weight, target_weight)
-            value, gradient, caller = self._loss_and_gradient(given, loss, reduction, l2, engine)
-            return value, *parameters.as_lists(self._model, gradient, caller, copies=False)
+            value, (by_weights, by_biases) = self._loss_and_gradient(given, loss, reduction, l2, engine)
+            return value, by_weights, by_biases
 
     def parameter_gradients(
         self,
@@ -914,7 +914,7 @@ class MLP:
         Raises
         ------
         TypeError, ValueError
-            If an argument is wrong, as for `fit`.
+            If an argument is wrong, as for `fit`, or a built-in loss or its gradient overflows float32.
 
         Examples
         --------
@@ -925,18 +925,24 @@ class MLP:
         """
         with self._model.backend.computing():
             given = Examples(X, y, sample_weight, target_weight)
-            value, gradient, caller = self._loss_and_gradient(given, loss, reduction, None, engine)
-            return value, {name: caller.put(array) for name, array in gradient.items()}
+            return self._loss_and_gradient(given, loss, reduction, None, engine)
 
     def _loss_and_gradient(
         self, given: Examples[Any], loss: str | Loss | None, reduction: str, l2: float | None, engine: str
-    ) -> tuple[Any, Parameters, Backend]:
+    ) -> tuple[Any, Any]:
+        """Return the loss and its gradient: by the weights and biases, or without `l2` by the parameters."""
         objective, reduction = self._objective(loss), arguments.choice("reduction", reduction, REDUCTIONS)
-        examples = self._check(given, objective)
-        found = gradients.loss_and_gradient(
-            self._model, self._engine(engine), objective, examples, reduction, l2
+        model, examples = self._model, self._check(given, objective)
+        value, gradient = gradients.loss_and_gradient(
+            model, self._engine(engine), objective, examples, reduction, l2
         )
-        return *found, examples.x.caller_backend
+        caller = examples.x.caller_backend
+        if l2 is None:
+            found: Any = {name: caller.put(array) for name, array in gradient.items()}
+        else:
+            found = parameters.as_lists(model, gradient, caller, copies=False)
+        gradients.require_no_overflow(model, objective, examples.x, value, found)
+        return value, found
 
     def backward(
         self, X: Any, output_gradient: Any, *, solver: str | Solver | None = None, engine: EngineName = "auto"

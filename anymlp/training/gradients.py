@@ -1,17 +1,19 @@
-"""Gradients outside `fit`: those of a loss, for a user to read, and one step down a user's own."""
+"""The work behind `loss_and_gradient`, `parameter_gradients` and the optimizer step of `backward`."""
 
+import itertools
+import math
 from typing import Any
 
 import numpy as np
 
 from .. import backends
-from ..backends import Array
+from ..backends import Array, nan_unless_finite
 from ..data.dataset import make_datasets
 from ..data.inputs import InputArray
 from ..distributed import ALONE
 from ..engines import Engine
 from ..formulas.layers import Parameters
-from ..formulas.losses import squared_error
+from ..formulas.losses import BuiltInLoss, squared_error
 from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective
 from ..formulas.scaling import Scaling
 from ..parameters import gradient_in_user_units, in_user_units, with_finite_scaling
@@ -65,6 +67,26 @@ def loss_and_gradient(
         factor: Array = backend.put(weight[..., None, None], objective.architecture.dtype)
         value, gradient = value * weight, {name: array * factor for name, array in gradient.items()}
     return value if architecture.members else float(value), gradient
+
+
+def require_no_overflow(model: Model, objective: Objective, x: InputArray, loss: Any, gradient: Any) -> None:
+    """Raise if a float32 network's loss or gradient has overflowed. `gradient` is a dict, or two lists.
+
+    The gradients are read only if the loss or an input is huge, since that would slow every call.
+    """
+    (low, high), architecture = x.extremes, model.architecture
+    largest = float(loss.max()) if architecture.members else loss
+    if (largest < _FLOAT32_UNITS and max(-low, high) < _FLOAT32_UNITS) or architecture.dtype != "float32":
+        return
+    # A user's formula may mean to give infinity, and a member that has diverged must not hide the others.
+    if architecture.has_own_formulas or not isinstance(objective.loss, BuiltInLoss) or model.state.diverged:
+        return
+    caller = x.caller_backend
+    arrays = gradient.values() if isinstance(gradient, dict) else itertools.chain(*gradient)
+    with caller.computing():
+        probe = sum(float(nan_unless_finite(caller.xp, array)) for array in arrays)
+    if not math.isfinite(largest + probe):
+        raise ValueError("the loss or its gradient overflows float32: call this on net.to(dtype='float64')")
 
 
 def find_gradient_solver(solver: Any) -> GradientSolver:

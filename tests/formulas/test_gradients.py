@@ -131,3 +131,26 @@ def test_derivatives_of_an_exp_output_are_exact_past_the_limit_of_training(setup
     )
     assert_allclose(net.jacobian([35], engine=setup.engine).item(), np.exp(35), rtol=1e-6)
     assert_allclose(net.backward([35], [2]).item(), 2 * np.exp(35), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("x", "y"), [(1.0, 1e25), (1e30, 1e15)], ids=["loss", "gradient"])
+@pytest.mark.parametrize("members", [(), (2,)], ids=["one", "members"])
+def test_an_overflow_of_float32_is_refused_and_float64_has_the_value(x, y, members):
+    net = anymlp.MLP.from_weights([np.zeros((*members, 1, 1), "f")], [np.zeros((*members, 1), "f")])
+    for call in (net.loss_and_gradient, net.parameter_gradients):
+        with pytest.raises(ValueError, match=r"overflows float32: .*dtype='float64'"):
+            call([x], [y], engine="array")
+    value, (by_weights,), _ = net.to(dtype="float64").loss_and_gradient([x], [y], engine="array")
+    assert_allclose(value, y**2 / 2)
+    assert_allclose(by_weights, -x * y)
+
+
+def test_a_gradient_is_refused_only_in_units_in_which_it_overflows(backend, linear):
+    X, y = linear[0], 1e25 * linear[1]
+    net = anymlp.MLP([3, 4, 1], seed=0)
+    net.fit(X, y, epochs=1, engine="array")
+    with pytest.raises(ValueError, match="overflows float32"):
+        net.to(backend.backend, backend.device).loss_and_gradient(backend.array(X), y, engine="array")
+    value, gradients = net.parameter_gradients(X, y, engine="array")
+    assert value == pytest.approx(np.mean((net.predict(X, engine="array")[:, 0] - y) ** 2) / 2, rel=1e-5)
+    assert all(np.isfinite(each).all() for each in gradients.values())
