@@ -7,8 +7,7 @@ import numpy as np
 
 from . import trees
 from .backends import Array, Backend
-from .data.statistics import Flags as Flags
-from .data.statistics import Summary, merge_two, summarise_rows
+from .data.statistics import Flags, Summary, merge_two, summarise_rows
 from .engines import make_engines
 from .formulas.architecture import Architecture
 from .formulas.layers import Parameters

@@ -83,14 +83,10 @@ C99 = Dialect(
 )
 
 
-def literal(data: bytes, dtype: str, dialect: Dialect = CUDA) -> str:
-    return dialect.literal(data, dtype)
-
-
 def expression(instruction: Instruction, args: Sequence[str], dialect: Dialect = CUDA) -> str:
     op, _, dtype, detail = instruction
     if op == "constant":
-        return literal(detail, dtype, dialect)
+        return dialect.literal(detail, dtype)
     special = {**_ON_INTEGERS, **dialect.on_integers} if dtype.startswith("int") else dialect.on_floats
     if template := special.get(op) or _ON_ANY.get(op):
         return template.format(*args, type=TYPES[dtype], bits=8 * np.dtype(dtype).itemsize)

@@ -119,10 +119,6 @@ class Executable(ABC):
         """Return one carried array without a copy. The next run changes it."""
         return self._carried[position]
 
-    def carried_number(self, position: int) -> float:
-        """Return a carried array of shape () as a number. On a GPU this waits for the device."""
-        return float(self._carried[position])
-
     def carried_floats(self) -> Array:
         """Return a flat view of all carried floats, which must have one dtype, with the gaps between them."""
         (floats,) = self._floats

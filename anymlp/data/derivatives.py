@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import backends
 from ..backends import Array
@@ -18,8 +17,7 @@ from ..formulas.architecture import Architecture
 from ..formulas.objective import Examples
 from ..formulas.scaling import Scaling, to_scaled
 from .inputs import ChunkReader, DerivedRows, InputArray, Rows, open_array, require_no_tracer, row_weights
-
-Floats = NDArray[np.float64]
+from .statistics import Floats
 
 
 class _Table(InputArray):

@@ -10,7 +10,7 @@ from ..backends import Array, Backend, Namespace, to_host
 from .activations import Activation
 from .layers import Layer, Parameters, ParameterSpec
 
-_ROWS, _MEMBERS = 3, 2  # of the arrays on which a layer is tried
+_ROWS = 3  # of the arrays on which a layer is tried
 
 
 class GuardedLayer(Layer):

@@ -3,8 +3,9 @@
 import numpy as np
 
 from ..data import statistics
-from ..data.derivatives import Floats, GradientScaler
+from ..data.derivatives import GradientScaler
 from ..data.inputs import InputArray, Rows
+from ..data.statistics import Floats
 from ..distributed import Communicator
 from ..formulas.architecture import Architecture
 from ..formulas.objective import Examples

@@ -6,11 +6,12 @@ from numpy.typing import NDArray
 from .. import backends, trees
 from ..backends import Backend, nan_unless_finite
 from ..data.dataset import Dataset
+from ..data.statistics import Flags
 from ..engines import Engine
 from ..formulas.layers import Parameters
 from ..formulas.losses import BuiltInLoss
 from ..formulas.objective import Objective, gather
-from ..state import Flags, State
+from ..state import State
 from .accumulation import loss_accumulator
 from .history import DivergenceError, History
 

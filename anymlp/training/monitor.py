@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from ..backends import Backend
 from ..data.dataset import Dataset
+from ..data.statistics import Flags
 from ..engines import Engine
 from ..formulas.objective import Objective, Scalar
-from ..state import Flags, State
+from ..state import State
 from .accumulation import Accumulator, loss_accumulator, require_set_in_one_piece
 from .history import History
 from .optimizer import Losses

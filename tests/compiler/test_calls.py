@@ -45,7 +45,7 @@ def test_each_pass_is_cut_into_steps_by_itself(target, length, passes):
     executable.bind([xp.asarray(table)])
     executable.run([xp.asarray(rows.ravel())], [factors, shift], passes)
     assert executable.snapshot()[0].tolist() == expected.tolist()
-    assert executable.carried_number(1) == len(batches)
+    assert float(executable.peek(1)) == len(batches)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_refused_run_takes_no_step(target, rows, scalars, passes):
     executable.bind([xp.ones((1, 2))])
     with pytest.raises(ValueError, match=r"passes|steps|broadcast|zip"):
         executable.run([xp.zeros(rows, "int32")], scalars, passes)
-    assert executable.carried_number(1) == 0
+    assert float(executable.peek(1)) == 0
 
 
 def test_results_are_refused_with_several_passes():

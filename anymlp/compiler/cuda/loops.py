@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..c_expressions import TYPES, expression, instruction_count, literal
+from ..c_expressions import CUDA, TYPES, expression, instruction_count
 from ..kernels import Gather, Instruction, Loop
 from .operands import THREADS, WARP, Operand, Part, block, unravel, when, within
 
@@ -142,7 +142,7 @@ def _reduction(part: Part, loop: Loop) -> Code:
         if store.reduction:
             dtype, total = operand.dtype, f"total{number}"
             identity = np.array(_REDUCTIONS[store.reduction][1], dtype).tobytes()
-            starts.append(f"{TYPES[dtype]} {total} = {literal(identity, dtype)};")
+            starts.append(f"{TYPES[dtype]} {total} = {CUDA.literal(identity, dtype)};")
             shuffles.append(f"const {TYPES[dtype]} other{number} = __shfl_xor_sync(~0u, {total}, gap);")
             shuffles.append(_combine(store.reduction, dtype, total, f"other{number}"))
             stores.append(f"*({operand.address(indices[:-1])}) = {total};")

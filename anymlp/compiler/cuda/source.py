@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ..c_expressions import TYPES, instruction_count, literal
+from ..c_expressions import CUDA, TYPES, instruction_count
 from ..executable import aligned
 from ..graph import Dim, Role
 from ..kernels import Access, Buffer, Gather, Instruction, Loop, Matmul, Store
@@ -169,7 +169,7 @@ class _TaskWriter:
         """Locate this block's member, tile and step in a buffer."""
         buffer, offset, strides = access
         if is_number(buffer):
-            return _value(literal(buffer.data or b"", buffer.dtype), buffer.dtype, len(lengths))
+            return _value(CUDA.literal(buffer.data or b"", buffer.dtype), buffer.dtype, len(lengths))
         slot = self.task.slots.get(buffer)
         if slot and slot.strides and (axes := nest.axis_map(access)):
             offset = sum(index * stride for index, stride in zip(axes.start, slot.strides, strict=True))
