@@ -42,6 +42,7 @@ _ON_INTEGERS = {
     "bitwise_left_shift": "(unsigned {type}){1} < {bits} ? (unsigned {type}){0} << {1} : 0",
     "bitwise_right_shift": "{0} >> ((unsigned {type}){1} < {bits} ? {1} : {bits} - 1)",
 }
+_REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
 _C_NAMES = {"abs": "fabs", "round": "rint"}
 _SINGLE = {"load", "constant", *_ON_ANY, *_ON_INTEGERS, "copysign", "floor", "ceil", "round", "trunc"}
 _LENGTHS = {**dict.fromkeys(_SINGLE, 1), "divide": 10, "sqrt": 10, "sin": 80, "cos": 80, "tan": 80, "pow": 80}
@@ -91,6 +92,17 @@ def expression(instruction: Instruction, args: Sequence[str], dialect: Dialect =
     if template := special.get(op) or _ON_ANY.get(op):
         return template.format(*args, type=TYPES[dtype], bits=8 * np.dtype(dtype).itemsize)
     return f"{_C_NAMES.get(op, op)}{'f' * (dtype == 'float32')}({', '.join(args)})"
+
+
+def reduction_start(reduction: str, dtype: str, dialect: Dialect = CUDA) -> str:
+    """Write the value from which a sum or a maximum starts."""
+    return dialect.literal(np.array(_REDUCTIONS[reduction][1], dtype).tobytes(), dtype)
+
+
+def reduction_step(reduction: str, dtype: str, total: str, term: str, dialect: Dialect = CUDA) -> str:
+    """Write the statement that takes a term into a running sum or maximum."""
+    instruction = Instruction(_REDUCTIONS[reduction][0], (), dtype)
+    return f"{total} = {expression(instruction, [total, term], dialect)};"
 
 
 def instruction_count(loop: Loop) -> int:

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..compiler.c_expressions import C99, TYPES, c_number, expression
+from ..compiler.c_expressions import C99, TYPES, c_number, expression, reduction_start, reduction_step
 from ..compiler.graph import DynamicDim, Graph, NotCompilable, Role, Shape, capacity
-from ..compiler.kernels import Access, Buffer, Gather, Instruction, Kernel, Loop, Matmul
+from ..compiler.kernels import Access, Buffer, Gather, Kernel, Loop, Matmul
 from ..compiler.plan import dense_strides, make_plan
 from .c_memory import make_blocks, make_stack
 from .c_names import function_name
@@ -26,7 +26,6 @@ _VECTOR_BYTES = 16  # what every x86-64 and ARM64 processor has
 _PANEL_VECTORS = 8  # sums that a product keeps in registers: half of SSE's sixteen
 _LANES = 8  # elements in whole vectors of either float type, up to AVX
 _SMALL_STACK = 512 * 1024  # that of a thread on macOS
-_REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
 
 _FILE = """\
 /* A neural network's prediction for one row, scaling included. Written by anymlp.
@@ -185,9 +184,9 @@ class _Writer:
         totals = {}
         for number, (value, reduction) in enumerate(loop.stores):
             if reduction:
-                (op, start), dtype = _REDUCTIONS[reduction], loop.body[value].dtype
-                totals[number] = expression(Instruction(op, (), dtype), [f"s{number}", f"v{value}"], C99)
-                self._add(f"{TYPES[dtype]} s{number} = {c_number(start, dtype)};")
+                dtype = loop.body[value].dtype
+                totals[number] = reduction_step(reduction, dtype, f"s{number}", f"v{value}", C99)
+                self._add(f"{TYPES[dtype]} s{number} = {reduction_start(reduction, dtype, C99)};")
         columns = capacity(loop.shape[-1])
         whole = columns - columns % _LANES  # at -O2, GCC vectorises no loop that leaves a remainder
         for part in filter(None, (range(whole), range(whole, columns))):
@@ -202,7 +201,7 @@ class _Writer:
                     self._add(f"const {TYPES[instruction.dtype]} v{position} = {text};")
                 for number, (value, _) in enumerate(loop.stores):
                     if number in totals:
-                        self._add(f"s{number} = {totals[number]};")
+                        self._add(totals[number])
                     else:
                         self._add(f"{self._at(loop.writes[number], *row, j)} = v{value};")
         for number in totals:

@@ -4,13 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from ..c_expressions import CUDA, TYPES, expression, instruction_count
-from ..kernels import Gather, Instruction, Loop
+from ..c_expressions import TYPES, expression, instruction_count, reduction_start, reduction_step
+from ..kernels import Gather, Loop
 from .operands import THREADS, WARP, Operand, Part, block, unravel, when, within
 
-_REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
 _UNROLLED_INSTRUCTIONS, _MAX_UNROLL = 64, 4
 
 
@@ -66,7 +63,7 @@ def vector_code(part: Part, indices: Sequence[str], width: int) -> list[str]:
         inside.append(f"const {TYPES[instruction.dtype]} v{position} = {value};")
     for number, (operand, store) in enumerate(zip(part.writes, loop.stores, strict=True)):
         if store.reduction:
-            inside.append(_combine(store.reduction, operand.dtype, f"total{number}", f"v{store.value}"))
+            inside.append(reduction_step(store.reduction, operand.dtype, f"total{number}", f"v{store.value}"))
         else:
             before.append(f"Vector<{TYPES[operand.dtype]}, {width}> out{number};")
             inside.append(f"out{number}.at[e] = v{store.value};")
@@ -141,10 +138,9 @@ def _reduction(part: Part, loop: Loop) -> Code:
     for number, (operand, store) in enumerate(zip(part.writes, loop.stores, strict=True)):
         if store.reduction:
             dtype, total = operand.dtype, f"total{number}"
-            identity = np.array(_REDUCTIONS[store.reduction][1], dtype).tobytes()
-            starts.append(f"{TYPES[dtype]} {total} = {CUDA.literal(identity, dtype)};")
+            starts.append(f"{TYPES[dtype]} {total} = {reduction_start(store.reduction, dtype)};")
             shuffles.append(f"const {TYPES[dtype]} other{number} = __shfl_xor_sync(~0u, {total}, gap);")
-            shuffles.append(_combine(store.reduction, dtype, total, f"other{number}"))
+            shuffles.append(reduction_step(store.reduction, dtype, total, f"other{number}"))
             stores.append(f"*({operand.address(indices[:-1])}) = {total};")
     inside = [f"item < {rows}", *within(indices, outer)]
     along = f"for (int column = lane * {width}; column < {columns.code}; column += {lanes * width})"
@@ -162,7 +158,3 @@ def _reduction(part: Part, loop: Loop) -> Code:
         when([*inside, "lane == 0"], *stores),
     )
     return Code(f"#pragma unroll 1\n{rounds}", min(rows * lanes, THREADS))
-
-
-def _combine(reduction: str, dtype: str, total: str, term: str) -> str:
-    return f"{total} = {expression(Instruction(_REDUCTIONS[reduction][0], (), dtype), [total, term])};"
