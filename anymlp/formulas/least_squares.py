@@ -54,10 +54,19 @@ class ValueResiduals:
         return joined_rows(xp, *residuals_and_jacobian(xp, self.architecture, parameters, batch))
 
     def geodesic_rhs(self, xp: Namespace, path: Sequence[Parameters], batch: Examples[Array]) -> Parameters:
-        return geodesic_rhs(xp, self.architecture, path, batch)
+        architecture, (before, parameters, after) = self.architecture, path
+        values = forward(xp, architecture, parameters, batch.x)
+        a = architecture.output.value(xp, values[-1])
+        ends = [member_outputs(xp, architecture, each, batch.x) - a for each in (before, after)]
+        bend = _weighted(xp, batch, _weighted(xp, batch, ends[0] + ends[1]))  # once for r, and once for J
+        bend = bend * _target_roots(xp, batch) ** 2
+        grads = backward_from_outputs(xp, architecture, parameters, values, bend)
+        return gradients(xp, architecture, parameters, values, grads)
 
     def output_layer_rows(self, xp: Namespace, parameters: Parameters, batch: Examples[Array]) -> Array:
-        return output_layer_rows(xp, self.architecture, parameters, batch)
+        *_, x, z = forward(xp, self.architecture, parameters, batch.x)
+        inputs = xp.concat([x, xp.ones_like(x[:, :1])], axis=1)  # dr/dW and dr/dc, under an identity output
+        return xp.concat([_weighted(xp, batch, inputs), residuals(xp, batch, z)], axis=1)
 
 
 class GradientResiduals(ValueResiduals):
@@ -135,25 +144,3 @@ def residuals_and_jacobian(
         grads[index] = _weighted(xp, batch, grads[index])[..., None, :] if placed.is_trained else None
     jacobian = gradients(xp, architecture, parameters, [value[:, None, :] for value in values], grads)
     return residuals(xp, batch, architecture.output.value(xp, values[-1])).mT, jacobian
-
-
-def output_layer_rows(
-    xp: Namespace, architecture: Architecture, parameters: Parameters, batch: Examples[Array]
-) -> Array:
-    """Return [x, 1, r] of a last dense layer. Under an identity output, r is linear in its parameters."""
-    *_, x, z = forward(xp, architecture, parameters, batch.x)
-    inputs = xp.concat([x, xp.ones_like(x[:, :1])], axis=1)
-    return xp.concat([_weighted(xp, batch, inputs), residuals(xp, batch, z)], axis=1)
-
-
-def geodesic_rhs(
-    xp: Namespace, architecture: Architecture, path: Sequence[Parameters], batch: Examples[Array]
-) -> Parameters:
-    """Return Jᵀ (r₋ - 2 r + r₊), for three evenly spaced parameters and the Jacobian J at the middle ones."""
-    before, parameters, after = path
-    values = forward(xp, architecture, parameters, batch.x)
-    a = architecture.output.value(xp, values[-1])
-    ends = [member_outputs(xp, architecture, each, batch.x) - a for each in (before, after)]
-    bend = _weighted(xp, batch, _weighted(xp, batch, ends[0] + ends[1]))  # once for r, and once for J
-    grads = backward_from_outputs(xp, architecture, parameters, values, bend * _target_roots(xp, batch) ** 2)
-    return gradients(xp, architecture, parameters, values, grads)

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 import anymlp
 from anymlp import LevenbergMarquardt
 from anymlp.distributed import ALONE
-from anymlp.formulas.least_squares import geodesic_rhs, residuals_and_jacobian
+from anymlp.formulas.least_squares import ValueResiduals, residuals_and_jacobian
 from anymlp.formulas.objective import Examples
 from anymlp.solvers.linear_least_squares import NormalEquations, QRFactor
 from anymlp.trees import Flattener
@@ -39,7 +39,8 @@ def test_the_jacobian_and_the_bend_match_finite_differences(linear, form):
         np.concatenate([each.reshape(2, 7, -1) for each in slopes.values()], axis=-1), expected, atol=1e-8
     )
     s = 0.1 * random.normal(size=len(w))
-    bend = geodesic_rhs(np, net._model.architecture, [layout.unflatten(v) for v in (w - s, w, w + s)], batch)
+    path = [layout.unflatten(v) for v in (w - s, w, w + s)]
+    bend = ValueResiduals(net._model.architecture, has_target_weights=False).geodesic_rhs(np, path, batch)
     assert_allclose(
         layout.flatten(bend), np.tensordot(r(w - s) - 2 * r(w) + r(w + s), expected, 2), atol=1e-8
     )
