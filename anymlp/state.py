@@ -87,6 +87,10 @@ class State(NamedTuple):
     def with_arrays(self, arrays: tuple[Parameters, Any]) -> "State":
         return self._replace(parameters=arrays[0], solver=self.solver and self.solver.with_arrays(arrays[1]))
 
+    def solver_of_kind(self, kind: str) -> SolverState | None:
+        """Return the optimizer state if this kind of solver has left it, and so can go on from it."""
+        return self.solver if self.solver and self.solver.kind == kind else None
+
     def with_members_of(self, other: "State", flags: Flags, backend: Backend) -> "State":
         """Return this state, with the parameters and optimizer state of `other` in the flagged members."""
         if flags.all():

@@ -39,7 +39,7 @@ class Coefficients(Saved, BaseEstimator, ABC):  # type: ignore[misc]
         if name not in self._exposed:
             network = self._fitted_network()
             arrays = [weights.mT for weights in network.weights] if name == "coefs_" else network.biases
-            self._exposed = self._exposed | {name: (arrays, [np.array(backends.to_host(a)) for a in arrays])}
+            self._exposed = self._exposed | {name: (arrays, _snapshot(arrays))}
         return self._exposed[name][0]
 
     @property
@@ -69,16 +69,17 @@ class Coefficients(Saved, BaseEstimator, ABC):  # type: ignore[misc]
                 self._network = self._network_of(weights, list(self.intercepts_))
             else:
                 self._network.set_weights(weights, list(self.intercepts_))
-            self._exposed = {
-                name: (arrays, [np.array(backends.to_host(a)) for a in arrays])
-                for name, (arrays, _) in self._exposed.items()
-            }
+            self._exposed = {name: (arrays, _snapshot(arrays)) for name, (arrays, _) in self._exposed.items()}
         return self._fitted_network()
 
     def __getstate__(self) -> Any:
         """Pickle the network with any edits applied, and not the exposed lists, which may be on a GPU."""
         synced = {} if self._network is None else {"_network": self.network_, "_exposed": {}}
         return self._schema.saved(vars(self) | synced)
+
+
+def _snapshot(arrays: list[Array]) -> list[Array]:
+    return [np.array(backends.to_host(array)) for array in arrays]
 
 
 def _differ(arrays: list[Array], originals: list[Array] | None) -> bool:

@@ -133,10 +133,14 @@ class Accumulator(Generic[Total]):
         self.scan.release()
 
 
+def whole_batch_rows(objective: Objective, data: Dataset, entries: int | None = None) -> int:
+    """Return the most rows to take in one piece. If they are sparse, they have so many entries."""
+    return math.ceil(max_batch_rows(objective.architecture, data.backend, entries) / data.passes)
+
+
 def _piece_rows(objective: Objective, data: Dataset, entries: int | None = None) -> int:
-    architecture, backend = objective.architecture, data.backend
-    most = math.ceil(max_batch_rows(architecture, backend, entries) / data.passes)
-    return min(piece_rows(architecture, backend, entries), most)
+    usual = piece_rows(objective.architecture, data.backend, entries)
+    return min(usual, whole_batch_rows(objective, data, entries))
 
 
 def _no_loss(objective: Objective, backend: Backend) -> Scalar:

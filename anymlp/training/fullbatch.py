@@ -131,7 +131,7 @@ class FullBatchTrainer:
         self._fitted = fitted = FullBatchProblem(engine, objective, data, state.parameters, options.l2)
         self._problem = problem = given or fitted
         self.scan = fitted.gradients.scan if solver.uses_gradient else fitted.losses.scan
-        known = state.solver if state.solver and state.solver.kind == solver._kind else None
+        known = state.solver_of_kind(solver._kind)
         self._known = known or SolverState(
             solver._kind, 0, dict.fromkeys(objective.architecture.trained, ()), scalars={EVALUATIONS: 0.0}
         )

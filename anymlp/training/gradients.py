@@ -107,7 +107,7 @@ def descend(
     model: Model, engine: Engine, state: State, gradient: Parameters, solver: GradientSolver
 ) -> State:
     """Take one step down a gradient. A schedule counts the steps that this kind of solver has taken."""
-    done = state.solver.steps if state.solver and state.solver.kind == solver._kind else 0
+    done = known.steps if (known := state.solver_of_kind(solver._kind)) else 0
     objective, scalars = Objective(model.architecture, squared_error()), BatchScalars(GradientScalars(1.0))
     optimizer = Optimizer(solver, engine, objective, state, scalars, (done, None))
     optimizer.apply(LossAndGradient(optimizer.no_loss, gradient), scalars)

@@ -14,18 +14,12 @@ from ..data.checks import require_one_piece
 from ..data.dataset import Dataset
 from ..data.randomness import Shuffler, Stream, random_stream
 from ..distributed import rows_taken
-from ..engines import (
-    Engine,
-    Tables,
-    chunk_steps,
-    max_batch_rows,
-    next_power_of_two,
-)
+from ..engines import Engine, Tables, chunk_steps, next_power_of_two
 from ..formulas.dropout import dropout_scalars, scramble
 from ..formulas.objective import GradientScalars, Objective
 from ..solvers.base import GradientSolver
 from ..state import State
-from .accumulation import Cursor, gradient_accumulator
+from .accumulation import Cursor, gradient_accumulator, whole_batch_rows
 from .optimizer import BatchScalars, Optimizer, SyncResult, epoch_places, for_members
 from .options import Options
 
@@ -81,7 +75,7 @@ class MinibatchTrainer:
         )
 
     def _batches(self) -> tuple[Dataset, int] | None:
-        limit = _whole_batch_rows(self._objective, self._data)
+        limit = whole_batch_rows(self._objective, self._data, self._data.row_entries)
         return self._data, min(self._options.batch_size or limit, next_power_of_two(self._data.count), limit)
 
     def _chunk_rows(self) -> int:
@@ -174,8 +168,9 @@ class AccumulatingTrainer(MinibatchTrainer):
     def __init__(self, *task: Any) -> None:
         super().__init__(*task)
         objective, data = self._objective, self._data
-        limit = math.ceil(max_batch_rows(objective.architecture, data.backend) / data.passes)
-        require_one_piece(objective, data.comm, self._batch_size, limit, "batches")
+        require_one_piece(
+            objective, data.comm, self._batch_size, whole_batch_rows(objective, data), "batches"
+        )
         own_rows = math.ceil(self._batch_size * data.count / data.total)
         example = _for_all_pieces(self._example.gradient)
         self._accumulate = gradient_accumulator(
@@ -226,10 +221,6 @@ def _for_all_pieces(scalars: GradientScalars) -> GradientScalars:
     return trees.map_leaves(lambda n: n.item() if isinstance(n, np.ndarray) and n.ndim == 1 else n, scalars)
 
 
-def _whole_batch_rows(objective: Objective, data: Dataset) -> int:
-    return math.ceil(max_batch_rows(objective.architecture, data.backend, data.row_entries) / data.passes)
-
-
 def make_minibatch_trainer(
     solver: GradientSolver,
     engine: Engine,
@@ -240,6 +231,6 @@ def make_minibatch_trainer(
     epochs_done: int,
 ) -> MinibatchTrainer:
     rows = min(options.batch_size or data.total, data.total)
-    is_whole = data.comm.size == 1 and rows <= _whole_batch_rows(objective, data)
+    is_whole = data.comm.size == 1 and rows <= whole_batch_rows(objective, data, data.row_entries)
     kind = MinibatchTrainer if is_whole else AccumulatingTrainer
     return kind(solver, engine, objective, options, data, state, epochs_done)

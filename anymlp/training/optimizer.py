@@ -310,7 +310,7 @@ def _solver_state(
     solver: GradientSolver, xp: Namespace, specs: dict[str, ParameterSpec], members: int | None, state: State
 ) -> SolverState:
     """Return the last solver's state if this one can go on from it, or else a new state."""
-    known = state.solver if state.solver and state.solver.kind == solver._kind else None
+    known = state.solver_of_kind(solver._kind)
     if not (known and known.is_verified and solver._is_built_in):
         own = {
             name: xp.astype(p, p.dtype, copy=not solver._is_built_in) for name, p in state.parameters.items()
