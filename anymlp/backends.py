@@ -350,7 +350,7 @@ def of(array: Any) -> Backend:
 _COMMUNICATORS: dict[tuple[Any, ...], Any] = {}
 
 
-def device_sum(
+def nccl_all_reduce(
     backend: Backend, rank: int, share: Callable[[str, Any], list[Any]]
 ) -> Callable[[Array], None] | None:
     """An all-reduce in place through NCCL, if every rank has it and a GPU of its own.

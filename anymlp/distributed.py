@@ -118,7 +118,7 @@ def connect(mpi_comm: Any, backend: Backend) -> Iterator[Communicator]:
     comm = _Ranks(mpi_comm, backend)
     with _interrupts_deferred(comm):
         try:
-            comm.on_device = backends.device_sum(backend, comm.rank, comm.all_gather)
+            comm.on_device = backends.nccl_all_reduce(backend, comm.rank, comm.all_gather)
             yield comm
             comm.all_gather("the end")
         except BaseException as error:

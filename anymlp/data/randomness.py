@@ -43,7 +43,7 @@ class Shuffler:
         # a random amount is as good, and puts a row among new neighbours each time.
         if self._pattern is None or self._pattern.shape[0] != count:
             self._pattern = _keyed_permutation(count, random_stream(self._seed, Stream.PATTERN), backend)
-        return _turned(self._pattern, int(random.integers(count)), count)
+        return _rotated(self._pattern, int(random.integers(count)), count)
 
 
 def row_numbers(count: int, backend: Backend) -> Array:
@@ -68,11 +68,11 @@ def _keyed_permutation(count: int, random: np.random.Generator, backend: Backend
 
     for _ in range(_FEISTEL_ROUNDS):
         columns = columns ^ looked_up(np.append(random.integers(width, size=count // width), 0), rows)
-        rows = _turned(rows, looked_up(random.integers(heights), columns), looked_up(heights, columns))
+        rows = _rotated(rows, looked_up(random.integers(heights), columns), looked_up(heights, columns))
     return (rows << bits) | columns
 
 
-def _turned(numbers: Array, amount: Array | int, count: Array | int) -> Array:
+def _rotated(numbers: Array, amount: Array | int, count: Array | int) -> Array:
     """(numbers - amount) modulo count, without a division."""
     lowered = numbers - amount
     return lowered + ((lowered >> 31) & count)

@@ -81,11 +81,11 @@ class LevenbergMarquardt(SearchSolver):
         if not math.isfinite(here.error + here.size):
             return Point(point.w)
         if self.evidence:
-            here.l2 = here.evident_penalty(point.scalars.get("l2"))
+            here.l2 = here.evidence_penalty(point.scalars.get("l2"))
         chosen, growth = {"l2": here.l2} if self.evidence else {}, 2.0
         while damping < _MAX_DAMPING:
             w, error, ratio = here.trial(damping * here.size)
-            if ratio > 0:  # Nielsen's rule: the better the linear model foresaw the fall, the less damping
+            if ratio > 0:  # Nielsen's rule: the better the linear model predicted the fall, the less damping
                 damping = max(damping * max(0.2, 1 - (2 * min(ratio, 1) - 1) ** 3), here.epsilon**2)
                 return Point(w, (), chosen | {"damping": damping}, error + here.reported_penalty(w), error)
             damping, growth = damping * growth, growth * 2
@@ -146,15 +146,15 @@ class _Iteration:
         xp, w, strength = self._xp, self._w, self.l2 * self._penalised[:, None]
         column, inverse = self._linear.solve(strength + mu, strength * w[:, None])
         s, penalty = column[:, 0], self._penalty(w)
-        foreseen = float(self._linear.gain(column)) + penalty - self._penalty(w + s)
-        if not self.epsilon * self.error < foreseen < math.inf:
+        predicted = float(self._linear.gain(column)) + penalty - self._penalty(w + s)
+        if not self.epsilon * self.error < predicted < math.inf:
             return w, math.nan, 0.0
         acceleration = self._acceleration(s, inverse)
         if float(acceleration @ acceleration) < _MAX_ACCELERATION**2 * float(s @ s):
             s = s + 0.5 * acceleration
         new = xp.astype(self._with_best_output_layer(w + s, _OUTPUT_DAMPING * mu), self._own_dtype)
         error = self._problem.loss(new)
-        return new, error, (self.error - error + penalty - self._penalty(new)) / foreseen
+        return new, error, (self.error - error + penalty - self._penalty(new)) / predicted
 
     def _acceleration(self, s: Array, inverse: Inverse) -> Array:
         """Return the geodesic acceleration: how the step must bend to follow a curved valley."""
@@ -178,7 +178,7 @@ class _Iteration:
         layer = layer + linear.solve(strength + mu, strength * layer)[0]
         return self._problem.flatten({**parameters, weights: layer[:-1, :], biases: layer[-1:, :]})
 
-    def evident_penalty(self, last: float | None) -> float:
+    def evidence_penalty(self, last: float | None) -> float:
         """Estimate the L2 penalty as the noise's variance over the weights', both per degree of freedom.
 
         It starts small and grows slowly. While the fit is still poor, all of the signal would pass for noise.
@@ -187,7 +187,7 @@ class _Iteration:
             return _FIRST_PENALTY * self.size
         zeros = self._xp.zeros_like(self._w[:, None])
         _, inverse = self._linear.solve(zeros + last, zeros)
-        determined = float(self._xp.linalg.trace(inverse(self._linear.gram())))  # γ, of the parameters
-        freedom = max(1.0, self._problem.target_count - determined)
-        wanted = 2 * self.error / freedom * determined / max(self._squares(self._w), self.epsilon)
+        effective = float(self._xp.linalg.trace(inverse(self._linear.gram())))  # MacKay's γ
+        freedom = max(1.0, self._problem.target_count - effective)
+        wanted = 2 * self.error / freedom * effective / max(self._squares(self._w), self.epsilon)
         return min(max(wanted, last / 10, self.epsilon**2), last * _PENALTY_GROWTH) if wanted >= 0 else last

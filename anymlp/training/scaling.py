@@ -74,7 +74,7 @@ def with_scaling(
         return state
     if known.constant_columns and not rescale and _are_still_constant(known, examples, comm):
         return state
-    if rescale and rows is None and comm.size == 1 and (later := _put_off(known, examples)):
+    if rescale and rows is None and comm.size == 1 and (later := _deferred(known, examples)):
         return state._replace(summaries=later)
     known = known.up_to_date()
     of_inputs, of_targets = summarisers(examples, rows, comm)
@@ -117,7 +117,7 @@ def with_scaling(
     return _with_same_function(state, model, change)._replace(scaling=new)
 
 
-def _put_off(known: Summaries, examples: Examples[InputArray]) -> Summaries | None:
+def _deferred(known: Summaries, examples: Examples[InputArray]) -> Summaries | None:
     """Set a stream's batch aside, if it is small and ordinary: its statistics take longer than its step.
 
     The scale gets a look whenever a column leaves its range, and whenever the rows have grown by a sixteenth.

@@ -101,7 +101,7 @@ def emit_share_stages(module: Module, target: Target, step: StepCode) -> None:
             claims = entry.counter(part + 1)
             with (
                 code.when(claims.load_atomic().equals(ticket)),
-                code.when(claims.swap_if(ticket, ticket + 1)),
+                code.when(claims.compare_and_swap(ticket, ticket + 1)),
             ):
                 for number, stage in enumerate(step.stages):
                     with code.when(current.equals(number)):
@@ -139,7 +139,7 @@ def emit_share_steps(module: Module, target: Target, step: StepCode) -> None:
         turn = finished.load_atomic()
         place = entry.counter(turn % threads + 2)
         post = place.load_atomic()
-        with code.when((post // threads).equals(turn + 1)), code.when(place.swap_if(post, 0)):
+        with code.when((post // threads).equals(turn + 1)), code.when(place.compare_and_swap(post, 0)):
             run(step.stages[step.independent_stages :], turn, post % threads)
             finished.update_atomic("add", 1)
         return finished.load_atomic()

@@ -168,7 +168,7 @@ class Pointer:
             f"atomicrmw {op} {self.typed('i64')}, {self.code.index(operand)} acq_rel", "i64"
         )
 
-    def swap_if(self, old: Value | int, new: Value | int) -> Value:
+    def compare_and_swap(self, old: Value | int, new: Value | int) -> Value:
         """Atomically set a 64-bit word to `new` if it is `old`, and return whether it was."""
         operands = f"{self.typed('i64')}, {self.code.index(old)}, {self.code.index(new)}"
         swap = self.code.emit(f"cmpxchg {operands} acq_rel acquire", "{ i64, i1 }")

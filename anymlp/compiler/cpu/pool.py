@@ -64,14 +64,14 @@ def _emit_run(module: Module, target: Target) -> None:
         threads, following = (job + _THREADS).load(), (last.load_pointer("i64") + _NEXT).load_atomic()
         code.jump_if(threads.equals(wanted) | following.equals(0), enough)
         last.store(following)
-        with code.when((last.load_pointer("i64") + _IS_TAKEN).swap_if(0, 1)):
+        with code.when((last.load_pointer("i64") + _IS_TAKEN).compare_and_swap(0, 1)):
             (job + _MAILBOXES + threads).store(following)
             (job + _THREADS).store(threads + 1)
     code.invoke(_emit_work(module), job, 0)
     # In this order, the thread that makes a worker its offer has left before the offer is withdrawn.
     with code.when(threads > 1), code.loop(1, threads) as thread:
         mailbox = (job + _MAILBOXES + thread).load_pointer("i64")
-        (mailbox + _STATE).swap_if(job.address(), _IDLE)
+        (mailbox + _STATE).compare_and_swap(job.address(), _IDLE)
         spin_until(code, target, lambda: (mailbox + _STATE).load_atomic().differs(_BUSY))
         (mailbox + _IS_TAKEN).update_atomic("xchg", 0)
     module.define(code, "run", exported=True)
@@ -87,14 +87,14 @@ def _emit_serve(module: Module, target: Target) -> None:
         with code.loop(0, _SPINS_BEFORE_SLEEP):
             code.jump_if(state.load_atomic().differs(_IDLE), awake)
             pause(code, target)
-        with code.when(state.swap_if(_IDLE, _ASLEEP)):
+        with code.when(state.compare_and_swap(_IDLE, _ASLEEP)):
             lock, wait = (mailbox + _LOCK).load_pointer("i8"), code.constant(1, "i32")
             code.call("PyThread_acquire_lock", [lock, wait], "i32")
         code.jump(awake)
         code.enter(awake)
         offer = state.load_atomic()
         code.jump_if(offer.equals(_STOPPING), end)
-        with code.when(offer > _STOPPED), code.when(state.swap_if(offer, _BUSY)):
+        with code.when(offer > _STOPPED), code.when(state.compare_and_swap(offer, _BUSY)):
             job = offer.as_pointer("i64")
             if target.is_linux:
                 _follow_affinity(job + _AFFINITY, mailbox + _LAST_AFFINITY)
@@ -121,7 +121,7 @@ def _emit_stop(module: Module) -> None:
     """Define `stop(mailbox)`, which takes a free worker and tells it to end."""
     code = FunctionBuilder(module, optimised=False)
     mailbox = code.pointer_parameter("i64")
-    with code.when((mailbox + _IS_TAKEN).swap_if(0, 1)):
+    with code.when((mailbox + _IS_TAKEN).compare_and_swap(0, 1)):
         code.invoke(_emit_offer(module), mailbox, _STOPPING)
     module.define(code, "stop", exported=True)
 
