@@ -127,7 +127,7 @@ class Backend:
                     self.finish()
 
     def put(self, array: Array, dtype: str | None = None) -> Array:
-        """An array from anywhere, as one of this backend. It may share memory with the original."""
+        """Convert any array to one of this backend. It may share memory with the original."""
         if self.is_numpy:
             laid_out = np.asarray(array if type(array) is np.ndarray else to_host(array), dtype, "C")
             return laid_out if laid_out.flags.aligned else laid_out.copy()
@@ -141,7 +141,7 @@ class Backend:
             return self.xp.asarray(_laid_out(array, dtype, ["C", "A", "W"]), device=self.device)
 
     def _in_pieces(self, array: Array, dtype: str | None) -> Array:
-        """CuPy's `asarray` would pin as much host memory as the array takes, and never give it back."""
+        """Upload in pieces: CuPy's `asarray` would pin host memory for all of it, and never free that."""
         placed = self.xp.empty(array.shape, dtype=dtype or array.dtype)
         rows = max(1, _UPLOAD_PIECE_BYTES * len(array) // array.nbytes)
         for start in range(0, len(array), rows):
@@ -186,7 +186,7 @@ class Backend:
         return empty((rows, like.shape[1]), to_host(like).dtype)
 
     def upload(self, arrays: list[Array]) -> list[Array]:
-        """Host arrays on this backend, beside the work that it is doing. Any thread may call it."""
+        """Copy host arrays to this backend, without waiting for its queued work. Any thread may call it."""
         if not self.is_cupy:
             return arrays if self.is_numpy else [self.copy(array) for array in arrays]
         with self.active(), self._side_stream as stream:
@@ -340,7 +340,7 @@ def is_foreign(array: Any) -> bool:
 
 
 def of(array: Any) -> Backend:
-    """Where an array lies. Lists, frames and the like belong to NumPy."""
+    """Return the backend that holds an array. Lists, frames and the like belong to NumPy."""
     if not is_foreign(array):
         return host()
     xp = compat.array_namespace(array)
@@ -353,7 +353,7 @@ _COMMUNICATORS: dict[tuple[Any, ...], Any] = {}
 def nccl_all_reduce(
     backend: Backend, rank: int, share: Callable[[str, Any], list[Any]]
 ) -> Callable[[Array], None] | None:
-    """An all-reduce in place through NCCL, if every rank has it and a GPU of its own.
+    """Make an in-place all-reduce through NCCL, or None unless every rank has NCCL and a GPU of its own.
 
     A communicator takes seconds to make, so the same processes on the same GPUs use theirs again.
     """
@@ -428,7 +428,7 @@ def tracks_gradient(array: Any) -> bool:
 
 
 def plain(array: Array) -> Array:
-    """A foreign array, without what would track its gradient, and in a dtype that the standard has."""
+    """Detach a foreign array from autograd, and cast bfloat16 and float8 to float32."""
     if compat.is_torch_array(array):
         array = array.detach()
     if "bfloat16" in str(array.dtype) or "float8" in str(array.dtype):
@@ -438,7 +438,7 @@ def plain(array: Array) -> Array:
 
 
 def to_host(array: Array) -> Array:
-    """A NumPy array. It may share memory with the original."""
+    """Convert any array to a NumPy array. It may share memory with the original."""
     if not is_foreign(array):
         return np.asarray(array)
     if compat.is_cupy_array(array):

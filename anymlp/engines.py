@@ -194,7 +194,7 @@ class ArrayScan(Scan[Carry, Constants, Scalars]):
         return [self._backend.join(blocks, total) for blocks in zip(*found, strict=True)]
 
     def _by_step(self, number: Any, steps: int) -> list[Any]:
-        """Python's numbers reach a device as arguments of its kernels. Those of members take one transfer."""
+        """List a scalar's value in each step: Python numbers, or with members, slices of one upload."""
         if not isinstance(number, np.ndarray):
             return [number] * steps
         if number.ndim == 1:

@@ -102,7 +102,7 @@ HESSIAN = Query("hessian", _one_result(propagation.hessian), hessian_to_user, by
 def _pass_back(
     xp: Namespace, architecture: Architecture, network: Network, x: Array, grad: Array, *, sums_gradient: bool
 ) -> tuple[Arrays, Parameters | None]:
-    """From dE/d(outputs) to dE/dx, both in the user's units."""
+    """Backpropagate from dE/d(outputs) to dE/dx, both in the user's units."""
     parameters, (inputs, targets) = network
     values = propagation.forward(xp, architecture, parameters, x)
     grad = xp.astype(grad, x.dtype, copy=False)
@@ -245,7 +245,7 @@ class Evaluator:
     _kept: dict[tuple[str, Any, int], list[Scan[Totals, Network, None]]]
 
     def __init__(self, model: Model, query: Query, earlier: "Evaluator | None" = None) -> None:
-        """It takes over what still holds from the `earlier` evaluator of this query, if there was one."""
+        """Reuse the scaling and the scans of the `earlier` evaluator of this query, if they still apply."""
         architecture, backend, state = model.architecture, model.backend, model.state
         self.state, self._query, self._backend, parameters = state, query, backend, state.parameters
         if not query.by_member:
@@ -265,7 +265,7 @@ class Evaluator:
         self._kept, self._zero = {}, backend.put(np.zeros((), architecture.dtype))
 
     def again(self, X: Array, engine: str) -> Array | None:
-        """Answer for a few rows of a NumPy array with code that an earlier call has left, if there is any.
+        """Take the fast path for a few rows of a NumPy array: run code that an earlier call has left.
 
         That code verifies the shape and finds values that are not finite. None leaves all else, errors
         included, to the usual call, whose Python takes ten times as long as a small network.

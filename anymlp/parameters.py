@@ -1,4 +1,4 @@
-"""Between a network's parameters, in scaled units, and the arrays that users read and set."""
+"""Converts between a network's parameters, in scaled units, and the arrays that users read and set."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -91,7 +91,7 @@ def as_lists(
 
 
 def with_weights(model: Model, weights: Sequence[Any], biases: Sequence[Any], description: str) -> State:
-    """Undo `in_user_units` and `as_lists`. An input that was constant counts once it has a weight."""
+    """Return the state with a user's weights and biases. A constant input counts once it has a weight."""
     architecture, state = model.architecture, model.state
     read, sizes, _, _ = read_weights(weights, biases, is_chain=architecture.is_plain)
     names = [name for column in zip(*architecture.dense, strict=True) for name in column]

@@ -11,7 +11,7 @@ class Schema:
     """The saved form of one class.
 
     kind: the class's name in a file.
-    fields: the saved names, apart by spaces. After an attribute is renamed, write `saved=attribute`.
+    fields: the saved names, separated by spaces. After an attribute is renamed, write `saved=attribute`.
     added: the fields that came later, each with the value that an older file means.
     """
 

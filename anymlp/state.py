@@ -62,7 +62,7 @@ class Summaries(NamedTuple):
 
 
 class State(NamedTuple):
-    """A state is never changed: training replaces it, whole, with a new one."""
+    """A network's parameters, scaling, optimizer state and counters. Training replaces it whole."""
 
     parameters: Parameters  # in scaled units
     seed: int

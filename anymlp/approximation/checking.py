@@ -22,7 +22,7 @@ _RIPPLE_RADII = (0.01, 0.3)  # in unit coordinates
 
 
 class Checker:
-    """A full check takes at least `points` new random points, and up to as many again to search for peaks."""
+    """Searches for the largest error: at `points` or more random points, and then by hill climbing."""
 
     def __init__(self, f: SampledFunction, points: int | None) -> None:
         """Without `points` or a budget, the check is small, and a cheap f gets one dense sweep on top."""
@@ -49,7 +49,7 @@ class Checker:
         return self._climb_from_worst(fitted, goal, budget - len(steep))
 
     def full_check(self, fitted: Fitted, goal: Goal, ends_early: bool) -> bool:
-        """Return whether it had all its points. If it `ends_early`, that is at the first clear miss."""
+        """Check on new points, and return whether all were taken. `ends_early` stops at a clear miss."""
         f, box, (size, search) = self._f, self._f.box, self._sizes(fitted.unknowns)
         is_whole, share = size + search <= f.left, min(1.0, f.left / (size + search))
         size, search, end = int(share * size), int(share * search), f.evaluations + share * (size + search)
@@ -81,7 +81,7 @@ class Checker:
         return is_whole and found >= size and not f.is_cut_short
 
     def _steepest(self, fitted: Fitted) -> Floats:
-        """A trained unit can be so steep that it hides a jump of f between the samples."""
+        """Return the points where trained units are steepest: a jump of f can hide there."""
         f = self._f
         if not fitted.is_trained:
             return f.x[:0]

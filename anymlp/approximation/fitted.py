@@ -19,8 +19,9 @@ EPSILON = float(np.finfo(float).eps)
 
 
 class Fitted:
-    """`layers` lead from unit coordinates to the goal's scaled targets, and so does the network `plain`.
+    """One round's network, with its errors at the samples of f.
 
+    `layers` lead from unit coordinates to the goal's scaled targets, and so does the network `plain`.
     `unknowns` counts the parameters that were fitted, for each output.
     """
 

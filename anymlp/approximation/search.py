@@ -161,7 +161,7 @@ def _limit(name: str, given: int | None, least: int) -> float:
 
 
 class _Search:
-    """One call of `approximate`. The clock can end it, and says whether f is cheap to check."""
+    """Runs the rounds of one call of `approximate`, and keeps the best network."""
 
     _f: SampledFunction
     _checker: Checker

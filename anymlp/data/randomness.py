@@ -25,7 +25,7 @@ def random_stream(seed: int, stream: Stream, count: int = 0) -> np.random.Genera
 
 
 class Shuffler:
-    """An order depends only on the seed, the epoch and the number of rows."""
+    """Draws each epoch's order of rows, which depends only on the seed, the epoch and the row count."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed

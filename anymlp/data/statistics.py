@@ -109,7 +109,7 @@ def summarise_entries(
 
 
 def _of_entries(block: Entries, zeros: Floats, weights: Floats) -> Summary:
-    """Each column's zeros count as one more entry, which has their value and all their weight."""
+    """Summarise a block of sparse rows. Each column's zeros count as one entry with all their weight."""
     weight, columns = weights.sum(), block.columns.astype(np.intp)
     shares = np.repeat(weights / weight, np.diff(block.starts))
     has_zeros = np.bincount(columns, minlength=block.width) < block.rows
@@ -174,7 +174,7 @@ def is_constant(summary: Summary) -> Flags:
 
 
 def input_scale(summary: Summary) -> Scale:
-    """A constant column gets an infinite deviation: it is 0 to the network, whatever it holds later."""
+    """Make the inputs' scale. A constant column gets an infinite deviation, so the network sees only 0."""
     mean, constant = summary.mean, is_constant(summary)
     furthest = np.maximum(summary.high - mean, mean - summary.low)
     deviation = np.maximum(summary.deviation, furthest / FURTHEST_INPUT)
@@ -194,7 +194,7 @@ def input_scale(summary: Summary) -> Scale:
 
 
 def target_scale(summary: Summary, kind: str | None) -> Scale:
-    """An `exp` output must stay positive, so its targets are only divided, by their mean."""
+    """Make the targets' scale. Those of an `exp` output must stay positive, so they are not centred."""
     if kind == "exp":
         return Scale(np.zeros_like(summary.mean), np.where(summary.mean > 0, summary.mean, 1.0))
     return Scale(summary.mean, np.where(summary.deviation > 0, summary.deviation, 1.0))

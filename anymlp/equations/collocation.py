@@ -226,7 +226,7 @@ class Collocation:
         return self._linear
 
     def geodesic_rhs(self, xp: Namespace, path: Sequence[Parameters], batches: Sequence[Batch]) -> Parameters:
-        """The middle of the path is where `rows` was last called."""
+        """Return Jᵀ (r₋ - 2 r + r₊). `rows` must last have been called at the middle of the path."""
         bend = self.values(path[0], batches) - 2 * self._linear[:, -1] + self.values(path[2], batches)
         return self.flattener.unflatten((bend @ self._linear)[:-1])
 

@@ -90,7 +90,7 @@ def _first_guess(rounds: Rounds, outputs: int, coefficients: Floats) -> Judged:
 
 
 def _try_laid_out_layers(rounds: Rounds, start: Guess) -> Guess:
-    """Fit only the output weights, in which a linear equation is linear. Returns the start for training."""
+    """Fit the output weights of ever finer fixed tanh layers. Returns the start for a deep network."""
     last, errors = None, [math.inf]
     for layers in _laid_out_layers(rounds, start.sizes[-1]):
         if last is None:
@@ -158,7 +158,7 @@ def _train(rounds: Rounds, start: Guess) -> None:
 
 
 def _train_until_slow(rounds: Rounds, guess: Guess) -> tuple[Judged, float]:
-    """Returns the last guess, and the best score on the way to it."""
+    """Run rounds until progress slows. Returns the last guess, and the best score on the way to it."""
     judged, scores = rounds.judge(guess), list[float]()
     damping = min(max(1e-4 * judged.score**2, 1e-14), 1e-3)
     while len(scores) <= _SLOW_ROUNDS or min(scores[-_SLOW_ROUNDS:]) < _SLOW_RATIO * min(

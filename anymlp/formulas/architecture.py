@@ -162,7 +162,7 @@ def _place(inputs: int, layers: Sequence[Layer]) -> tuple[list[PlacedLayer], dic
 
 
 def _require_same_formulas(layer: Layer) -> None:
-    """The network does the work of these two kinds of layer itself, and would ignore a subclass's."""
+    """Refuse a subclass of Residual or Dropout that overrides a formula: the network would ignore that."""
     for kind in (Residual, Dropout):
         if isinstance(layer, kind) and any(
             getattr(type(layer), f) is not getattr(kind, f) for f in _FORMULAS

@@ -66,7 +66,10 @@ def _dense_bounds(architecture: Architecture) -> dict[str, float]:
 def _bounds(
     dense: PlacedLayer, before: Activation | None, after: Activation | None, is_first: bool, depth: int | None
 ) -> tuple[float, float]:
-    """`depth` is None but for the last layer, where it counts the layers with weights before it."""
+    """Return the bounds of one dense layer's uniform weights and biases.
+
+    `depth` is None but for the last layer, where it counts the layers with weights before it.
+    """
     inputs = dense.inputs
     if depth is not None and after is None:
         if before and _is_siren(before):
@@ -95,7 +98,7 @@ def _is_siren(activation: Activation) -> bool:
 
 
 def _residual_factors(architecture: Architecture) -> dict[str, float]:
-    """The last trained layer inside each of n residual connections starts at 1/n of its size.
+    """Return factors that start the last trained layer in each of n residual connections at 1/n its size.
 
     Their sum then stays about as large as one of them, however deep the network.
     """

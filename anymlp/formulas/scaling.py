@@ -1,4 +1,4 @@
-"""Between the user's units and the scaled units in which a network trains."""
+"""Converts between the user's units and the scaled units in which a network trains."""
 
 from typing import Any, NamedTuple
 

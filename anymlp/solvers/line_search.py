@@ -17,7 +17,7 @@ class Trial(NamedTuple):
 
 
 def strong_wolfe(evaluate: Callable[[float], Trial], start: Trial, length: float) -> Trial:
-    """A trial that has fallen enough and is flat enough. Failing that, the lowest one, which may be `start`.
+    """Return a trial that meets the strong Wolfe conditions, or else the lowest, which may be `start`.
 
     `best` is the lowest trial that has fallen enough. Once `bound` is known, a minimum lies between the two.
     """
@@ -44,7 +44,7 @@ def strong_wolfe(evaluate: Callable[[float], Trial], start: Trial, length: float
 
 
 def _cubic_minimum(a: Trial, b: Trial, low: float, high: float, otherwise: float) -> float:
-    """Where the cubic with the values and gradient of two trials has its minimum, kept within limits."""
+    """Where the cubic with the values and slopes of two trials has its minimum, kept within limits."""
     width = b.length - a.length
     bend = a.slope + b.slope - 3 * (b.value - a.value) / width
     square = bend * bend - a.slope * b.slope

@@ -40,7 +40,7 @@ class LinearSystem(ABC):
 
     @abstractmethod
     def gain(self, s: Array) -> Array:
-        """(‖r‖² - ‖J s + r‖²) / 2."""
+        """The fall of the loss that the linear model predicts for a step s: (‖r‖² - ‖J s + r‖²) / 2."""
 
     @abstractmethod
     def solve(self, damping: Array, pull: Array) -> tuple[Array, Inverse]:

@@ -80,7 +80,7 @@ class Accumulator(Generic[Total]):
         max_rows: int,
         name: str,
     ) -> None:
-        """`example` has arrays like the total, parameters and scalars. Calls have about `max_rows` rows."""
+        """Prepare the step for operands like `example`, and for calls of about `max_rows` rows."""
         architecture, backend = objective.architecture, data.backend
         total, parameters, scalars = example
         self._data, entries = data, data.row_entries

@@ -14,6 +14,8 @@ from .options import Options, check_solver
 
 
 class Callback:
+    """Wraps the user's callback, which may stop the fit, or change the weights, the solver or a formula."""
+
     def __init__(self, model: Model, objective: Objective, options: Options, comm: Communicator) -> None:
         self._model, self._objective, self._options, self._comm = model, objective, options, comm
         self._compiled_in: Any = None

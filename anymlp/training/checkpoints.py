@@ -48,6 +48,8 @@ Finish = Callable[[State, EarlyStopping | None], State]
 
 
 class Checkpoints:
+    """Resumes a fit from its checkpoint file, and saves it there. Only rank 0 reads and writes the file."""
+
     def __init__(
         self,
         objective: Objective,
@@ -58,7 +60,6 @@ class Checkpoints:
         options: Options,
         comm: Communicator,
     ) -> None:
-        """Only rank 0 reads and writes the file."""
         self._path, self._comm = Path(options.checkpoint or ""), comm
         self._architecture, self._backend, self._options = objective.architecture, backend, options
         self._objective, self._start = objective, state
@@ -172,7 +173,7 @@ class Checkpoints:
         return FitState(latest, history, stopping)
 
     def _restore_solver(self, saved: dict[str, Any]) -> None:
-        """A callback may have changed the solver's numbers, and is not called again for past epochs."""
+        """Restore the solver's saved numbers, which a callback may have changed in earlier epochs."""
         solver = self._options.solver
         if isinstance(solver, GradientSolver):
             for name, value in solver._schema.restored(saved).items():

@@ -152,7 +152,7 @@ class Trainer(Protocol):
 
 
 class _TrainingLoop:
-    """Hands each new finite state to the model, which is therefore whole at every moment."""
+    """Runs a fit's epochs. It hands each new finite state to the model, which therefore stays usable."""
 
     def __init__(
         self,
@@ -212,7 +212,7 @@ class _TrainingLoop:
         self._adopt(final)
 
     def _epochs_at_once(self) -> int:
-        """Several epochs run in one go where nothing needs the host between them. The last runs alone."""
+        """Return how many epochs to run without a sync: several if nothing reads them, but the last alone."""
         before_last = self._options.epochs - len(self._history.loss) - 1
         if self._looks_at_each_epoch or before_last < 2:
             return 1

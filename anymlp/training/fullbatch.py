@@ -197,7 +197,7 @@ class FullBatchTrainer:
 
     @property
     def verdict(self) -> tuple[str | None, str | None]:
-        """Where no step helps, a smooth network is at a minimum. One with kinks may only be at a kink."""
+        """The solver's reason to stop, and advice. A stall counts as convergence unless there are kinks."""
         architecture, point = self._objective.architecture, self._point
         if point.stop_reason != "stalled":
             return point.stop_reason, None

@@ -258,7 +258,7 @@ class Optimizer:
         return float(np.max(self._last_rates))
 
     def steps_before_sync(self) -> int:
-        """A long epoch syncs now and then, to bound what a rollback loses and what float32 sums."""
+        """Return the steps left until a refresh, or a sync that bounds a rollback and float32's sums."""
         every, room = self.solver.refresh_every, MAX_STEPS - (self.steps - self._synced_steps)
         return min(room, every - (self._known.steps + self.steps) % every) if every else room
 
@@ -267,7 +267,7 @@ class Optimizer:
         return self.steps - self._synced_steps >= MAX_STEPS or self._is_refresh_due()
 
     def _is_refresh_due(self) -> bool:
-        """It falls just before a step, and counts the solver's own steps, so a resumed fit repeats it."""
+        """Whether to refresh before the next step. It counts the solver's steps, so a resumed fit agrees."""
         every, done = self.solver.refresh_every, self._known.steps + self.steps
         return bool(every and done and not done % every)
 

@@ -37,7 +37,7 @@ _QUIET_SECONDS = 2.0  # before a progress bar that nobody has asked for
 
 
 class Options:
-    """`MLP.fit` documents each. One that a resumed fit must keep also goes into `identity.SETTINGS`."""
+    """The checked settings of `MLP.fit`. Those that a resumed fit must keep are in `identity.SETTINGS`."""
 
     def __init__(
         self,

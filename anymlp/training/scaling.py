@@ -172,7 +172,7 @@ def _with_first_scaling(
     comm: Communicator,
     is_stream: bool,
 ) -> State:
-    """The weights are a start in scaled units, so here they stay as they are."""
+    """Learn a network's first scaling. Its initial weights are in scaled units, so nothing is folded in."""
     architecture, kind, parameters = model.architecture, model.architecture.output.kind, state.parameters
 
     def summary(summarise: Summarise, source: InputArray) -> Summary:

@@ -18,7 +18,7 @@ ALIGNMENT = 256
 
 
 class Memory:
-    """The program's own buffers are one allocation. The caller's arrays are read where they lie.
+    """Lays out a program's own buffers in one allocation. The caller's arrays are read where they lie.
 
     The host writes a control block for each run, so nothing that varies is frozen in a graph. It has 64-bit
     words: the number of steps done, then the address and the length of each of the caller's arrays. A record
