@@ -238,10 +238,8 @@ class MLP:
         """
         given, sizes, found, own_dtype = parameters.read_weights(weights, biases)
         first = given["weights.0"]
-        layers, members = (
-            stack_of_layers(check_sizes(sizes), activation),
-            first.shape[0] if first.ndim == 3 else None,
-        )
+        layers = stack_of_layers(check_sizes(sizes), activation)
+        members = first.shape[0] if first.ndim == 3 else None
         architecture = make_architecture(sizes[0], layers, output, own_dtype, members, tf32)
         scaling = parameters.read_scaling(architecture, standardize, input_scale, target_scale)
         network = cls._assemble(
@@ -580,10 +578,8 @@ class MLP:
         >>> min(history.validation_loss) < 0.02
         True
         """
-        model, given = (
-            self._model,
-            Examples(X, y, sample_weight, target_weight, None, gradients, gradient_weight),
-        )
+        model = self._model
+        given = Examples(X, y, sample_weight, target_weight, None, gradients, gradient_weight)
         lock = self._fit_locks.get(os.getpid()) or self._fit_locks.setdefault(os.getpid(), threading.RLock())
         call = None
         if (
@@ -592,22 +588,8 @@ class MLP:
             and checkpoint is comm is gradients is gradient_weight is None
         ):
             name = solver if solver is None or isinstance(solver, str) else True
-            call = _plain(
-                (
-                    loss,
-                    name,
-                    epochs,
-                    batch_size,
-                    shuffle,
-                    reduction,
-                    l2,
-                    dropout,
-                    rescale,
-                    min_improvement,
-                    progress,
-                    engine,
-                )
-            )
+            training = (loss, name, epochs, batch_size, shuffle, reduction, l2, dropout)
+            call = _plain((*training, rescale, min_improvement, progress, engine))
         if call and (online := self._online) and online[0] == call:
             with lock, model.backend.computing(waits=True):
                 if online is self._online and (history := online[1].again(model, given, solver)):
@@ -992,10 +974,8 @@ class MLP:
             if self.members:
                 raise ValueError("a step of backward needs a network without members")
             self._require_scaling("a step")
-            rule, evaluator = (
-                gradients.find_gradient_solver(solver),
-                self._evaluator(inference.BACKWARD_WITH_GRADIENT),
-            )
+            rule = gradients.find_gradient_solver(solver)
+            evaluator = self._evaluator(inference.BACKWARD_WITH_GRADIENT)
             (by_inputs,), gradient = evaluator(chosen, x, grad)
             assert gradient
             model.state = gradients.descend(model, chosen, evaluator.state, gradient, rule)

@@ -58,18 +58,14 @@ def _finite(scale: Scale) -> Scale:
 
 def with_finite_scaling(model: Model) -> tuple[Parameters, Scaling]:
     """Restate a network so that a first dense layer ignores constant columns by weights of 0."""
-    architecture, parameters, scaling = (
-        model.architecture,
-        model.state.parameters,
-        model.state.scaling or Scaling(),
-    )
+    architecture = model.architecture
+    parameters = model.state.parameters
+    scaling = model.state.scaling or Scaling()
     inputs = scaling.inputs and _next_to_dense(architecture, scaling).inputs
     if not inputs or backends.extremes(inputs.deviation)[1] < math.inf:
         return parameters, scaling
-    name, varies = (
-        architecture.dense[0].matrix,
-        model.backend.put(np.isfinite(inputs.deviation).mT, architecture.dtype),
-    )
+    name = architecture.dense[0].matrix
+    varies = model.backend.put(np.isfinite(inputs.deviation).mT, architecture.dtype)
     return {**parameters, name: parameters[name] * varies}, scaling._replace(inputs=_finite(inputs))
 
 
@@ -82,12 +78,10 @@ def as_lists(
     """
     dense, dtype = model.architecture.dense, _user_dtype(model, backend)
     if copies:
-        return [backend.copy(arrays[w].mT, dtype) for w, _ in dense], [
-            backend.copy(arrays[c][..., 0, :], dtype) for _, c in dense
-        ]
-    return [backend.put(arrays[w], dtype).mT for w, _ in dense], [
-        backend.put(arrays[c], dtype)[..., 0, :] for _, c in dense
-    ]
+        weights = [backend.copy(arrays[w].mT, dtype) for w, _ in dense]
+        return weights, [backend.copy(arrays[c][..., 0, :], dtype) for _, c in dense]
+    weights = [backend.put(arrays[w], dtype).mT for w, _ in dense]
+    return weights, [backend.put(arrays[c], dtype)[..., 0, :] for _, c in dense]
 
 
 def with_weights(model: Model, weights: Sequence[Any], biases: Sequence[Any], description: str) -> State:

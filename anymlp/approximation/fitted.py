@@ -34,12 +34,10 @@ class Fitted:
         points: int,
         is_trained: bool,
     ) -> None:
-        self._f, self._is_logarithmic, self.points, self.is_trained = (
-            f,
-            goal.is_logarithmic,
-            points,
-            is_trained,
-        )
+        self._f = f
+        self._is_logarithmic = goal.is_logarithmic
+        self.points = points
+        self.is_trained = is_trained
         self.plain = MLP.from_weights(*layers, activation=activation, seed=0)
         sizes, parameters, (mean, deviation) = self.plain.sizes, self.plain.parameters, goal.scale
         self.unknowns = sum(a.size for a in parameters.values()) // sizes[-1] if is_trained else sizes[1]

@@ -43,10 +43,8 @@ def grow(
     probabilities = errors + errors.mean() * 1e-3 + np.finfo(float).tiny
     for layer in range(len(weights) - 1):
         added = width - len(biases[layer])
-        centres, slopes = (
-            x[random.choice(len(x), added, p=probabilities / probabilities.sum())],
-            random.normal(size=(added, x.shape[1])),
-        )
+        centres = x[random.choice(len(x), added, p=probabilities / probabilities.sum())]
+        slopes = random.normal(size=(added, x.shape[1]))
         if layer == 0:
             lengths = _steepness(x, centres, width, random) / np.linalg.norm(slopes, axis=1)
         else:

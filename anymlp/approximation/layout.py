@@ -15,10 +15,8 @@ MAX_INPUTS = 3
 POINTS_PER_UNIT = (3, 2, 2)  # Chebyshev points that the solve needs, for one, two and three inputs
 CENTRES_PAST_END = 8  # of a row
 _OVERLAP = 0.24  # a unit's slope times the spacing of its row
-_SLOPE, _OVERHANG = (
-    0.075,
-    0.8,
-)  # for several inputs: the slope for each unit along an axis, and z past the box
+_SLOPE = 0.075  # with several inputs, for each unit along an axis
+_OVERHANG = 0.8  # with several inputs, how far past the box the units' centres reach, in z
 _RIDGE = 3e-15
 
 

@@ -68,10 +68,8 @@ class Entries(NamedTuple):
         places = np.searchsorted(keys, wanted)
         is_missing = keys[places] != wanted
         wanted, places = wanted[is_missing], places[is_missing]
-        columns, values = (
-            np.insert(self.columns, places, wanted % self.width),
-            np.insert(self.values, places, 0),
-        )
+        columns = np.insert(self.columns, places, wanted % self.width)
+        values = np.insert(self.values, places, 0)
         return Entries(self.starts + np.searchsorted(wanted, row_keys), columns, values, self.width)
 
 

@@ -191,11 +191,9 @@ class Term:
 
     def __init__(self, equation: Equation, index: int, outputs: int, random: np.random.Generator) -> None:
         self._residual, self._outputs, self._random = equation._residual, outputs, random
-        self.name, self.is_measured, self.table = (
-            f"equations[{index}]",
-            equation._is_measured,
-            equation._table,
-        )
+        self.name = f"equations[{index}]"
+        self.is_measured = equation._is_measured
+        self.table = equation._table
         self.partials: list[Partial] = [()]  # the derivatives that it asks for
         self.coefficients: set[str] = set()  # likewise
         self._place(equation._low, equation._high)

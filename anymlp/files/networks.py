@@ -270,10 +270,8 @@ def _read_parameters(
 
 def read_state(contents: Contents, saved: dict[str, Any], prefix: str, architecture: Architecture) -> State:
     contents, saved = _upgraded(contents, saved, prefix)
-    parameters, sizes = (
-        _read_parameters(contents, prefix, architecture.specs, architecture),
-        architecture.sizes,
-    )
+    parameters = _read_parameters(contents, prefix, architecture.specs, architecture)
+    sizes = architecture.sizes
     solver = (
         None if saved["solver"] is None else _read_solver(contents, saved["solver"], prefix, architecture)
     )

@@ -157,10 +157,8 @@ class BaseMLP(Settings, Coefficients):
         """
         with rollback_on_error(self):
             settings.check(self)
-            is_first, random = (
-                not (self.warm_start and self.__sklearn_is_fitted__()),
-                random_source(self.random_state),
-            )
+            is_first = not (self.warm_start and self.__sklearn_is_fitted__())
+            random = random_source(self.random_state)
             if is_first:
                 self._clear_fitted()
             data = self._check_data(X, y, sample_weight, is_first)

@@ -174,9 +174,8 @@ class MLPClassifier(Classifier, BaseMLP):
             from_logits = -log_one_plus_exp(xp, -z)
         else:
             from_logits = log_softmax(xp, self._class_logits(xp, z))
-        return xp.where(
-            probabilities > 0.5, xp.log(probabilities), from_logits
-        )  # rounded as predict_proba is
+        # Near 1 it is rounded as predict_proba is.
+        return xp.where(probabilities > 0.5, xp.log(probabilities), from_logits)
 
     @with_shared_text
     def decision_function(self, X: Any) -> Array:

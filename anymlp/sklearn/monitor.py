@@ -61,10 +61,8 @@ class Monitor:
     def _has_stalled(self, loss: float, unit: float) -> bool:
         """Record this epoch's loss, and say whether it has stopped improving. `unit` is the loss's scale."""
         estimator = self._estimator
-        improvement, estimator._best_monitored = (
-            estimator._best_monitored - loss,
-            min(estimator._best_monitored, loss),
-        )
+        improvement = estimator._best_monitored - loss
+        estimator._best_monitored = min(estimator._best_monitored, loss)
         if estimator.solver == "lbfgs":
             return bool(improvement < min(_LBFGS_FTOL, estimator.tol**2) * max(abs(loss), unit))
         # Levenberg-Marquardt is chosen for losses far below any absolute tolerance.

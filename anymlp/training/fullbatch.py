@@ -70,10 +70,8 @@ class FullBatchProblem:
 
     def loss_and_gradient(self, w: Array) -> tuple[float, Array]:
         self.evaluations += 1
-        parameters, strength = (
-            self.unflatten(self.narrowed(w)),
-            self.l2 * self.rows * self._objective.loss_scale,
-        )
+        parameters = self.unflatten(self.narrowed(w))
+        strength = self.l2 * self.rows * self._objective.loss_scale
         found = self.gradients(parameters, self._scalars)
         total, gradient = self._objective.with_penalty(
             self.xp, parameters, found, strength, self._scalars.factor

@@ -245,10 +245,8 @@ class Optimizer:
         else:
             rates = rate if isinstance(rate, float) else rates_at(rate, numbers + shift, total)
             decay = solver.weight_decay * rates if solver.weight_decay else 0.0
-        self._last_rates, own = (
-            rates,
-            solver.scalars(rates, numbers[:, None, None, None] if members else numbers),
-        )
+        self._last_rates = rates
+        own = solver.scalars(rates, numbers[:, None, None, None] if members else numbers)
         if not solver._is_built_in:  # integers and NumPy's own floats would change the dtype of the step
             own = {name: np.asarray(n, float) if np.ndim(n) else float(n) for name, n in own.items()}
         return StepScalars(batch, own, decay, share)

@@ -14,9 +14,8 @@ from ..kernels import Gather, Plan, SparseMatmul
 from .ir import KINDS, SIZES, FunctionBuilder, Module, Pointer, Value
 from .target import Target
 
-Tile = Callable[
-    [Value | int, list[tuple[int, int]]], None
-]  # a first column, and each vector's place and count
+# Takes a first column, and each vector's place and count.
+Tile = Callable[[Value | int, list[tuple[int, int]]], None]
 
 
 class SparseTables(NamedTuple):

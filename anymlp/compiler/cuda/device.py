@@ -27,9 +27,7 @@ class Device:
             attributes["MaxSharedMemoryPerBlockOptin"],
             int(current.compute_capability) >= 80,
         )
-        self.schedule: str | None = (
-            None  # tests and benchmarks name one here, in place of the choice by shape
-        )
+        self.schedule: str | None = None  # tests and benchmarks name one, in place of the choice by shape
         self.lock = threading.RLock()  # around a capture, and around calls of cuBLAS
         # The default stream cannot be captured.
         self._capturing, self.second_branch = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))

@@ -108,10 +108,8 @@ def _wide(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
     widest = max((capacity(nest.kernel.shape[-1]) for nest in nests), default=1)
     even_share = max(_MIN_WIDE_TILE, plan.step_rows * _members(plan) // (2 * limits.processors))
     tile = 1 << max(1, min(_WIDE_TILE_ELEMENTS // widest, even_share, _MAX_WIDE_TILE)).bit_length() - 1
-    by_library, blocks = (
-        {*filter(_suits_library, plan.kernels)},
-        _MAX_BLOCKS_ON_A_PROCESSOR * limits.processors,
-    )
+    by_library = {*filter(_suits_library, plan.kernels)}
+    blocks = _MAX_BLOCKS_ON_A_PROCESSOR * limits.processors
     return _over_tiles(plan, by_library, tile, blocks, Keep.WHAT_FITS, _SMALL_SHARED_BYTES)
 
 

@@ -72,10 +72,8 @@ class Tiling(NamedTuple):
         """The row, the column and the depth at which each thread starts."""
         starts = []
         for thread in range(WARP):
-            unit, place = (
-                thread // (self.lane_gap * self.lanes) * self.lane_gap + thread % self.lane_gap,
-                [0, 0],
-            )
+            unit = thread // (self.lane_gap * self.lanes) * self.lane_gap + thread % self.lane_gap
+            place = [0, 0]
             for side, base, weight in self.order:
                 unit, digit = divmod(unit, base)
                 place[side] += digit * weight
