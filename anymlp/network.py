@@ -33,7 +33,7 @@ from .formulas.architecture import (
     stack_of_layers,
 )
 from .formulas.initialization import initial_parameters
-from .formulas.layers import Layer, Parameters
+from .formulas.layers import Layer
 from .formulas.losses import BuiltInLoss, Likelihood, Loss, find_loss
 from .formulas.objective import Examples, Objective
 from .formulas.own_layers import GuardedLayer, require_independent_rows
@@ -238,10 +238,8 @@ class MLP:
         """
         given, sizes, found, own_dtype = parameters.read_weights(weights, biases)
         first = given["weights.0"]
-        layers, members = (
-            stack_of_layers(check_sizes(sizes), activation),
-            first.shape[0] if first.ndim == 3 else None,
-        )
+        layers = stack_of_layers(check_sizes(sizes), activation)
+        members = first.shape[0] if first.ndim == 3 else None
         architecture = make_architecture(sizes[0], layers, output, own_dtype, members, tf32)
         scaling = parameters.read_scaling(architecture, standardize, input_scale, target_scale)
         network = cls._assemble(
@@ -581,10 +579,8 @@ class MLP:
         >>> min(history.validation_loss) < 0.02
         True
         """
-        model, given = (
-            self._model,
-            Examples(X, y, sample_weight, target_weight, None, gradients, gradient_weight),
-        )
+        model = self._model
+        given = Examples(X, y, sample_weight, target_weight, None, gradients, gradient_weight)
         lock = self._fit_locks.get(os.getpid()) or self._fit_locks.setdefault(os.getpid(), threading.RLock())
         call = None
         if (
@@ -593,22 +589,8 @@ class MLP:
             and checkpoint is comm is gradients is gradient_weight is None
         ):
             name = solver if solver is None or isinstance(solver, str) else True
-            call = _plain(
-                (
-                    loss,
-                    name,
-                    epochs,
-                    batch_size,
-                    shuffle,
-                    reduction,
-                    l2,
-                    dropout,
-                    rescale,
-                    min_improvement,
-                    progress,
-                    engine,
-                )
-            )
+            training = (loss, name, epochs, batch_size, shuffle, reduction, l2, dropout)
+            call = _plain((*training, rescale, min_improvement, progress, engine))
         if call and (online := self._online) and online[0] == call:
             with lock, model.backend.computing(waits=True):
                 if online is self._online and (history := online[1].again(model, given, solver)):
@@ -872,7 +854,7 @@ class MLP:
         Raises
         ------
         TypeError, ValueError
-            If an argument is wrong, as for `fit`.
+            If an argument is wrong, as for `fit`, or a built-in loss or its gradient overflows float32.
 
         Examples
         --------
@@ -885,8 +867,8 @@ class MLP:
         l2 = arguments.real("l2", l2, at_least=0)
         with self._model.backend.computing():
             given = Examples(X, y, sample_weight, target_weight)
-            value, gradient, caller = self._loss_and_gradient(given, loss, reduction, l2, engine)
-            return value, *parameters.as_lists(self._model, gradient, caller, copies=False)
+            value, (by_weights, by_biases) = self._loss_and_gradient(given, loss, reduction, l2, engine)
+            return value, by_weights, by_biases
 
     def parameter_gradients(
         self,
@@ -915,7 +897,7 @@ class MLP:
         Raises
         ------
         TypeError, ValueError
-            If an argument is wrong, as for `fit`.
+            If an argument is wrong, as for `fit`, or a built-in loss or its gradient overflows float32.
 
         Examples
         --------
@@ -926,18 +908,24 @@ class MLP:
         """
         with self._model.backend.computing():
             given = Examples(X, y, sample_weight, target_weight)
-            value, gradient, caller = self._loss_and_gradient(given, loss, reduction, None, engine)
-            return value, {name: caller.put(array) for name, array in gradient.items()}
+            return self._loss_and_gradient(given, loss, reduction, None, engine)
 
     def _loss_and_gradient(
         self, given: Examples[Any], loss: str | Loss | None, reduction: str, l2: float | None, engine: str
-    ) -> tuple[Any, Parameters, Backend]:
+    ) -> tuple[Any, Any]:
+        """Return the loss and its gradient: by the weights and biases, or without `l2` by the parameters."""
         objective, reduction = self._objective(loss), arguments.choice("reduction", reduction, REDUCTIONS)
-        examples = self._check(given, objective)
-        found = gradients.loss_and_gradient(
-            self._model, self._engine(engine), objective, examples, reduction, l2
+        model, examples = self._model, self._check(given, objective)
+        value, gradient = gradients.loss_and_gradient(
+            model, self._engine(engine), objective, examples, reduction, l2
         )
-        return *found, examples.x.caller_backend
+        caller = examples.x.caller_backend
+        if l2 is None:
+            found: Any = {name: caller.put(array) for name, array in gradient.items()}
+        else:
+            found = parameters.as_lists(model, gradient, caller, copies=False)
+        gradients.require_no_overflow(model, objective, examples.x, value, found)
+        return value, found
 
     def backward(
         self, X: Any, output_gradient: Any, *, solver: str | Solver | None = None, engine: EngineName = "auto"
@@ -987,10 +975,8 @@ class MLP:
             if self.members:
                 raise ValueError("a step of backward needs a network without members")
             self._require_scaling("a step")
-            rule, evaluator = (
-                gradients.find_gradient_solver(solver),
-                self._evaluator(inference.BACKWARD_WITH_GRADIENT),
-            )
+            rule = gradients.find_gradient_solver(solver)
+            evaluator = self._evaluator(inference.BACKWARD_WITH_GRADIENT)
             (by_inputs,), gradient = evaluator(chosen, x, grad)
             assert gradient
             model.state = gradients.descend(model, chosen, evaluator.state, gradient, rule)

@@ -7,8 +7,7 @@ import numpy as np
 
 from . import trees
 from .backends import Array, Backend
-from .data.statistics import Flags as Flags
-from .data.statistics import Summary, merge_two, summarise_rows
+from .data.statistics import Flags, Summary, merge_two, summarise_rows
 from .engines import make_engines
 from .formulas.architecture import Architecture
 from .formulas.layers import Parameters
@@ -63,7 +62,7 @@ class Summaries(NamedTuple):
 
 
 class State(NamedTuple):
-    """A state is never changed: training replaces it, whole, with a new one."""
+    """A network's parameters, scaling, optimizer state and counters. Training replaces it whole."""
 
     parameters: Parameters  # in scaled units
     seed: int
@@ -87,6 +86,10 @@ class State(NamedTuple):
 
     def with_arrays(self, arrays: tuple[Parameters, Any]) -> "State":
         return self._replace(parameters=arrays[0], solver=self.solver and self.solver.with_arrays(arrays[1]))
+
+    def solver_of_kind(self, kind: str) -> SolverState | None:
+        """Return the optimizer state if this kind of solver has left it, and so can go on from it."""
+        return self.solver if self.solver and self.solver.kind == kind else None
 
     def with_members_of(self, other: "State", flags: Flags, backend: Backend) -> "State":
         """Return this state, with the parameters and optimizer state of `other` in the flagged members."""

@@ -191,11 +191,9 @@ class Term:
 
     def __init__(self, equation: Equation, index: int, outputs: int, random: np.random.Generator) -> None:
         self._residual, self._outputs, self._random = equation._residual, outputs, random
-        self.name, self.is_measured, self.table = (
-            f"equations[{index}]",
-            equation._is_measured,
-            equation._table,
-        )
+        self.name = f"equations[{index}]"
+        self.is_measured = equation._is_measured
+        self.table = equation._table
         self.partials: list[Partial] = [()]  # the derivatives that it asks for
         self.coefficients: set[str] = set()  # likewise
         self._place(equation._low, equation._high)
@@ -205,6 +203,11 @@ class Term:
         self.dimensions = int(self._free.sum())
         if self.table is None and self.dimensions:
             self._box = Box(np.stack([self.low, self.high], axis=1)[self._free], self._random)
+
+    @property
+    def has_derivatives(self) -> bool:
+        """Whether the residual reads any derivative of u, and not only its values."""
+        return self.partials != [()]
 
     def within(self, start: float, stop: float) -> "Term | None":
         """Return the part of the equation in which the first input lies in this range, if there is any."""

@@ -70,10 +70,8 @@ class FullBatchProblem:
 
     def loss_and_gradient(self, w: Array) -> tuple[float, Array]:
         self.evaluations += 1
-        parameters, strength = (
-            self.unflatten(self.narrowed(w)),
-            self.l2 * self.rows * self._objective.loss_scale,
-        )
+        parameters = self.unflatten(self.narrowed(w))
+        strength = self.l2 * self.rows * self._objective.loss_scale
         found = self.gradients(parameters, self._scalars)
         total, gradient = self._objective.with_penalty(
             self.xp, parameters, found, strength, self._scalars.factor
@@ -131,7 +129,7 @@ class FullBatchTrainer:
         self._fitted = fitted = FullBatchProblem(engine, objective, data, state.parameters, options.l2)
         self._problem = problem = given or fitted
         self.scan = fitted.gradients.scan if solver.uses_gradient else fitted.losses.scan
-        known = state.solver if state.solver and state.solver.kind == solver._kind else None
+        known = state.solver_of_kind(solver._kind)
         self._known = known or SolverState(
             solver._kind, 0, dict.fromkeys(objective.architecture.trained, ()), scalars={EVALUATIONS: 0.0}
         )
@@ -197,7 +195,7 @@ class FullBatchTrainer:
 
     @property
     def verdict(self) -> tuple[str | None, str | None]:
-        """Where no step helps, a smooth network is at a minimum. One with kinks may only be at a kink."""
+        """The solver's reason to stop, and advice. A stall counts as convergence unless there are kinks."""
         architecture, point = self._objective.architecture, self._point
         if point.stop_reason != "stalled":
             return point.stop_reason, None

@@ -245,10 +245,8 @@ class Optimizer:
         else:
             rates = rate if isinstance(rate, float) else rates_at(rate, numbers + shift, total)
             decay = solver.weight_decay * rates if solver.weight_decay else 0.0
-        self._last_rates, own = (
-            rates,
-            solver.scalars(rates, numbers[:, None, None, None] if members else numbers),
-        )
+        self._last_rates = rates
+        own = solver.scalars(rates, numbers[:, None, None, None] if members else numbers)
         if not solver._is_built_in:  # integers and NumPy's own floats would change the dtype of the step
             own = {name: np.asarray(n, float) if np.ndim(n) else float(n) for name, n in own.items()}
         return StepScalars(batch, own, decay, share)
@@ -258,7 +256,7 @@ class Optimizer:
         return float(np.max(self._last_rates))
 
     def steps_before_sync(self) -> int:
-        """A long epoch syncs now and then, to bound what a rollback loses and what float32 sums."""
+        """Return the steps left until a refresh, or a sync that bounds a rollback and float32's sums."""
         every, room = self.solver.refresh_every, MAX_STEPS - (self.steps - self._synced_steps)
         return min(room, every - (self._known.steps + self.steps) % every) if every else room
 
@@ -267,7 +265,7 @@ class Optimizer:
         return self.steps - self._synced_steps >= MAX_STEPS or self._is_refresh_due()
 
     def _is_refresh_due(self) -> bool:
-        """It falls just before a step, and counts the solver's own steps, so a resumed fit repeats it."""
+        """Whether to refresh before the next step. It counts the solver's steps, so a resumed fit agrees."""
         every, done = self.solver.refresh_every, self._known.steps + self.steps
         return bool(every and done and not done % every)
 
@@ -310,7 +308,7 @@ def _solver_state(
     solver: GradientSolver, xp: Namespace, specs: dict[str, ParameterSpec], members: int | None, state: State
 ) -> SolverState:
     """Return the last solver's state if this one can go on from it, or else a new state."""
-    known = state.solver if state.solver and state.solver.kind == solver._kind else None
+    known = state.solver_of_kind(solver._kind)
     if not (known and known.is_verified and solver._is_built_in):
         own = {
             name: xp.astype(p, p.dtype, copy=not solver._is_built_in) for name, p in state.parameters.items()
