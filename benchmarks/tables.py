@@ -1,7 +1,10 @@
-"""TabularClassifier and TabularRegressor beside default CatBoost and scikit-learn's boosted trees."""
+"""The table models' error and time, beside CatBoost's and LightGBM's."""
 
 import argparse
+import json
 import time
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,66 +12,111 @@ import table_data
 from report import hardware, print_table
 from scipy.stats import gmean
 from sklearn.metrics import log_loss, root_mean_squared_error
+from table_models import LIBRARIES, OTHER_SETTINGS
 
 
-def with_anymlp(X: pd.DataFrame, classifies: bool) -> tuple[object, pd.DataFrame]:
-    from anymlp.sklearn import TabularClassifier, TabularRegressor
-
-    return (TabularClassifier if classifies else TabularRegressor)(random_state=0), X
-
-
-def with_catboost(X: pd.DataFrame, classifies: bool) -> tuple[object, pd.DataFrame]:
-    from catboost import CatBoostClassifier, CatBoostRegressor
-
-    text = list(X.select_dtypes(exclude=["number", "bool"]))
-    model = (CatBoostClassifier if classifies else CatBoostRegressor)(
-        cat_features=text, verbose=0, allow_writing_files=False
-    )
-    return model, X.assign(**{name: X[name].astype(object).fillna("?").astype(str) for name in text})
+class Result(NamedTuple):
+    error: float
+    seconds: float
+    rows: int
+    coverage: float | None  # the percentage of the test rows within the 90% intervals
 
 
-def with_boosting(X: pd.DataFrame, classifies: bool) -> tuple[object, pd.DataFrame]:
-    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+def measure(tables: str, name: str, split: int, library: str, settings: dict) -> Result:
+    X, X_test, y, y_test = table_data.load(tables, name, split)
+    classifies, coverage = table_data.has_classes(y), None
+    model, rows = LIBRARIES[library](pd.concat([X, X_test]), classifies, **settings)
+    started = time.perf_counter()
+    model.fit(rows[: len(y)], y)
+    seconds = time.perf_counter() - started
+    if classifies:
+        error = log_loss(y_test, model.predict_proba(rows[len(y) :]), labels=np.unique(y))
+    else:
+        error = root_mean_squared_error(y_test, model.predict(rows[len(y) :])) / y_test.std()
+    if hasattr(model, "predict_interval"):
+        low, high = model.predict_interval(X_test)
+        coverage = 100 * np.mean((low <= y_test) & (y_test <= high))
+    return Result(error, seconds, len(rows), coverage)
 
-    model = (HistGradientBoostingClassifier if classifies else HistGradientBoostingRegressor)(random_state=0)
-    return model, X.astype(dict.fromkeys(X.select_dtypes(exclude=["number", "bool"]), "category"))
+
+class Results:
+    """Measures each fit once. With a file, a run that was cut short goes on where it ended."""
+
+    def __init__(self, split: int, path: Path | None) -> None:
+        self._split, self._path = split, path
+        self._known = json.loads(path.read_text()) if path and path.exists() else {}
+
+    def of(self, tables: str, name: str, library: str, settings: dict) -> Result:
+        task = (tables, name, self._split, library, settings)
+        if (key := repr(task)) not in self._known:
+            self._known[key] = measure(*task)
+            if self._path:
+                self._path.write_text(json.dumps(self._known))
+        return Result(*self._known[key])
+
+    def over_catboost(self, tables: str, library: str, settings: dict) -> np.ndarray:
+        """The error and the time over default CatBoost's, as geometric means of all tables."""
+        return gmean(
+            [
+                np.divide(
+                    self.of(tables, name, library, settings)[:2], self.of(tables, name, "CatBoost", {})[:2]
+                )
+                for name in table_data.SETS[tables]
+            ]
+        )
 
 
-def measure(name: str, split: int) -> list[float | None]:
-    """Each contender's error, then its seconds, and the share of test rows within our 90% intervals."""
-    X, X_test, y, y_test = table_data.load(name, split)
-    classifies, errors, seconds, coverage = table_data.has_classes(y), [], [], None
-    for make in (with_anymlp, with_catboost, with_boosting):
-        model, rows = make(pd.concat([X, X_test]), classifies)
-        started = time.perf_counter()
-        model.fit(rows[: len(y)], y)
-        seconds.append(time.perf_counter() - started)
-        if classifies:
-            errors.append(log_loss(y_test, model.predict_proba(rows[len(y) :])))
-        else:
-            errors.append(root_mean_squared_error(y_test, model.predict(rows[len(y) :])) / y_test.std())
-        if hasattr(model, "predict_interval"):
-            low, high = model.predict_interval(X_test)
-            coverage = 100 * np.mean((low <= y_test) & (y_test <= high))
-    return [*errors, *seconds, coverage]
+def print_defaults(results: Results, tables: str) -> None:
+    def rows():
+        seconds = np.zeros(len(LIBRARIES))
+        for name in table_data.SETS[tables]:
+            found = [results.of(tables, name, library, {}) for library in LIBRARIES]
+            errors, times = [f"{each.error:.4f}" for each in found], [each.seconds for each in found]
+            seconds += times
+            yield [name, f"{found[0].rows:,}", *errors, *times, found[0].coverage]
+        errors, times = np.transpose([results.over_catboost(tables, library, {}) for library in LIBRARIES])
+        yield ["Over CatBoost's, geometric mean", None, *(f"{each:.3f}" for each in errors), *times, None]
+        yield ["Seconds for all fits", None, *[None] * len(LIBRARIES), *seconds, None]
+
+    header = ["Table", "Rows", *LIBRARIES, *(f"{name}, s" for name in LIBRARIES), "% in the 90% interval"]
+    print_table(tables, header, rows())
+
+
+def draw(results: Results, sets: list[str], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.5 * len(sets), 3.8), layout="constrained")
+    for tables, axes in zip(sets, figure.subplots(1, len(sets), squeeze=False)[0], strict=True):
+        for library, (less, more) in OTHER_SETTINGS.items():
+            errors, times = np.transpose(
+                [results.over_catboost(tables, library, s) for s in (less, {}, more)]
+            )
+            print(tables, library, less, more, errors.round(3), times.round(2))
+            (line,) = axes.plot(times, errors, ".-", label=library)
+            axes.plot(times[1], errors[1], "o", color=line.get_color(), markersize=9)
+        title = f"{len(table_data.SETS[tables])} {'large' if 'LARGE' in tables else 'small'} tables"
+        axes.set(xscale="log", xlabel="time to fit", ylabel="test error", title=title)
+        axes.grid(alpha=0.3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.suptitle(f"Default CatBoost = 1. Large dots are the defaults. {hardware()}", fontsize=10)
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sets", nargs="*", default=["MAIN", "UNSEEN"], help="MAIN, TUNING or UNSEEN")
+    parser.add_argument(
+        "sets", nargs="*", default=["UNSEEN", "LARGE_UNSEEN"], help=", ".join(table_data.SETS)
+    )
     parser.add_argument("--split", type=int, default=0)
+    parser.add_argument("--chart", type=Path, help="also try other settings, and draw error against time")
+    parser.add_argument("--keep", type=Path, help="a JSON file of results, from which a later run goes on")
     arguments = parser.parse_args()
     print(hardware())
-    names = ["anymlp", "CatBoost", "HistGradientBoosting"]
+    results = Results(arguments.split, arguments.keep)
     for tables in arguments.sets:
-        found = {name: measure(name, arguments.split) for name in getattr(table_data, tables)}
-        figures = np.array([each[:6] for each in found.values()])
-        totals = [*gmean(figures[:, :3] / figures[:, 1:2]), *figures[:, 3:].sum(axis=0), None]
-        found["Errors over CatBoost's (geometric mean); total seconds"] = totals
-        rows = ([name, *(f"{error:.4f}" for error in each[:3]), *each[3:]] for name, each in found.items())
-        print_table(
-            tables, ["Table", *names, *(f"{name}, s" for name in names), "% in the 90% interval"], rows
-        )
+        print_defaults(results, tables)
+    if arguments.chart:
+        draw(results, arguments.sets, arguments.chart)
 
 
 if __name__ == "__main__":

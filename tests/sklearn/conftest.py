@@ -1,7 +1,7 @@
 import pytest
 
 import anymlp
-from anymlp.sklearn.tabular import ensemble
+from anymlp.sklearn.tabular import recipe
 
 
 def pytest_collection_modifyitems(items):
@@ -14,9 +14,11 @@ def pytest_collection_modifyitems(items):
 def quick(monkeypatch):
     """One small network, without compiling."""
     fit = anymlp.MLP.fit
-    monkeypatch.setattr(
-        ensemble, "_configs", lambda rows, losses: [ensemble.NetworkConfig((32,), "silu", 12, 0.0)]
-    )
-    monkeypatch.setattr(ensemble, "_MAX_EPOCHS", 2)
-    monkeypatch.setattr(ensemble, "_RATE", 0.05)
+
+    def small(rows, epochs):
+        solver = anymlp.Adam(anymlp.CosineDecay(0.05, warmup=0.2), beta2=0.95, weight_decay=0.1)
+        return recipe.NetworkConfig((32,), solver, epochs, min(max(rows // 256 * 16, 16), 128), "silu")
+
+    monkeypatch.setattr(recipe, "network_configs", lambda rows, effort: [small(rows, 12)])
+    monkeypatch.setattr(recipe, "noise_config", lambda rows: small(rows, 2))
     monkeypatch.setattr(anymlp.MLP, "fit", lambda *given, **options: fit(*given, engine="array", **options))

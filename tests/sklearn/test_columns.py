@@ -178,6 +178,6 @@ def test_an_id_leaks_no_target_and_takes_little_room():
     features = Encoding.fit(rows, y, alone % 8)[1]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert features.shape[1] < 70
+    assert features.shape[1] < 75
     assert peak < 100e6
     assert abs(np.corrcoef(np.c_[y, features[:][:, :3]].T)[0, 1:]).max() < 0.01

@@ -10,7 +10,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.utils.estimator_checks import check_estimator
 
 import anymlp
+from anymlp import backends
+from anymlp.data import dataset
 from anymlp.sklearn import TabularClassifier, TabularRegressor
+from anymlp.sklearn.tabular import recipe, task
+from anymlp.sklearn.tabular.features import target_encode
 
 
 def table(rows, seed):
@@ -180,7 +184,9 @@ def test_other_backends(quick, backend, linear):
         pytest.skip("a backend is named by text here, and JAX is slow at this")
     model = TabularClassifier(members=2, backend=backend.backend, random_state=0).fit(X, k)
     assert model.networks_[0].backend == backend.backend
-    assert model.score(X, k) > 0.8
+    expected = TabularClassifier(members=2, random_state=0).fit(X, k)
+    assert_allclose(model.predict_proba(X), expected.predict_proba(X), atol=1e-3)
+    assert_allclose(model.feature_importances_, expected.feature_importances_, atol=1e-3)
 
 
 def test_thirty_rows(linear):
@@ -220,14 +226,15 @@ def test_a_short_limit_on_a_wide_table_keeps_the_work_small(monkeypatch):
     def counted(network, *given, **options):
         """Each fit takes a second."""
         trained.append(sum(weights.size for weights in network.weights))
-        fit(network, *given, **options | {"epochs": 1, "engine": "array"})
+        history = fit(network, *given, **options | {"epochs": 1, "engine": "array"})
         now[0] += 1
+        return history
 
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(anymlp.MLP, "fit", counted)
     model = TabularRegressor(time_limit=1, random_state=0).fit(X, X[:, 0])
     assert len(trained) == 1
-    assert trained[0] < 2e6  # of 15 million without a limit
+    assert trained[0] < 2e6  # of 8 million without a limit
     assert np.all(np.less(*model.predict_interval(X[:3])))
 
 
@@ -263,3 +270,99 @@ def test_ctrl_c_leaves_the_earlier_model(regressor, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         regressor.fit(X, np.arange(20))
     assert_array_equal(regressor.predict(X), expected)
+
+
+@pytest.mark.parametrize("loss", ["gamma", anymlp.tweedie(1.4)])
+def test_amounts_and_claims_get_their_mean(quick, loss, tmp_path):
+    random = np.random.default_rng(0)
+    X = random.integers(0, 3, (3000, 1))
+    events = 2 if loss == "gamma" else random.poisson(0.5, 3000)
+    y = random.gamma(events, 1000 * 3.0 ** X[:, 0])
+    TabularRegressor(loss=loss, members=3, random_state=0).fit(X, y).save(tmp_path / "model")
+    model = TabularRegressor.load(tmp_path / "model")
+    assert_allclose(model.predict([[0], [1], [2]]), [y[X[:, 0] == k].mean() for k in range(3)], rtol=0.08)
+    assert model.loss == loss
+    with pytest.raises(ValueError, match="y has -1 in row 2: the targets of the loss"):
+        model.fit(X[:9], [1, 1, -1] * 3)
+
+
+def test_more_effort_gives_a_smaller_error():
+    X = np.random.default_rng(0).uniform(-2, 2, (1500, 3))
+    y = np.sin(2 * X[:, 0] * X[:, 1]) + X[:, 2]
+    models = [TabularRegressor(effort=effort, members=2, random_state=0) for effort in (0.1, 2)]
+    rough, fine = (1 - model.fit(X[:1000], y[:1000]).score(X[1000:], y[1000:]) for model in models)
+    assert fine < rough / 2
+    with pytest.raises(ValueError, match="effort must be"):
+        TabularRegressor(effort=0).fit(X, y)
+
+
+@pytest.mark.parametrize("holder", ["pandas", "polars", "records", "array"])
+def test_few_rows_predict_as_they_do_among_many(regressor, holder):
+    X = table(100, 1)[0]
+    X.loc[1, "shop"], X.loc[2, "shop"], X.loc[3, "when"], X.loc[4, "size"] = None, " SHOP 3", pd.NaT, np.inf
+    expected = np.array(regressor.predict_interval(X)) - 1e6
+    held = {
+        "pandas": X,
+        "polars": pl.DataFrame(X.astype(object).where(X.notna(), None).to_dict("list")),
+        "records": X.to_dict("records"),
+        "array": X.to_numpy(),
+    }[holder]
+    for rows in [*(slice(row, row + 1) for row in range(6)), slice(9)]:
+        assert_allclose(np.array(regressor.predict_interval(held[rows])) - 1e6, expected[:, rows], atol=1e-8)
+
+
+def test_a_change_to_a_network_shows_in_the_next_prediction(regressor):
+    X, model = table(5, 1)[0], copy.deepcopy(regressor)
+    before = model.predict(X)
+    for network in model.networks_:
+        network.set_weights(network.weights, [*network.biases[:-1], network.biases[-1] + 1])
+    assert (model.predict(X) > before + 1).all()
+
+
+def test_ids_with_many_levels_are_corrected_for_each_other():
+    """Harsh critics see the good films, so a film's mean rating says little about it."""
+    random = np.random.default_rng(0)
+    film = random.integers(0, 300, 9000)
+    critic = np.where(random.random(9000) < 0.6, (film + random.integers(0, 20, 9000)) % 300, film[::-1])
+    y = (film - critic) / 100 + 0.1 * random.normal(size=9000)
+    effects = target_encode([film, critic], [300, 300], 0, y[:, None] - y.mean(), np.ones(9000))[0]
+    alone = target_encode([film], [300], 0, y[:, None] - y.mean(), np.ones(9000))[0]
+    true = (np.arange(300) - 149.5) / 100
+    assert np.std(effects[:300, 0] - true) < 0.6 * np.std(alone[:300, 0] - true)
+
+
+def test_inputs_too_large_for_memory_are_streamed(quick, monkeypatch):
+    monkeypatch.setattr(task, "_MAX_HOST_ELEMENTS", 0)
+    monkeypatch.setattr(dataset, "_MAX_ELEMENTS_TO_LOAD", 0)
+    X, mean, _ = table(600, 0)
+    assert TabularRegressor(members=2, random_state=0).fit(X, mean).oof_score_ > 0.7
+
+
+def test_the_features_go_to_the_gpu_once_and_never_come_back(cupy, monkeypatch):
+    random = np.random.default_rng(0)
+    X, moved, put, to_host = random.normal(size=(400, 2)), [], backends.Backend.put, backends.to_host
+
+    def note(direction, array):
+        if getattr(array, "ndim", 0) == 2 and array.shape[0] > 150 and array.shape[1] > 40:
+            moved.append((direction, array.shape[0]))
+
+    def noted_put(self, array, dtype=None):
+        if self.is_cupy and isinstance(array, np.ndarray):
+            note("up", array)
+        return put(self, array, dtype)
+
+    def noted_to_host(array):
+        if isinstance(array, cupy.ndarray):
+            note("down", array)
+        return to_host(array)
+
+    configs = [each._replace(epochs=3) for each in recipe.network_configs(400, 1)[1:3]]
+    monkeypatch.setattr(recipe, "network_configs", lambda rows, effort: configs)
+    monkeypatch.setattr(recipe, "noise_config", lambda rows: configs[0])
+    monkeypatch.setattr(backends.Backend, "put", noted_put)
+    monkeypatch.setattr(backends, "to_host", noted_to_host)
+    model = TabularRegressor(members=2, backend="cupy", random_state=0).fit(X, X[:, 0])
+    assert moved == [("up", 400)]
+    expected = TabularRegressor(members=2, random_state=0).fit(X, X[:, 0])
+    assert_allclose(model.oof_prediction_, expected.oof_prediction_, atol=0.02)
+    assert_allclose(model.predict_interval(X), expected.predict_interval(X), atol=0.05)

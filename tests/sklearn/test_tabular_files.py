@@ -81,7 +81,10 @@ def test_a_frozen_model_predicts_the_same_saves_again_and_refits(quick, folder, 
 def test_frozen_estimators_that_were_never_fitted_keep_their_settings(quick, folder):
     regressor, classifier = pickle.loads((folder / "table-unfitted.pickle").read_bytes())
     assert (regressor.members, regressor.loss.settings, regressor.cv) == (3, {"level": 0.9}, None)
-    assert classifier.get_params() == TabularClassifier(class_weight="balanced", time_limit=30).get_params()
+    assert (
+        classifier.get_params()
+        == TabularClassifier(class_weight="balanced", time_limit=30, members=8).get_params()
+    )
     assert np.mean(clone(regressor).fit(X, Y).predict(X) > Y) > 0.7
     assert classifier.fit(X, LABELS).score(X, LABELS) > 0.5
 
@@ -96,7 +99,9 @@ def test_a_renamed_setting_keeps_its_name_in_files_and_pickles(tmp_path):
     class Later(TabularRegressor):
         seed: int | None = None
 
-        _schema = Schema("TabularRegressor", "time_limit members cv backend random_state=seed loss")
+        _schema = Schema(
+            "TabularRegressor", "time_limit effort members cv backend random_state=seed progress loss"
+        )
 
     model = Later.load(FOLDERS[1] / "table-regressor.safetensors")
     assert (model.seed, model.random_state) == (3, None)

@@ -1,9 +1,12 @@
 """How many threads the user allows. Importing this does not load LLVM."""
 
+import contextlib
 import functools
 import math
 import os
 import sys
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from ... import cgroups
@@ -19,7 +22,7 @@ def thread_limit() -> int:
         if setting.isdecimal() and int(setting) > 0:
             limits.append(int(setting))
     if "threadpoolctl" in sys.modules:  # only then can its limits be in force
-        limits += [library.num_threads for library in _blas_libraries() if library.num_threads]
+        limits += [library.num_threads for library in _blas().lib_controllers if library.num_threads]
     return min(limits)
 
 
@@ -29,8 +32,21 @@ def core_count() -> int:
     return math.ceil(min(cores, cgroups.cpu_limit()))
 
 
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For small matmuls between compiled steps. BLAS's threads would spin on, and take cores from those."""
+    with _blas_lock(os.getpid()), _blas().limit(limits=1):
+        yield
+
+
 @functools.cache
-def _blas_libraries() -> Any:
+def _blas_lock(process: int) -> "threading.RLock":
+    """Without it, a thread could restore another's limit for good. A fork may copy a lock that is held."""
+    return threading.RLock()
+
+
+@functools.cache
+def _blas() -> Any:
     import threadpoolctl
 
-    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")

@@ -1,11 +1,11 @@
 """What TabularClassifier and TabularRegressor share: the steps of a fit, the fitted attributes, and files."""
 
+import contextlib
 import copy
-import math
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +17,12 @@ from ...files import container
 from ...files.container import Contents, PathLike
 from ...network import MLP
 from ...schemas import Saved
+from ...training.options import progress_delay
+from ...training.progress import Bar
 from ..inputs import Random, check_weights, draw_seed, random_source, rollback_on_error
 from . import saving
 from .columns import Table
-from .encoding import Encoding, Features
+from .encoding import Features
 from .ensemble import Trainer
 from .entities import Ids
 from .features import Floats
@@ -31,9 +33,27 @@ from .rows import Rows, check_groups, deduplicate
 from .settings import check_settings, describe_settings, read_settings, without_rows
 
 _MIN_ROWS = 4
-_DENSE_ELEMENTS = 2**23  # encoded inputs up to this size are kept in memory, and larger ones streamed
-_FITTED = ("_model", "networks_", "classes_", "columns_", "n_features_in_", "feature_names_in_")
+_FITTED = (
+    "_model",
+    "_oof_prediction",
+    "networks_",
+    "classes_",
+    "columns_",
+    "n_features_in_",
+    "feature_names_in_",
+)
+_TOO_OLD = "it was fitted by an earlier release"
+T = TypeVar("T")
 M = TypeVar("M", Classification, Regression)
+
+
+class Data(NamedTuple):
+    """The checked arguments of a fit."""
+
+    rows: Rows  # to fit: with duplicates merged, and without those of no weight
+    splits: Splits
+    given: Rows
+    places: Ids  # each given row's index among `rows`, or -1
 
 
 @dataclass
@@ -54,10 +74,12 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
     """The fit and the files of both table estimators. Pickles and files name the settings by `_schema`."""
 
     time_limit: float | None = None
-    members: int = 8
+    effort: float = 1.0
+    members: int | None = None
     cv: Any = None
     backend: str = "numpy"
     random_state: Any = None
+    progress: bool | None = None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -69,8 +91,12 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         """Check y, and return it as floats or as class indices."""
 
     @abstractmethod
-    def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> M:
-        """Fit a model to these rows, with a member for each fold."""
+    def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> tuple[M, Floats]:
+        """Fit a model to these rows, with a member for each fold. Also return its out-of-fold predictions."""
+
+    @abstractmethod
+    def _score(self, y: NDArray[Any], predictions: Floats, weights: Floats | None) -> float | None:
+        """What `score` makes of such predictions, or None if the rows are too few."""
 
     @abstractmethod
     def _calibrated(self, model: M, holdouts: list[SplitModel[M]]) -> M:
@@ -109,16 +135,18 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         """
         with rollback_on_error(self, always=True):
             started, limit = time.monotonic(), check_settings(self.get_params(deep=False))
-            backends.find(self.backend)
-            rows, splits = self._read(X, y, sample_weight, groups)
-            random = random_source(self.random_state)
-            trainer = Trainer(self.backend, draw_seed(random), started + limit)
-            self._set_model(self._train(rows, splits, trainer, random))
+            backend, bar = backends.find(self.backend), Bar(progress_delay(self.progress))
+            data, random = self._read(X, y, sample_weight, groups), random_source(self.random_state)
+            trainer = Trainer(backend, draw_seed(random), self.effort, (started, limit), bar)
+            with contextlib.closing(bar):
+                model, predictions = self._train(data.rows, data.splits, trainer, random)
+                trainer.finish()
+            self._assess(model, predictions, data)
         if trainer.interruption:
             raise trainer.interruption
         return self
 
-    def _read(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> tuple[Rows, Splits]:
+    def _read(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Data:
         """Check the data, merge duplicates, and parse `cv`."""
         table = Table(X)
         if table.rows < _MIN_ROWS:
@@ -127,46 +155,88 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         y = self._targets(y, table.rows, weights)
         splits = check_splits(self.cv, self.members, X, y, groups)
         columns, alone = [table.column(index) for index in range(table.width)], np.arange(table.rows)
-        rows, indices = deduplicate(
-            Rows(table.names, columns, y, weights, RowIds(alone, alone)), groups, splits.roles
-        )
+        given = Rows(table.names, columns, y, weights, RowIds(alone, alone))
+        rows, indices, places = deduplicate(given, groups, splits.roles)
         splits = splits.take(indices)
         if not (rows.row_ids.entities if splits.folds is None else splits.folds).any():
             raise ValueError(
                 "the rows that have weight are all one row, group or fold, so none can be held out"
             )
-        return rows, splits
+        return Data(rows, splits, given, places)
 
-    def _train(self, rows: Rows, splits: Splits, trainer: Trainer, random: Random) -> M:
-        """Fit the model to all rows. If `cv` is no partition, calibrate it by a model for each split."""
-        if splits.holdouts is None:
+    def _train(self, rows: Rows, splits: Splits, trainer: Trainer, random: Random) -> tuple[M, Floats]:
+        """Fit the model to all rows, and return it with their out-of-fold predictions.
+
+        If `cv` is no partition, a model for each split calibrates it, and predicts that split's test rows.
+        """
+
+        def fit_to(rows: Rows, folds: Ids | None = None) -> tuple[M, Floats]:
             return self._fit(
-                rows,
-                assign_folds(rows, splits.members, random) if splits.folds is None else splits.folds,
-                trainer,
+                rows, assign_folds(rows, splits.members, random) if folds is None else folds, trainer
             )
-        pairs = [(rows.take(roles == TRAIN), rows.take(roles == TEST)) for roles in splits.holdouts[::-1]]
-        pairs = [(train, test) for train, test in pairs if train.row_ids.entities.any() and len(test.y)]
-        if not pairs:
+
+        if splits.holdouts is None:
+            return fit_to(rows, splits.folds)
+        usable = [
+            roles
+            for roles in splits.holdouts[::-1]
+            if len(np.unique(rows.row_ids.entities[roles == TRAIN])) > 1 and TEST in roles
+        ]
+        if not usable:
             raise ValueError("no split of cv has two rows or groups to train on and a row to test")
-        deadline = trainer.deadline
-        trainer.deadline = (time.monotonic() + deadline) / 2
-        model = self._fit(rows, assign_folds(rows, splits.members, random), trainer)
+        deadline, ends = trainer.deadline, np.linspace(0, 1, len(usable) + 2)
+        trainer.deadline, trainer.span = (time.monotonic() + deadline) / 2, ends[:2]
+        model, predictions = fit_to(rows)
+        predictions[:] = np.nan  # of random folds, which are too easy
         holdouts: list[SplitModel[M]] = []
         try:
-            for done, (train, test) in enumerate(pairs):
+            for done, roles in enumerate(usable):
                 now = time.monotonic()
                 if trainer.interruption or (holdouts and now > deadline):
                     break
-                trainer.deadline = now + (deadline - now) / min(2, len(pairs) - done)
-                holdouts.append(
-                    SplitModel(
-                        self._fit(train, assign_folds(train, splits.members, random), trainer), train, test
-                    )
+                trainer.deadline, trainer.span = (
+                    now + (deadline - now) / min(2, len(usable) - done),
+                    ends[done + 1 :][:2],
                 )
+                train, test = rows.take(roles == TRAIN), rows.take(roles == TEST)
+                holdouts.append(split := SplitModel(fit_to(train)[0], train, test))
+                predictions[roles == TEST] = split.model.predict(split.features)
         except KeyboardInterrupt as interruption:
             trainer.interruption = interruption
-        return self._calibrated(model, holdouts) if holdouts else model
+        return self._calibrated(model, holdouts) if holdouts else model, predictions
+
+    def _assess(self, model: M, predictions: Floats, data: Data) -> None:
+        """Keep a new model, with the out-of-fold predictions of the given rows and their score."""
+        given, predictions, was_fitted = data.given, predictions[data.places], data.places >= 0
+        if not was_fitted.all():  # rows of no weight are new to all members
+            others = given.take(~was_fitted)
+            predictions[~was_fitted] = model.predict(
+                model.encoding.features_of(others.columns, len(others.y))
+            )
+        is_scored = was_fitted & ~np.isnan(predictions.reshape(len(given.y), -1)[:, 0])
+        weights = None if given.weights is None else given.weights[is_scored]
+        score = self._score(given.y[is_scored], predictions[is_scored], weights) if is_scored.any() else None
+        self._set_model(model._replace(assessment=model.assessment._replace(score=score)))
+        self._oof_prediction = predictions
+
+    @property
+    def oof_prediction_(self) -> Floats:
+        """The out-of-fold prediction of each row of the fit."""
+        check_is_fitted(self)
+        reason = "files and pickles hold no data on single rows"
+        return _required(vars(self).get("_oof_prediction"), "oof_prediction_", reason)
+
+    @property
+    def oof_score_(self) -> float:
+        """The score of the out-of-fold predictions."""
+        check_is_fitted(self)
+        return _required(self._model.assessment.score, "oof_score_", f"{_TOO_OLD}, or cv tested too few rows")
+
+    @property
+    def feature_importances_(self) -> Floats:
+        """Each column's permutation importance on held-out rows."""
+        check_is_fitted(self)
+        return _required(self._model.assessment.importances, "feature_importances_", _TOO_OLD).copy()
 
     def _set_model(self, model: Any) -> None:
         """Keep a fitted model, and set the public attributes from it."""
@@ -184,7 +254,8 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
 
     def _features(self, X: Any) -> Features:
         """Check and encode a table to predict."""
-        check_is_fitted(self)
+        if "_model" not in vars(self):  # scikit-learn's check takes as long as predicting a row
+            check_is_fitted(self)
         table, encoding = Table(X), self._model.encoding
         if table.width != self.n_features_in_ and not (table.names and encoding.names):
             name, expected = type(self).__name__, self.n_features_in_
@@ -265,8 +336,7 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         return twin
 
 
-def encoded(rows: Rows, targets: Floats, folds: Ids) -> tuple[Encoding, Features, Any, NDArray[np.bool_]]:
-    """Fit the encoding. Return it, its lazy features, and the inputs and fold masks for `MLP.fit`."""
-    encoding, features = Encoding.fit(rows, targets, folds)
-    inputs = features[:] if math.prod(features.shape) <= _DENSE_ELEMENTS else features
-    return encoding, features, inputs, folds[:, None] == np.arange(folds.max() + 1)
+def _required(value: T | None, name: str, reason: str) -> T:
+    if value is None:
+        raise AttributeError(f"this model has no {name}: {reason}")
+    return value

@@ -6,23 +6,25 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
+from sklearn.metrics import accuracy_score
 from sklearn.utils import column_or_1d
 
-from ...formulas.activations import softmax
 from ...formulas.losses import cross_entropy
 from ...schemas import Schema
 from ..docstrings import with_shared_text
 from ..inputs import check_targets, check_weights
 from ..labels import class_indices, find_classes, log_softmax, with_class_weights
 from ..scoring import Classifier
-from .base import BaseTabular, SplitModel, encoded
-from .encoding import MAX_ENCODED_TARGETS
-from .ensemble import Task, Trainer, stop_jointly
+from .base import BaseTabular, SplitModel
+from .encoding import MAX_ENCODED_TARGETS, Encoding
+from .ensemble import Trainer
 from .entities import Ids, effective_rows
 from .features import Floats
-from .model import Blend, Classification
+from .importances import permutation_importances
+from .model import Assessment, Blend, Classification
 from .rows import Rows
 from .saving import CLASSIFIER
+from .task import Task, placed
 
 _MAX_CLASSES = 1000
 
@@ -46,6 +48,10 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
     ----------
     classes_ : ndarray of shape (n_classes,)
         The labels, sorted.
+    oof_prediction_ : ndarray of shape (n_samples, n_classes)
+        The out-of-fold probabilities of each row of the fit. Files and pickles leave it out.
+    oof_score_ : float
+        Their accuracy.
     $table_attributes
 
     Examples
@@ -62,7 +68,9 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
 
     class_weight: Any = None
 
-    _schema: ClassVar[Schema] = Schema(CLASSIFIER, "time_limit members cv backend random_state class_weight")
+    _schema: ClassVar[Schema] = Schema(
+        CLASSIFIER, "time_limit members cv backend random_state class_weight", effort=1.0, progress=None
+    )
 
     def _targets(self, y: Any, rows: int, weights: Floats | None) -> NDArray[Any]:
         y = column_or_1d(check_targets(self, y, rows, None))
@@ -84,20 +92,24 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
             weights = with_class_weights(self.class_weight, self.classes_[rows.y], self.classes_, weights)
         return None if weights is None else np.maximum(weights, 1e-12 * (weights.max() or 1))  # no empty fold
 
-    def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> Classification:
+    def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> tuple[Classification, Floats]:
         labels, weights = rows.y, self._weights(rows)
         totals = np.bincount(labels, weights, minlength=max(2, len(self.classes_)))
         commonest = np.argsort(-totals)[: min(len(totals) - 1, MAX_ENCODED_TARGETS)]
-        encoding, _, inputs, held_out = encoded(rows, labels[:, None] == commonest, folds)
+        encoding, features = Encoding.fit(rows, labels[:, None] == commonest, folds)
         baseline = np.log(np.maximum(totals / totals.sum(), 1e-9))
-        jointly = stop_jointly(rows.row_ids.entities, held_out.shape[1])
-        task = Task(inputs, labels, weights, held_out, cross_entropy(), "softmax", baseline, jointly)
-        blend, logits = Blend.fit(task, trainer, lambda logits: _log_loss(logits, labels, weights))
-        losses = log_softmax(np, logits)[np.arange(len(labels)), labels]
-        inverse_temperature = _fit_inverse_temperature(
-            logits, labels, weights, effective_rows(rows.row_ids.entities, losses)
-        )
-        return Classification(encoding, blend, self.classes_, inverse_temperature)
+        inputs = placed(features, trainer.backend)
+        task = Task(inputs, encoding.layout, labels, weights, folds, cross_entropy(), "softmax", baseline)
+        blend, logits = Blend.fit(task, trainer)
+        independent = effective_rows(rows.row_ids.entities, task.losses(logits))
+        inverse_temperature = _fit_inverse_temperature(logits, labels, weights, independent)
+        shares = inverse_temperature * blend.shares
+        importances = permutation_importances(blend.networks, shares, task, features, trainer.random)
+        model = Classification(encoding, blend, self.classes_, inverse_temperature, Assessment(importances))
+        return model, model.probabilities(logits)
+
+    def _score(self, y: NDArray[Any], predictions: Floats, weights: Floats | None) -> float:
+        return float(accuracy_score(y, predictions.argmax(axis=1), sample_weight=weights))
 
     def _calibrated(
         self, model: Classification, split_models: list[SplitModel[Classification]]
@@ -127,8 +139,7 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
         $table_errors
         """
         features = self._features(X)
-        logits = self._model.blend.logits(features)[:, : len(self.classes_)]
-        return softmax(np, self._model.inverse_temperature * logits)
+        return self._model.predict(features)
 
     @with_shared_text
     def predict(self, X: Any) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """Reads the columns of a frame or an array as numbers, times or categories."""
 
 import datetime
+import functools
 import numbers
 import re
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,8 @@ from . import text
 NUMBERS, DURATIONS, CATEGORIES, EMPTY = "numbers", "durations", "categories", "nothing"
 TIMES, ZONED_TIMES = "times", "times with a zone"
 _KINDS: dict[Any, str] = {text.NUMBER: NUMBERS, text.DATE: TIMES, text.CLOCK: DURATIONS}
+_FEW_ROWS = 64  # up to so many, Python's own objects are read sooner than a frame's typed columns
+_PLAIN_NUMBERS = frozenset({float, int, bool, type(None)})
 
 
 class Column(NamedTuple):
@@ -68,6 +71,8 @@ class Table:
 
     def column(self, index: int, kind: str | None = None) -> Column:
         """Read a column. `kind`, from the fit, decides how text and Python objects are parsed."""
+        if kind and self.rows <= _FEW_ROWS and (plain := _from_plain_cells(self._cells(index), kind)):
+            return plain
         label = self.label(index)
         untyped: Any  # returns the raw values; None for a frame's column that has a dtype
         if isinstance(self._frame, np.ndarray):
@@ -89,6 +94,36 @@ class Table:
             found = _from_text(found, label, kind, is_string_array)
         is_empty = set(found.levels) == {None} if found.kind == CATEGORIES else np.isnan(found.values).all()
         return Column(EMPTY, np.full(self.rows, np.nan)) if is_empty else found
+
+    def _cells(self, index: int) -> list[Any]:
+        """A column as Python objects, or an empty list where there is no quick way to them."""
+        if self._array is not None:
+            return self._array[:, index].tolist()
+        if self._keys and self._frame.implementation.is_polars():
+            return self._frame.to_native().get_column(self._keys[index]).to_list()
+        return []
+
+    @functools.cached_property
+    def _array(self) -> NDArray[Any] | None:
+        if isinstance(self._frame, np.ndarray):
+            return self._frame if self._frame.dtype.kind in "biufO" else None
+        return self._frame.to_native().to_numpy(object) if self._frame.implementation.is_pandas() else None
+
+
+def _from_plain_cells(cells: list[Any], kind: str) -> Column | None:
+    """Read cells that plainly are of this kind. None leaves all others, and all errors, to the usual way."""
+    if not cells:
+        return None
+    if kind == NUMBERS:
+        return (
+            Column(NUMBERS, np.array(cells, float)) if _PLAIN_NUMBERS.issuperset(map(type, cells)) else None
+        )
+    if kind == CATEGORIES:
+        if all(type(cell) is str or cell is None or (type(cell) is float and cell != cell) for cell in cells):
+            return Column(CATEGORIES, np.arange(len(cells)), [c if c == c else None for c in cells])
+    elif kind == TIMES and all(isinstance(c, datetime.datetime) and c == c and not c.tzinfo for c in cells):
+        return _from_array(np.array(cells, "M8[us]"), "")
+    return None
 
 
 def _from_series(series: Any, dtype: Any, label: str) -> Column:

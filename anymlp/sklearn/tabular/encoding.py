@@ -1,9 +1,11 @@
 """Learns how to encode each column of a table, and makes the networks' inputs."""
 
+import functools
 import itertools
+import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +14,21 @@ from numpy.typing import NDArray
 from ...data.inputs import LazyMatrix
 from . import privacy, text
 from .columns import CATEGORIES, EMPTY, TIMES, ZONED_TIMES, Column, Table
-from .features import Floats, NumericEncoder, PiecewiseLinear, calendar, fit_numerics, target_encode
+from .features import (
+    Floats,
+    NumericEncoder,
+    PiecewiseLinear,
+    calendar,
+    fit_numerics,
+    frequency_encode,
+    target_encode,
+)
 from .rows import Rows
 
 MAX_ENCODED_TARGETS = 8  # for the target encoding of one column
-_MAX_BINS, _MAX_RAMPS = 24, 2048  # in a column, and in all together
+_MAX_BINS, _MAX_RAMPS = 48, 512  # in a column, and in all together
 _MAX_ONE_HOT = 64
-_SAMPLE_ROWS = 2**14
+_SAMPLE_ROWS = 2**13
 _BLOCK_ELEMENTS = 2**18  # of the inputs that are made at a time: they stay in the cache
 _MANY_ROWS, _UNLIKELY = 20, 1e-3  # a warning needs more rows than this, and a smaller p-value
 _NO_ENCODINGS = np.zeros((1, 0))
@@ -31,7 +41,7 @@ class ColumnEncoder(NamedTuple):
     numerics: Sequence[NumericEncoder] = ()
     levels: Sequence[str | None] = ()  # the most frequent first
     one_hot_count: int = 0  # so many of the first levels get an input each
-    target_encodings: Floats = _NO_ENCODINGS  # (levels + 1, numerics)
+    target_encodings: Floats = _NO_ENCODINGS  # (levels + 1, numerics). The last numeric may be the frequency
     has_infrequent: bool = False  # whether enough rows had no one-hot level to learn from them
     unknown_share: float = 0.0  # of the fit's rows that were missing, or had a level that is not kept
 
@@ -48,15 +58,11 @@ class ColumnValues(NamedTuple):
     codes: NDArray[np.int32] | None = None
 
 
-class Features(LazyMatrix):
-    """The encoded inputs, (rows, inputs), as a lazy array that makes a slice of rows when it is read."""
+class Layout:
+    """Where each column's inputs lie among all inputs."""
 
-    dtype, ndim = np.dtype(np.float32), 2
-
-    def __init__(self, columns: list[ColumnEncoder], values: list[ColumnValues], rows: int) -> None:
-        self.columns, self.values = columns, values
+    def __init__(self, columns: list[ColumnEncoder]) -> None:
         self.numerics = [numeric for encoder in columns for numeric in encoder.numerics]
-        self.numbers = np.array([each for column in values for each in column.numbers]).reshape(-1, rows)
         self.starts: list[int] = []  # the first input of each of the `numerics`
         self.ends: list[int] = []  # past the last input of each column
         index = 0
@@ -66,58 +72,82 @@ class Features(LazyMatrix):
                 index += numeric.width
             index += encoder.one_hot_count
             self.ends.append(index)
+        self.width = max(1, index)
         self.piecewise_linear = PiecewiseLinear(self.numerics, self.starts)
-        self._one_hot_columns = [
-            each for each in zip(columns, values, self.ends, strict=True) if each[0].one_hot_count
+        # For each one-hot input: its place, its category's number among the categories, its level, and the
+        # code from which a level is treated as the average of all.
+        one_hot = [
+            (end - encoder.one_hot_count + level, number, level, encoder.one_hot_count)
+            if not encoder.has_infrequent
+            else (end - encoder.one_hot_count + level, number, level, len(encoder.levels) + 1)
+            for number, (encoder, end) in enumerate(
+                pair for pair in zip(columns, self.ends, strict=True) if pair[0].kind == CATEGORIES
+            )
+            for level in range(encoder.one_hot_count)
         ]
-        self.shape = (rows, max(1, index))
-        self.means = np.zeros(self.shape[1], np.float32)
+        self._places, self._categories, *codes = np.array(one_hot, np.intp).reshape(-1, 4).T
+        self._levels, self._limits = (each[:, None].astype(np.int32) for each in codes)
 
-    def __getitem__(self, rows: slice) -> Floats:
-        chosen = range(self.shape[0])[rows]
-        found, step = (
-            np.empty((len(chosen), self.shape[1]), np.float32),
-            max(16, _BLOCK_ELEMENTS // self.shape[1]),
+    def encode(self, numbers: Floats, codes: NDArray[np.int32], means: Floats) -> Floats:
+        """Make the centred inputs from the numerics' and the categories' values. Rows are the last axis."""
+        inputs, codes = np.zeros((self.width, numbers.shape[1]), np.float32), codes[self._categories]
+        self.piecewise_linear.write(numbers, inputs)
+        inputs[self._places] = np.where(
+            codes < self._limits, codes == self._levels, means[self._places, None]
         )
-        for start in range(0, len(chosen), step):
-            part = chosen[start : start + step]
-            found[start : start + step] = self._block(slice(part.start, part.stop, part.step), len(part)).T
-        found -= self.means
-        found[np.isnan(found)] = 0
-        return found
-
-    def _block(self, rows: slice, count: int) -> Floats:
-        """The uncentred inputs of some rows, transposed: (inputs, rows)."""
-        inputs = np.zeros((self.shape[1], count), np.float32)
-        self.piecewise_linear.write(self.numbers[:, rows], inputs)
-        for encoder, values, end in self._one_hot_columns:
-            codes, one_hot = np.asarray(values.codes)[rows], inputs[end - encoder.one_hot_count : end]
-            one_hot[:] = codes == np.arange(encoder.one_hot_count)[:, None]
-            if not encoder.has_infrequent:
-                one_hot[:, codes >= encoder.one_hot_count] = np.nan  # becomes each input's mean
+        inputs -= means[:, None]
+        inputs[np.isnan(inputs)] = 0
         return inputs
 
 
-class Encoding(NamedTuple):
+class Features(LazyMatrix):
+    """The encoded inputs, (rows, inputs), as a lazy array that makes rows when they are read."""
+
+    dtype, ndim = np.dtype(np.float32), 2
+
+    def __init__(self, encoding: "Encoding", values: list[ColumnValues], rows: int) -> None:
+        self.columns, self.layout, self.means = encoding.columns, encoding.layout, encoding.means
+        self.values, self.shape = values, (rows, self.layout.width)
+        self.numbers = np.array([each for column in values for each in column.numbers]).reshape(-1, rows)
+        codes = [column.codes for column in values if column.codes is not None]
+        self._codes = np.array(codes, np.int32).reshape(-1, rows)
+
+    def __getitem__(self, rows: slice | NDArray[np.intp]) -> Floats:
+        numbers, codes = self.numbers[:, rows], self._codes[:, rows]
+        found = np.empty((numbers.shape[1], self.shape[1]), np.float32)
+        step = max(16, _BLOCK_ELEMENTS // self.shape[1])
+        for start in range(0, len(found), step):
+            part = slice(start, start + step)
+            found[part] = self.layout.encode(numbers[:, part], codes[:, part], self.means).T
+        return found
+
+
+class Encoding:
     """The fitted preprocessing of a whole table: an encoder for each column, and the inputs' means."""
 
-    names: list[str] | None
-    columns: list[ColumnEncoder]
-    means: Floats
-    is_strict: bool = False  # whether a level must be spelled exactly as in the fit
+    def __init__(
+        self,
+        names: list[str] | None,
+        columns: list[ColumnEncoder],
+        means: Floats | None,
+        is_strict: bool = False,
+    ) -> None:
+        """`is_strict` says whether a level must be spelled exactly as in the fit."""
+        self.names, self.columns, self.is_strict, self.layout = names, columns, is_strict, Layout(columns)
+        self.means = np.zeros(self.layout.width, np.float32) if means is None else means
+        self._indices = [LevelIndex(each.levels, () if is_strict else _SPELLINGS) for each in columns]
 
     @classmethod
     def fit(cls, rows: Rows, targets: Floats, folds: NDArray[Any]) -> tuple["Encoding", Features]:
         """Fit the encoders, and encode these rows. `targets`, (rows, count), are for target encoding."""
         weights, count = privacy.capped_weights(rows.weights, len(folds)), len(folds)
-        targets = targets - np.average(targets, axis=0, weights=weights)
-        bins = int(np.clip(min(_MAX_RAMPS // len(rows.columns), count // 8), 2, _MAX_BINS))
+        most = min(_MAX_RAMPS // len(rows.columns), count // 8, _MAX_BINS)
         numbers = [_numbers(column.kind, column.values) for column in rows.columns]
-        numerics = iter(fit_numerics([*itertools.chain(*numbers)], bins, rows.row_ids))
+        numerics = iter(fit_numerics([*itertools.chain(*numbers)], max(2, most), rows.row_ids))
         columns, values = [], []
         for column, own in zip(rows.columns, numbers, strict=True):
             if column.kind == CATEGORIES:
-                encoder, column_values = _fit_levels(column, targets, weights, folds, rows.row_ids)
+                encoder, column_values = _fit_levels(column, rows.row_ids)
             else:
                 share = _coarse_share(np.isnan(column.values))
                 encoder = ColumnEncoder(column.kind, [next(numerics) for _ in own], unknown_share=share)
@@ -125,25 +155,30 @@ class Encoding(NamedTuple):
             is_used = encoder.width > 0
             columns.append(encoder if is_used else ColumnEncoder(EMPTY))
             values.append(column_values if is_used else ColumnValues([]))
-        features = Features(columns, values, count)
-        sample = features[:: -(-count // _SAMPLE_ROWS)]
-        features.means = privacy.rounded(sample.mean(axis=0, dtype=np.float64), 1.0).astype(np.float32)
-        return cls(rows.names, columns, features.means), features
+        targets = targets - np.average(targets, axis=0, weights=weights)
+        _add_target_encodings(columns, values, targets, weights, folds, rows.row_ids)
+        encoding = cls(rows.names, columns, None)
+        features = Features(encoding, values, count)
+        sample = features[:: math.ceil(count / _SAMPLE_ROWS)]
+        encoding.means[:] = privacy.rounded(sample.mean(axis=0, dtype=np.float64), 1.0)
+        return encoding, features
 
     def features(self, table: Table) -> Features:
         """Encode a table to predict. Warns of a column that is missing or unseen in every row."""
         indices: Sequence[int] = range(table.width)
-        if self.names and table.names:
+        if self.names and table.names and self.names != table.names:
             found = {name: index for index, name in enumerate(table.names)}
             if missing := [name for name in self.names if name not in found]:
                 raise ValueError(f"X lacks the columns {missing}, which it had in fit")
             indices = [found[name] for name in self.names]
         pairs = list(zip(self.columns, indices, strict=True))
         features = self.features_of([_read(encoder, table, index) for encoder, index in pairs], table.rows)
+        if table.rows <= _MANY_ROWS:
+            return features
         unknown = [
             table.label(index)
             for (encoder, index), values in zip(pairs, features.values, strict=True)
-            if table.rows > _MANY_ROWS and _is_all_unknown(encoder, values)
+            if _is_all_unknown(encoder, values)
         ]
         if unknown:
             warnings.warn(
@@ -155,18 +190,16 @@ class Encoding(NamedTuple):
 
     def features_of(self, read: list[Column], rows: int) -> Features:
         """Encode columns that already have the kinds and the order of the fit."""
-        values = [self._values(encoder, column) for encoder, column in zip(self.columns, read, strict=True)]
-        features = Features(self.columns, values, rows)
-        features.means = self.means
-        return features
+        return Features(self, [*map(self._values, self.columns, self._indices, read)], rows)
 
-    def _values(self, encoder: ColumnEncoder, column: Column) -> ColumnValues:
+    @staticmethod
+    def _values(encoder: ColumnEncoder, index: "LevelIndex", column: Column) -> ColumnValues:
         if encoder.kind != CATEGORIES:
             return ColumnValues(_numbers(encoder.kind, column.values))
         if column.kind == EMPTY:
             column = Column(CATEGORIES, np.zeros(len(column.values), np.int32), [None])
-        codes = _match(column.levels, encoder.levels, () if self.is_strict else _SPELLINGS)[column.values]
-        return ColumnValues([*encoder.target_encodings[codes].T], codes)
+        codes = index.codes(column.levels)[column.values]
+        return ColumnValues([*encoder.target_encodings[codes].T] if encoder.numerics else [], codes)
 
 
 def _numbers(kind: str, values: Floats) -> list[Floats]:
@@ -181,10 +214,8 @@ def _coarse_share(chosen: NDArray[np.bool_]) -> float:
     return 16 * np.count_nonzero(chosen) // len(chosen) / 16
 
 
-def _fit_levels(
-    column: Column, targets: Floats, weights: Floats, folds: NDArray[Any], row_ids: privacy.RowIds
-) -> tuple[ColumnEncoder, ColumnValues]:
-    """Encode a category: one-hot for its commonest levels, and by target encoding for the rest."""
+def _fit_levels(column: Column, row_ids: privacy.RowIds) -> tuple[ColumnEncoder, ColumnValues]:
+    """Choose the levels of a category to keep, and give the commonest ones a one-hot encoding."""
     counts = np.bincount(column.values, minlength=len(column.levels))
     common = np.flatnonzero(row_ids.is_common(column.values, len(counts)))
     order = common[np.argsort(-counts[common], kind="stable")]
@@ -199,20 +230,41 @@ def _fit_levels(
         CATEGORIES, [], levels, one_hot_count, np.zeros((len(levels) + 1, 0)), has_infrequent
     )
     encoder = encoder._replace(unknown_share=_coarse_share(unknown_rows(encoder, ColumnValues([], codes))))
-    if len(levels) == one_hot_count:
-        return encoder, ColumnValues([], codes)
+    return encoder, ColumnValues([], codes)
 
-    def encode_from(chosen: Any) -> Floats:
-        return target_encode(codes[chosen], one_hot_count, len(levels), targets[chosen], weights[chosen])
+
+def _add_target_encodings(
+    columns: list[ColumnEncoder],
+    values: list[ColumnValues],
+    targets: Floats,
+    weights: Floats,
+    folds: NDArray[Any],
+    row_ids: privacy.RowIds,
+) -> None:
+    """Give each category that has too many levels for one-hot a target and a frequency encoding, in place."""
+    chosen = [index for index, each in enumerate(columns) if len(each.levels) > each.one_hot_count]
+    if not chosen:
+        return
+    codes, levels = [np.asarray(values[i].codes) for i in chosen], [len(columns[i].levels) for i in chosen]
+
+    def encode_from(rows: Any) -> list[Floats]:
+        return target_encode(
+            [each[rows] for each in codes], levels, _MAX_ONE_HOT, targets[rows], weights[rows]
+        )
 
     # Cross-fitting: a row must not see its own target, so its encoding comes from the other folds.
     # One-hot levels get none, since the two together would give away the mean of the row's own fold.
-    out_of_fold = np.empty(targets.shape)
-    for fold in np.unique(folds):
-        out_of_fold[folds == fold] = encode_from(folds != fold)[codes[folds == fold]]
-    numerics = fit_numerics([*out_of_fold.T], 2, row_ids)
-    encoder = encoder._replace(numerics=numerics, target_encodings=encode_from(slice(None)))
-    return encoder, ColumnValues([*out_of_fold.T], codes)
+    out_of_fold = np.empty((len(chosen), *targets.shape))
+    for is_held_out in (folds == fold for fold in np.unique(folds)):
+        for found, own, effects in zip(out_of_fold, codes, encode_from(~is_held_out), strict=True):
+            found[is_held_out] = effects[own[is_held_out]]
+    for index, found, own, effects in zip(chosen, out_of_fold, codes, encode_from(slice(None)), strict=True):
+        frequencies = frequency_encode(own, len(effects) - 1)
+        numbers = [*found.T, frequencies[own]]
+        columns[index] = columns[index]._replace(
+            numerics=fit_numerics(numbers, 2, row_ids), target_encodings=np.c_[effects, frequencies]
+        )
+        values[index] = ColumnValues(numbers, own)
 
 
 def _read(encoder: ColumnEncoder, table: Table, index: int) -> Column:
@@ -228,25 +280,40 @@ def _read(encoder: ColumnEncoder, table: Table, index: int) -> Column:
     return column
 
 
-_SPELLINGS = (text.normalized, lambda level: text.normalized(level).casefold())
+def _caseless(level: str) -> str:
+    return text.normalized(level).casefold()
 
 
-def _match(
-    levels: Sequence[str | None], fitted: Sequence[str | None], spellings: Sequence[Callable[[str], str]]
-) -> NDArray[np.int32]:
-    """Each level's index among the `fitted` levels, or their count if it is unknown.
+_SPELLINGS = (text.normalized, _caseless)
 
-    A level without an exact match is tried under each of the `spellings`, and must then match just one.
-    """
-    indices = {level: index for index, level in enumerate(fitted)}
-    found = np.array([indices.get(level, len(fitted)) for level in levels], np.int32)
-    for spell in spellings:
-        if new := np.flatnonzero(found == len(fitted)).tolist():
-            keys = [level and spell(level) for level in fitted]
+
+class LevelIndex:
+    """Finds levels among the fitted ones: exactly, or else under a spelling that leaves just one match."""
+
+    def __init__(self, fitted: Sequence[str | None], spellings: Sequence[Callable[[str], str]]) -> None:
+        self._exact, self._spellings = {level: code for code, level in enumerate(fitted)}, spellings
+
+    def codes(self, levels: Iterable[str | None]) -> NDArray[np.int32]:
+        """Each level's index among the fitted levels, or their count if it is unknown."""
+        exact = self._exact
+        return np.array(
+            [exact[level] if level in exact else self._loosely(level) for level in levels], np.int32
+        )
+
+    def _loosely(self, level: str | None) -> int:
+        for spell, codes in self._spelled:
+            if (code := codes.get(level and spell(level))) is not None:
+                return code
+        return len(self._exact)
+
+    @functools.cached_property
+    def _spelled(self) -> list[tuple[Callable[[str], str], dict[str | None, int]]]:
+        found = []
+        for spell in self._spellings:
+            keys = [level and spell(level) for level in self._exact]
             counts = Counter(keys)
-            indices = {key: index for index, key in enumerate(keys) if counts[key] == 1}
-            found[new] = [indices.get((level := levels[i]) and spell(level), len(fitted)) for i in new]
-    return found
+            found.append((spell, {key: code for code, key in enumerate(keys) if counts[key] == 1}))
+        return found
 
 
 def unknown_rows(encoder: ColumnEncoder, values: ColumnValues) -> NDArray[np.bool_]:

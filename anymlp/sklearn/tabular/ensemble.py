@@ -10,246 +10,211 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ... import backends
-from ...engines import EngineName
+from ...backends import Array, Backend
+from ...compiler.cpu.threads import one_blas_thread
 from ...formulas.activations import find_activation
 from ...formulas.initialization import first_layer_factor
-from ...formulas.losses import Loss
 from ...network import MLP
-from ...solvers.adam import Adam
-from ...solvers.schedules import CosineDecay
 from ...training.history import History
+from ...training.progress import Bar
+from . import recipe
 from .features import Floats
+from .recipe import NetworkConfig
+from .task import Task
 
-_RATE = 8e-3  # Adam's peak learning rate
 _INPUT_WEIGHT_SCALE = 0.1  # the first layer starts small, so that useless inputs stay out of it
-_FULL_EPOCHS_ROWS, _MAX_EPOCHS = 8000, 300
-_ENTITIES_TO_STOP_ALONE = 32  # in a fold
 _FULL_RATE_INPUTS = 4096  # with more inputs the learning rate falls, or one step would move z too far
-_PRECISE_STEPS = 3000
-_SAMPLE_ROWS = 256
-_BLOCK_ELEMENTS = 2**22
+_SAMPLE_ROWS, _JACOBIAN_ELEMENTS = 256, 2**20
 _WEIGHTS_PER_SECOND, _MIN_UNITS = 2e6, 4  # what a core sets up and trains for a few steps
-_ROWS_TO_COMPILE = 20_000  # of a prediction
-_CLEAR_SIGNAL = 0.1  # below this share of the baseline's loss, longer training without dropout pays
+_CHECK_GROWTH = 1.4  # each check of the held-out loss comes so many times as late as the one before
+_PATIENCE, _MIN_STEPS = 2, 40  # the checks without a gain that end a fit, and the steps before any can
+# Of the time that is left: what a network may take, and a probe, whose place is to prepare the others.
+_TIME_SHARE, _PROBE_TIME_SHARE = 0.8, 0.2
 
 
-class NetworkConfig(NamedTuple):
-    """The hyperparameters of one network of the ensemble."""
+class Trained(NamedTuple):
+    """A network with its out-of-fold logits, and their mean loss."""
 
-    hidden: tuple[int, ...]
-    activation: str
-    epochs: int
-    dropout: float
-    weight_decay: float = 0.1
-    keeps_best: bool = True  # each member's best epoch on its fold, or else the last
-
-
-def _configs(rows: int, losses: list[float]) -> Iterator[NetworkConfig]:
-    """Yield the hyperparameters of each network in turn. Later ones depend on the earlier ones' losses.
-
-    `losses` starts with the baseline's. The caller appends each network's held-out loss before it asks for
-    the next.
-    """
-
-    def epochs(full: int) -> int:
-        return math.ceil(full * min(1.0, (_FULL_EPOCHS_ROWS / rows) ** 0.6))
-
-    yield NetworkConfig((64, 64), "silu", epochs(10), 0.1)
-    yield NetworkConfig((96, 96), "silu", epochs(24), 0.1)
-    is_clear, has_gained = losses[2] < _CLEAR_SIGNAL * losses[0], losses[2] < 0.98 * losses[1]
-    yield NetworkConfig(
-        (96, 96, 96), "relu", epochs(60 if is_clear or has_gained else 24), 0.05, keeps_best=not is_clear
-    )
-    if min(losses) < _CLEAR_SIGNAL * losses[0]:
-        yield with_min_steps(
-            NetworkConfig((64, 64, 64), "silu", epochs(60), 0.0, 0.02, False), _PRECISE_STEPS, rows
-        )
-
-
-class Task(NamedTuple):
-    """A supervised problem with its folds, as `MLP.fit` takes it."""
-
-    features: Any  # takes slices of rows
-    y: NDArray[Any]
-    weights: Floats | None
-    folds: NDArray[np.bool_]  # (rows, members): the rows that each member holds out
-    loss: Loss
-    output: str
-    baseline: Floats  # the logits of the best constant prediction, at which the output biases start
-    stops_jointly: bool = False  # whether all members keep one epoch, the best on all their folds together
-
-
-def stop_jointly(entities: NDArray[np.intp], members: int) -> bool:
-    """Whether the folds are too small for each member to choose its own best epoch without overfitting."""
-    return members > 2 and bool(entities.max() + 1 < _ENTITIES_TO_STOP_ALONE * members)
+    network: MLP
+    logits: Floats
+    loss: float
 
 
 class Trainer:
     """Trains networks until its `deadline`. After Ctrl-C it trains no more, and keeps what has finished."""
 
-    def __init__(self, backend: str, seed: int, deadline: float) -> None:
-        self._backend, self._random, self.deadline = backend, np.random.default_rng(seed), deadline
+    def __init__(
+        self, backend: Backend, seed: int, effort: float, clock: tuple[float, float], bar: Bar
+    ) -> None:
+        """`clock` is the time at which the fit started, and its limit in seconds."""
+        self.backend, self.random, self._effort = backend, np.random.default_rng(seed), effort
+        self._bar, (self._started, self._limit), self.deadline = bar, clock, sum(clock)
+        self.span: Any = (0.0, 1.0)  # the part of the bar that the next ensemble fills
         self.interruption: KeyboardInterrupt | None = None
 
-    def train_all(self, task: Task, loss_of: Callable[[Floats], float]) -> tuple[list[MLP], list[Floats]]:
-        """Train each configuration that time allows. Return the networks and their out-of-fold logits."""
-        finished: list[tuple[MLP, Floats]] = []
+    def train_all(self, task: Task) -> list[Trained]:
+        """Train each network of the recipe that time allows."""
+        finished: list[Trained] = []
         try:
-            finished.extend(self._train_in_turn(task, loss_of))
+            finished.extend(self._train_in_turn(task))
         except KeyboardInterrupt as interruption:
             if not finished:
                 raise
             self.interruption = interruption
-        return [network for network, _ in finished], [logits for _, logits in finished]
+        return finished
 
-    def _train_in_turn(self, task: Task, loss_of: Callable[[Floats], float]) -> Iterator[tuple[MLP, Floats]]:
-        (rows, inputs), members = task.features.shape, task.folds.shape[1]
-        sample, rates = task.features[:: math.ceil(rows / _SAMPLE_ROWS)], np.ones((members, inputs))
-        losses = [loss_of(np.tile(task.baseline, (rows, 1)))]
-        network, seconds_per_work = None, 0.0
-        for config in _configs(rows, losses):
-            started = time.monotonic()
-            seconds = 0.8 * (self.deadline - started)
-            if network is None:
-                config = _narrowed_to_fit(config, rates.size, seconds)
-            else:
-                epochs = int(max(0, min(config.epochs, seconds / seconds_per_work / _work(config, inputs))))
-                if epochs < config.epochs / 4:
-                    break
-                config, rates = config._replace(epochs=epochs), _importance(network, sample)
-            network = self._new_network(task, config, rates)
-            _train(network, task, config, rates, seconds)
-            logits = held_out_logits(network, task)
-            yield network, logits
-            losses.append(loss_of(logits))
-            seconds_per_work = (time.monotonic() - started) / config.epochs / _work(config, inputs)
+    def _train_in_turn(self, task: Task) -> Iterator[Trained]:
+        (rows, inputs), sample = task.features.shape, task.sample(_SAMPLE_ROWS)
+        configs, rates = recipe.network_configs(rows, self._effort), np.ones((task.members, inputs))
+        ends = np.cumsum([0, *(config.work(inputs) for config in configs)])
+        baseline, lowest, first_seconds = task.mean_loss(np.tile(task.baseline, (rows, 1))), math.inf, 0.0
 
-    def train_one(self, task: Task, config: NetworkConfig, rates: Floats) -> MLP:
+        def show(share: float) -> None:
+            text = f"network {index + 1}" + (f", held-out loss {lowest:.4g}" if index else "")
+            self._show(np.interp(index + share, range(len(ends)), ends / ends[-1]), text)
+
+        for index, config in enumerate(configs):
+            started, is_last = time.monotonic(), index == len(configs) - 1
+            seconds = self.deadline - started
+            if index and (seconds <= first_seconds or lowest > config.max_loss * baseline):
+                break
+            seconds *= _TIME_SHARE if config.stops_early or is_last else _PROBE_TIME_SHARE
+            trained = self._train(task, _narrowed_to_fit(config, rates.size, seconds), rates, seconds, show)
+            yield trained
+            if config.focus == 1 and not is_last:
+                rates = _importance(trained.network, sample)
+            lowest, first_seconds = min(lowest, trained.loss), first_seconds or time.monotonic() - started
+
+    def train_one(self, task: Task, config: NetworkConfig, rates: Floats) -> Trained:
         """Train one network in the time that is left. With none left, it predicts the baseline."""
         seconds = self.deadline - time.monotonic()
         config = _narrowed_to_fit(config, rates.size, seconds)
-        network = self._new_network(task, config, rates)
         if seconds > 0 and not self.interruption:
             try:
-                _train(network, task, config, rates, seconds)
+                return self._train(task, config, rates, seconds, lambda _: self._show(1, "calibrating"))
             except KeyboardInterrupt as interruption:
                 self.interruption = interruption
-        return network
+        return _judged(self._new_network(task, config, rates), task, config)
+
+    def finish(self) -> None:
+        self.span = (0.0, 1.0)
+        if not self.interruption:
+            self._show(1, "done")
+
+    def _show(self, share: float, text: str) -> None:
+        """Move the progress bar to this share of its `span`. A time limit may have moved it further."""
+        if self._bar.is_due:
+            elapsed = time.monotonic() - self._started
+            share = min(1.0, max(float(np.interp(share, (0, 1), self.span)), elapsed / self._limit))
+            self._bar.show(share, f"{text} [{elapsed:.0f} s]")
 
     def _new_network(self, task: Task, config: NetworkConfig, rates: Floats) -> MLP:
         """A network that predicts the baseline, with its input weights scaled by the inputs' `rates`."""
-        inputs, seed = task.features.shape[1], int(self._random.integers(2**62))
+        inputs, seed = task.features.shape[1], int(self.random.integers(2**62))
+        baseline = np.pad(task.baseline, (0, 0 if task.auxiliary is None else task.auxiliary.shape[1]))
         network = MLP(
-            [inputs, *config.hidden, len(task.baseline)],
+            [inputs, *config.hidden, len(baseline)],
             activation=config.activation,
             output=task.output,
             standardize=False,
-            members=len(rates),
+            members=task.members,
             seed=seed,
         )
         (first, *others, last), (*biases, bias) = network.weights, network.biases
         scale = _INPUT_WEIGHT_SCALE / first_layer_factor(find_activation(config.activation), inputs)
         network.set_weights(
-            [first * scale * rates[:, None, :], *others, 0 * last],
-            [*biases, bias + task.baseline],
+            [first * scale * rates[:, None, :], *others, 0 * last], [*biases, bias + baseline]
         )
-        return network.to(self._backend)
+        return network.to(self.backend.xp, self.backend.device)
+
+    def _train(
+        self, task: Task, config: NetworkConfig, rates: Floats, seconds: float, show: Callable[[float], None]
+    ) -> Trained:
+        """Fit each member outside its fold. All keep one epoch: the best on all their folds together."""
+        (rows, inputs), members = task.features.shape, np.arange(task.members)
+        task = task if config.has_auxiliary else task._replace(auxiliary=None)
+        rates = rates**config.focus
+        rates[:, task.layout.piecewise_linear.ramp_inputs] *= config.ramp_rate
+        network = self._new_network(task, config, rates)
+        checks = _epochs_to_check(config)
+        best: Trained | None = None
+        stale_checks = 0
+
+        def check() -> None:
+            nonlocal best, stale_checks
+            now = _judged(network, task, config)
+            best, stale_checks = (best, stale_checks + 1) if best and not now.loss < best.loss else (now, 0)
+
+        def after_epoch(history: History) -> bool:
+            epochs = len(history.loss)
+            show(epochs / config.epochs)
+            if epochs in checks:
+                check()
+            is_past_start = epochs * rows > _MIN_STEPS * config.batch_size
+            return config.stops_early and is_past_start and stale_checks >= _PATIENCE
+
+        is_trained_on = task.folds[:, None] != members
+        history = network.fit(
+            task.features,
+            task.y if task.auxiliary is None else np.c_[task.y.astype(np.float32), task.auxiliary],
+            sample_weight=is_trained_on if task.weights is None else is_trained_on * task.weights[:, None],
+            loss=task.loss,
+            solver=config.solver,
+            epochs=config.epochs,
+            batch_size=config.batch_size,
+            dropout=config.dropout,
+            input_rates=rates * min(1, _FULL_RATE_INPUTS / inputs),
+            callback=after_epoch,
+            time_limit=None if seconds == math.inf else max(seconds, 1e-9),
+            progress=False,
+        )
+        if len(history.loss) not in checks:
+            check()
+        assert best
+        return best
 
 
-def _train(network: MLP, task: Task, config: NetworkConfig, rates: Floats, seconds: float) -> None:
-    """Fit each member outside its fold, by AdamW with a warm-up and cosine decay."""
-    rows, is_joint = len(task.y), config.keeps_best and task.stops_jointly
-    best: list[Any] = [math.inf]
+def _epochs_to_check(config: NetworkConfig) -> set[int]:
+    """The epochs after which to compute the held-out loss: the last, and ever denser ones before it."""
+    count = math.ceil(math.log(config.epochs, _CHECK_GROWTH)) + 1
+    epochs = {math.ceil(config.epochs / _CHECK_GROWTH**power) for power in range(count)}
+    return {epoch for epoch in epochs if epoch >= config.epochs / (30 if config.stops_early else 4)}
 
-    def keep_best(history: History) -> None:
-        loss = np.average(history.member_validation_loss[-1], weights=(weights * task.folds).sum(axis=0))
-        if loss < best[0]:
-            best[:] = loss, network.weights, network.biases
 
-    weights = np.ones((rows, 1), np.float32) if task.weights is None else task.weights[:, None]
-    network.fit(
-        task.features,
-        task.y,
-        sample_weight=task.weights if config.keeps_best else weights * ~task.folds,
-        loss=task.loss,
-        solver=Adam(CosineDecay(_RATE, warmup=0.2), beta2=0.95, weight_decay=config.weight_decay),
-        epochs=config.epochs,
-        batch_size=_batch_size(rows),
-        dropout=config.dropout,
-        input_rates=rates * min(1, _FULL_RATE_INPUTS / rates.shape[1]),
-        validation=task.folds if config.keeps_best else None,
-        patience=config.epochs if config.keeps_best and not is_joint else None,
-        callback=keep_best if is_joint else None,
-        time_limit=None if seconds == math.inf else max(seconds, 1e-9),
-        progress=False,
+def _judged(network: MLP, task: Task, config: NetworkConfig) -> Trained:
+    """Copy a network without its auxiliary outputs and optimizer state, and predict the held-out rows."""
+    (*weights, last), (*biases, bias), outputs = network.weights, network.biases, len(task.baseline)
+    kept = MLP.from_weights(
+        [*weights, last[:, :outputs, :]],
+        [*biases, bias[:, :outputs]],
+        activation=config.activation,
+        output=task.output,
+        seed=0,
     )
-    if best[1:]:
-        network.set_weights(*best[1:])
+    logits = task.held_out_logits(kept)
+    return Trained(kept, logits, task.mean_loss(logits))
 
 
 def _narrowed_to_fit(config: NetworkConfig, inputs: int, seconds: float) -> NetworkConfig:
     """Narrow the first layer if the time is too short to set it up. `inputs` counts over all members."""
+    if inputs * config.hidden[0] < _WEIGHTS_PER_SECOND / 4:
+        return config
     units = int(np.clip(seconds * _WEIGHTS_PER_SECOND / inputs, _MIN_UNITS, config.hidden[0]))
-    return (
-        config
-        if inputs * config.hidden[0] < _WEIGHTS_PER_SECOND / 4
-        else config._replace(hidden=(units, *config.hidden[1:]))
-    )
+    return config._replace(hidden=(units, *config.hidden[1:]))
 
 
-def _batch_size(rows: int) -> int:
-    """Choose a batch size: 16 or more steps to an epoch where the rows allow it, larger for large tables."""
-    return int(np.clip(rows // 256 * 16, 16, 128 if rows < 2**15 else 256 if rows < 2**18 else 512))
-
-
-def with_min_steps(config: NetworkConfig, steps: int, rows: int) -> NetworkConfig:
-    """Raise the number of epochs, if needed, to reach about so many optimizer steps."""
-    return config._replace(epochs=max(config.epochs, min(_MAX_EPOCHS, steps * _batch_size(rows) // rows)))
-
-
-def _work(config: NetworkConfig, inputs: int) -> int:
-    """A rough count of the weights, to which the time of an epoch is proportional."""
-    return config.hidden[0] * (inputs + sum(config.hidden[1:]))
-
-
-def _importance(network: MLP, sample: Floats) -> Floats:
+def _importance(network: MLP, sample: Array) -> Floats:
     """Each input's importance to each member, (members, inputs): the RMS of the Jacobian.
 
     It is normalised so that inputs multiplied by it keep their total variance.
     """
-    slopes = np.array([_rms_jacobian(network.member(k), sample) for k in range(network.members or 1)], float)
-    variances = sample.var(axis=0)
-    totals = slopes**2 @ variances[:, None]
-    return np.where(totals > 0, slopes * np.sqrt(variances.sum() / np.maximum(totals, 1e-300)), 1.0)
-
-
-def _rms_jacobian(member: MLP, sample: Floats) -> Any:
-    rows = max(8, _BLOCK_ELEMENTS // (member.sizes[0] * member.sizes[-1]))
-    return np.sqrt(np.mean(member.jacobian(sample[:rows], engine="array") ** 2, axis=(0, 1)))
-
-
-def _logits(network: MLP, features: Any) -> Floats:
-    engine: EngineName = "array" if features.shape[0] < _ROWS_TO_COMPILE else "auto"
-    return backends.to_host(network.logits(features, engine=engine)).astype(float)
-
-
-def predicted_logits(network: MLP, features: Any) -> Floats:
-    """The members' mean logits. Few rows use float64, since BLAS's rounding depends on a row's position."""
-    return _logits(
-        network.to("numpy", dtype="float64") if features.shape[0] < _ROWS_TO_COMPILE else network, features
-    )
-
-
-def held_out_logits(network: MLP, task: Task) -> Floats:
-    """The out-of-fold logits: for each row, those of the member that has not trained on it."""
-    rows, inputs = task.features.shape
-    members, fold_of = [network.member(k) for k in range(task.folds.shape[1])], task.folds.argmax(axis=1)
-    found, step = np.empty((rows, len(task.baseline))), max(1, _BLOCK_ELEMENTS // inputs)
-    for block_rows in (slice(start, start + step) for start in range(0, rows, step)):
-        block = task.features[block_rows]
-        for k in np.unique(fold_of[block_rows]):
-            found[block_rows][fold_of[block_rows] == k] = _logits(members[k], block[fold_of[block_rows] == k])
-    return found
+    place, rows = backends.of(sample), max(8, _JACOBIAN_ELEMENTS // (network.sizes[0] * network.sizes[-1]))
+    xp, few = place.xp, sample[: min(rows, sample.shape[0]), :]
+    with place.active(), one_blas_thread():
+        jacobians = (network.member(k).jacobian(few, engine="array") for k in range(network.members or 1))
+        squares = backends.to_host(xp.stack([xp.mean(each * each, axis=(0, 1)) for each in jacobians]))
+        variances = backends.to_host(xp.var(sample, axis=0)).astype(float)
+    totals = squares @ variances[:, None]
+    return np.where(totals > 0, np.sqrt(squares * (variances.sum() / np.maximum(totals, 1e-200))), 1.0)

@@ -11,6 +11,7 @@ from .privacy import RowIds
 
 Floats = NDArray[Any]
 _PRIOR_ROWS = 5.0  # a level's mean is shrunk as if it had so many more rows at the overall mean
+_BACKFITTING_ROUNDS = 3
 _SQUASH = 3.0  # no scaled number lies further from 0
 _DAY = 86400.0
 _BLOCK_ELEMENTS = 2**20
@@ -65,7 +66,7 @@ class PiecewiseLinear:
         ramps, numeric_of = np.maximum(counts - 1, 0), np.repeat(np.arange(len(counts)), counts)
         lower = np.flatnonzero(numeric_of[:-1] == numeric_of[1:])  # the edges at which a ramp starts
         self._ramped, self._lows, self._highs = numeric_of[lower], edges[lower, None], edges[lower + 1, None]
-        self._ramp_inputs = (first - (np.cumsum(counts) - counts))[self._ramped] + lower
+        self.ramp_inputs = (first - (np.cumsum(counts) - counts))[self._ramped] + lower
         self._squashed, self._with_missing = (
             np.flatnonzero(ramps > 1),
             np.flatnonzero([n.has_missing for n in numerics]),
@@ -80,7 +81,7 @@ class PiecewiseLinear:
         with np.errstate(over="ignore", invalid="ignore"):
             ramps = (x[self._ramped] - self._lows) / (self._highs - self._lows)
             scaled = (x - centres)[self._squashed] / self._spreads[self._squashed, None]
-        inputs[self._ramp_inputs] = np.clip(ramps, 0, 1, out=ramps)
+        inputs[self.ramp_inputs] = np.clip(ramps, 0, 1, out=ramps)
         inputs[self._squash_inputs] = _SQUASH * np.sin(np.arctan(scaled / _SQUASH))
         inputs[self._missing_inputs] = is_missing[self._with_missing]
 
@@ -99,15 +100,33 @@ def calendar(seconds: Floats) -> list[Floats]:
     return [seconds, seconds % _DAY, (seconds // _DAY + 3) % 7, *days_elapsed]
 
 
-def target_encode(codes: NDArray[Any], first: int, levels: int, targets: Floats, weights: Floats) -> Floats:
+def target_encode(
+    columns: Sequence[NDArray[Any]], levels: Sequence[int], first: int, targets: Floats, weights: Floats
+) -> list[Floats]:
     """Smoothed target encoding (Micci-Barreca 2001): each level's mean target, shrunk towards 0.
 
-    `targets`, (rows, count), are centred. The result is (levels + 1, count). It has zeros for the levels
-    before `first`, which are one-hot encoded, and in a last row for unknown levels.
+    `columns` are the codes of categories with so many `levels`. They are fitted together, by backfitting, so
+    a film's encoding is corrected for the people who rated it. `targets`, (rows, count), are centred. Each
+    result is (levels + 1, count). It has zeros for the levels before `first`, which are one-hot encoded, and
+    in a last row for unknown levels.
     """
     # No row counts for more than an average one, or a level's encoding could be that row's target.
-    weights = np.minimum(weights, 1.0)
-    counts = np.bincount(codes, weights, levels + 1)[:, None]
-    sums = np.stack([np.bincount(codes, weights * column, levels + 1) for column in targets.T], axis=1)
-    sums[:first] = sums[levels] = 0
-    return privacy.rounded(sums / (counts + _PRIOR_ROWS), 2.0)
+    weights, residuals = np.minimum(weights, 1.0), targets.T.copy()
+    counts = [np.bincount(codes, weights, n + 1) for codes, n in zip(columns, levels, strict=True)]
+    effects = [np.zeros((len(residuals), n + 1)) for n in levels]
+    for _ in range(_BACKFITTING_ROUNDS if len(columns) > 1 else 1):
+        for codes, count, effect in zip(columns, counts, effects, strict=True):
+            for own, rest in zip(effect, residuals, strict=True):
+                change = (np.bincount(codes, weights * rest, len(own)) - _PRIOR_ROWS * own) / (
+                    count + _PRIOR_ROWS
+                )
+                own += change
+                rest -= change[codes]
+    for effect in effects:
+        effect[:, :first] = effect[:, -1] = 0
+    return [privacy.rounded(effect.T, 2.0) for effect in effects]
+
+
+def frequency_encode(codes: NDArray[Any], levels: int) -> Floats:
+    """The logarithm of each level's number of rows, to half an octave, and then 0 for unknown levels."""
+    return np.r_[np.rint(2 * np.log2(np.bincount(codes, minlength=levels + 1)[:levels])) / 2, 0.0]

@@ -11,6 +11,7 @@ from sklearn.model_selection import check_cv
 from ... import arguments
 from ..inputs import Random
 from .entities import Ids
+from .recipe import default_members
 from .rows import Rows
 
 _MAX_SPLITS, _MAX_FOLDS, _MAX_HOLDOUTS = 1000, 16, 5
@@ -19,7 +20,7 @@ _MAX_SPLITS, _MAX_FOLDS, _MAX_HOLDOUTS = 1000, 16, 5
 class Splits(NamedTuple):
     """What `cv` asks for: a number of folds, given `folds`, or `holdouts` that are no partition."""
 
-    members: int
+    members: int | None
     folds: Ids | None = None
     holdouts: NDArray[np.int8] | None = None  # (splits, rows): TRAIN, TEST or 0
 
@@ -39,7 +40,7 @@ class Splits(NamedTuple):
 TRAIN, TEST = 1, 2
 
 
-def check_splits(cv: Any, members: int, X: Any, y: NDArray[Any], groups: Ids | None) -> Splits:
+def check_splits(cv: Any, members: int | None, X: Any, y: NDArray[Any], groups: Ids | None) -> Splits:
     """Parse `cv`. Splits that test each row once and train on the rest become folds; others, holdouts."""
     if cv is None or isinstance(cv, numbers.Number):
         return Splits(members if cv is None else arguments.integer("cv", cv, at_least=2))
@@ -63,13 +64,15 @@ def check_splits(cv: Any, members: int, X: Any, y: NDArray[Any], groups: Ids | N
     if not count:
         raise ValueError("cv makes no splits. A generator of splits serves only one fit: pass a list")
     if is_partition and (tested == 1).all():
-        return Splits(members, folds if count <= _MAX_FOLDS else folds % members)
+        return Splits(members, folds if count <= _MAX_FOLDS else folds % (members or default_members(len(y))))
     return Splits(members, holdouts=np.array(holdouts))
 
 
-def assign_folds(rows: Rows, count: int, random: Random) -> Ids:
+def assign_folds(rows: Rows, count: int | None, random: Random) -> Ids:
     """Each row's fold, by stratified group k-fold: an entity stays in one, and y is spread evenly."""
     _, firsts, entities = np.unique(rows.row_ids.entities, return_index=True, return_inverse=True)
     order, folds = random.permutation(len(firsts)), np.empty(len(firsts), np.intp)
-    folds[order[np.argsort(rows.y[firsts][order], kind="stable")]] = np.arange(len(firsts)) % count
+    folds[order[np.argsort(rows.y[firsts][order], kind="stable")]] = np.arange(len(firsts)) % (
+        count or default_members(len(rows.y))
+    )
     return folds[entities]

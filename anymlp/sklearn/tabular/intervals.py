@@ -12,21 +12,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
+from ... import backends
 from ...formulas.losses import Loss
 from ...network import MLP
-from . import privacy
+from ..inputs import take_rows
+from . import privacy, recipe
 from .columns import EMPTY
 from .encoding import ColumnEncoder, Features
-from .ensemble import NetworkConfig, Task, Trainer, held_out_logits, predicted_logits, with_min_steps
+from .ensemble import Trainer
 from .entities import effective_rows
 from .features import Floats, NumericEncoder, encode, fit_numerics
+from .prediction import Predictor, row_blocks
 from .privacy import MIN_ROWS, RowIds
+from .task import Task
 
-_MAX_ELEMENTS = 2**23  # of the features that it learns from
+_MAX_ELEMENTS = 2**22  # of the features that it learns from
 _MIN_QUANTILES, _MAX_QUANTILES = 4, 999
-_CONFIG, _STEPS = NetworkConfig((32,), "silu", 1, 0.1), 400
 _BINS, _OTHER_RATES, _MEMBERS = 8, 0.1, 4
-_SHRINKAGE_ROWS, _CHOICES_PER_MEMBER = 50, 3
+_SHRINKAGE_ROWS = 50
+_CHOICES = 6  # that a fit makes on held-out rows, each of which fits them a little
 _OUTLIER = 10  # times the 99th percentile: a larger error counts as this large
 _TAIL_DEGREES = (
     5  # the degrees of freedom of the t distribution that continues the errors past the last quantile
@@ -46,7 +50,7 @@ _LAPLACE = Loss("Laplace", lambda xp, a, y: y / a + xp.log(a), lambda xp, a, y: 
 class NoiseModel(NamedTuple):
     """Heteroscedastic noise: a network for each row's error scale, and quantiles of the scaled errors."""
 
-    network: MLP  # from the features and the prediction to the logarithm of a row's scale
+    predictor: Predictor  # from the features and the prediction to the logarithm of a row's scale
     prediction: NumericEncoder
     quantiles: Floats  # of held-out errors over their scales: the kth of n has k / (n + 1) below it
     deviation: float  # those errors' root mean square
@@ -57,42 +61,38 @@ class NoiseModel(NamedTuple):
         """Fit the noise to the errors of the out-of-fold predictions, (rows,)."""
         rows, inputs = task.features.shape
         independent = effective_rows(row_ids.entities, task.y - predicted)
-        picked = slice(0, rows, math.ceil(rows * inputs / _MAX_ELEMENTS))
+        picked = np.arange(0, rows, math.ceil(rows * inputs / _MAX_ELEMENTS))
         errors, (prediction,) = (task.y - predicted)[picked], fit_numerics([predicted], _BINS, row_ids)
         weights = None if task.weights is None else task.weights[picked]
-        features = np.hstack([task.features[picked], encode(prediction, predicted[picked])])
+        features = take_rows(task.features, picked)
+        with (place := backends.of(features)).active():
+            features = place.xp.concat([features, place.put(encode(prediction, predicted[picked]))], axis=1)
         limit = _OUTLIER * np.quantile(abs(errors), 0.99, method="lower") or math.inf
         errors = np.clip(errors, -limit, limit)
         sizes = abs(errors) / (np.average(abs(errors), weights=weights) or 1.0) + 0.01
-        fold_of = np.unique(task.folds[picked].argmax(axis=1) % _MEMBERS, return_inverse=True)[1]
-        fold_of = fold_of if fold_of.any() else np.arange(len(fold_of)) % _MEMBERS
-        folds, selections = (
-            fold_of[:, None] == np.unique(fold_of),
-            2 if task.stops_jointly else task.folds.shape[1],
-        )
-        task = Task(features, sizes, weights, folds, _LAPLACE, "exp", np.zeros(1))
+        folds = np.unique(task.folds[picked] % _MEMBERS, return_inverse=True)[1]
+        folds = folds if folds.any() else np.arange(len(folds)) % _MEMBERS
+        is_prediction = np.arange(features.shape[1]) >= inputs
+        task = Task(features, task.layout, sizes, weights, folds, _LAPLACE, "exp", np.zeros(1))
         # The prediction itself says most about the noise. The other inputs get a lower learning rate.
-        rates = np.tile(
-            np.where(np.arange(features.shape[1]) < inputs, _OTHER_RATES, 1.0), (folds.shape[1], 1)
-        )
-        network = trainer.train_one(task, with_min_steps(_CONFIG, _STEPS, len(errors)), rates)
+        rates = np.tile(np.where(is_prediction, 1.0, _OTHER_RATES), (task.members, 1))
+        network, logits, _ = trainer.train_one(task, recipe.noise_config(len(errors)), rates)
         shrinkage = float(privacy.rounded(independent / (independent + _SHRINKAGE_ROWS)))
-        # The held-out rows have also chosen the members' epochs, which makes their errors too small.
-        optimism = math.sqrt(1 + _CHOICES_PER_MEMBER * selections / independent)
-        relative = optimism * errors / _scale(shrinkage * held_out_logits(network, task))
+        # The held-out rows have also chosen the epochs and the blend, which makes their errors too small.
+        optimism = math.sqrt(1 + _CHOICES / independent)
+        relative = optimism * errors / _scale(shrinkage * logits)
         weights = privacy.capped_weights(weights, len(errors))
         deviation = float(privacy.rounded(np.sqrt(np.average(relative**2, weights=weights))))
         count = min(int(min(len(errors), independent)) // MIN_ROWS, _MAX_QUANTILES)
-        return cls(network, prediction, _smooth_quantiles(relative, weights, count), deviation, shrinkage)
+        quantiles = _smooth_quantiles(relative, weights, count)
+        return cls(Predictor(network), prediction, quantiles, deviation, shrinkage)
 
     def scales(self, features: Any, predicted: Floats) -> Floats:
         """Each row's error scale, (rows,)."""
-        step = max(1, _MAX_ELEMENTS // features.shape[1])
-        slices = (slice(start, start + step) for start in range(0, len(predicted), step))
+        slices = row_blocks(*features.shape)
         blocks = (np.hstack([features[rows], encode(self.prediction, predicted[rows])]) for rows in slices)
-        return np.concatenate(
-            [_scale(self.shrinkage * predicted_logits(self.network, block)) for block in blocks]
-        )
+        logits = np.concatenate([self.predictor.logits(block, len(predicted)) for block in blocks])
+        return _scale(self.shrinkage * logits)
 
     def error_bounds(self, coverage: float) -> Floats:
         """The lower and upper scaled error between which this share of new errors falls."""
@@ -144,12 +144,14 @@ class Extrapolation(NamedTuple):
             sums = np.cumsum(np.c_[np.zeros(len(sample)), gradients * changes], axis=1)
             return np.sqrt(np.mean((sums[:, ends] - sums[:, starts]) ** 2, axis=0))
 
-        low, high = _ranges(features.numerics).T
+        low, high = _ranges(features.layout.numerics).T
         along = np.array([0, *_SECANTS, 1, *(1 - share for share in _SECANTS)])
         points = np.zeros((inputs, len(along)))
-        features.piecewise_linear.write(low[:, None] * (1 - along) + high[:, None] * along, points)
-        starts = features.starts
-        ends = [start + numeric.width for start, numeric in zip(starts, features.numerics, strict=True)]
+        features.layout.piecewise_linear.write(low[:, None] * (1 - along) + high[:, None] * along, points)
+        starts = features.layout.starts
+        ends = [
+            start + numeric.width for start, numeric in zip(starts, features.layout.numerics, strict=True)
+        ]
         slopes = [
             np.max(
                 [effect((x - end) / share, starts, ends) for x, share in zip(inner, _SECANTS, strict=True)],
@@ -157,7 +159,7 @@ class Extrapolation(NamedTuple):
             )
             for end, *inner in np.split(np.nan_to_num(points.T), 2)
         ]
-        unknowns = effect(sample, [0, *features.ends[:-1]], features.ends)
+        unknowns = effect(sample, [0, *features.layout.ends[:-1]], features.layout.ends)
         unknowns[[*map(_saw_unknowns, features.columns)]] = 0
         return cls(privacy.rounded(_SLOPE_MARGIN * np.transpose(slopes)), privacy.rounded(unknowns))
 
@@ -165,7 +167,7 @@ class Extrapolation(NamedTuple):
         """Each row's added standard deviation, (rows,)."""
         variances = np.zeros(features.shape[0])
         for values, (low, high), slopes in zip(
-            features.numbers, _ranges(features.numerics), self.slopes, strict=True
+            features.numbers, _ranges(features.layout.numerics), self.slopes, strict=True
         ):
             if slopes.any():
                 with np.errstate(all="ignore"):
@@ -217,7 +219,7 @@ class Drift(NamedTuple):
         with np.errstate(all="ignore"):
             past = test.numbers - np.fmax.reduce(train.numbers, axis=1, keepdims=True)
         is_past = np.isfinite(past) & (past > 0)
-        is_past[[len(numeric.edges) < 2 for numeric in test.numerics]] = False
+        is_past[[len(numeric.edges) < 2 for numeric in test.layout.numerics]] = False
         if not (is_past.mean(axis=1) > 0.5).any():
             return cls(relative, absolute)
         time_feature = int(is_past.sum(axis=1).argmax())
@@ -235,7 +237,7 @@ class Drift(NamedTuple):
             return widths
         with np.errstate(over="ignore"):
             past = (
-                features.numbers[self.time_feature] - features.numerics[self.time_feature].edges[-1]
+                features.numbers[self.time_feature] - features.layout.numerics[self.time_feature].edges[-1]
             ) / self.horizon
         return widths * np.sqrt(np.clip(np.nan_to_num(past), 1, _MAX_DISTANCE))
 

@@ -1,4 +1,4 @@
-"""Upgrades a table model's file from format 1, which used the Python names of its day, to format 2."""
+"""Upgrades a table model's file from the formats of earlier releases."""
 
 import json
 from typing import Any
@@ -12,9 +12,15 @@ _KINDS = {"nothing": "unused", "times with a zone": "zoned_times"}
 
 def upgraded(contents: Contents) -> Contents:
     """Convert the contents to the present format, without checking them. Predictions do not change."""
+    if "fitted" in contents.content["table"]:
+        contents = _from_format_1(contents)
+    table = {"oof_score": None, "importances": None} | contents.content["table"]  # since format 4
+    return Contents({"table": table}, contents.tensors)
+
+
+def _from_format_1(contents: Contents) -> Contents:
+    """That format used the Python names of its day."""
     table = contents.content["table"]
-    if "fitted" not in table:
-        return contents
     old, fitted = contents.tensors, table["fitted"]
     tensors = {name: array for name, array in old.items() if name.startswith(("networks.", "noise.network."))}
 

@@ -1,46 +1,49 @@
 """A fitted table model: all that predictions need, and all that is saved."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from ...formulas.activations import find_output
+from ...formulas.activations import find_output, softmax
 from ...network import MLP
 from .encoding import Encoding, Features
-from .ensemble import Task, Trainer, predicted_logits
+from .ensemble import Trainer
 from .features import Floats
 from .intervals import Drift, Extrapolation, NoiseModel
+from .prediction import Predictor, row_blocks
+from .task import Task
 
-_PICKS = 6  # the rounds of greedy selection: a network's share is a multiple of 1/6
+_PICKS = 6  # the rounds of greedy selection, and more for many networks
 
 
-class Blend(NamedTuple):
+class Blend:
     """A weighted average of networks' logits. The `shares` add up to 1."""
 
-    networks: list[MLP]
-    shares: Floats
+    def __init__(self, networks: list[MLP], shares: Floats) -> None:
+        self.networks, self.shares, self._predictors = networks, shares, [*map(Predictor, networks)]
 
     @classmethod
-    def fit(cls, task: Task, trainer: Trainer, loss_of: Callable[[Floats], float]) -> tuple["Blend", Floats]:
+    def fit(cls, task: Task, trainer: Trainer) -> tuple["Blend", Floats]:
         """Train the networks, and weight them by greedy ensemble selection (Caruana et al. 2004).
 
         Returns the blend and its out-of-fold logits.
         """
-        networks, logits = trainer.train_all(task, loss_of)
-        picks = np.zeros(len(networks))
-        for count in range(1, _PICKS + 1):
-            total = np.tensordot(picks, logits, 1)
-            picks[np.argmin([loss_of((total + each) / count) for each in logits])] += 1
-        blend = cls([networks[config] for config in np.flatnonzero(picks)], picks[picks > 0] / _PICKS)
-        return blend, np.tensordot(picks / _PICKS, logits, 1)
+        networks, logits, _ = zip(*trainer.train_all(task), strict=True)
+        picks, total = np.zeros(len(networks)), np.zeros_like(logits[0])
+        for count in range(1, max(_PICKS, 2 * len(networks) - 4) + 1):
+            best = np.argmin([task.mean_loss((total + each) / count) for each in logits])
+            picks[best] += 1
+            total += logits[best]
+        return cls([networks[i] for i in np.flatnonzero(picks)], picks[picks > 0] / count), total / count
 
     def logits(self, features: Features) -> Floats:
-        return np.tensordot(
-            self.shares, [predicted_logits(network, features) for network in self.networks], 1
-        )
+        def of(x: Floats) -> Floats:
+            pairs = zip(self.shares.tolist(), self._predictors, strict=True)
+            return sum(share * each.logits(x, features.shape[0]) for share, each in pairs)  # type: ignore[return-value]
+
+        return np.concatenate([of(features[rows]) for rows in row_blocks(*features.shape)])
 
     @property
     def output(self) -> str:
@@ -51,6 +54,13 @@ class Blend(NamedTuple):
         return find_output(self.output).value(np, logits)[:, 0]
 
 
+class Assessment(NamedTuple):
+    """What a fit has found out on held-out rows. Models from before format 4 have neither."""
+
+    importances: Floats | None = None  # (columns,)
+    score: float | None = None
+
+
 class Classification(NamedTuple):
     """A fitted classifier: the preprocessing, the networks and the calibration."""
 
@@ -58,6 +68,13 @@ class Classification(NamedTuple):
     blend: Blend
     classes: NDArray[Any]
     inverse_temperature: float  # multiplies the logits
+    assessment: Assessment = Assessment()
+
+    def predict(self, features: Features) -> Floats:
+        return self.probabilities(self.blend.logits(features))
+
+    def probabilities(self, logits: Floats) -> Floats:
+        return softmax(np, self.inverse_temperature * logits[:, : len(self.classes)])
 
 
 class Regression(NamedTuple):
@@ -70,6 +87,7 @@ class Regression(NamedTuple):
     noise: NoiseModel
     extrapolation: Extrapolation
     drift: Drift
+    assessment: Assessment = Assessment()
 
     def predict(self, features: Features) -> Floats:
         return self.offset + self.unit * self._scaled(features)

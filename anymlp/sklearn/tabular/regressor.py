@@ -5,24 +5,30 @@ from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.metrics import r2_score
 from sklearn.utils import column_or_1d
 
-from ... import arguments
-from ...formulas.activations import find_output
-from ...formulas.losses import loss_with_output, row_losses
+from ... import arguments, backends
+from ...data.inputs import open_array
+from ...formulas.losses import Likelihood, loss_with_output
 from ...schemas import Schema
 from ..docstrings import with_shared_text
 from ..inputs import check_targets
 from ..scoring import Regressor
 from . import privacy
-from .base import BaseTabular, SplitModel, encoded
-from .ensemble import Task, Trainer, stop_jointly
+from .base import BaseTabular, SplitModel
+from .encoding import Encoding
+from .ensemble import Trainer
 from .entities import Ids
 from .features import Floats
+from .importances import permutation_importances
 from .intervals import CHECKED_COVERAGE, Drift, Extrapolation, NoiseModel
-from .model import Blend, Regression
+from .model import Assessment, Blend, Regression
 from .rows import Rows
 from .saving import REGRESSOR
+from .task import Task, placed
+
+_AUXILIARY_TARGETS, _AUXILIARY_WEIGHT = 15, 0.7  # their deviation, all together
 
 
 @with_shared_text
@@ -37,11 +43,16 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
     ----------
     $table_parameters
     loss : str or Loss, default "squared_error"
-        "squared_error", "absolute_error", "huber", "poisson", or a built-in loss with settings, such as
-        `anymlp.quantile(0.9)`.
+        "squared_error", "absolute_error", "huber", "poisson" for counts, "gamma" for amounts above 0,
+        "tweedie" for amounts that are often 0, or a built-in loss with settings, such as
+        `anymlp.quantile(0.9)` or `anymlp.tweedie(1.3)`.
 
     Attributes
     ----------
+    oof_prediction_ : ndarray of shape (n_samples,)
+        The out-of-fold prediction of each row of the fit. Files and pickles leave it out.
+    oof_score_ : float
+        Their R².
     $table_attributes
 
     Examples
@@ -59,31 +70,39 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
 
     loss: Any = "squared_error"
 
-    _schema: ClassVar[Schema] = Schema(REGRESSOR, "time_limit members cv backend random_state loss")
+    _schema: ClassVar[Schema] = Schema(
+        REGRESSOR, "time_limit members cv backend random_state loss", effort=1.0, progress=None
+    )
 
     def _targets(self, y: Any, rows: int, weights: Floats | None) -> NDArray[Any]:
         y = column_or_1d(check_targets(self, y, rows, "float64"))
-        if loss_with_output(self.loss)[1] == "exp" and y.min() < 0:
-            raise ValueError(f"y has {y.min():g} in row {y.argmin()}, but the Poisson loss needs 0 or more")
+        if isinstance(loss := loss_with_output(self.loss)[0], Likelihood):
+            counted = y if weights is None else np.where(weights > 0, y, 1.0)
+            open_array("y", counted, backends.host()).refuse_any(loss.refuses, loss.requirement)
         return y
 
-    def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> Regression:
+    def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> tuple[Regression, Floats]:
         loss, output = loss_with_output(self.loss)
         # Under a robust loss, an outlier must not set the scale of the targets.
-        usual = rows.y if loss.name in ("squared_error", "poisson") else _winsorized(rows.y)
+        usual = rows.y if loss.name == "squared_error" or output == "exp" else _winsorized(rows.y)
         offset, unit = _units(usual, privacy.capped_weights(rows.weights, len(usual)), output)
         scaled = (rows.y - offset) / (unit or 1.0)
-        encoding, features, inputs, held_out = encoded(rows, (usual[:, None] - offset) / (unit or 1.0), folds)
+        encoding, features = Encoding.fit(rows, (usual[:, None] - offset) / (unit or 1.0), folds)
+        inputs = placed(features, trainer.backend)
+        auxiliary = _auxiliary_targets(scaled) if loss.name == "squared_error" else None
+        task = Task(
+            inputs, encoding.layout, scaled, rows.weights, folds, loss, output, np.zeros(1), auxiliary
+        )
+        blend, logits = Blend.fit(task, trainer)
+        predicted, blended = blend.values(logits), (blend.networks, blend.shares)
+        noise = NoiseModel.fit(task, predicted, trainer, rows.row_ids)
+        extrapolation = Extrapolation.fit(*blended, features)
+        assessment = Assessment(permutation_importances(*blended, task, features, trainer.random))
+        model = Regression(encoding, blend, offset, unit, noise, extrapolation, Drift(), assessment)
+        return model, offset + unit * predicted
 
-        def loss_of(logits: Floats) -> float:
-            losses = row_losses(np, find_output(output), loss, logits, scaled[:, None])
-            return float(np.average(losses[:, 0], weights=rows.weights))
-
-        jointly = stop_jointly(rows.row_ids.entities, held_out.shape[1])
-        task = Task(inputs, scaled, rows.weights, held_out, loss, output, np.zeros(1), jointly)
-        blend, logits = Blend.fit(task, trainer, loss_of)
-        noise = NoiseModel.fit(task, blend.values(logits), trainer, rows.row_ids)
-        return Regression(encoding, blend, offset, unit, noise, Extrapolation.fit(*blend, features), Drift())
+    def _score(self, y: NDArray[Any], predictions: Floats, weights: Floats | None) -> float | None:
+        return float(r2_score(y, predictions, sample_weight=weights)) if len(y) > 1 else None
 
     def _calibrated(self, model: Regression, split_models: list[SplitModel[Regression]]) -> Regression:
         splits = [
@@ -158,6 +177,18 @@ def _units(y: Floats, weights: Floats, output: str) -> tuple[float, float]:
         return float(y[0]), 0.0
     deviation = np.sqrt(np.average((y - mean) ** 2, weights=weights))
     return float(privacy.rounded(mean, deviation)), float(privacy.rounded(deviation))
+
+
+def _auxiliary_targets(y: Floats) -> Floats:
+    """A ramp across each quantile bin of y. A network that must also predict these heeds outliers less."""
+    edges = np.quantile(y, np.linspace(0, 1, _AUXILIARY_TARGETS + 1))
+    ramps = np.zeros((len(y), _AUXILIARY_TARGETS), np.float32)
+    for ramp, low, high in zip(ramps.T, edges, edges[1:], strict=False):
+        if high > low:
+            values = np.clip((y - low) / (high - low), 0, 1)
+            ramp[:] = (values - values.mean()) / values.std()
+    ramps *= _AUXILIARY_WEIGHT / (int(np.count_nonzero(np.diff(edges))) or 1) ** 0.5
+    return ramps
 
 
 def _winsorized(y: Floats) -> Floats:

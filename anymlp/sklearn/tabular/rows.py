@@ -61,18 +61,20 @@ def check_groups(groups: Any, rows: int) -> Ids | None:
     return found
 
 
-def deduplicate(rows: Rows, groups: Ids | None, splits: Ids | None) -> tuple[Rows, NDArray[np.intp]]:
-    """Merge duplicates and find entities. Return the rows to fit, and their indices among the given rows.
+def deduplicate(rows: Rows, groups: Ids | None, splits: Ids | None) -> tuple[Rows, Ids, Ids]:
+    """Merge duplicates and find entities.
+
+    Returns the rows to fit, their indices among the given rows, and each given row's index among them, or -1.
 
     Rows of zero weight are dropped, and exact duplicates become one row with their total weight. Rows stay
     apart if they differ in `groups`, or in `splits`, the code of their roles in the user's `cv`.
     """
-    indices = np.arange(len(rows.y))
+    indices, places = np.arange(len(rows.y)), np.full(len(rows.y), -1)
     if rows.weights is not None and not rows.weights.all():
         indices = np.flatnonzero(rows.weights)
         rows = rows.take(indices)
     if len(indices) < 2:
-        return rows, indices
+        return rows, indices, places
     keys = [ids[indices] for ids in (groups, splits) if ids is not None]
     rows = rows._replace(columns=without_rounding(rows.columns, rows.y))
     repeating, unique = with_repeats(rows.columns)
@@ -90,6 +92,7 @@ def deduplicate(rows: Rows, groups: Ids | None, splits: Ids | None) -> tuple[Row
         order = np.lexsort(
             [*(key[firsts] for key in keys), rows.y[firsts], *(c.values[firsts] for c in rows.columns)]
         )
+    places[indices] = np.argsort(order)[merged]
     if len(firsts) < len(indices) or not is_even:
         rows, indices = rows.take(firsts[order]), indices[firsts[order]]
         repeating, target = with_repeats(rows.columns)[0], factorize(rows.y)
@@ -102,7 +105,11 @@ def deduplicate(rows: Rows, groups: Ids | None, splits: Ids | None) -> tuple[Row
         # A user's splits override detected entities, except those whose rows all have the same target.
         entities = _linked(entities, duplicates) if splits is None or are_equal else duplicates
     relative = None if is_even else weights[order] / weights.mean()
-    return rows._replace(weights=relative, row_ids=RowIds(duplicates, _by_first_row(entities))), indices
+    return (
+        rows._replace(weights=relative, row_ids=RowIds(duplicates, _by_first_row(entities))),
+        indices,
+        places,
+    )
 
 
 def _by_first_row(ids: Ids) -> Ids:

@@ -19,7 +19,8 @@ from .encoding import ColumnEncoder, Encoding
 from .features import CALENDAR_PARTS, Floats, NumericEncoder
 from .intervals import Drift, Extrapolation, NoiseModel
 from .migration import upgraded
-from .model import Blend, Classification, Model, Regression
+from .model import Assessment, Blend, Classification, Model, Regression
+from .prediction import Predictor
 
 CLASSIFIER, REGRESSOR = "TabularClassifier", "TabularRegressor"
 # Each kind of column by its name in a file, and how many numbers stand for one of its values.
@@ -38,6 +39,7 @@ _LARGEST_TARGET, _LARGEST_FACTOR = 1e200, 1e30  # past these, a prediction would
 def to_file(model: Model, settings: dict[str, Any]) -> Contents:
     """The contents of a model's file. `settings` are the estimator's, as JSON."""
     encoding, tensors = model.encoding, {"means": model.encoding.means}
+    importances = model.assessment.importances
 
     def network(name: str, network: MLP) -> Any:
         saved = network.to_dict(solver_state=False)
@@ -64,6 +66,8 @@ def to_file(model: Model, settings: dict[str, Any]) -> Contents:
         "strict_levels": encoding.is_strict,
         "columns": [column(*each) for each in enumerate(encoding.columns)],
         "networks": [network(f"networks.{i}", each) for i, each in enumerate(model.blend.networks)],
+        "oof_score": model.assessment.score,
+        "importances": None if importances is None else importances.tolist(),
     }
     tensors["shares"] = model.blend.shares
     if isinstance(model, Classification):
@@ -78,7 +82,7 @@ def to_file(model: Model, settings: dict[str, Any]) -> Contents:
         table["answer"] = {
             "offset": model.offset,
             "unit": model.unit,
-            "noise": network("noise.network", model.noise.network),
+            "noise": network("noise.network", model.noise.predictor.network),
             "prediction": _describe_numeric(model.noise.prediction),
             "deviation": model.noise.deviation,
             "trust": model.noise.shrinkage,
@@ -111,8 +115,9 @@ def from_file(kind: str, contents: Contents, backend: Backend) -> tuple[Model, d
     if (found := contents.content.get("table", {"kind": "plain network"})["kind"]) != kind:
         raise ValueError(f"it holds a {found}, and no {kind}")
     contents = upgraded(contents)
-    _, settings, names, is_strict, columns, networks, answer = _fields(
-        contents.content["table"], "kind settings names strict_levels columns networks answer"
+    _, settings, names, is_strict, columns, networks, answer, score, importances = _fields(
+        contents.content["table"],
+        "kind settings names strict_levels columns networks answer oof_score importances",
     )
     columns = [_read_column(contents, index, saved) for index, saved in enumerate(_list(columns, 1))]
     if names is not None and not (_are_distinct(_list(names), str) and len(names) == len(columns)):
@@ -126,9 +131,21 @@ def from_file(kind: str, contents: Contents, backend: Backend) -> tuple[Model, d
     blend = Blend(networks, _bounded(contents, "shares", (len(networks),), 0, 1))
     if abs(blend.shares.sum() - 1) > 1e-9:
         raise ValueError("the shares of its networks do not add up to 1")
-    if kind == CLASSIFIER:
-        return _read_classification(encoding, blend, answer), settings
-    return _read_regression(contents, encoding, blend, answer, backend), settings
+    model = (
+        _read_classification(encoding, blend, answer)
+        if kind == CLASSIFIER
+        else _read_regression(contents, encoding, blend, answer, backend)
+    )
+    return model._replace(assessment=_read_assessment(importances, score, len(columns))), settings
+
+
+def _read_assessment(importances: Any, score: Any, columns: int) -> Assessment:
+    if importances is not None:
+        shares = [arguments.real("an importance", each, at_least=0, at_most=1) for each in _list(importances)]
+        if len(shares) != columns:
+            raise ValueError(f"it has {len(shares)} importances for {columns} columns")
+        importances = np.array(shares)
+    return Assessment(importances, None if score is None else arguments.real("oof_score", score, at_most=1))
 
 
 def _read_column(contents: Contents, index: int, saved: Any) -> ColumnEncoder:
@@ -211,7 +228,7 @@ def _read_regression(
     )
     count = max(1, contents.tensors["noise.quantiles"].size)
     noise = NoiseModel(
-        _read_network(contents, "noise.network", network, backend),
+        Predictor(_read_network(contents, "noise.network", network, backend)),
         _read_numeric(prediction),
         _bounded(contents, "noise.quantiles", (count,), -_LARGEST_FACTOR, _LARGEST_FACTOR),
         arguments.real("deviation", deviation, at_least=0, at_most=_LARGEST_FACTOR),
@@ -221,7 +238,7 @@ def _read_regression(
         raise ValueError("it needs two or more quantiles of its errors, in order")
     inputs, is_count = len(encoding.means), blend.output == "exp"
     _require_shape(blend.networks, inputs, 1, "exp" if is_count else "identity")
-    _require_shape([noise.network], inputs + noise.prediction.width, 1, "exp")
+    _require_shape([noise.predictor.network], inputs + noise.prediction.width, 1, "exp")
     numerics = [numeric for encoder in encoding.columns for numeric in encoder.numerics]
     extrapolation = Extrapolation(
         _bounded(contents, "doubt.slopes", (len(numerics), 2), 0, _LARGEST_FACTOR),

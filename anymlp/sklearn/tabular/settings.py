@@ -12,7 +12,9 @@ from sklearn import model_selection
 from ... import arguments
 from ...formulas.losses import LOSSES, BuiltInLoss, loss_with_output
 from ...schemas import Schema
+from ...training.options import progress_delay
 
+_MAX_EFFORT = 100
 # A file can name only these.
 _SPLITTERS = {
     name: getattr(model_selection, name)
@@ -25,7 +27,10 @@ _SPLITTERS = {
 
 def check_settings(settings: Mapping[str, Any]) -> float:
     """Check the settings that are given, and return the time limit in seconds, or infinity."""
-    arguments.integer("members", settings.get("members", 2), at_least=2)
+    if settings.get("members") is not None:
+        arguments.integer("members", settings["members"], at_least=2)
+    arguments.real("effort", settings.get("effort", 1), above=0, at_most=_MAX_EFFORT)
+    progress_delay(settings.get("progress"))
     cv = settings.get("cv")
     if isinstance(cv, numbers.Number):
         arguments.integer("cv", cv, at_least=2)

@@ -1,0 +1,67 @@
+"""Permutation importance (Breiman 2001): how much the held-out loss rises when a column is shuffled."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ...formulas.activations import find_activation
+from ...network import MLP
+from .encoding import Features
+from .features import Floats
+from .task import Task
+
+_CELLS, _MIN_ROWS, _MAX_ROWS = 2**16, 32, 2**13  # of the sample: rows times columns, and rows
+_BLOCK_ELEMENTS = 2**20
+
+Spans = Sequence[slice]  # each column's inputs
+
+
+def permutation_importances(
+    networks: Sequence[MLP], shares: Floats, task: Task, features: Features, random: np.random.Generator
+) -> Floats:
+    """Each column's share of all rises in the loss, (columns,). A column that does not help has 0."""
+    ends = features.layout.ends
+    spans = [*map(slice, [0, *ends], ends)]
+    used = [index for index, span in enumerate(spans) if span.stop > span.start]
+    rises = np.zeros(len(spans))
+    if not used:
+        return rises
+    count = int(np.clip(_CELLS // len(used), _MIN_ROWS, _MAX_ROWS))
+    chances = None if task.weights is None else task.weights / task.weights.sum()
+    # A small table's rows are taken several times, each time with the values of another row.
+    rows = np.resize(random.permutation(len(task.y)), min(count, 8 * len(task.y)))
+    rows = rows if chances is None else random.choice(len(task.y), len(rows), p=chances)
+    donors = random.permutation(rows)
+    on_host = [network.to("numpy") for network in networks]
+    for fold in np.unique(task.folds[rows]):
+        is_own = task.folds[rows] == fold
+        own, x = rows[is_own], features[rows[is_own]]
+        changes = features[donors[is_own]] - x
+        members = [_shuffled_logits(network.member(fold), x, changes) for network in on_host]
+        step = max(1, _BLOCK_ELEMENTS // (len(own) * max(len(task.baseline), 64)))
+        for columns in (used[start : start + step] for start in range(0, len(used), step)):
+            chosen = [slice(0), *(spans[index] for index in columns)]  # first with no column shuffled
+            logits = np.tensordot(shares, [member(chosen) for member in members], 1)
+            totals = task.losses(logits, np.tile(own, len(chosen))).reshape(len(chosen), -1).sum(axis=1)
+            rises[columns] += totals[1:] - totals[0]
+    rises = np.maximum(rises, 0)
+    return rises / (rises.sum() or 1)
+
+
+def _shuffled_logits(member: MLP, x: Floats, changes: Floats) -> Callable[[Spans], Floats]:
+    """Make a function that gives the logits of all rows with each span of inputs changed, span after span.
+
+    The first layer is linear, and most of the work. So it runs once, and each span adds its own change.
+    """
+    (first, *weights), (bias, *biases), (activation, *later) = (
+        member.weights,
+        member.biases,
+        member.activations,
+    )
+    z, rest = x @ first.T + bias, MLP.from_weights(weights, biases, activation=later)
+
+    def logits(spans: Spans) -> Floats:
+        shuffled = np.concatenate([z + changes[:, span] @ first[:, span].T for span in spans])
+        return rest.logits(find_activation(activation).value(np, shuffled), engine="array")
+
+    return logits

@@ -1,0 +1,77 @@
+"""An encoded table with its targets and folds, and the out-of-fold predictions of a network on it."""
+
+import contextlib
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ... import backends
+from ...backends import Array, Backend
+from ...compiler.cpu.threads import one_blas_thread
+from ...data.checks import fits_in_memory
+from ...formulas.activations import find_output
+from ...formulas.losses import Loss, row_losses
+from ...network import MLP
+from ..inputs import take_rows
+from ..labels import log_softmax
+from .encoding import Features, Layout
+from .entities import Ids
+from .features import Floats
+from .prediction import engine_for, row_blocks
+
+_MAX_HOST_ELEMENTS = 2**28  # more inputs are encoded again in each epoch, and never whole in memory
+
+
+class Task(NamedTuple):
+    """A supervised problem. Member k of each network holds out the rows of fold k."""
+
+    features: Array  # (rows, inputs): on the backend, or lazy `Features`
+    layout: Layout
+    y: Floats  # scaled numbers, or the indices of classes
+    weights: Floats | None
+    folds: Ids
+    loss: Loss
+    output: str
+    baseline: Floats  # the logits of the best constant prediction, at which the output biases start
+    auxiliary: Floats | None = None  # (rows, count): more targets, with the mean 0, that only training sees
+
+    @property
+    def members(self) -> int:
+        return int(self.folds.max()) + 1
+
+    def losses(self, logits: Floats, rows: Any = slice(None)) -> Floats:
+        """The loss of each of these rows, given their logits."""
+        y = self.y[rows]
+        if self.output == "softmax":
+            return -log_softmax(np, logits)[np.arange(len(y)), y]
+        return row_losses(np, find_output(self.output), self.loss, logits, y[:, None])[:, 0]
+
+    def mean_loss(self, logits: Floats) -> float:
+        return float(np.average(self.losses(logits), weights=self.weights))
+
+    def sample(self, count: int) -> Array:
+        """The features of about so many evenly spread rows."""
+        return take_rows(self.features, np.arange(0, len(self.y), math.ceil(len(self.y) / count)))
+
+    def held_out_logits(self, network: MLP) -> Floats:
+        """The out-of-fold logits: for each row, those of the member that has not trained on it."""
+        found = np.empty((len(self.y), len(self.baseline)))
+        engine = engine_for(len(self.y))
+        with one_blas_thread() if engine == "array" else contextlib.nullcontext():
+            for fold in range(self.members):
+                member, own = network.member(fold), np.flatnonzero(self.folds == fold)
+                for rows in (own[block] for block in row_blocks(len(own), self.features.shape[1])):
+                    found[rows] = backends.to_host(
+                        member.logits(take_rows(self.features, rows), engine=engine)
+                    )
+        return found
+
+
+def placed(features: Features, backend: Backend) -> Array:
+    """Encode all rows once, into the backend's memory. If they are too many for it, they stay lazy."""
+    (rows, inputs), elements = features.shape, math.prod(features.shape)
+    if (backend.on_host and elements > _MAX_HOST_ELEMENTS) or not fits_in_memory(elements, 4, backend):
+        return features
+    with backend.active():
+        return backend.join((backend.put(features[block]) for block in row_blocks(rows, inputs)), rows)

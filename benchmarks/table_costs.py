@@ -1,0 +1,62 @@
+"""The peak memory of a table model's fit, and the time of its predictions, beside CatBoost and LightGBM."""
+
+import functools
+import pickle
+import resource
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+
+import table_data
+from report import child, hardware, print_table
+from table_models import LIBRARIES
+
+TABLES = [
+    ("TUNING", "ggplot2/diamonds"),
+    ("UNSEEN", "AER/CPS1988"),
+    ("UNSEEN", "Stat2Data/Kershaw"),
+    ("UNSEEN", "openintro/loans_full_schema"),
+    ("UNSEEN", "modeldata/Chicago"),
+]
+
+
+def peak_megabytes(library: str, path: str) -> float:
+    """Of this whole process, after it has read a table and fitted it."""
+    X, _, y, _ = pickle.loads(Path(path).read_bytes())
+    model, rows = LIBRARIES[library](X, False)
+    model.fit(rows, y)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def prediction_rows(tables: str, name: str):
+    X, _, y, _ = table_data.load(tables, name)
+    calls = []
+    for make in LIBRARIES.values():
+        model, frame = make(X, table_data.has_classes(y))
+        calls.append((model.fit(frame, y).predict, frame))
+    for rows, number in ((1, 200), (1000, 3)):
+        timers = [timeit.Timer(functools.partial(predict, frame[:rows])) for predict, frame in calls]
+        milliseconds = [1e3 * min(timer.repeat(5, number)) / number for timer in timers]
+        yield [name, X.shape[1], rows, *milliseconds, milliseconds[0] / milliseconds[1]]
+
+
+def main() -> None:
+    print(hardware())
+    with tempfile.TemporaryDirectory() as folder:  # so that no process holds the table that the rows are from
+        path = Path(folder, "flights")
+        child("table_costs.py", str(path))
+        peaks = [float(child("table_costs.py", library, str(path))) for library in LIBRARIES]
+    print_table("Peak MB, 100,000 flights", [*LIBRARIES, "Over CatBoost's"], [[*peaks, peaks[0] / peaks[1]]])
+    header = ["Table", "Columns", "Rows", *LIBRARIES, "Over CatBoost's"]
+    print_table("predict from pandas, ms", header, (row for each in TABLES for row in prediction_rows(*each)))
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case [path]:
+            Path(path).write_bytes(pickle.dumps(table_data.load("LARGE_TUNING", "nycflights13/flights")))
+        case [library, path]:
+            print(peak_megabytes(library, path))
+        case _:
+            main()

@@ -1,0 +1,35 @@
+"""The libraries that the table benchmarks compare. Each takes a table in the form that suits it."""
+
+import pandas as pd
+
+
+def with_anymlp(X: pd.DataFrame, classifies: bool, **settings: float) -> tuple[object, pd.DataFrame]:
+    from anymlp.sklearn import TabularClassifier, TabularRegressor
+
+    return (TabularClassifier if classifies else TabularRegressor)(random_state=0, **settings), X
+
+
+def with_catboost(X: pd.DataFrame, classifies: bool, **settings: float) -> tuple[object, pd.DataFrame]:
+    from catboost import CatBoostClassifier, CatBoostRegressor
+
+    text = list(X.select_dtypes(exclude=["number", "bool"]))
+    model = (CatBoostClassifier if classifies else CatBoostRegressor)(
+        cat_features=text, verbose=0, allow_writing_files=False, **settings
+    )
+    return model, X.assign(**{name: X[name].astype(object).fillna("?").astype(str) for name in text})
+
+
+def with_lightgbm(X: pd.DataFrame, classifies: bool, **settings: float) -> tuple[object, pd.DataFrame]:
+    from lightgbm import LGBMClassifier, LGBMRegressor
+
+    model = (LGBMClassifier if classifies else LGBMRegressor)(random_state=0, verbose=-1, **settings)
+    return model, X.astype(dict.fromkeys(X.select_dtypes(exclude=["number", "bool"]), "category"))
+
+
+LIBRARIES = {"anymlp": with_anymlp, "CatBoost": with_catboost, "LightGBM": with_lightgbm}
+# What else the chart shows, beside the defaults. CatBoost suits its rate to its trees by itself.
+OTHER_SETTINGS = {
+    "anymlp": [{"effort": 0.25}, {"effort": 3}],
+    "CatBoost": [{"iterations": 200}, {"iterations": 2000}],
+    "LightGBM": [{"n_estimators": 30}, {"n_estimators": 500, "learning_rate": 0.01}],
+}

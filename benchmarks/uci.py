@@ -1,0 +1,29 @@
+"""TabularRegressor on the UCI regression sets, with the 20 splits of Hernández-Lobato and Adams (2015)."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from report import print_table
+
+from anymlp.sklearn import TabularRegressor
+
+
+def measure(path: Path) -> list[object]:
+    data, found = np.load(path), []
+    for test in data["test_indices"]:
+        X, y = data["X"][test], data["y"][test]
+        model = TabularRegressor(random_state=0).fit(
+            np.delete(data["X"], test, 0), np.delete(data["y"], test)
+        )
+        low, high = model.predict_interval(X)
+        found.append([np.sqrt(np.mean((model.predict(X) - y) ** 2)), 100 * np.mean((low <= y) & (y <= high))])
+    return [path.stem, *np.mean(found, axis=0)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "files", nargs="+", type=Path, help="each an .npz of X, y and test_indices (splits, rows)"
+    )
+    print_table("UCI", ["Set", "RMSE", "% in the 90% interval"], map(measure, parser.parse_args().files))
