@@ -31,6 +31,7 @@ TUNING = {
     "wooldridge/gpa2": "colgpa",
     "ggplot2/txhousing": "median volume",
     "openintro/mlb_teams": "wins losses rank",
+    "modeldata/concrete": "compressive_strength",
 }
 LARGE_TUNING = {
     "ggplot2/diamonds": "price",
@@ -51,7 +52,6 @@ UNSEEN = {
     "modeldata/Sacramento": "price",
     "ISLR/College": "Outstate",
     "carData/SLID": "wages",
-    "modeldata/concrete": "compressive_strength",
     "Ecdat/BudgetFood": "wfood",
     "openintro/loans_full_schema": (
         "interest_rate grade sub_grade installment paid_total paid_principal paid_interest balance"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from narwhals.dependencies import is_pandas_dataframe
 from numpy.typing import NDArray
 from sklearn.utils import check_array
 
@@ -36,27 +37,29 @@ class Table:
     """A frame, array or list of rows. Columns are read on demand, so an unused one may hold anything."""
 
     def __init__(self, X: Any) -> None:
-        self._frame: Any = nw.from_native(X, eager_only=True, pass_through=True)
+        self._data: Any = X  # a NumPy matrix, or a frame of any library
         self._keys: list[Any] | None = None
-        if isinstance(self._frame, nw.DataFrame):
-            self._keys = self._frame.columns
+        if is_pandas_dataframe(X):  # narwhals would take a fifth of the time that one row's prediction takes
+            self._keys = X.columns.tolist()
+        elif isinstance(self._frame, nw.DataFrame):
+            self._data, self._keys = self._frame, self._frame.columns
         elif hasattr(X, "collect"):
             raise TypeError("X is a lazy frame: call its collect() first")
         elif isinstance(X, list | tuple) and X and all(isinstance(row, Mapping) for row in X):
             self._keys = keys = [*{key: None for row in X for key in row}]
             cells = np.fromiter((row.get(key) for row in X for key in keys), object)
-            self._frame = cells.reshape(len(X), len(keys))
+            self._data = cells.reshape(len(X), len(keys))
         else:
             X = np.array(X, object) if isinstance(X, list | tuple) else on_host(X)
             if np.ma.is_masked(X):
                 X = np.where(X.mask, np.array(None), X.data.astype(object))
-            self._frame = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+            self._data = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
         self.names = None if self._keys is None else [*map(str, self._keys)]
         if self.names and len(set(self.names)) < len(self.names):
             raise ValueError(f"the columns of X need different names, not {self.names}")
-        self.rows, self.width = self._frame.shape
+        self.rows, self.width = self._data.shape
         if not self.rows or not self.width:
-            raise ValueError(f"X has the shape {self._frame.shape}, and needs a row and a column")
+            raise ValueError(f"X has the shape {self._data.shape}, and needs a row and a column")
         if self.names and self.width == 1 and (marks := re.findall("[;\t|]", self.names[0])):
             levels = self.column(0, CATEGORIES).levels
             if levels and all(marks[0] in (each or marks) for each in levels):
@@ -75,8 +78,8 @@ class Table:
             return plain
         label = self.label(index)
         untyped: Any  # returns the raw values; None for a frame's column that has a dtype
-        if isinstance(self._frame, np.ndarray):
-            values = self._frame[:, index]
+        if isinstance(self._data, np.ndarray):
+            values = self._data[:, index]
             found = _from_array(values, label)
             is_text, is_string_array = found.kind == CATEGORIES, values.dtype.kind in "US"
             untyped = values.tolist
@@ -105,9 +108,13 @@ class Table:
 
     @functools.cached_property
     def _array(self) -> NDArray[Any] | None:
-        if isinstance(self._frame, np.ndarray):
-            return self._frame if self._frame.dtype.kind in "biufO" else None
-        return self._frame.to_native().to_numpy(object) if self._frame.implementation.is_pandas() else None
+        if isinstance(self._data, np.ndarray):
+            return self._data if self._data.dtype.kind in "biufO" else None
+        return self._data.to_numpy(object) if is_pandas_dataframe(self._data) else None
+
+    @functools.cached_property
+    def _frame(self) -> Any:
+        return nw.from_native(self._data, eager_only=True, pass_through=True)
 
 
 def _from_plain_cells(cells: list[Any], kind: str) -> Column | None:
