@@ -249,12 +249,15 @@ class RowReader:
     """A host matrix that is never whole in memory. `[rows, :]` gives a slice or a list of its rows."""
 
     ndim = 2
+    is_random_access = False  # whether any row is as near as any other
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
 
 class SparseReader(RowReader):
     """A SciPy sparse matrix."""
+
+    is_random_access = True
 
     def __init__(self, name: str, matrix: Any) -> None:
         require_valid_indices(name, matrix)
@@ -274,23 +277,23 @@ class SparseReader(RowReader):
 
 
 class LazyMatrix:
-    """A base for matrices that work out `[start:stop]` when it is asked for. Large ones are streamed."""
+    """A base for matrices that work out any rows when they are read. Large ones are streamed."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
 
 class ChunkReader(RowReader):
-    """Reads an HDF5 or Zarr array, or a `LazyMatrix`, by slices. Those of whole chunks are quickest."""
+    """Reads an HDF5 or Zarr array, by slices, best of whole chunks. It reads a `LazyMatrix` too."""
 
     def __init__(self, array: Any) -> None:
-        self._array, self.dtype = array, array.dtype
+        self._array, self.dtype, self.is_random_access = array, array.dtype, isinstance(array, LazyMatrix)
         self.shape = (array.shape[0], math.prod(array.shape[1:]))
         self.chunk_rows = int(np.max(array.chunks[0])) if getattr(array, "chunks", None) else 1
 
     def __getitem__(self, key: tuple[slice | NDArray[Any], slice]) -> Any:
         rows = key[0]
-        if not isinstance(rows, slice):
+        if not (isinstance(rows, slice) or self.is_random_access):
             return self[slice(rows.min(), rows.max() + 1), key[1]][rows - rows.min()]
         return np.asarray(self._array[rows]).reshape(-1, self.shape[1])
 

@@ -11,10 +11,10 @@ from .. import backends, trees
 from ..backends import Array, Backend
 from ..formulas.objective import Examples
 from .checks import elements_in_a_block
-from .inputs import InputArray, Rows, SparseReader, is_on_disk
+from .inputs import InputArray, Rows, is_on_disk
 from .randomness import Shuffler
 
-_WINDOW_ELEMENTS = {"dense": 2**24, "sparse": 2**21}
+_WINDOW_ELEMENTS = {"sequential": 2**24, "random": 2**21}  # by access: a file is shuffled within a window
 _MAX_WINDOW_ROWS = 2**20
 _MAX_STRETCHES, _MIN_STRETCHES = 256, 16  # of the file, in one window
 
@@ -40,7 +40,8 @@ class Streamer:
         """`conversions` lead from the rows of each source to those of its table, where a cast will not do."""
         self.sources, self.conversions, self.rows, self.backend = sources, conversions, rows, backend
         self.count = sources.x.rows if rows is None else len(rows)
-        kind = "sparse" if isinstance(sources.x.array, SparseReader) else "dense"
+        self._is_random_access = getattr(sources.x.array, "is_random_access", False)
+        kind = "random" if self._is_random_access else "sequential"
         elements = min(_WINDOW_ELEMENTS[kind], elements_in_a_block(backend))
         self._window_rows = min(int(elements) // row_width(sources), _MAX_WINDOW_ROWS)
         self._buffers: dict[int, list[Examples[Array]]] = {}
@@ -55,13 +56,12 @@ class Streamer:
         self, shuffler: Shuffler | None, epoch: int, multiple: int
     ) -> Iterator[tuple[Examples[Array], Array]]:
         """Make one pass, as `Dataset.blocks` does."""
-        is_sparse = isinstance(self.sources.x.array, SparseReader)
         size = min(self.count, max(1, self._window_rows // multiple) * multiple)
         if size not in self._buffers:
             self._buffers[size] = [self._make_buffers(size) for _ in range(2)]
         if shuffler is None:
             windows = self._in_order(size, lambda start, stop: np.arange(start, stop, dtype=np.int32))
-        elif is_sparse and not is_on_disk(self.sources.y.array):  # any row is as near as any other
+        elif self._is_random_access and not is_on_disk(self.sources.y.array):
             order = shuffler.order(self.count, epoch, backends.host())
             windows = self._in_order(size, lambda start, stop: order[start:stop])
         else:

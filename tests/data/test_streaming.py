@@ -16,7 +16,7 @@ from tests.support import parameters
 @pytest.fixture
 def small_windows(monkeypatch):
     monkeypatch.setattr(dataset, "_MAX_ELEMENTS_TO_LOAD", 0)
-    monkeypatch.setattr(streaming, "_WINDOW_ELEMENTS", {"dense": 2000, "sparse": 200})
+    monkeypatch.setattr(streaming, "_WINDOW_ELEMENTS", {"sequential": 2000, "random": 200})
 
 
 @pytest.fixture(params=["memory map", "HDF5", "Zarr"])
@@ -91,7 +91,7 @@ def test_a_file_sorted_by_class_trains_as_well_as_a_shuffled_one(small_windows, 
 
 
 def test_a_large_file_is_never_whole_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setitem(streaming._WINDOW_ELEMENTS, "dense", 2**20)
+    monkeypatch.setitem(streaming._WINDOW_ELEMENTS, "sequential", 2**20)
     X = np.lib.format.open_memmap(tmp_path / "X.npy", "w+", np.uint8, (800_000, 100))
     X[:, 0] = np.arange(len(X)) % 7
     net = anymlp.MLP([100, 1], seed=0)

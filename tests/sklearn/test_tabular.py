@@ -11,9 +11,9 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import anymlp
 from anymlp import backends
-from anymlp.data import dataset
+from anymlp.data import dataset, streaming
 from anymlp.sklearn import TabularClassifier, TabularRegressor
-from anymlp.sklearn.tabular import recipe, task
+from anymlp.sklearn.tabular import recipe, storage
 from anymlp.sklearn.tabular.features import target_encode
 
 
@@ -331,11 +331,20 @@ def test_ids_with_many_levels_are_corrected_for_each_other():
     assert np.std(effects[:300, 0] - true) < 0.6 * np.std(alone[:300, 0] - true)
 
 
-def test_inputs_too_large_for_memory_are_streamed(quick, monkeypatch):
-    monkeypatch.setattr(task, "_MAX_HOST_ELEMENTS", 0)
-    monkeypatch.setattr(dataset, "_MAX_ELEMENTS_TO_LOAD", 0)
+@pytest.mark.parametrize("has_room", [True, False])
+def test_packed_and_lazy_inputs_train_as_whole_ones_do(quick, monkeypatch, has_room):
     X, mean, _ = table(600, 0)
-    assert TabularRegressor(members=2, random_state=0).fit(X, mean).oof_score_ > 0.7
+    expected, kinds = TabularRegressor(members=2, random_state=0).fit(X, mean), set()
+    monkeypatch.setattr(storage, "_MAX_HOST_ELEMENTS", 0)
+    monkeypatch.setattr(storage, "_MIN_SAVING", 1 if has_room else 100)
+    monkeypatch.setattr(storage, "fits_in_memory", lambda *_: has_room)
+    monkeypatch.setattr(dataset, "_MAX_ELEMENTS_TO_LOAD", 0)
+    monkeypatch.setitem(streaming._WINDOW_ELEMENTS, "random", 30_000)
+    fit = anymlp.MLP.fit
+    monkeypatch.setattr(anymlp.MLP, "fit", lambda net, X, *y, **o: kinds.add(type(X)) or fit(net, X, *y, **o))
+    model = TabularRegressor(members=2, random_state=0).fit(X, mean)
+    assert (storage.PackedFeatures if has_room else storage.Features) in kinds
+    assert_allclose(model.oof_prediction_, expected.oof_prediction_, atol=1e-3)
 
 
 def test_the_features_go_to_the_gpu_once_and_never_come_back(cupy, monkeypatch):

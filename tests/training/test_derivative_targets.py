@@ -261,7 +261,7 @@ def test_data_as_users_hold_it(tmp_path, monkeypatch):
     options = {"shuffle": False, "gradient_weight": np.arange(20)[:, None, None], "validation": 0.2}
     expected = named(fitted(X, y, dy, **options))
     monkeypatch.setattr(dataset, "_MAX_ELEMENTS_TO_LOAD", 0)
-    monkeypatch.setattr(streaming, "_WINDOW_ELEMENTS", {"dense": 150, "sparse": 150})
+    monkeypatch.setattr(streaming, "_WINDOW_ELEMENTS", {"sequential": 150, "random": 150})
     np.save(tmp_path / "dy.npy", dy)
     with pytest.importorskip("h5py").File(tmp_path / "dy.h5", "w") as file:
         stored = file.create_dataset("dy", data=dy, chunks=(4, 2, 3))

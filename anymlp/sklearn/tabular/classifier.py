@@ -24,7 +24,8 @@ from .importances import permutation_importances
 from .model import Assessment, Blend, Classification
 from .rows import Rows
 from .saving import CLASSIFIER
-from .task import Task, placed
+from .storage import stored
+from .task import Task
 
 _MAX_CLASSES = 1000
 
@@ -98,7 +99,7 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
         commonest = np.argsort(-totals)[: min(len(totals) - 1, MAX_ENCODED_TARGETS)]
         encoding, features = Encoding.fit(rows, labels[:, None] == commonest, folds)
         baseline = np.log(np.maximum(totals / totals.sum(), 1e-9))
-        inputs = placed(features, trainer.backend)
+        inputs = stored(features, trainer.backend)
         task = Task(inputs, encoding.layout, labels, weights, folds, cross_entropy(), "softmax", baseline)
         blend, logits = Blend.fit(task, trainer)
         independent = effective_rows(rows.row_ids.entities, task.losses(logits))

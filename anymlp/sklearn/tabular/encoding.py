@@ -28,7 +28,7 @@ from .rows import Rows
 MAX_ENCODED_TARGETS = 8  # for the target encoding of one column
 _MAX_BINS, _MAX_RAMPS = 48, 512  # in a column, and in all together
 _MAX_ONE_HOT = 64
-_SAMPLE_ROWS = 2**13
+_SAMPLE_ROWS = 2**12
 _BLOCK_ELEMENTS = 2**18  # of the inputs that are made at a time: they stay in the cache
 _MANY_ROWS, _UNLIKELY = 20, 1e-3  # a warning needs more rows than this, and a smaller p-value
 _NO_ENCODINGS = np.zeros((1, 0))

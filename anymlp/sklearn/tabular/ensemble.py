@@ -30,8 +30,10 @@ _SAMPLE_ROWS, _JACOBIAN_ELEMENTS = 256, 2**20
 _WEIGHTS_PER_SECOND, _MIN_UNITS = 2e6, 4  # what a core sets up and trains for a few steps
 _CHECK_GROWTH = 1.4  # each check of the held-out loss comes so many times as late as the one before
 _PATIENCE, _MIN_STEPS = 2, 40  # the checks without a gain that end a fit, and the steps before any can
+_TRAINING_SHARE = 0.93  # of a time limit: the rest is for calibration and importances
 # Of the time that is left: what a network may take, and a probe, whose place is to prepare the others.
 _TIME_SHARE, _PROBE_TIME_SHARE = 0.8, 0.2
+_COMPILE_SECONDS = 0.3
 
 
 class Trained(NamedTuple):
@@ -50,7 +52,8 @@ class Trainer:
     ) -> None:
         """`clock` is the time at which the fit started, and its limit in seconds."""
         self.backend, self.random, self._effort = backend, np.random.default_rng(seed), effort
-        self._bar, (self._started, self._limit), self.deadline = bar, clock, sum(clock)
+        self._bar, (self._started, self._limit) = bar, clock
+        self.deadline = self._started + _TRAINING_SHARE * self._limit
         self.span: Any = (0.0, 1.0)  # the part of the bar that the next ensemble fills
         self.interruption: KeyboardInterrupt | None = None
 
@@ -76,14 +79,17 @@ class Trainer:
             self._show(np.interp(index + share, range(len(ends)), ends / ends[-1]), text)
 
         for index, config in enumerate(configs):
-            started, is_last = time.monotonic(), index == len(configs) - 1
+            started = time.monotonic()
             seconds = self.deadline - started
             if index and (seconds <= first_seconds or lowest > config.max_loss * baseline):
                 break
-            seconds *= _TIME_SHARE if config.stops_early or is_last else _PROBE_TIME_SHARE
+            if config.is_probe and index and _PROBE_TIME_SHARE * seconds < first_seconds:
+                continue
+            allowed = _PROBE_TIME_SHARE * seconds + _COMPILE_SECONDS if config.is_probe else math.inf
+            seconds = min(allowed, _TIME_SHARE * seconds)
             trained = self._train(task, _narrowed_to_fit(config, rates.size, seconds), rates, seconds, show)
             yield trained
-            if config.focus == 1 and not is_last:
+            if config.focus == 1 and index < len(configs) - 1:
                 rates = _importance(trained.network, sample)
             lowest, first_seconds = min(lowest, trained.loss), first_seconds or time.monotonic() - started
 

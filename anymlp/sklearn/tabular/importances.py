@@ -11,7 +11,7 @@ from .features import Floats
 from .task import Task
 
 _CELLS, _MIN_ROWS, _MAX_ROWS = 2**16, 32, 2**13  # of the sample: rows times columns, and rows
-_BLOCK_ELEMENTS = 2**20
+_BLOCK_ELEMENTS = 2**19
 
 Spans = Sequence[slice]  # each column's inputs
 

@@ -26,7 +26,7 @@ from .prediction import Predictor, row_blocks
 from .privacy import MIN_ROWS, RowIds
 from .task import Task
 
-_MAX_ELEMENTS = 2**22  # of the features that it learns from
+_MAX_ELEMENTS = 2**21  # of the features that it learns from
 _MIN_QUANTILES, _MAX_QUANTILES = 4, 999
 _BINS, _OTHER_RATES, _MEMBERS = 8, 0.1, 4
 _SHRINKAGE_ROWS = 50

@@ -7,7 +7,7 @@ from ...engines import EngineName
 from ...network import MLP
 from .features import Floats
 
-_BLOCK_ELEMENTS = 2**20
+_BLOCK_ELEMENTS = 2**19
 _MANY_ROWS = 20_000
 
 

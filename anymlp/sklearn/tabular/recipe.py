@@ -1,6 +1,6 @@
 """The settings of a table model's networks. One rule gives them for every table.
 
-Two small networks come first, and measure each input's importance. The main networks follow, each with
+Two small networks, the probes, come first, and measure each input's importance. The main networks follow, each with
 other settings, so that one of them suits the table and their errors differ.
 """
 
@@ -34,6 +34,7 @@ class NetworkConfig(NamedTuple):
     dropout: float = 0.0
     focus: float = 1.0  # the power of the inputs' importances in their rates: 0 treats all inputs alike
     ramp_rate: float = 1.0  # a factor on the rates of the ramps: a small one makes a smooth network
+    is_probe: bool = False  # whether it is there mainly to measure importances
     has_auxiliary: bool = True  # whether it also learns the task's auxiliary targets
     max_loss: float = (
         math.inf
@@ -64,6 +65,7 @@ def network_configs(rows: int, effort: float) -> list[NetworkConfig]:
         math.ceil(12 * shorter * min(1.0, effort) ** 0.5),
         batch_size // 2,
         dropout=0.1,
+        is_probe=True,
     )
     width = 16 * max(2, round((3 if rows < _LARGE_ROWS else 4) * effort**0.3))
     # A step's decay falls with the steps in an epoch, so that weights last about as many epochs in any table.

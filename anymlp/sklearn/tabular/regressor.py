@@ -26,7 +26,8 @@ from .intervals import CHECKED_COVERAGE, Drift, Extrapolation, NoiseModel
 from .model import Assessment, Blend, Regression
 from .rows import Rows
 from .saving import REGRESSOR
-from .task import Task, placed
+from .storage import stored
+from .task import Task
 
 _AUXILIARY_TARGETS, _AUXILIARY_WEIGHT = 15, 0.7  # their deviation, all together
 
@@ -88,7 +89,7 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
         offset, unit = _units(usual, privacy.capped_weights(rows.weights, len(usual)), output)
         scaled = (rows.y - offset) / (unit or 1.0)
         encoding, features = Encoding.fit(rows, (usual[:, None] - offset) / (unit or 1.0), folds)
-        inputs = placed(features, trainer.backend)
+        inputs = stored(features, trainer.backend)
         auxiliary = _auxiliary_targets(scaled) if loss.name == "squared_error" else None
         task = Task(
             inputs, encoding.layout, scaled, rows.weights, folds, loss, output, np.zeros(1), auxiliary

@@ -7,26 +7,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import backends
-from ...backends import Array, Backend
+from ...backends import Array
 from ...compiler.cpu.threads import one_blas_thread
-from ...data.checks import fits_in_memory
 from ...formulas.activations import find_output
 from ...formulas.losses import Loss, row_losses
 from ...network import MLP
 from ..inputs import take_rows
 from ..labels import log_softmax
-from .encoding import Features, Layout
+from .encoding import Layout
 from .entities import Ids
 from .features import Floats
 from .prediction import engine_for, row_blocks
-
-_MAX_HOST_ELEMENTS = 2**28  # more inputs are encoded again in each epoch, and never whole in memory
 
 
 class Task(NamedTuple):
     """A supervised problem. Member k of each network holds out the rows of fold k."""
 
-    features: Array  # (rows, inputs): on the backend, or lazy `Features`
+    features: Array  # (rows, inputs): as `stored` gives them
     layout: Layout
     y: Floats  # scaled numbers, or the indices of classes
     weights: Floats | None
@@ -66,12 +63,3 @@ class Task(NamedTuple):
                         member.logits(take_rows(self.features, rows), engine=engine)
                     )
         return found
-
-
-def placed(features: Features, backend: Backend) -> Array:
-    """Encode all rows once, into the backend's memory. If they are too many for it, they stay lazy."""
-    (rows, inputs), elements = features.shape, math.prod(features.shape)
-    if (backend.on_host and elements > _MAX_HOST_ELEMENTS) or not fits_in_memory(elements, 4, backend):
-        return features
-    with backend.active():
-        return backend.join((backend.put(features[block]) for block in row_blocks(rows, inputs)), rows)
