@@ -101,7 +101,8 @@ def orthogonalize(xp: Namespace, x: Array) -> Array:
     indices = xp.arange(gram.shape[-1], dtype=xp.int32, device=device(x))
     identity = xp.astype(indices[:, None] == indices, x.dtype)
     # Its Frobenius norm bounds the largest s². The trace comes first, so that no fourth power underflows.
-    trace = xp.sum(gram * identity, axis=(-2, -1), keepdims=True) + 1e-30
+    # The floor keeps entries that have underflowed from counting: they could make the rounds diverge.
+    trace = xp.sum(gram * identity, axis=(-2, -1), keepdims=True) + 1e-20
     gram = gram / trace
     norm = xp.sqrt(xp.sum(gram * gram, axis=(-2, -1), keepdims=True)) + 1e-6
     gram, product = gram / norm, None

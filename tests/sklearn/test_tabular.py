@@ -325,8 +325,8 @@ def test_ids_with_many_levels_are_corrected_for_each_other():
     film = random.integers(0, 300, 9000)
     critic = np.where(random.random(9000) < 0.6, (film + random.integers(0, 20, 9000)) % 300, film[::-1])
     y = (film - critic) / 100 + 0.1 * random.normal(size=9000)
-    effects = target_encode([film, critic], [300, 300], 0, y[:, None] - y.mean(), np.ones(9000))[0]
-    alone = target_encode([film], [300], 0, y[:, None] - y.mean(), np.ones(9000))[0]
+    effects = target_encode([film, critic], [300, 300], y[:, None] - y.mean(), np.ones(9000))[0]
+    alone = target_encode([film], [300], y[:, None] - y.mean(), np.ones(9000))[0]
     true = (np.arange(300) - 149.5) / 100
     assert np.std(effects[:300, 0] - true) < 0.6 * np.std(alone[:300, 0] - true)
 
@@ -375,3 +375,47 @@ def test_the_features_go_to_the_gpu_once_and_never_come_back(cupy, monkeypatch):
     expected = TabularRegressor(members=2, random_state=0).fit(X, X[:, 0])
     assert_allclose(model.oof_prediction_, expected.oof_prediction_, atol=0.02)
     assert_allclose(model.predict_interval(X), expected.predict_interval(X), atol=0.05)
+
+
+def test_tables_that_leave_no_gradient_do_not_diverge(linear):
+    X = linear[0]
+    assert TabularClassifier(random_state=0).fit(X > 0, X[:, 0] > 0).oof_score_ == 1
+    assert TabularClassifier(random_state=0).fit(X > 0, np.zeros(60, int)).oof_score_ == 1
+    assert_array_equal(TabularRegressor(loss="tweedie", members=2).fit(X, np.zeros(60)).predict(X), 0)
+
+
+def test_a_time_limit_lowers_a_high_effort(linear, monkeypatch):
+    now, widths, fit = [0.0], [], anymlp.MLP.fit
+
+    def timed(network, *given, **options):
+        widths.append(network.sizes[1])
+        now[0] += 1
+        return fit(network, *given, **options | {"epochs": 1, "engine": "array"})
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(anymlp.MLP, "fit", timed)
+    TabularClassifier(effort=100, time_limit=20, members=2).fit(linear[0], linear[2])
+    assert widths[:3] == [32, 32, 48]
+
+
+def test_codes_may_come_as_integers_unless_that_loses_a_zero(quick):
+    codes = np.arange(200) % 4
+    model = TabularRegressor(members=2, random_state=0).fit(
+        pd.DataFrame({"zip": pd.Categorical(codes)}), codes
+    )
+    expected = model.predict(pd.DataFrame({"zip": pd.Categorical([3, 1, None])}))
+    assert_array_equal(model.predict(pd.DataFrame({"zip": [3, 1, None]})), expected)
+    assert_array_equal(model.predict(pl.DataFrame({"zip": [3, 1, None]})), expected)
+    with pytest.raises(ValueError, match="held categories in fit, but now holds numbers"):
+        model.predict(pd.DataFrame({"zip": [1.5]}))
+    model.fit(pd.DataFrame({"zip": [f"0{code}" for code in codes]}), codes)
+    with pytest.raises(ValueError, match="held categories in fit, but now holds numbers"):
+        model.predict(pd.DataFrame({"zip": [3]}))
+
+
+def test_a_blank_among_booleans_is_a_missing_value(regressor):
+    first, second = table(2, 1)[0].to_dict("records")
+    expected = regressor.predict([first | {"is new": None}, second])
+    assert_array_equal(regressor.predict([first | {"is new": " NA"}, second]), expected)
+    with pytest.raises(TypeError, match="in a list"):
+        regressor.predict(first)

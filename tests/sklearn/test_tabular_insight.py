@@ -108,3 +108,22 @@ def test_a_bar_shows_only_if_asked_for_or_watched_and_ends_full(quick, linear, c
     assert "network 1" in shown
     assert shares == sorted(shares)
     assert shares[0] < shares[-1] == 100
+
+
+def test_choices_among_many_epochs_do_not_flatter_noise():
+    random = np.random.default_rng(0)
+    tables = [(random.normal(size=(60, 30)), random.normal(size=60)) for _ in range(6)]
+    models = [TabularRegressor(effort=0.3, random_state=0).fit(X, y) for X, y in tables]
+    assert np.mean([model.oof_score_ for model in models]) < 0.01
+    assert sum(model.feature_importances_.any() for model in models) <= 1
+
+
+def test_ids_with_few_rows_each_do_not_flatter_the_score(quick):
+    random = np.random.default_rng(0)
+    user = random.integers(0, 2000, 20_000)
+    X, y = (
+        pd.DataFrame({"id": pd.Categorical(user)}),
+        random.normal(size=2000)[user] + random.normal(size=20_000),
+    )
+    model = TabularRegressor(random_state=0).fit(X[:8000], y[:8000], groups=range(8000))
+    assert 0.05 < model.oof_score_ < model.score(X[8000:], y[8000:])

@@ -89,3 +89,10 @@ def test_a_gradient_of_0_changes_nothing_and_the_state_is_saved(fast_setup, line
     for each in (net, loaded):
         each.backward(X, X[:, :1], solver="muon", engine=fast_setup.engine)
     assert_array_equal(named(loaded), named(net))
+
+
+@pytest.mark.parametrize("size", np.logspace(-22, -14, 9))
+def test_a_vanishing_gradient_gives_no_large_step(size):
+    x = size * np.random.default_rng(0).normal(size=(48, 1)) * np.random.default_rng(1).lognormal(size=48)
+    with np.errstate(under="ignore"):
+        assert np.linalg.norm(orthogonalize(np, x.astype(np.float32)), 2) < 1.25

@@ -105,7 +105,9 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
         independent = effective_rows(rows.row_ids.entities, task.losses(logits))
         inverse_temperature = _fit_inverse_temperature(logits, labels, weights, independent)
         shares = inverse_temperature * blend.shares
-        importances = permutation_importances(blend.networks, shares, task, features, trainer.random)
+        importances = permutation_importances(
+            blend.networks, shares, inverse_temperature * logits, task, features, trainer.random
+        )
         model = Classification(encoding, blend, self.classes_, inverse_temperature, Assessment(importances))
         return model, model.probabilities(logits)
 

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import math
 import numbers
 import re
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from narwhals.dependencies import is_pandas_dataframe
+from narwhals.dependencies import get_pandas
 from numpy.typing import NDArray
 from sklearn.utils import check_array
 
@@ -39,10 +40,13 @@ class Table:
     def __init__(self, X: Any) -> None:
         self._data: Any = X  # a NumPy matrix, or a frame of any library
         self._keys: list[Any] | None = None
-        if is_pandas_dataframe(X):  # narwhals would take a fifth of the time that one row's prediction takes
+        self._is_pandas = isinstance(X, getattr(get_pandas(), "DataFrame", ()))
+        if self._is_pandas:  # narwhals would take a fifth of the time that one row's prediction takes
             self._keys = X.columns.tolist()
         elif isinstance(self._frame, nw.DataFrame):
             self._data, self._keys = self._frame, self._frame.columns
+        elif type(X) is dict:
+            raise TypeError("X is a dict: put one row's dict in a list, or make a frame of a dict of columns")
         elif hasattr(X, "collect"):
             raise TypeError("X is a lazy frame: call its collect() first")
         elif isinstance(X, list | tuple) and X and all(isinstance(row, Mapping) for row in X):
@@ -78,8 +82,10 @@ class Table:
             return plain
         label = self.label(index)
         untyped: Any  # returns the raw values; None for a frame's column that has a dtype
-        if isinstance(self._data, np.ndarray):
-            values = self._data[:, index]
+        may_be_objects = self.rows <= _FEW_ROWS and kind in (NUMBERS, TIMES, ZONED_TIMES)
+        array = self._data if isinstance(self._data, np.ndarray) else self._array if may_be_objects else None
+        if array is not None:
+            values = array[:, index]
             found = _from_array(values, label)
             is_text, is_string_array = found.kind == CATEGORIES, values.dtype.kind in "US"
             untyped = values.tolist
@@ -93,6 +99,8 @@ class Table:
             is_string_array, untyped = False, series.to_list if dtype in (nw.Object, nw.Unknown) else None
         if kind == CATEGORIES and found.kind != CATEGORIES and untyped:
             found = _categories([None if is_missing(value) else value for value in untyped()])
+        elif kind and kind != CATEGORIES and is_text and untyped and (cells := _without_blanks(untyped())):
+            found = _from_objects(cells, label)
         elif kind != CATEGORIES and is_text:
             found = _from_text(found, label, kind, is_string_array)
         is_empty = set(found.levels) == {None} if found.kind == CATEGORIES else np.isnan(found.values).all()
@@ -110,7 +118,7 @@ class Table:
     def _array(self) -> NDArray[Any] | None:
         if isinstance(self._data, np.ndarray):
             return self._data if self._data.dtype.kind in "biufO" else None
-        return self._data.to_numpy(object) if is_pandas_dataframe(self._data) else None
+        return self._data.to_numpy(object) if self._is_pandas else None
 
     @functools.cached_property
     def _frame(self) -> Any:
@@ -131,6 +139,20 @@ def _from_plain_cells(cells: list[Any], kind: str) -> Column | None:
     elif kind == TIMES and all(isinstance(c, datetime.datetime) and c == c and not c.tzinfo for c in cells):
         return _from_array(np.array(cells, "M8[us]"), "")
     return None
+
+
+def _without_blanks(cells: list[Any]) -> list[Any] | None:
+    """Replace the texts among other objects by None, if all of them spell a missing value."""
+    if any(text.stripped([*{cell for cell in cells if isinstance(cell, str)}])):
+        return None
+    return [None if isinstance(cell, str) else cell for cell in cells]
+
+
+def as_codes(column: Column) -> Column:
+    """Turn a column of whole numbers into categories. Any other stays as it is."""
+    if (np.floor(column.values) < column.values).any():
+        return column
+    return _categories([None if math.isnan(value) else value for value in column.values.tolist()])
 
 
 def _from_series(series: Any, dtype: Any, label: str) -> Column:
@@ -185,7 +207,9 @@ def _from_objects(values: list[Any], label: str) -> Column:
     types = set(map(type, values)) - {type(None)}
     if all(issubclass(kind, datetime.timedelta | np.timedelta64) for kind in types):
         return _from_array(np.array(values, "m8[us]"), label)
-    if all(issubclass(kind, numbers.Real | np.bool_ | Decimal) for kind in types):
+    if np.timedelta64 not in types and all(
+        issubclass(kind, numbers.Real | np.bool_ | Decimal) for kind in types
+    ):
         return Column(NUMBERS, np.array(values, np.float64))
     if all(issubclass(kind, datetime.time) for kind in types):
         return Column(

@@ -3,9 +3,10 @@
 import functools
 import itertools
 import math
+import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from ...data.inputs import LazyMatrix
 from . import privacy, text
-from .columns import CATEGORIES, EMPTY, TIMES, ZONED_TIMES, Column, Table
+from .columns import CATEGORIES, EMPTY, NUMBERS, TIMES, ZONED_TIMES, Column, Table, as_codes
 from .features import (
     Floats,
     NumericEncoder,
@@ -28,9 +29,11 @@ from .rows import Rows
 MAX_ENCODED_TARGETS = 8  # for the target encoding of one column
 _MAX_BINS, _MAX_RAMPS = 48, 512  # in a column, and in all together
 _MAX_ONE_HOT = 64
+_ONE_HOT_ROWS = 16  # that a level needs for an input of its own, in a column with more levels than that
 _SAMPLE_ROWS = 2**12
 _BLOCK_ELEMENTS = 2**18  # of the inputs that are made at a time: they stay in the cache
 _MANY_ROWS, _UNLIKELY = 20, 1e-3  # a warning needs more rows than this, and a smaller p-value
+_WHOLE = re.compile(r"0|-?[1-9]\d{0,14}", re.ASCII)
 _NO_ENCODINGS = np.zeros((1, 0))
 
 
@@ -152,11 +155,12 @@ class Encoding:
                 share = _coarse_share(np.isnan(column.values))
                 encoder = ColumnEncoder(column.kind, [next(numerics) for _ in own], unknown_share=share)
                 column_values = ColumnValues(own)
-            is_used = encoder.width > 0
-            columns.append(encoder if is_used else ColumnEncoder(EMPTY))
-            values.append(column_values if is_used else ColumnValues([]))
+            columns.append(encoder)
+            values.append(column_values)
         targets = targets - np.average(targets, axis=0, weights=weights)
-        _add_target_encodings(columns, values, targets, weights, folds, rows.row_ids)
+        _add_target_encodings(columns, values, targets, weights, folds, rows)
+        for index in (index for index, encoder in enumerate(columns) if not encoder.width):
+            columns[index], values[index] = ColumnEncoder(EMPTY), ColumnValues([])
         encoding = cls(rows.names, columns, None)
         features = Features(encoding, values, count)
         sample = features[:: math.ceil(count / _SAMPLE_ROWS)]
@@ -171,13 +175,13 @@ class Encoding:
             if missing := [name for name in self.names if name not in found]:
                 raise ValueError(f"X lacks the columns {missing}, which it had in fit")
             indices = [found[name] for name in self.names]
-        pairs = list(zip(self.columns, indices, strict=True))
-        features = self.features_of([_read(encoder, table, index) for encoder, index in pairs], table.rows)
+        read = map(_read, self.columns, self._indices, itertools.repeat(table), indices)
+        features = self.features_of([*read], table.rows)
         if table.rows <= _MANY_ROWS:
             return features
         unknown = [
             table.label(index)
-            for (encoder, index), values in zip(pairs, features.values, strict=True)
+            for encoder, index, values in zip(self.columns, indices, features.values, strict=True)
             if _is_all_unknown(encoder, values)
         ]
         if unknown:
@@ -222,7 +226,8 @@ def _fit_levels(column: Column, row_ids: privacy.RowIds) -> tuple[ColumnEncoder,
     indices = np.full(len(counts), len(order), np.int32)
     indices[order] = np.arange(len(order))
     codes, levels = indices[column.values], [column.levels[i] for i in order.tolist()]
-    one_hot_count = min(_MAX_ONE_HOT, len(levels))
+    has_many = np.count_nonzero(counts) > _MAX_ONE_HOT
+    one_hot_count = min(_MAX_ONE_HOT, int(np.sum(counts[order] >= _ONE_HOT_ROWS * has_many)))
     has_infrequent = bool(row_ids.has_enough_rows(codes[None] >= one_hot_count)[0])
     if len(levels) + has_infrequent < 2:
         return ColumnEncoder(EMPTY), ColumnValues([])
@@ -239,7 +244,7 @@ def _add_target_encodings(
     targets: Floats,
     weights: Floats,
     folds: NDArray[Any],
-    row_ids: privacy.RowIds,
+    table: Rows,
 ) -> None:
     """Give each category that has too many levels for one-hot a target and a frequency encoding, in place."""
     chosen = [index for index, each in enumerate(columns) if len(each.levels) > each.one_hot_count]
@@ -247,31 +252,49 @@ def _add_target_encodings(
         return
     codes, levels = [np.asarray(values[i].codes) for i in chosen], [len(columns[i].levels) for i in chosen]
 
-    def encode_from(rows: Any) -> list[Floats]:
-        return target_encode(
-            [each[rows] for each in codes], levels, _MAX_ONE_HOT, targets[rows], weights[rows]
-        )
+    min_rows = {index: _rows_to_be_known(table.columns[index]) for index in chosen}
+
+    def encode_from(rows: Any) -> Iterator[Floats]:
+        """For each column, a row for each level: its target encodings, and then its frequency."""
+        own = [each[rows] for each in codes]
+        all_effects = target_encode(own, levels, targets[rows], weights[rows])
+        for index, each, effects, frequencies in zip(chosen, own, all_effects, all_frequencies, strict=True):
+            # One-hot levels get no effect, since the two together would give away the mean of a row's fold.
+            effects[: columns[index].one_hot_count] = 0
+            is_known = np.bincount(each, minlength=len(effects)) >= min_rows[index]
+            is_known[: columns[index].one_hot_count] = True
+            yield np.c_[effects, frequencies] * is_known[:, None]
 
     # Cross-fitting: a row must not see its own target, so its encoding comes from the other folds.
-    # One-hot levels get none, since the two together would give away the mean of the row's own fold.
-    out_of_fold = np.empty((len(chosen), *targets.shape))
+    all_frequencies = [*map(frequency_encode, codes, levels)]
+    out_of_fold = np.empty((len(chosen), len(targets), targets.shape[1] + 1))
     for is_held_out in (folds == fold for fold in np.unique(folds)):
-        for found, own, effects in zip(out_of_fold, codes, encode_from(~is_held_out), strict=True):
-            found[is_held_out] = effects[own[is_held_out]]
-    for index, found, own, effects in zip(chosen, out_of_fold, codes, encode_from(slice(None)), strict=True):
-        frequencies = frequency_encode(own, len(effects) - 1)
-        numbers = [*found.T, frequencies[own]]
-        columns[index] = columns[index]._replace(
-            numerics=fit_numerics(numbers, 2, row_ids), target_encodings=np.c_[effects, frequencies]
-        )
-        values[index] = ColumnValues(numbers, own)
+        for found, own, by_level in zip(out_of_fold, codes, encode_from(~is_held_out), strict=True):
+            found[is_held_out] = by_level[own[is_held_out]]
+    for index, found, own, by_level in zip(
+        chosen, out_of_fold, codes, [*encode_from(slice(None))], strict=True
+    ):
+        numerics = fit_numerics([*found.T], 2, table.row_ids)
+        columns[index] = columns[index]._replace(numerics=numerics, target_encodings=by_level)
+        values[index] = ColumnValues([*found.T], own)
 
 
-def _read(encoder: ColumnEncoder, table: Table, index: int) -> Column:
+def _rows_to_be_known(column: Column) -> int:
+    """The rows in other folds that a held-out row's level needs, so that the row fares as a new one would.
+
+    Where levels come in all sizes, many are kept only because the held-out row itself is counted.
+    """
+    sizes = np.bincount(np.bincount(column.values), minlength=privacy.MIN_ROWS + 1)
+    return privacy.MIN_ROWS if 3 * sizes[privacy.MIN_ROWS - 1] > sizes[privacy.MIN_ROWS] else 0
+
+
+def _read(encoder: ColumnEncoder, levels: "LevelIndex", table: Table, index: int) -> Column:
     """Read a column to predict, which must be of the kind that it had in the fit."""
     if encoder.kind == EMPTY:
         return Column(EMPTY, np.zeros(0))
     column = table.column(index, encoder.kind)
+    if (encoder.kind, column.kind) == (CATEGORIES, NUMBERS) and levels.are_whole_numbers:
+        column = as_codes(column)
     if column.kind not in (encoder.kind, EMPTY):
         raise ValueError(
             f"{table.label(index)} held {encoder.kind} in fit, but now holds {column.kind}. "
@@ -299,6 +322,11 @@ class LevelIndex:
         return np.array(
             [exact[level] if level in exact else self._loosely(level) for level in levels], np.int32
         )
+
+    @functools.cached_property
+    def are_whole_numbers(self) -> bool:
+        """Whether each level could be stored as an integer and lose nothing, as 02134 would."""
+        return all(level is None or _WHOLE.fullmatch(level) for level in self._exact)
 
     def _loosely(self, level: str | None) -> int:
         for spell, codes in self._spelled:

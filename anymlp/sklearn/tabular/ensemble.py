@@ -34,14 +34,48 @@ _TRAINING_SHARE = 0.93  # of a time limit: the rest is for calibration and impor
 # Of the time that is left: what a network may take, and a probe, whose place is to prepare the others.
 _TIME_SHARE, _PROBE_TIME_SHARE = 0.8, 0.2
 _COMPILE_SECONDS = 0.3
+_PROBES_IN_A_FIT = 20  # a fit at the effort 1 takes about as long as so many probes
 
 
 class Trained(NamedTuple):
-    """A network with its out-of-fold logits, and their mean loss."""
+    """A network at its best epoch, with its out-of-fold logits and their mean loss."""
 
     network: MLP
     logits: Floats
     loss: float
+    # Each fold's logits at the epoch that is best on the other folds. The choice does not flatter these.
+    nested_logits: Floats
+
+
+class BestEpoch:
+    """Checks a network as it trains, and keeps the epoch with the lowest held-out loss."""
+
+    def __init__(self, network: MLP, task: Task, activation: str) -> None:
+        self._network, self._task, self._activation = network, task, activation
+        self._lowest_of_others = np.full(task.members, math.inf)
+        self._nested = task.baseline_logits().copy()
+        self.best: Trained | None = None
+        self.stale_checks = 0
+
+    def check(self) -> Trained:
+        """Take in the network as it is now, and return the best so far."""
+        task, outputs = self._task, len(self._task.baseline)
+        (*weights, last), (*biases, bias) = self._network.weights, self._network.biases
+        weights, biases = (
+            [*weights, last[:, :outputs, :]],
+            [*biases, bias[:, :outputs]],
+        )  # no auxiliary outputs
+        copy = MLP.from_weights(weights, biases, activation=self._activation, output=task.output, seed=0)
+        logits = task.held_out_logits(copy)
+        losses = task.fold_losses(logits)
+        loss = float(losses.sum())
+        is_lower = loss - losses < self._lowest_of_others
+        np.copyto(self._nested, logits, where=is_lower[task.folds, None])
+        self._lowest_of_others[is_lower] = (loss - losses)[is_lower]
+        self.stale_checks += 1
+        if not self.best or loss < self.best.loss:
+            self.best, self.stale_checks = Trained(copy, logits, loss, self._nested), 0
+        return self.best
 
 
 class Trainer:
@@ -71,10 +105,10 @@ class Trainer:
     def _train_in_turn(self, task: Task) -> Iterator[Trained]:
         (rows, inputs), sample = task.features.shape, task.sample(_SAMPLE_ROWS)
         configs, rates = recipe.network_configs(rows, self._effort), np.ones((task.members, inputs))
-        ends = np.cumsum([0, *(config.work(inputs) for config in configs)])
-        baseline, lowest, first_seconds = task.mean_loss(np.tile(task.baseline, (rows, 1))), math.inf, 0.0
+        baseline, lowest, first_seconds = task.fold_losses(task.baseline_logits()).sum(), math.inf, 0.0
 
         def show(share: float) -> None:
+            ends = np.cumsum([0, *(config.work(inputs) for config in configs)])
             text = f"network {index + 1}" + (f", held-out loss {lowest:.4g}" if index else "")
             self._show(np.interp(index + share, range(len(ends)), ends / ends[-1]), text)
 
@@ -91,7 +125,12 @@ class Trainer:
             yield trained
             if config.focus == 1 and index < len(configs) - 1:
                 rates = _importance(trained.network, sample)
-            lowest, first_seconds = min(lowest, trained.loss), first_seconds or time.monotonic() - started
+            taken = time.monotonic() - started
+            lowest, first_seconds = min(lowest, trained.loss), first_seconds or taken
+            if config.is_probe and self._effort > 1:  # large networks that are cut short lose to small ones
+                affordable = (self.deadline - time.monotonic()) / (_PROBES_IN_A_FIT * taken + 1e-9)
+                effort = min(self._effort, max(1, affordable))
+                configs[index + 1 :] = recipe.network_configs(rows, effort)[index + 1 :]
 
     def train_one(self, task: Task, config: NetworkConfig, rates: Floats) -> Trained:
         """Train one network in the time that is left. With none left, it predicts the baseline."""
@@ -102,7 +141,7 @@ class Trainer:
                 return self._train(task, config, rates, seconds, lambda _: self._show(1, "calibrating"))
             except KeyboardInterrupt as interruption:
                 self.interruption = interruption
-        return _judged(self._new_network(task, config, rates), task, config)
+        return BestEpoch(self._new_network(task, config, rates), task, config.activation).check()
 
     def finish(self) -> None:
         self.span = (0.0, 1.0)
@@ -144,22 +183,15 @@ class Trainer:
         rates = rates**config.focus
         rates[:, task.layout.piecewise_linear.ramp_inputs] *= config.ramp_rate
         network = self._new_network(task, config, rates)
-        checks = _epochs_to_check(config)
-        best: Trained | None = None
-        stale_checks = 0
-
-        def check() -> None:
-            nonlocal best, stale_checks
-            now = _judged(network, task, config)
-            best, stale_checks = (best, stale_checks + 1) if best and not now.loss < best.loss else (now, 0)
+        checks, watch = _epochs_to_check(config), BestEpoch(network, task, config.activation)
 
         def after_epoch(history: History) -> bool:
             epochs = len(history.loss)
             show(epochs / config.epochs)
             if epochs in checks:
-                check()
+                watch.check()
             is_past_start = epochs * rows > _MIN_STEPS * config.batch_size
-            return config.stops_early and is_past_start and stale_checks >= _PATIENCE
+            return config.stops_early and is_past_start and watch.stale_checks >= _PATIENCE
 
         is_trained_on = task.folds[:, None] != members
         history = network.fit(
@@ -176,10 +208,7 @@ class Trainer:
             time_limit=None if seconds == math.inf else max(seconds, 1e-9),
             progress=False,
         )
-        if len(history.loss) not in checks:
-            check()
-        assert best
-        return best
+        return watch.best if watch.best and len(history.loss) in checks else watch.check()
 
 
 def _epochs_to_check(config: NetworkConfig) -> set[int]:
@@ -187,20 +216,6 @@ def _epochs_to_check(config: NetworkConfig) -> set[int]:
     count = math.ceil(math.log(config.epochs, _CHECK_GROWTH)) + 1
     epochs = {math.ceil(config.epochs / _CHECK_GROWTH**power) for power in range(count)}
     return {epoch for epoch in epochs if epoch >= config.epochs / (30 if config.stops_early else 4)}
-
-
-def _judged(network: MLP, task: Task, config: NetworkConfig) -> Trained:
-    """Copy a network without its auxiliary outputs and optimizer state, and predict the held-out rows."""
-    (*weights, last), (*biases, bias), outputs = network.weights, network.biases, len(task.baseline)
-    kept = MLP.from_weights(
-        [*weights, last[:, :outputs, :]],
-        [*biases, bias[:, :outputs]],
-        activation=config.activation,
-        output=task.output,
-        seed=0,
-    )
-    logits = task.held_out_logits(kept)
-    return Trained(kept, logits, task.mean_loss(logits))
 
 
 def _narrowed_to_fit(config: NetworkConfig, inputs: int, seconds: float) -> NetworkConfig:

@@ -101,14 +101,13 @@ def calendar(seconds: Floats) -> list[Floats]:
 
 
 def target_encode(
-    columns: Sequence[NDArray[Any]], levels: Sequence[int], first: int, targets: Floats, weights: Floats
+    columns: Sequence[NDArray[Any]], levels: Sequence[int], targets: Floats, weights: Floats
 ) -> list[Floats]:
     """Smoothed target encoding (Micci-Barreca 2001): each level's mean target, shrunk towards 0.
 
     `columns` are the codes of categories with so many `levels`. They are fitted together, by backfitting, so
     a film's encoding is corrected for the people who rated it. `targets`, (rows, count), are centred. Each
-    result is (levels + 1, count). It has zeros for the levels before `first`, which are one-hot encoded, and
-    in a last row for unknown levels.
+    result is (levels + 1, count), with a last row of zeros for unknown levels.
     """
     # No row counts for more than an average one, or a level's encoding could be that row's target.
     weights, residuals = np.minimum(weights, 1.0), targets.T.copy()
@@ -123,7 +122,7 @@ def target_encode(
                 own += change
                 rest -= change[codes]
     for effect in effects:
-        effect[:, :first] = effect[:, -1] = 0
+        effect[:, -1] = 0
     return [privacy.rounded(effect.T, 2.0) for effect in effects]
 
 

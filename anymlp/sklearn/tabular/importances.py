@@ -1,6 +1,7 @@
 """Permutation importance (Breiman 2001): how much the held-out loss rises when a column is shuffled."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,20 +12,32 @@ from .features import Floats
 from .task import Task
 
 _CELLS, _MIN_ROWS, _MAX_ROWS = 2**16, 32, 2**13  # of the sample: rows times columns, and rows
+_MODEL_STANDARD_ERRORS, _COLUMN_STANDARD_ERRORS = 1.5, 1.0
 _BLOCK_ELEMENTS = 2**19
 
 Spans = Sequence[slice]  # each column's inputs
 
 
 def permutation_importances(
-    networks: Sequence[MLP], shares: Floats, task: Task, features: Features, random: np.random.Generator
+    networks: Sequence[MLP],
+    shares: Floats,
+    out_of_fold: Floats,
+    task: Task,
+    features: Features,
+    random: np.random.Generator,
 ) -> Floats:
-    """Each column's share of all rises in the loss, (columns,). A column that does not help has 0."""
+    """Each column's share of all rises in the loss, (columns,).
+
+    A rise that could be chance counts as 0, and so do all if the `out_of_fold` logits do not clearly beat a
+    constant.
+    """
     ends = features.layout.ends
     spans = [*map(slice, [0, *ends], ends)]
     used = [index for index, span in enumerate(spans) if span.stop > span.start]
-    rises = np.zeros(len(spans))
-    if not used:
+    rises, squares = np.zeros((2, len(spans)))
+    gains = task.losses(task.baseline_logits()) - task.losses(out_of_fold)
+    gains *= 1 if task.weights is None else task.weights
+    if not used or not _is_clear(gains.mean(), np.mean(gains**2), len(gains), _MODEL_STANDARD_ERRORS):
         return rises
     count = int(np.clip(_CELLS // len(used), _MIN_ROWS, _MAX_ROWS))
     chances = None if task.weights is None else task.weights / task.weights.sum()
@@ -42,10 +55,16 @@ def permutation_importances(
         for columns in (used[start : start + step] for start in range(0, len(used), step)):
             chosen = [slice(0), *(spans[index] for index in columns)]  # first with no column shuffled
             logits = np.tensordot(shares, [member(chosen) for member in members], 1)
-            totals = task.losses(logits, np.tile(own, len(chosen))).reshape(len(chosen), -1).sum(axis=1)
-            rises[columns] += totals[1:] - totals[0]
-    rises = np.maximum(rises, 0)
+            losses = task.losses(logits, np.tile(own, len(chosen))).reshape(len(chosen), -1)
+            rises[columns] += (losses[1:] - losses[0]).sum(axis=1) / len(rows)
+            squares[columns] += ((losses[1:] - losses[0]) ** 2).sum(axis=1) / len(rows)
+    rises = np.where(_is_clear(rises, squares, min(len(rows), len(gains)), _COLUMN_STANDARD_ERRORS), rises, 0)
     return rises / (rises.sum() or 1)
+
+
+def _is_clear(mean: Any, mean_square: Any, rows: int, standard_errors: float) -> Any:
+    """Whether a mean over so many rows is above 0 by so many of its standard errors."""
+    return mean > standard_errors * np.sqrt(np.maximum(mean_square - mean**2, 0) / rows)
 
 
 def _shuffled_logits(member: MLP, x: Floats, changes: Floats) -> Callable[[Spans], Floats]:

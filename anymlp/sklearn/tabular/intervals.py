@@ -30,7 +30,6 @@ _MAX_ELEMENTS = 2**21  # of the features that it learns from
 _MIN_QUANTILES, _MAX_QUANTILES = 4, 999
 _BINS, _OTHER_RATES, _MEMBERS = 8, 0.1, 4
 _SHRINKAGE_ROWS = 50
-_CHOICES = 6  # that a fit makes on held-out rows, each of which fits them a little
 _OUTLIER = 10  # times the 99th percentile: a larger error counts as this large
 _TAIL_DEGREES = (
     5  # the degrees of freedom of the t distribution that continues the errors past the last quantile
@@ -76,11 +75,10 @@ class NoiseModel(NamedTuple):
         task = Task(features, task.layout, sizes, weights, folds, _LAPLACE, "exp", np.zeros(1))
         # The prediction itself says most about the noise. The other inputs get a lower learning rate.
         rates = np.tile(np.where(is_prediction, 1.0, _OTHER_RATES), (task.members, 1))
-        network, logits, _ = trainer.train_one(task, recipe.noise_config(len(errors)), rates)
+        network, _, _, logits = trainer.train_one(task, recipe.noise_config(len(errors)), rates)
         shrinkage = float(privacy.rounded(independent / (independent + _SHRINKAGE_ROWS)))
-        # The held-out rows have also chosen the epochs and the blend, which makes their errors too small.
-        optimism = math.sqrt(1 + _CHOICES / independent)
-        relative = optimism * errors / _scale(shrinkage * logits)
+        # A new error's deviation is larger than that which few errors show.
+        relative = math.sqrt(1 + 2 / independent) * errors / _scale(shrinkage * logits)
         weights = privacy.capped_weights(weights, len(errors))
         deviation = float(privacy.rounded(np.sqrt(np.average(relative**2, weights=weights))))
         count = min(int(min(len(errors), independent)) // MIN_ROWS, _MAX_QUANTILES)

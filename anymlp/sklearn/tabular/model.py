@@ -1,5 +1,7 @@
 """A fitted table model: all that predictions need, and all that is saved."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ from .intervals import Drift, Extrapolation, NoiseModel
 from .prediction import Predictor, row_blocks
 from .task import Task
 
-_PICKS = 6  # the rounds of greedy selection, and more for many networks
+_PICKS, _MAX_PICKS = 6, 16  # the rounds of greedy selection: as many as there are networks, within these
 
 
 class Blend:
@@ -28,15 +30,16 @@ class Blend:
     def fit(cls, task: Task, trainer: Trainer) -> tuple["Blend", Floats]:
         """Train the networks, and weight them by greedy ensemble selection (Caruana et al. 2004).
 
-        Returns the blend and its out-of-fold logits.
+        Returns the blend and its out-of-fold logits. For those, each fold's epochs and shares are chosen on
+        the other folds, so that the choices do not flatter them.
         """
-        networks, logits, _ = zip(*trainer.train_all(task), strict=True)
-        picks, total = np.zeros(len(networks)), np.zeros_like(logits[0])
-        for count in range(1, max(_PICKS, 2 * len(networks) - 4) + 1):
-            best = np.argmin([task.mean_loss((total + each) / count) for each in logits])
-            picks[best] += 1
-            total += logits[best]
-        return cls([networks[i] for i in np.flatnonzero(picks)], picks[picks > 0] / count), total / count
+        networks, logits, _, nested = zip(*trainer.train_all(task), strict=True)
+        (shares,) = _greedy_shares(task, logits, np.ones((1, task.members)))
+        nested_shares = _greedy_shares(task, nested, 1 - np.eye(task.members))
+        out_of_fold = np.zeros_like(logits[0])
+        for by_fold, each in zip(nested_shares.T, nested, strict=True):
+            out_of_fold += by_fold[task.folds, None] * each
+        return cls([networks[i] for i in np.flatnonzero(shares)], shares[shares > 0]), out_of_fold
 
     def logits(self, features: Features) -> Floats:
         def of(x: Floats) -> Floats:
@@ -52,6 +55,23 @@ class Blend:
     def values(self, logits: Floats) -> Floats:
         """Apply a regressor's output function: from logits, (rows, 1), to scaled predictions, (rows,)."""
         return find_output(self.output).value(np, logits)[:, 0]
+
+
+def _greedy_shares(task: Task, logits: Sequence[Floats], judges: Floats) -> Floats:
+    """For each row of `judges`, which has 1 for the folds that count: each network's share of the blend."""
+    count = len(logits)
+
+    @functools.cache
+    def fold_losses(*picks: int) -> Floats:
+        return task.fold_losses(np.asarray(sum(logits[pick] for pick in picks)) / len(picks))
+
+    def shares(folds: Floats) -> Floats:
+        picks: list[int] = []
+        for _ in range(min(max(_PICKS, count), _MAX_PICKS)):
+            picks.append(int(np.argmin([folds @ fold_losses(*sorted([*picks, i])) for i in range(count)])))
+        return np.bincount(picks, minlength=count) / len(picks)
+
+    return np.array([*map(shares, judges)])
 
 
 class Assessment(NamedTuple):

@@ -1,7 +1,7 @@
 """The settings of a table model's networks. One rule gives them for every table.
 
-Two small networks, the probes, come first, and measure each input's importance. The main networks follow, each with
-other settings, so that one of them suits the table and their errors differ.
+Two small networks, the probes, come first, and measure each input's importance. The main networks follow,
+each with other settings, so that one of them suits the table and their errors differ.
 """
 
 import itertools

@@ -98,7 +98,7 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
         predicted, blended = blend.values(logits), (blend.networks, blend.shares)
         noise = NoiseModel.fit(task, predicted, trainer, rows.row_ids)
         extrapolation = Extrapolation.fit(*blended, features)
-        assessment = Assessment(permutation_importances(*blended, task, features, trainer.random))
+        assessment = Assessment(permutation_importances(*blended, logits, task, features, trainer.random))
         model = Regression(encoding, blend, offset, unit, noise, extrapolation, Drift(), assessment)
         return model, offset + unit * predicted
 

@@ -36,7 +36,9 @@ def check_settings(settings: Mapping[str, Any]) -> float:
         arguments.integer("cv", cv, at_least=2)
     elif isinstance(cv, str) or not (cv is None or hasattr(cv, "split") or np.iterable(cv)):
         raise TypeError(f"cv must be a splitter, a list of (train, test) or a number of folds, not {cv!r}")
-    loss, output = loss_with_output(settings.get("loss", "squared_error"))
+    if isinstance(name := settings.get("loss", "squared_error"), str):
+        arguments.choice("loss", name, [each for each in LOSSES if "entropy" not in each])
+    loss, output = loss_with_output(name)
     if not isinstance(loss, BuiltInLoss) or output not in ("identity", "exp"):
         raise ValueError(f"loss must be one of the built-in losses for numbers, not {loss.name!r}")
     weights = settings.get("class_weight")

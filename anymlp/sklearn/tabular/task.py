@@ -44,8 +44,13 @@ class Task(NamedTuple):
             return -log_softmax(np, logits)[np.arange(len(y)), y]
         return row_losses(np, find_output(self.output), self.loss, logits, y[:, None])[:, 0]
 
-    def mean_loss(self, logits: Floats) -> float:
-        return float(np.average(self.losses(logits), weights=self.weights))
+    def baseline_logits(self) -> Floats:
+        return np.broadcast_to(self.baseline, (len(self.y), len(self.baseline)))
+
+    def fold_losses(self, logits: Floats) -> Floats:
+        """Each fold's part of the mean loss, (members,)."""
+        weights = np.ones(len(self.y)) if self.weights is None else self.weights
+        return np.bincount(self.folds, weights * self.losses(logits)) / weights.sum()
 
     def sample(self, count: int) -> Array:
         """The features of about so many evenly spread rows."""
