@@ -18,7 +18,7 @@ from anymlp.schemas import Schema
 from anymlp.sklearn import TabularClassifier, TabularRegressor
 from tests.support import ROOT
 
-FOLDERS = [ROOT / "tests/files/version-1", ROOT / "tests/files/version-2"]
+FOLDERS = [ROOT / f"tests/files/version-{version}" for version in (1, 2, 3, 4)]
 
 
 def table(rows):
@@ -89,6 +89,15 @@ def test_frozen_estimators_that_were_never_fitted_keep_their_settings(quick, fol
     assert classifier.fit(X, LABELS).score(X, LABELS) > 0.5
 
 
+def test_scores_and_importances_are_kept_since_format_4():
+    old, new = (TabularRegressor.load(folder / "table-regressor.safetensors") for folder in FOLDERS[2:4])
+    expected = safetensors.numpy.load_file(FOLDERS[3] / "table-outputs.safetensors")
+    assert new.oof_score_ == expected["score"][0]
+    assert_array_equal(new.feature_importances_, expected["importances"])
+    with pytest.raises(AttributeError, match="feature_importances_: it was fitted by an earlier release"):
+        _ = old.feature_importances_
+
+
 @pytest.mark.parametrize("kind", [TabularClassifier, TabularRegressor])
 def test_every_setting_has_its_place_in_the_schema(kind):
     assert set(kind._schema.attributes.values()) == kind().get_params().keys()
@@ -157,14 +166,14 @@ def edits(content, tensors):
 @pytest.mark.parametrize(
     ("kind", "path"),
     [
-        (TabularRegressor, FOLDERS[1] / "table-regressor.safetensors"),
+        (TabularRegressor, FOLDERS[3] / "table-regressor.safetensors"),
         (TabularClassifier, FOLDERS[1] / "table-classifier.safetensors"),
         (TabularClassifier, FOLDERS[0] / "classifier.safetensors"),
     ],
 )
 def test_an_edited_file_is_refused_or_is_a_whole_model(kind, path, monkeypatch):
     original, refused, tried = container.read(path), 0, 0
-    rows = NEW[:4] if path.parent == FOLDERS[1] else NEW[:4][["x", "town", "day"]]
+    rows = NEW[:4] if path.parent != FOLDERS[0] else NEW[:4][["x", "town", "day"]]
     rows = rows.to_numpy()  # a column may have been given another name
     for edit, content, tensors in edits(*original):
         monkeypatch.setattr(container, "read", lambda _, found=(content, tensors): container.Contents(*found))

@@ -61,10 +61,8 @@ class BestEpoch:
         """Take in the network as it is now, and return the best so far."""
         task, outputs = self._task, len(self._task.baseline)
         (*weights, last), (*biases, bias) = self._network.weights, self._network.biases
-        weights, biases = (
-            [*weights, last[:, :outputs, :]],
-            [*biases, bias[:, :outputs]],
-        )  # no auxiliary outputs
+        # Without the auxiliary outputs.
+        weights, biases = [*weights, last[:, :outputs, :]], [*biases, bias[:, :outputs]]
         copy = MLP.from_weights(weights, biases, activation=self._activation, output=task.output, seed=0)
         logits = task.held_out_logits(copy)
         losses = task.fold_losses(logits)

@@ -36,9 +36,7 @@ class NetworkConfig(NamedTuple):
     ramp_rate: float = 1.0  # a factor on the rates of the ramps: a small one makes a smooth network
     is_probe: bool = False  # whether it is there mainly to measure importances
     has_auxiliary: bool = True  # whether it also learns the task's auxiliary targets
-    max_loss: float = (
-        math.inf
-    )  # it is trained only if the best loss so far is below this share of the baseline's
+    max_loss: float = math.inf  # it trains only if the best loss so far is below this share of a constant's
 
     @property
     def stops_early(self) -> bool:
@@ -70,7 +68,6 @@ def network_configs(rows: int, effort: float) -> list[NetworkConfig]:
     width = 16 * max(2, round((3 if rows < _LARGE_ROWS else 4) * effort**0.3))
     # A step's decay falls with the steps in an epoch, so that weights last about as many epochs in any table.
     decay = 0.18 * min(1.0, 3000 / rows) ** 0.5
-
     epochs = math.ceil(64 * shorter * effort**0.3)
 
     def main(factor: float, focus: float, ramp_rate: float) -> NetworkConfig:
@@ -106,6 +103,5 @@ def noise_config(rows: int) -> NetworkConfig:
     """The network that learns the size of a regressor's errors, in about 400 steps."""
     batch_size = int(np.clip(rows // 256 * 16, 16, 128))
     solver = Adam(CosineDecay(8e-3, warmup=0.2), beta2=0.95, weight_decay=0.1)
-    return NetworkConfig(
-        (32,), solver, int(np.clip(400 * batch_size // rows, 1, 300)), batch_size, "silu", 0.1
-    )
+    epochs = int(np.clip(400 * batch_size // rows, 1, 300))
+    return NetworkConfig((32,), solver, epochs, batch_size, "silu", dropout=0.1)
