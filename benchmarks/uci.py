@@ -9,9 +9,9 @@ from report import print_table
 from anymlp.sklearn import TabularRegressor
 
 
-def measure(path: Path) -> list[object]:
+def measure(path: Path, splits: int) -> list[object]:
     data, found = np.load(path), []
-    for test in data["test_indices"]:
+    for test in data["test_indices"][:splits]:
         X, y = data["X"][test], data["y"][test]
         model = TabularRegressor(random_state=0).fit(
             np.delete(data["X"], test, 0), np.delete(data["y"], test)
@@ -26,4 +26,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "files", nargs="+", type=Path, help="each an .npz of X, y and test_indices (splits, rows)"
     )
-    print_table("UCI", ["Set", "RMSE", "% in the 90% interval"], map(measure, parser.parse_args().files))
+    parser.add_argument("--splits", type=int, default=20)
+    arguments = parser.parse_args()
+    rows = (measure(path, arguments.splits) for path in arguments.files)
+    print_table("UCI", ["Set", "RMSE", "% in the 90% interval"], rows)

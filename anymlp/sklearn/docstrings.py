@@ -141,7 +141,7 @@ time_limit : float, optional
     The seconds that `fit` may take. Training is shortened to fit, but reading the table and compiling
     are not. Without it, a seeded fit repeats exactly.
 effort : float, default 1
-    Buys accuracy with time, up to 100: 4 trains more and larger networks, for about four times as long.
+    Buys accuracy with time, up to 100: 3 trains more and larger networks, for about twice as long.
     Below 1 a fit is quicker and rougher.
 members : int, optional
     The number of cross-validation folds, at least 2. By default it is 8, or 4 from 20,000 rows on. Each

@@ -156,7 +156,7 @@ class Trainer:
     def _new_network(self, task: Task, config: NetworkConfig, rates: Floats) -> MLP:
         """A network that predicts the baseline, with its input weights scaled by the inputs' `rates`."""
         inputs, seed = task.features.shape[1], int(self.random.integers(2**62))
-        baseline = np.pad(task.baseline, (0, 0 if task.auxiliary is None else task.auxiliary.shape[1]))
+        baseline = task.baseline if task.with_auxiliary is None else np.zeros(task.with_auxiliary.shape[1])
         network = MLP(
             [inputs, *config.hidden, len(baseline)],
             activation=config.activation,
@@ -177,7 +177,7 @@ class Trainer:
     ) -> Trained:
         """Fit each member outside its fold. All keep one epoch: the best on all their folds together."""
         (rows, inputs), members = task.features.shape, np.arange(task.members)
-        task = task if config.has_auxiliary else task._replace(auxiliary=None)
+        task = task if config.has_auxiliary else task._replace(with_auxiliary=None)
         rates = rates**config.focus
         rates[:, task.layout.piecewise_linear.ramp_inputs] *= config.ramp_rate
         network = self._new_network(task, config, rates)
@@ -194,7 +194,7 @@ class Trainer:
         is_trained_on = task.folds[:, None] != members
         history = network.fit(
             task.features,
-            task.y if task.auxiliary is None else np.c_[task.y.astype(np.float32), task.auxiliary],
+            task.y if task.with_auxiliary is None else task.with_auxiliary,
             sample_weight=is_trained_on if task.weights is None else is_trained_on * task.weights[:, None],
             loss=task.loss,
             solver=config.solver,

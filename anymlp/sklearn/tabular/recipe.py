@@ -54,7 +54,7 @@ def default_members(rows: int) -> int:
 
 
 def network_configs(rows: int, effort: float) -> list[NetworkConfig]:
-    """The networks to train, in order. Their time is about in proportion to `effort`."""
+    """The networks to train, in order. More `effort` makes them more, wider and longer trained."""
     batch_size = int(np.clip(2 ** round(math.log2(5 * math.sqrt(rows))), 16, 4096))
     shorter = min(1.0, _SMALL_ROWS / rows) ** 0.6
     probe = NetworkConfig(

@@ -90,10 +90,8 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
         scaled = (rows.y - offset) / (unit or 1.0)
         encoding, features = Encoding.fit(rows, (usual[:, None] - offset) / (unit or 1.0), folds)
         inputs = stored(features, trainer.backend)
-        auxiliary = _auxiliary_targets(scaled) if loss.name == "squared_error" else None
-        task = Task(
-            inputs, encoding.layout, scaled, rows.weights, folds, loss, output, np.zeros(1), auxiliary
-        )
+        targets = _with_auxiliary_targets(scaled) if loss.name == "squared_error" else None
+        task = Task(inputs, encoding.layout, scaled, rows.weights, folds, loss, output, np.zeros(1), targets)
         blend, logits = Blend.fit(task, trainer)
         predicted, blended = blend.values(logits), (blend.networks, blend.shares)
         noise = NoiseModel.fit(task, predicted, trainer, rows.row_ids)
@@ -180,8 +178,8 @@ def _units(y: Floats, weights: Floats, output: str) -> tuple[float, float]:
     return float(privacy.rounded(mean, deviation)), float(privacy.rounded(deviation))
 
 
-def _auxiliary_targets(y: Floats) -> Floats:
-    """A ramp across each quantile bin of y. A network that must also predict these heeds outliers less."""
+def _with_auxiliary_targets(y: Floats) -> Floats:
+    """y, and a ramp across each of its quantile bins. A network that learns those too heeds outliers less."""
     edges = np.quantile(y, np.linspace(0, 1, _AUXILIARY_TARGETS + 1))
     ramps = np.zeros((len(y), _AUXILIARY_TARGETS), np.float32)
     for ramp, low, high in zip(ramps.T, edges, edges[1:], strict=False):
@@ -189,7 +187,7 @@ def _auxiliary_targets(y: Floats) -> Floats:
             values = np.clip((y - low) / (high - low), 0, 1)
             ramp[:] = (values - values.mean()) / values.std()
     ramps *= _AUXILIARY_WEIGHT / (int(np.count_nonzero(np.diff(edges))) or 1) ** 0.5
-    return ramps
+    return np.c_[y.astype(np.float32), ramps]
 
 
 def _winsorized(y: Floats) -> Floats:

@@ -31,7 +31,7 @@ class Task(NamedTuple):
     loss: Loss
     output: str
     baseline: Floats  # the logits of the best constant prediction, at which the output biases start
-    auxiliary: Floats | None = None  # (rows, count): more targets, with the mean 0, that only training sees
+    with_auxiliary: Floats | None = None  # y, beside more targets with the mean 0 that only training sees
 
     @property
     def members(self) -> int:
