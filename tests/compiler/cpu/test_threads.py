@@ -3,6 +3,7 @@
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,7 +32,7 @@ def cores(monkeypatch):
     """A function that sets the number of cores, and returns a list of the threads of each later run."""
     for name in threads._VARIABLES:
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(threads, "_blas_libraries", list)
+    monkeypatch.setattr(threads, "_blas", lambda: SimpleNamespace(lib_controllers=[]))
     counts, run = [], executable.run_on_threads
     monkeypatch.setattr(executable, "run_on_threads", lambda *args: counts.append(args[2]) or run(*args))
 

@@ -59,7 +59,7 @@ def test_every_activation_compiles_without_spills(graphs, schedule, dtype):
 def test_every_loss_compiles_without_spills(graphs, dtype):
     X, y = np.ones((70, 5)), np.full((70, 3), 1 / 3)
     pairs = [(loss, OWN_OUTPUT.get(loss, "identity")) for loss in LOSSES]
-    pairs += [("squared_error", output) for output in OWN_OUTPUT.values()]
+    pairs += [("squared_error", output) for output in ("softmax", "sigmoid", "exp")]
     for number, (loss, output) in enumerate(pairs):
         solver = anymlp.SGD(momentum=0.9, nesterov=number % 2 == 0)
         anymlp.MLP([5, 3], output=output, dtype=dtype).fit(X, y, loss=loss, solver=solver, epochs=1)
