@@ -13,7 +13,7 @@ from ...formulas.losses import cross_entropy
 from ...schemas import Schema
 from ..docstrings import with_shared_text
 from ..inputs import check_targets, check_weights
-from ..labels import class_indices, find_classes, log_softmax, with_class_weights
+from ..labels import class_indices, find_classes, with_class_weights
 from ..scoring import Classifier
 from .base import BaseTabular, SplitModel
 from .encoding import MAX_ENCODED_TARGETS, Encoding
@@ -25,7 +25,7 @@ from .model import Assessment, Blend, Classification
 from .rows import Rows
 from .saving import CLASSIFIER
 from .storage import stored
-from .task import Task
+from .task import Task, log_losses
 
 _MAX_CLASSES = 1000
 
@@ -163,10 +163,6 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
         return self.classes_[choices]
 
 
-def _log_loss(logits: Floats, labels: NDArray[Any], weights: Floats | None) -> float:
-    return -float(np.average(log_softmax(np, logits)[np.arange(len(labels)), labels], weights=weights))
-
-
 def _fit_inverse_temperature(
     logits: Floats, labels: NDArray[Any], weights: Floats | None, independent: float
 ) -> float:
@@ -177,6 +173,7 @@ def _fit_inverse_temperature(
 
     # A weak prior on the log temperature keeps it finite on separable data.
     def cost(factor: float) -> float:
-        return _log_loss(factor * logits, labels, weights) + np.log(factor) ** 2 / independent
+        loss = float(np.average(log_losses(factor * logits, labels), weights=weights))
+        return loss + np.log(factor) ** 2 / independent
 
     return float(minimize_scalar(cost, bounds=(0.05, 5)).x)

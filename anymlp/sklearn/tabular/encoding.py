@@ -79,15 +79,12 @@ class Layout:
         self.piecewise_linear = PiecewiseLinear(self.numerics, self.starts)
         # For each one-hot input: its place, its category's number among the categories, its level, and the
         # code from which a level is treated as the average of all.
-        one_hot = [
-            (end - encoder.one_hot_count + level, number, level, encoder.one_hot_count)
-            if not encoder.has_infrequent
-            else (end - encoder.one_hot_count + level, number, level, len(encoder.levels) + 1)
-            for number, (encoder, end) in enumerate(
-                pair for pair in zip(columns, self.ends, strict=True) if pair[0].kind == CATEGORIES
-            )
-            for level in range(encoder.one_hot_count)
-        ]
+        one_hot = []
+        categories = (pair for pair in zip(columns, self.ends, strict=True) if pair[0].kind == CATEGORIES)
+        for number, (encoder, end) in enumerate(categories):
+            count = encoder.one_hot_count
+            limit = len(encoder.levels) + 1 if encoder.has_infrequent else count
+            one_hot += [(end - count + level, number, level, limit) for level in range(count)]
         self._places, self._categories, *codes = np.array(one_hot, np.intp).reshape(-1, 4).T
         self._levels, self._limits = (each[:, None].astype(np.int32) for each in codes)
 

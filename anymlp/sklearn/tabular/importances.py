@@ -56,8 +56,9 @@ def permutation_importances(
             chosen = [slice(0), *(spans[index] for index in columns)]  # first with no column shuffled
             logits = np.tensordot(shares, [member(chosen) for member in members], 1)
             losses = task.losses(logits, np.tile(own, len(chosen))).reshape(len(chosen), -1)
-            rises[columns] += (losses[1:] - losses[0]).sum(axis=1) / len(rows)
-            squares[columns] += ((losses[1:] - losses[0]) ** 2).sum(axis=1) / len(rows)
+            by_row = losses[1:] - losses[0]
+            rises[columns] += by_row.sum(axis=1) / len(rows)
+            squares[columns] += (by_row**2).sum(axis=1) / len(rows)
     rises = np.where(_is_clear(rises, squares, min(len(rows), len(gains)), _COLUMN_STANDARD_ERRORS), rises, 0)
     return rises / (rises.sum() or 1)
 

@@ -20,6 +20,11 @@ from .features import Floats
 from .prediction import engine_for, row_blocks
 
 
+def log_losses(logits: Floats, labels: Ids) -> Floats:
+    """Each row's cross-entropy, from the index of its class."""
+    return -log_softmax(np, logits)[np.arange(len(labels)), labels]
+
+
 class Task(NamedTuple):
     """A supervised problem. Member k of each network holds out the rows of fold k."""
 
@@ -41,7 +46,7 @@ class Task(NamedTuple):
         """The loss of each of these rows, given their logits."""
         y = self.y[rows]
         if self.output == "softmax":
-            return -log_softmax(np, logits)[np.arange(len(y)), y]
+            return log_losses(logits, y)
         return row_losses(np, find_output(self.output), self.loss, logits, y[:, None])[:, 0]
 
     def baseline_logits(self) -> Floats:
