@@ -339,9 +339,9 @@ class CompiledEngine(Engine):
     Under the name "auto", it runs on arrays whatever cannot be compiled.
     """
 
-    def __init__(self, backend: Backend, tf32: bool, name: str) -> None:
+    def __init__(self, backend: Backend, name: str) -> None:
         super().__init__(backend)
-        self.name, self._tf32 = name, tf32
+        self.name = name
         self.max_passes = _MAX_PASSES if backend.is_numpy else 1
         self._idle: dict[Hashable, _IdleScans | str] = {}  # or why there is none
 
@@ -363,9 +363,7 @@ class CompiledEngine(Engine):
                 if not (self.backend.is_numpy or self.backend.is_cupy):
                     raise NotCompilable(f"there is no compiled engine for {self.backend.name}")
                 operands = example()
-                executable = make_executable(
-                    record(step, operands, batch_size, dtype), self.backend, self._tf32
-                )
+                executable = make_executable(record(step, operands, batch_size, dtype), self.backend)
                 return CompiledScan(executable, operands.carry, self._keep(entry, idle))
             except NotCompilable as error:
                 idle = self._keep(entry, str(error))
@@ -388,7 +386,8 @@ def _cache_key(key: StepKey, batch_size: int) -> Hashable | None:
     digests = () if is_built_in and not architecture.has_own_formulas else current_digests(architecture, loss)
     if name is None or None in digests:
         return None
-    return name, batch_size, architecture.members, architecture.dtype, is_built_in and loss, *digests
+    form = architecture.members, architecture.dtype, architecture.precision
+    return name, batch_size, form, is_built_in and loss, *digests
 
 
 def operand_form(*operands: Any) -> Hashable:
@@ -400,16 +399,16 @@ def _leaf_form(leaf: Any) -> Hashable:
     return () if getattr(leaf, "ndim", 0) < 2 else (leaf.shape[1:], leaf.dtype)
 
 
-def make_engines(backend: Backend, tf32: bool) -> dict[str, Engine]:
+def make_engines(backend: Backend) -> dict[str, Engine]:
     """Make one network's engines, under the names by which users choose them."""
     return {
-        "auto": CompiledEngine(backend, tf32, "auto"),
+        "auto": CompiledEngine(backend, "auto"),
         "array": Engine(backend),
-        "compiled": CompiledEngine(backend, tf32, "compiled"),
+        "compiled": CompiledEngine(backend, "compiled"),
     }
 
 
-def make_executable(graph: Graph, backend: Backend, tf32: bool) -> Executable:
+def make_executable(graph: Graph, backend: Backend) -> Executable:
     if backend.is_numpy:
         try:
             from .compiler.cpu.executable import CpuExecutable  # loads LLVM
@@ -419,7 +418,7 @@ def make_executable(graph: Graph, backend: Backend, tf32: bool) -> Executable:
     from .compiler.cuda.device import open_device
     from .compiler.cuda.executable import CudaExecutable
 
-    return CudaExecutable(graph, open_device(backend.device.id), MAX_STEPS, tf32=tf32)
+    return CudaExecutable(graph, open_device(backend.device.id), MAX_STEPS)
 
 
 # How much to give an engine at a time, so that memory stays bounded, and Ctrl-C and the time limit are heard.

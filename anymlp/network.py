@@ -82,7 +82,11 @@ class MLP:
         One of the backend's devices. By default it is the current one.
     dtype : {"float32", "float64"}, default "float32"
     tf32 : bool, default False
-        Lets the compiled CUDA engine round the factors of float32 matmuls to 10 bits, for speed.
+        Lets a GPU round the operands of dense layers' matmuls to TF32, which has 11 significant bits.
+    bf16 : bool, default False
+        Lets a GPU or a CPU round them to bfloat16, which has 8 and is quicker still on wide layers. With
+        either option, parameters, sums and optimizer state stay float32. Only the compiled engine rounds,
+        only in a float32 network, and never in a layer of fewer than 16 inputs.
     seed : int, optional
         Fixes the initial weights, the order of the batches and dropout, on every backend and engine. By
         default each network draws its own.
@@ -119,12 +123,15 @@ class MLP:
         device: Any = None,
         dtype: FloatName | Any = "float32",
         tf32: bool = False,
+        bf16: bool = False,
         seed: int | None = None,
     ) -> None:
         found, checked = backends.find(backend, device), check_sizes(sizes)
         extras = arguments.flag("layer_norm", layer_norm), arguments.flag("residual", residual), encoding
         layers = stack_of_layers(checked, activation, *extras)
-        architecture = make_architecture(checked[0], layers, output, found.float_name(dtype), members, tf32)
+        architecture = make_architecture(
+            checked[0], layers, output, found.float_name(dtype), members, tf32, bf16
+        )
         self._set_up(architecture, found, _new_state(architecture, found, standardize, seed))
 
     def _set_up(self, architecture: Architecture, backend: Backend, state: State) -> None:
@@ -153,6 +160,7 @@ class MLP:
         device: Any = None,
         dtype: FloatName | Any = "float32",
         tf32: bool = False,
+        bf16: bool = False,
         seed: int | None = None,
     ) -> Self:
         """Make a network from a list of layers, which may include your own.
@@ -163,7 +171,7 @@ class MLP:
             The number of input columns.
         layers : list of Layer
             In the order in which they run. A layer that is listed twice gets parameters of its own each time.
-        output, standardize, members, backend, device, dtype, tf32, seed
+        output, standardize, members, backend, device, dtype, tf32, bf16, seed
             As for `MLP`.
 
         Returns
@@ -183,7 +191,7 @@ class MLP:
         """
         found, inputs = backends.find(backend, device), arguments.integer("inputs", inputs)
         architecture = make_architecture(
-            inputs, check_depth(layers), output, found.float_name(dtype), members, tf32
+            inputs, check_depth(layers), output, found.float_name(dtype), members, tf32, bf16
         )
         return cls._assemble(architecture, found, _new_state(architecture, found, standardize, seed))
 
@@ -202,6 +210,7 @@ class MLP:
         device: Any = None,
         dtype: FloatName | Any = None,
         tf32: bool = False,
+        bf16: bool = False,
         seed: int | None = None,
     ) -> Self:
         """Make a plain network with copies of these weights and biases.
@@ -211,7 +220,7 @@ class MLP:
         weights : list of arrays of shape (outputs, inputs)
             One for each layer, input side first. Arrays with one more axis in front make members.
         biases : list of arrays of shape (outputs,)
-        activation, output, tf32, seed
+        activation, output, tf32, bf16, seed
             As for `MLP`.
         standardize : bool, default False
             If True, the weights are a start in scaled units, and the first fit learns a scaling around them.
@@ -240,7 +249,7 @@ class MLP:
         first = given["weights.0"]
         layers = stack_of_layers(check_sizes(sizes), activation)
         members = first.shape[0] if first.ndim == 3 else None
-        architecture = make_architecture(sizes[0], layers, output, own_dtype, members, tf32)
+        architecture = make_architecture(sizes[0], layers, output, own_dtype, members, tf32, bf16)
         scaling = parameters.read_scaling(architecture, standardize, input_scale, target_scale)
         network = cls._assemble(
             architecture, found, State(given, _seed(seed), scaling, is_unseeded=seed is None)
@@ -355,13 +364,26 @@ class MLP:
 
     @property
     def tf32(self) -> bool:
-        """Whether the compiled CUDA engine may round the factors of float32 matmuls. It can be set."""
+        """Whether the matmuls of dense layers may round their operands to TF32. It can be set."""
         return self._model.architecture.tf32
 
     @tf32.setter
     def tf32(self, allowed: bool) -> None:
-        architecture = self._model.architecture.replace(tf32=arguments.flag("tf32", allowed))
-        self._model.set_architecture(architecture)
+        self._allow_rounding("tf32", allowed)
+
+    @property
+    def bf16(self) -> bool:
+        """Whether the matmuls of dense layers may round their operands to bfloat16. It can be set."""
+        return self._model.architecture.bf16
+
+    @bf16.setter
+    def bf16(self, allowed: bool) -> None:
+        self._allow_rounding("bf16", allowed)
+
+    def _allow_rounding(self, name: str, allowed: bool) -> None:
+        self._model.set_architecture(
+            self._model.architecture.replace(**{name: arguments.flag(name, allowed)})
+        )
         self._evaluators, self._online = {}, None
 
     @property

@@ -122,4 +122,4 @@ class Model:
         self.set_architecture(architecture)
 
     def set_architecture(self, architecture: Architecture) -> None:
-        self.architecture, self.engines = architecture, make_engines(self.backend, architecture.tf32)
+        self.architecture, self.engines = architecture, make_engines(self.backend)

@@ -28,6 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=DEBIAN_FOLDER)
     parser.add_argument("--backend", default="numpy")
+    parser.add_argument("--bf16", action="store_true", help="let the matmuls round their operands")
     parser.add_argument("--rows", type=int, help="use only so many images of each set")
     parser.add_argument("--epochs", type=int, default=30)
     arguments = parser.parse_args()
@@ -37,7 +38,8 @@ def main() -> None:
         parser.error(f"{error.filename} is missing: install dataset-fashion-mnist, or name the data's folder")
     X, y, X_test, y_test = (array[: arguments.rows] for array in (X, y, X_test, y_test))
 
-    net = anymlp.MLP([784, 256, 128, 100, 10], output="softmax", backend=arguments.backend, seed=0)
+    sizes = [784, 256, 128, 100, 10]
+    net = anymlp.MLP(sizes, output="softmax", backend=arguments.backend, bf16=arguments.bf16, seed=0)
     solver = anymlp.Adam(anymlp.CosineDecay(2e-3, warmup=0.05), weight_decay=0.05)
     history = net.fit(X, y, solver=solver, epochs=arguments.epochs, dropout=0.15)
     accuracy = (net.predict(X_test).argmax(axis=1) == y_test).mean()

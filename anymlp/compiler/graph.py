@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class NotCompilable(Exception):
@@ -22,6 +22,8 @@ class DynamicDim:
 
 Dim = int | DynamicDim
 Shape = tuple[Dim, ...]
+# The coarsest format to which a float32 matmul may round its operands. A target may keep more digits.
+Precision = Literal["tf32", "bf16"] | None
 
 
 def capacity(dim: Dim) -> int:
@@ -49,7 +51,7 @@ class Node(NamedTuple):
     args: tuple[int, ...]
     shape: Shape
     dtype: str
-    detail: Any = None  # an input's role and position, a constant's bytes, a view's layout
+    detail: Any = None  # an input's role and position, a constant's bytes, a view's layout, a precision
 
 
 class Graph(NamedTuple):

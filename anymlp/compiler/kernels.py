@@ -5,12 +5,12 @@ Each kernel covers a shape `(..., rows, columns)`. Only its columns always have 
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from .graph import Dim, Role, Shape, capacity
+from .graph import Dim, Precision, Role, Shape, capacity
 
 Use = TypeVar("Use")
 
@@ -76,6 +76,7 @@ class Matmul:
     reads: tuple[Access, ...]
     writes: tuple[Access, ...]
     depth: Dim
+    precision: Precision = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)

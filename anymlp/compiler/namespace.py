@@ -1,14 +1,15 @@
 """The recorder as an Array API namespace: what a formula gets as `xp` while it is compiled."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from . import record
-from .graph import DTYPES, ELEMENTWISE, Graph, NotCompilable, Shape
+from .graph import DTYPES, ELEMENTWISE, Graph, NotCompilable, Precision, Shape
 from .record import Recorder, Tensor, elementwise
 
 Axes = int | tuple[int, ...] | None
@@ -36,6 +37,15 @@ class Namespace:
         if name in ELEMENTWISE:
             return functools.partial(elementwise, name)
         raise NotCompilable(f"the compiler has no xp.{name}")
+
+    @contextlib.contextmanager
+    def matmul_precision(self, precision: Precision) -> Iterator[None]:
+        """Let the matmuls in this block round their operands. Sums stay exact. It is beyond the standard."""
+        before, self._recorder.precision = self._recorder.precision, precision
+        try:
+            yield
+        finally:
+            self._recorder.precision = before
 
     def asarray(self, value: Any, *, dtype: Any = None, device: None = None, copy: Any = None) -> Tensor:
         if isinstance(value, Tensor):

@@ -88,7 +88,8 @@ class _Planner:
         node = self.nodes[members[0]]
         if node.op == "matmul":
             reads = tuple(_align(self._access(arg), node.shape) for arg in node.args)
-            return Matmul(node.shape, reads, (self._access(members[0]),), self.nodes[node.args[0]].shape[-1])
+            depth = self.nodes[node.args[0]].shape[-1]
+            return Matmul(node.shape, reads, (self._access(members[0]),), depth, precision=node.detail)
         if node.op == "sparse_matmul":
             spans, *entries, dense = (_align(self._access(arg), node.shape) for arg in node.args)
             # No pointer into the entries moves with the kernel's rows, nor do the spans of a transpose.

@@ -18,6 +18,7 @@ from .graph import (
     Graph,
     Node,
     NotCompilable,
+    Precision,
     Role,
     Shape,
     capacity,
@@ -32,6 +33,7 @@ class Recorder:
     def __init__(self) -> None:
         self._positions: dict[Node, int] = {}
         self._inputs = dict.fromkeys(Role, 0)
+        self.precision: Precision = None  # of the matmuls that are recorded next
 
     def add(
         self, op: str, args: Sequence[Tensor], shape: Shape, dtype: Any, detail: Hashable = None
@@ -201,6 +203,10 @@ def copy(x: Tensor) -> Tensor:
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
+    return _matmul(left, right, left.recorder.precision)
+
+
+def _matmul(left: Tensor, right: Tensor, precision: Precision) -> Tensor:
     if min(left.ndim, right.ndim) < 2 or left.shape[-1] != right.shape[-2]:
         raise NotCompilable(f"matmul needs matrices that match, not {left.shape} and {right.shape}")
     dtype = _promote([left, right])
@@ -208,7 +214,8 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         raise NotCompilable(f"matmul does not take {dtype}")
     capacity(left.shape[-1])
     shape = (*broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
-    return left.recorder.add("matmul", [astype(left, dtype), astype(right, dtype)], _computable(shape), dtype)
+    args, precision = [astype(left, dtype), astype(right, dtype)], precision if dtype == np.float32 else None
+    return left.recorder.add("matmul", args, _computable(shape), dtype, precision)
 
 
 def reduce(op: str, x: Tensor, axis: int) -> Tensor:
@@ -226,9 +233,9 @@ def reduce(op: str, x: Tensor, axis: int) -> Tensor:
         return swap_axes(reduce(op, swap_axes(x, axis, -1), -1), axis, -1)
     if x.ndim == 1:
         return reduce(op, x[:, None], 0)[:, 0]
-    # A sum down the columns is a matmul with a row of ones, for which each target has a fast kernel.
+    # A sum down the columns is an exact matmul with a row of ones: each target has a fast kernel for that.
     ones = broadcast_to(x.recorder.constant(1, x.dtype), (1, x.shape[axis]))
-    return swap_axes(matmul(ones, swap_axes(x, axis, -2)), axis, -2)
+    return swap_axes(_matmul(ones, swap_axes(x, axis, -2), None), axis, -2)
 
 
 def take(table: Tensor, indices: Tensor) -> Tensor:

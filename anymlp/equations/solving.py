@@ -142,9 +142,7 @@ def solve(
     bar = Bar(progress_delay(progress))
     with found.computing(waits=True):
         terms = _make_terms(equations, outputs, guesses, found, random)
-        setting = Setting(
-            terms, _input_scale(terms), list(guesses), found, make_engines(found, False)["auto"]
-        )
+        setting = Setting(terms, _input_scale(terms), list(guesses), found, make_engines(found)["auto"])
         with contextlib.closing(bar):
             rounds = Rounds(setting, tolerance, started, time_limit, random, bar)
             (guess, checks), reason = search(rounds, outputs, np.array(list(guesses.values())))

@@ -34,6 +34,11 @@ def network_contents(architecture: Architecture, backend: Backend, state: State)
     return Contents({"network": describe_architecture(architecture, backend) | {"state": content}}, tensors)
 
 
+def network_section(contents: Contents) -> dict[str, Any]:
+    """Return a file's description of its network, with what an older format means by leaving a field out."""
+    return {"layers": None, "bf16": False, **contents.content["network"]}
+
+
 def describe_architecture(architecture: Architecture, backend: Backend, like: Any = None) -> dict[str, Any]:
     """Describe a network's form. With a saved one as `like`, the user's activations take their form there."""
     forms = itertools.chain([*like["activations"], like["output"]] if like else [], itertools.repeat(()))
@@ -59,6 +64,7 @@ def describe_architecture(architecture: Architecture, backend: Backend, like: An
         "output": output,
         "dtype": architecture.dtype,
         "tf32": architecture.tf32,
+        "bf16": architecture.bf16,
         "members": architecture.members,
     }
 
@@ -137,7 +143,7 @@ def read_network(
 def _read_architecture(
     contents: Contents, activations: Sequence[Activation], layers: Sequence[OwnLayer], backend: Backend
 ) -> Architecture:
-    saved, counted = contents.content["network"], itertools.count(1)
+    saved, counted = network_section(contents), itertools.count(1)
     sizes = [arguments.integer("a size", size) for size in saved["sizes"]]
     largest = max(tensor.size for tensor in contents.tensors.values())
 
@@ -163,9 +169,9 @@ def _read_architecture(
                 raise ValueError(f"it claims a layer of {width} units, but holds no such weights")
         return found, width
 
-    if max(sizes) > (largest if saved.get("layers") is None else max(largest, _WIDTH_TO_TRUST)):
+    if max(sizes) > (largest if saved["layers"] is None else max(largest, _WIDTH_TO_TRUST)):
         raise ValueError(f"it claims the sizes {sizes}, but holds no such weights")
-    if saved.get("layers") is None:
+    if saved["layers"] is None:
         hidden = [activation(*each) for each in zip(saved["activations"], sizes[1:-1], strict=True)]
         stack = stack_of_layers(sizes, hidden)
     else:
@@ -177,6 +183,7 @@ def _read_architecture(
         arguments.choice("dtype", saved["dtype"], ("float32", "float64")),
         None if saved["members"] is None else arguments.integer("members", saved["members"]),
         arguments.flag("tf32", saved["tf32"]),
+        arguments.flag("bf16", saved["bf16"]),
     )
     if list(architecture.sizes) != sizes or len(architecture.activations) != len(saved["activations"]):
         raise ValueError("its layers do not match its sizes and activations")

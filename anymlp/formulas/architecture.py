@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .. import arguments
+from ..compiler.graph import Precision
 from .activations import Activation, BuiltIn, Output, find_activation, find_output
 from .layers import (
     Activate,
@@ -27,6 +28,7 @@ Activations = str | Activation | Sequence[str | Activation]
 # Each member and each layer takes some work in Python, however small it is.
 MAX_MEMBERS, MAX_LAYERS = 100_000, 10_000
 MAX_LISTED_LAYERS = 5 * MAX_LAYERS  # `stack_of_layers` makes up to five for each size
+_MIN_INPUTS_TO_ROUND = 16  # fewer gain nothing, and may be coordinates, which need all their digits
 _FORMULAS = ("output_width", "parameters", "forward", "backward", "gradients")
 
 
@@ -39,6 +41,7 @@ class PlacedLayer(NamedTuple):
     names: dict[str, str]  # from the layer's name for each parameter to the network's
     shortcut: int | None  # for a `Residual`, the index of the layer whose input it adds to its output
     is_trained: bool  # whether it has a parameter that is no constant
+    precision: Precision  # to which its matmuls may round their operands
 
 
 class Affine(NamedTuple):
@@ -62,11 +65,13 @@ class Architecture:
         dtype: str,
         members: int | None = None,
         tf32: bool = False,
+        bf16: bool = False,
     ) -> None:
         self.inputs, self.layers, self.output = inputs, tuple(layers), output
-        self.dtype, self.members, self.tf32 = dtype, members, tf32
+        self.dtype, self.members, self.tf32, self.bf16 = dtype, members, tf32, bf16
+        self.precision: Precision = "bf16" if bf16 else "tf32" if tf32 else None
         self.leading_shape = (members,) if members else ()  # of every parameter's array
-        self.placed, self.specs = _place(inputs, self.layers)
+        self.placed, self.specs = _place(inputs, self.layers, self.precision)
         self.trained = {name: spec for name, spec in self.specs.items() if spec.role != "constant"}
         self.constants = [name for name in self.specs if name not in self.trained]
         if not self.trained:
@@ -112,9 +117,9 @@ class Architecture:
         return any(self.specs[name].is_weight for name in placed.names.values() if name in self.specs)
 
     def replace(self, **changes: Any) -> "Architecture":
-        """Return a copy with other layers, dtype, members or tf32."""
-        settings: dict[str, Any] = {"dtype": self.dtype, "members": self.members, "tf32": self.tf32}
-        return Architecture(self.inputs, output=self.output, **{"layers": self.layers, **settings, **changes})
+        """Return a copy with other layers, dtype, members, tf32 or bf16."""
+        settings = {name: getattr(self, name) for name in ("layers", "dtype", "members", "tf32", "bf16")}
+        return Architecture(self.inputs, output=self.output, **settings | changes)
 
     @property
     def is_plain(self) -> bool:
@@ -123,7 +128,9 @@ class Architecture:
         return [type(each.layer) for each in self.placed] == [Dense, Activate, Dropout] * hidden + [Dense]
 
 
-def _place(inputs: int, layers: Sequence[Layer]) -> tuple[list[PlacedLayer], dict[str, ParameterSpec]]:
+def _place(
+    inputs: int, layers: Sequence[Layer], precision: Precision
+) -> tuple[list[PlacedLayer], dict[str, ParameterSpec]]:
     """Flatten the layers, and name their parameters. Those are grouped by the layers' names for them."""
     placed: list[PlacedLayer] = []
     groups: defaultdict[str, list[ParameterSpec]] = defaultdict(list)
@@ -149,7 +156,10 @@ def _place(inputs: int, layers: Sequence[Layer]) -> tuple[list[PlacedLayer], dic
         if type(layer) is Dropout:  # a training step puts its masks among the parameters
             names = {"mask": f"dropout mask {next(masks)}"}
         is_trained = any(spec.role != "constant" for spec in specs.values())
-        placed.append(PlacedLayer(layer, width, layer.output_width(width), names, shortcut, is_trained))
+        rounds = precision if type(layer) is Dense and width >= _MIN_INPUTS_TO_ROUND else None
+        placed.append(
+            PlacedLayer(layer, width, layer.output_width(width), names, shortcut, is_trained, rounds)
+        )
         return placed[-1].outputs
 
     for layer in layers:
@@ -238,11 +248,18 @@ def make_architecture(
     dtype: str,
     members: int | None = None,
     tf32: bool = False,
+    bf16: bool = False,
 ) -> Architecture:
     """Make a new network's architecture from a user's arguments."""
     count = None if members is None else member_count(members)
     architecture = Architecture(
-        inputs, layers, find_output(output), dtype, count, arguments.flag("tf32", tf32)
+        inputs,
+        layers,
+        find_output(output),
+        dtype,
+        count,
+        arguments.flag("tf32", tf32),
+        arguments.flag("bf16", bf16),
     )
     if architecture.output.kind == "softmax" and architecture.outputs == 1:
         raise ValueError("a softmax of one output is always 1: use two outputs, or output='sigmoid'")

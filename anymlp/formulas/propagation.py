@@ -1,5 +1,8 @@
 """The forward pass and backpropagation: two loops over the layers, and what follows from them."""
 
+from collections.abc import Callable
+from typing import Any
+
 from array_api_compat import device
 
 from ..backends import Array, Namespace
@@ -8,13 +11,19 @@ from .duals import jvp
 from .layers import Parameters
 
 
-def _own(placed: PlacedLayer, parameters: Parameters) -> Parameters:
-    """One layer's parameters, under its own names for them."""
-    return {own: parameters.get(name) for own, name in placed.names.items()}
+def _apply(
+    formula: Callable[..., Any], xp: Namespace, placed: PlacedLayer, parameters: Parameters, *arrays: Array
+) -> Any:
+    """Call one of a layer's formulas, with the layer's own parameters and at the layer's precision."""
+    own = {own: parameters.get(name) for own, name in placed.names.items()}
+    if placed.precision and hasattr(xp, "matmul_precision"):  # only compiled code can round
+        with xp.matmul_precision(placed.precision):
+            return formula(xp, own, *arrays)
+    return formula(xp, own, *arrays)
 
 
 def forward_through(xp: Namespace, placed: PlacedLayer, parameters: Parameters, x: Array) -> Array:
-    return placed.layer.forward(xp, _own(placed, parameters), x)
+    return _apply(placed.layer.forward, xp, placed, parameters, x)
 
 
 def forward(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> list[Array]:
@@ -41,7 +50,7 @@ def backward(
     grads: list[Array] = [*[None] * len(architecture.placed), grad]
     for index in reversed(range(0 if to_inputs else architecture.first_trained + 1, len(grads) - 1)):
         placed = architecture.placed[index]
-        grad = placed.layer.backward(xp, _own(placed, parameters), values[index], values[index + 1], grad)
+        grad = _apply(placed.layer.backward, xp, placed, parameters, values[index], values[index + 1], grad)
         for end in architecture.shortcuts.get(index, ()):
             grad = grad + grads[end + 1]
         grads[index] = grad
@@ -56,7 +65,7 @@ def gradients(
     for index, placed in enumerate(architecture.placed):
         if placed.is_trained:
             x, y, grad = values[index], values[index + 1], grads[index + 1]
-            for own, gradient in placed.layer.gradients(xp, _own(placed, parameters), x, y, grad).items():
+            for own, gradient in _apply(placed.layer.gradients, xp, placed, parameters, x, y, grad).items():
                 found[placed.names[own]] = gradient
     return found
 

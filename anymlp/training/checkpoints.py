@@ -16,7 +16,7 @@ from ..data.inputs import InputArray
 from ..distributed import Communicator
 from ..files import container
 from ..files.container import Contents
-from ..files.networks import describe_architecture, network_contents, read_state, state_parts
+from ..files.networks import describe_architecture, network_contents, network_section, read_state, state_parts
 from ..formulas.fingerprints import is_alike
 from ..formulas.losses import BuiltInLoss
 from ..formulas.objective import Examples, Objective
@@ -99,11 +99,11 @@ class Checkpoints:
         return None
 
     def _difference(self, contents: Contents) -> str | None:
-        network, run = contents.content["network"], contents.content.get("run")
+        network, run = network_section(contents), contents.content.get("run")
         if run is None:
             return "is a saved model and no checkpoint"
         for name, value in describe_architecture(self._architecture, self._backend, network).items():
-            if not is_alike(_without_calls(value), _without_calls(network.get(name))):
+            if not is_alike(_without_calls(value), _without_calls(network[name])):
                 return f"is the checkpoint of another architecture, which differs in its {name}"
         if run["data"] != self._identity["data"]:
             return "is the checkpoint of a fit to other data"

@@ -13,16 +13,17 @@ A100 = Limits(processors=108, shared_bytes=163 * 1024, has_tf32=True)
 T4 = Limits(processors=40, shared_bytes=64 * 1024, has_tf32=False)
 
 
-def record(function, *arrays):
+def record(function, *arrays, precision=None):
     recorder = Recorder()
+    recorder.precision = precision
     result = function(Namespace(recorder), *(recorder.input(Role.FIXED, a.shape, a.dtype) for a in arrays))
     recorder.input(Role.STREAM, (1,), "int32")
     recorder.input(Role.CARRIED, result.shape, result.dtype)
     return recorder.graph([result])
 
 
-def compiled(function, *arrays):
-    executable = CpuExecutable(record(function, *arrays))
+def compiled(function, *arrays, precision=None):
+    executable = CpuExecutable(record(function, *arrays, precision=precision))
     executable.bind(arrays)
     executable.run([np.zeros(1, np.int32)])
     return executable.snapshot()[0]

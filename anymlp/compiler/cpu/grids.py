@@ -35,7 +35,7 @@ def reading_work(kernel: Kernel) -> int:
 def mark_grids(kernels: Sequence[Kernel], parts: int) -> list[Kernel]:
     """Mark the matmuls with a large right matrix and too few rows for so many threads."""
     return [
-        GridMatmul(k.shape, k.reads, k.writes, k.depth)
+        GridMatmul(k.shape, k.reads, k.writes, k.depth, precision=k.precision)
         if isinstance(k, Matmul)
         and parts > 1
         and reading_work(k)

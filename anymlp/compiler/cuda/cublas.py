@@ -124,7 +124,7 @@ class Cublas:
         # Setting the stream has discarded the workspace.
         self._call("cublasSetWorkspace_v2", self._handle, workspace, workspace_bytes)
 
-    def multiply(self, gemm: Gemm, address: Callable[[Access], int], step_rows: int, tf32: bool) -> None:
+    def multiply(self, gemm: Gemm, address: Callable[[Access], int], step_rows: int) -> None:
         """Issue a matmul, as outᵀ = rightᵀ leftᵀ because cuBLAS is column-major."""
         dims = (*gemm.matmul.shape, gemm.matmul.depth)
         *stack, rows, columns, depth = (step_rows if isinstance(dim, DynamicDim) else dim for dim in dims)
@@ -143,5 +143,5 @@ class Cublas:
                 *(self._handle, gemm.right.transposed, gemm.left.transposed, columns, rows, depth),
                 *(ctypes.addressof(one), *matrix(gemm.right, index), *matrix(gemm.left, index)),
                 *(ctypes.addressof(zero), *matrix(gemm.out, index)),
-                *(*batch, _COMPUTE_TF32 if tf32 and dtype == "float32" else compute_type, _DEFAULT_ALGORITHM),
+                *(*batch, _COMPUTE_TF32 if gemm.matmul.precision else compute_type, _DEFAULT_ALGORITHM),
             )

@@ -22,8 +22,8 @@ _KEPT_GRAPHS = 16
 class CudaExecutable(Executable):
     """A graph compiled for one GPU. It takes CuPy arrays."""
 
-    def __init__(self, graph: Graph, device: Device, max_steps: int = 1, *, tf32: bool = False) -> None:
-        self._program = program = make_program(graph, device.limits, tf32, device.schedule)
+    def __init__(self, graph: Graph, device: Device, max_steps: int = 1) -> None:
+        self._program = program = make_program(graph, device.limits, device.schedule)
         self._device, self._kernels, memory = device, device.kernels(program), program.memory
         if program.gemms:
             self._cublas = device.open_cublas()
@@ -174,4 +174,4 @@ class CudaExecutable(Executable):
         workspace = self._workspaces[is_aside]
         with self._device.lock:
             self._cublas.use(stream.ptr, workspace.data.ptr, len(workspace))
-            self._cublas.multiply(gemm, address, rows, self._program.tf32)
+            self._cublas.multiply(gemm, address, rows)

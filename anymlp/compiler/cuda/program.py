@@ -12,6 +12,7 @@ from ..plan import make_plan
 from .cublas import Gemm, as_gemm
 from .memory import Memory
 from .operands import block
+from .rounding import exact
 from .schedules import Limits, choose_schedule, is_replayed
 from .source import PARAMETERS, launch_source
 from .tasks import Task
@@ -56,8 +57,8 @@ class _Footprint(NamedTuple):
 class CudaProgram:
     """A plan as CUDA source, launches and a layout of memory. Making it needs no device."""
 
-    def __init__(self, plan: Plan, limits: Limits, tf32: bool = False, schedule: str | None = None) -> None:
-        self.plan, self.tf32 = plan, tf32 and limits.has_tf32
+    def __init__(self, plan: Plan, limits: Limits, schedule: str | None = None) -> None:
+        self.plan = plan = plan if limits.has_tf32 else exact(plan)
         self.schedule, stages = choose_schedule(plan, limits, schedule)
         self.launches = [Launch(f"stage{number}", tasks) for number, (tasks, _) in enumerate(stages)]
         self.step = _calls(self.launches, [matmuls for _, matmuls in stages])
@@ -71,7 +72,7 @@ class CudaProgram:
         if self.schedule == "resident":
             busy = min(max(task.members for task in self.launches[0].tasks), limits.processors)
             self.steps_in_a_launch = math.ceil(_LAUNCH_WORK * busy / sum(map(work, plan.kernels)))
-        settings = {"schedule": self.schedule, "step_rows": plan.step_rows, "tf32": self.tf32}
+        settings = {"schedule": self.schedule, "step_rows": plan.step_rows}
         functions = [launch_source(*launch, self.memory, **settings) for launch in self.launches]  # type: ignore[arg-type]
         advance = block(f'extern "C" __global__ void {ADVANCE}({PARAMETERS})', "control[0] += ahead;")
         header = resources.files(__package__).joinpath("tiles.cuh").read_text(encoding="utf-8")
@@ -79,10 +80,8 @@ class CudaProgram:
 
 
 @functools.lru_cache(_CACHED_PROGRAMS)
-def make_program(
-    graph: Graph, limits: Limits, tf32: bool = False, schedule: str | None = None
-) -> CudaProgram:
-    return CudaProgram(make_plan(graph), limits, tf32, schedule)
+def make_program(graph: Graph, limits: Limits, schedule: str | None = None) -> CudaProgram:
+    return CudaProgram(make_plan(graph), limits, schedule)
 
 
 def _global_uses(launch: Launch) -> list[tuple[Buffer, bool]]:

@@ -127,8 +127,7 @@ def _tiles_for_each_block(plan: Plan, tile: int, blocks: int) -> int:
 def _suits_library(kernel: Kernel) -> bool:
     """Whether cuBLAS should do a kernel.
 
-    A call of cuBLAS cuts a launch in two, so small matmuls stay in generated code. So do plain sums, which
-    tf32 would round.
+    A call of cuBLAS cuts a launch in two, so small matmuls stay in generated code. So do plain sums.
     """
     if not isinstance(kernel, Matmul) or any(is_number(access.buffer) for access in kernel.reads):
         return False

@@ -23,11 +23,9 @@ _PERSISTENT_REGISTERS = 160  # for the sums that go on from tile to tile
 _SMALL_PERSISTENT_REGISTERS = 32  # where several blocks are to share a multiprocessor
 
 
-def launch_source(
-    name: str, tasks: Sequence[Task], memory: Memory, *, schedule: str, step_rows: int, tf32: bool
-) -> str:
+def launch_source(name: str, tasks: Sequence[Task], memory: Memory, *, schedule: str, step_rows: int) -> str:
     """Write a kernel that takes `PARAMETERS`. A resident one runs all the steps that it has rows for."""
-    writers = [_TaskWriter(task, memory, schedule, step_rows, tf32) for task in tasks]
+    writers = [_TaskWriter(task, memory, schedule, step_rows) for task in tasks]
     return block(
         f'extern "C" __global__ void __launch_bounds__({THREADS}, 1) {name}({PARAMETERS})',
         f"extern __shared__ __align__({VECTOR_BYTES}) char shared[];",
@@ -41,8 +39,8 @@ def launch_source(
 class _TaskWriter:
     """Writes the C++ of one task."""
 
-    def __init__(self, task: Task, memory: Memory, schedule: str, step_rows: int, tf32: bool) -> None:
-        self.task, self.memory, self.step_rows, self.tf32 = task, memory, step_rows, tf32
+    def __init__(self, task: Task, memory: Memory, schedule: str, step_rows: int) -> None:
+        self.task, self.memory, self.step_rows = task, memory, step_rows
         self.is_resident = schedule == "resident"
         self.constants: dict[str, str] = {}  # read once, by their C++
         self.scalars: dict[str, str] = {}  # read at the start of each step, long before they are needed
@@ -59,7 +57,7 @@ class _TaskWriter:
         for nest in self.task.nests:
             if nest.sums_rows:
                 part = self.part(nest)
-                tiling = persistent_tiling(part, self.tf32)
+                tiling = persistent_tiling(part)
                 options.append((registers(tiling.rounds * tiling.sums, part), nest, tiling))
         used = 0
         for needed, nest, tiling in sorted(options, key=lambda option: option[0]):
@@ -142,7 +140,7 @@ class _TaskWriter:
             return matmul_code(part, self.persistent[nest], epilogue, f"sums{len(self.before)}")
         assert isinstance(epilogue.kernel, Loop)
         finish = EpilogueCost(instruction_count(epilogue.kernel), (*epilogue.reads, *epilogue.writes))
-        return matmul_code(part, choose_tiling(part, self.tf32, self.sum_registers, finish), epilogue)
+        return matmul_code(part, choose_tiling(part, self.sum_registers, finish), epilogue)
 
     def part(self, nest: Nest, in_registers: Buffer | None = None) -> Part:
         lengths = tuple(self.length(nest, axis, dim) for axis, dim in enumerate(nest.dims))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..kernels import Matmul
 from .operands import THREADS, WARP, Operand, Part
 
 MAX_SUM_REGISTERS = 32  # for a matmul that ends within a tile of rows
@@ -94,27 +95,27 @@ def registers(count: int, part: Part) -> int:
     return count * np.dtype(part.writes[0].dtype).itemsize // 4
 
 
-def persistent_tiling(part: Part, tf32: bool) -> Tiling:
+def persistent_tiling(part: Part) -> Tiling:
     """Choose the tiling of a sum that stays in registers from one tile of rows to the next.
 
     A thread gets less than twice an even share of the results, if any tiling allows that.
     """
-    options = _options(part, tf32, _MAX_PERSISTENT_REGISTERS)
+    options = _options(part, _MAX_PERSISTENT_REGISTERS)
     share = math.ceil(math.prod(length.maximum for length in part.lengths[:-1]) / THREADS)
     most = max(4, 2 * share - 1, min(tiling.rounds * tiling.sums for tiling in options))
     return _cheapest(part, [tiling for tiling in options if tiling.rounds * tiling.sums <= most], None)
 
 
-def choose_tiling(part: Part, tf32: bool, max_registers: int, finish: EpilogueCost) -> Tiling:
+def choose_tiling(part: Part, max_registers: int, finish: EpilogueCost) -> Tiling:
     """Choose the tiling of a matmul that is finished within one tile of rows."""
-    return _cheapest(part, _options(part, tf32, max_registers), finish)
+    return _cheapest(part, _options(part, max_registers), finish)
 
 
-def _options(part: Part, tf32: bool, max_registers: int) -> list[Tiling]:
+def _options(part: Part, max_registers: int) -> list[Tiling]:
     rows, columns, depth = (length.maximum for length in part.lengths[-3:])
-    is_sum = any(operand.is_value for operand in part.reads)  # it stays in full precision
+    assert isinstance(part.kernel, Matmul)
     is_filled = min(2 * rows // MMA_ROWS, columns // MMA_COLUMNS, depth // MMA_DEPTH) > 0
-    uses_mma = tf32 and part.writes[0].dtype == "float32" and is_filled and not is_sum
+    uses_mma = part.kernel.precision and is_filled and not any(operand.is_value for operand in part.reads)
     options = _on_tensor_cores(part) if uses_mma else _on_plain_cores(part)
     return [tiling for tiling in options if registers(tiling.sums, part) <= max_registers]
 

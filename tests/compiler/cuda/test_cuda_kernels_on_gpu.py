@@ -112,21 +112,21 @@ def test_a_short_batch_reads_nothing_past_its_arrays(cupy, schedule, members):
 @given(
     shape=st.tuples(st.integers(1, 70), st.integers(1, 70), st.integers(1, 70)),
     turned=st.tuples(st.booleans(), st.booleans()),
-    precision=st.sampled_from(["float32", "float64", "tf32"]),
+    form=st.sampled_from([("float32", None), ("float64", None), ("float32", "tf32")]),
 )
-def test_matmuls_are_exact_on_whole_numbers(cupy, device, schedule, shape, turned, precision):
-    random, dtype = np.random.default_rng(0), precision.replace("tf", "float")
+def test_matmuls_are_exact_on_whole_numbers(cupy, device, schedule, shape, turned, form):
+    random, (dtype, precision) = np.random.default_rng(0), form
     left, right = (random.integers(-4, 5, size).astype(dtype) for size in (shape[:2], shape[1:]))
     stored = [np.ascontiguousarray(x.T) if turn else x for x, turn in zip((left, right), turned, strict=True)]
 
     def matmul(xp, a, b):
         return (a.mT if turned[0] else a) @ (b.mT if turned[1] else b)
 
-    assert_array_equal(compiled(cupy, device, matmul, *stored, tf32=precision == "tf32"), left @ right)
+    assert_array_equal(compiled(cupy, device, matmul, *stored, precision=precision), left @ right)
 
 
-def compiled(cupy, device, function, *arrays, tf32=False):
-    executable = CudaExecutable(record(function, *arrays), device, tf32=tf32)
+def compiled(cupy, device, function, *arrays, precision=None):
+    executable = CudaExecutable(record(function, *arrays, precision=precision), device)
     executable.bind([*map(cupy.asarray, arrays)])
     executable.run([cupy.zeros(1, np.int32)])
     return executable.snapshot()[0].get()

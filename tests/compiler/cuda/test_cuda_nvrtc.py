@@ -34,11 +34,9 @@ def spills(source, architecture):
     return [int(count) for count in found]
 
 
-def assert_no_spills(graphs, tf32=False, schedule=None, devices=DEVICES):
+def assert_no_spills(graphs, schedule=None, devices=DEVICES):
     jobs = {
-        (make_program(graph, devices[name], tf32, schedule).source, name)
-        for graph in graphs
-        for name in devices
+        (make_program(graph, devices[name], schedule).source, name) for graph in graphs for name in devices
     }
     with ThreadPoolExecutor(2) as pool:
         assert max(map(max, pool.map(lambda job: spills(*job), jobs))) == 0
@@ -81,7 +79,7 @@ def test_every_loss_compiles_without_spills(graphs, dtype):
     ],
 )
 def test_steps_that_fill_the_registers_do_not_spill(step_graph, sizes, batch_size, form, tf32):
-    assert_no_spills([step_graph(sizes, batch_size, form)], tf32)
+    assert_no_spills([step_graph(sizes, batch_size, form | {"tf32": tf32})])
 
 
 def test_every_other_kind_of_call_compiles_without_spills(graphs):
@@ -96,7 +94,7 @@ def test_every_other_kind_of_call_compiles_without_spills(graphs):
 
 
 def test_a_gpu_without_tf32_or_asynchronous_copies_is_served_too(step_graph):
-    assert_no_spills([step_graph([2, 32, 32, 1], 20000)], tf32=True, devices={"sm_75": T4})
+    assert_no_spills([step_graph([2, 32, 32, 1], 20000, {"tf32": True})], devices={"sm_75": T4})
 
 
 def test_every_operation_that_a_user_can_write_compiles():

@@ -92,14 +92,11 @@ def test_buffers_share_memory_only_if_no_phase_needs_both(step_graph, sizes, bat
 
 
 def test_tensor_cores_need_tf32_and_a_device_that_has_it(step_graph):
-    def uses_them(graph, limits, tf32):
-        return "multiply_tf32<" in make_program(graph, limits, tf32).source
+    def uses_them(limits, **form):
+        return "multiply_tf32<" in make_program(step_graph([2, 32, 32, 1], 9000, form), limits).source
 
-    single, double = (step_graph([2, 32, 32, 1], 9000, {"dtype": dtype}) for dtype in ("float32", "float64"))
-    assert uses_them(single, H100, True)
-    assert not any(
-        uses_them(*case) for case in [(single, H100, False), (single, T4, True), (double, H100, True)]
-    )
+    assert uses_them(H100, tf32=True)
+    assert not (uses_them(H100) or uses_them(T4, tf32=True) or uses_them(H100, tf32=True, dtype="float64"))
 
 
 def test_no_step_adds_up_the_squared_weights_without_a_penalty(step_graph):
