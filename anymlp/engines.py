@@ -461,7 +461,8 @@ def capacity_for(rows: int, architecture: Architecture, backend: Backend, limit:
     """Return the batch size to compile a prediction of so many rows for. Each costs a compilation."""
     capacities: tuple[int, ...] = _DEVICE_CAPACITIES
     if backend.on_host:  # a program for few rows has matmuls, and shares for threads, that suit them
-        capacities = (1, 16, 256) if architecture.parameter_count > _MANY_PARAMETERS else (1,)
+        is_large = architecture.parameter_count > _MANY_PARAMETERS
+        capacities = (1, 16, 256) if is_large or architecture.bf16 else (1,)
     for capacity in capacities:
         if rows <= capacity < limit:
             return capacity

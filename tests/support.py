@@ -79,6 +79,40 @@ def finite_differences(net, X, y):
     return found
 
 
+def to_bf16(x):
+    """The nearest numbers with 8 significant bits, as float64."""
+    fraction, exponent = np.frexp(np.asarray(x, np.float32).astype(float))
+    return np.ldexp(np.round(fraction * 256) / 256, exponent)
+
+
+def _gradient(p, X, y, activation, rounded):
+    """The mean squared error's gradient by a plain network's parameters, with `rounded` matmul operands."""
+    count, values, found = len(p) // 2, [X], {}
+    for k in range(count):
+        z = rounded(values[-1]) @ rounded(p[f"weights.{k}"]) + p[f"biases.{k}"]
+        values.append(np.maximum(z, 0) if activation == "relu" else np.tanh(z))
+    delta = (z - y) / len(X)
+    for k in reversed(range(count)):
+        found[f"weights.{k}"] = rounded(values[k]).mT @ rounded(delta)
+        found[f"biases.{k}"] = delta.sum(axis=-2, keepdims=True)
+        slope = values[k] > 0 if activation == "relu" else 1 - values[k] ** 2
+        delta = rounded(delta) @ rounded(p[f"weights.{k}"]).mT * slope
+    return found
+
+
+def assert_step_rounds_to_bf16(sizes, rows, batch_size, activation="relu", **form):
+    """A step's gradient is far nearer to that from operands in bfloat16 than the exact gradient is."""
+    random = np.random.default_rng(0)
+    X, y = (random.standard_normal((rows, sizes[end]), np.float32) for end in (0, -1))
+    net = anymlp.MLP(sizes, activation=activation, bf16=True, standardize=False, seed=0, **form)
+    before = net.to("numpy").parameters
+    net.fit(X, y, solver=anymlp.SGD(100.0), epochs=1, batch_size=batch_size, engine="compiled")
+    rounded, exact = (_gradient(before, X, y, activation, each) for each in (to_bf16, np.float64))
+    for name, after in net.to("numpy").parameters.items():
+        found = (before[name] - after) / 100
+        assert np.linalg.norm(found - rounded[name]) < np.linalg.norm(exact[name] - rounded[name]) / 5, name
+
+
 def r_squared(predicted, y):
     return 1 - np.mean((np.ravel(predicted) - np.ravel(y)) ** 2) / np.var(y)
 

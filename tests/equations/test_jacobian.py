@@ -30,7 +30,7 @@ def collocation(setup, residual, hidden, count):
     term = Term(Equation(residual, [(0, 2), (-5, 1)]), 0, 2, random)
     rows, guess = term.sample(count), Guess(layers, targets, np.array([0.7]))
     term.probe(np, rows, {"k": 1.0})
-    setting = Setting([term], inputs, ["k"], backend, make_engines(backend, False)[setup.engine])
+    setting = Setting([term], inputs, ["k"], backend, make_engines(backend)[setup.engine])
     residuals = Collocation(setting, guess)
     return residuals, list(residuals.batches(term, rows, np.ones(count))), guess.network(inputs), rows
 

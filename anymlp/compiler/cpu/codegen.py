@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from ..executable import aligned
 from ..graph import Dim, DynamicDim, Role, capacity
 from ..kernels import Buffer, Gather, Kernel, Loop, Matmul, Plan, SparseMatmul, work
+from .bfloat16 import mark_bfloat16
 from .entries import HEADER_WORDS, Frame, StepCode, emit_run_alone, emit_share_stages, emit_share_steps
 from .gathers import emit_gather
 from .grids import CELL_ROWS, GridMatmul, mark_grids, reading_work
@@ -47,7 +48,7 @@ class GeneratedCode(NamedTuple):
 
 def generate(plan: Plan, target: Target, cores: int) -> GeneratedCode:
     """Generate code that is tuned for so many cores, and right for any number of threads."""
-    kernels = mark_symmetric(split_sums(plan.kernels))
+    kernels = mark_symmetric(split_sums(mark_bfloat16(plan.kernels, target)))
     step_work = sum(map(work, plan.kernels)) + sum(map(reading_work, kernels))
     independent, ordered = split_at_carry(kernels)
     step_threads = step_work // max(1, sum(map(work, ordered)))

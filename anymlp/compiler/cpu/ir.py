@@ -208,6 +208,14 @@ class Pointer:
         self.code.call("llvm.prefetch.p0i8", [self, *options])
 
 
+def concatenate(vectors: list[Value]) -> Value:
+    """Join vectors of equal length. The last is repeated until their number is a power of 2."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
+    return vectors[0]
+
+
 def type_of(kind: str, lanes: int) -> str:
     return f"<{lanes} x {kind}>" if lanes else kind
 

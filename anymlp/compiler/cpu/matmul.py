@@ -8,6 +8,7 @@ import contextlib
 import math
 from typing import NamedTuple
 
+from ..executable import aligned
 from ..graph import capacity
 from ..kernels import Matmul
 from .grids import own_columns
@@ -18,7 +19,7 @@ from .symmetry import SymmetricMatmul, is_computed
 from .target import CACHE_LINE, Target
 from .tiles import TALLEST, OperandStrides, Tile, choose_tiles, emit_tiles
 
-_DEPTH_BLOCK = 512
+_DEPTH_BLOCK = 512  # elements: terms, or pairs of them
 _PASSES_TO_PACK = 16  # rows of tiles: fewer read a right matrix with contiguous rows where it lies
 _FIRST_LEVEL_BYTES = 32 * 1024
 
@@ -66,10 +67,12 @@ class _Blocking(NamedTuple):
     """How a matmul is cut into blocks and tiles, and how the tiles find its operands."""
 
     tiles: list[Tile]
-    depth: int  # of a block
+    depth: int  # of a block, in terms
     columns: int  # of a block
     left: OperandStrides
     right: OperandStrides
+    terms: int  # in an element of a packed operand: 2 for pairs of bfloat16
+    left_group: int  # the rows of the left matrix that are packed together, or 0 if it is read where it lies
 
 
 def _choose_blocking(matmul: Matmul, size: int, target: Target, max_rows: int) -> _Blocking:
@@ -77,40 +80,46 @@ def _choose_blocking(matmul: Matmul, size: int, target: Target, max_rows: int) -
     (row_stride, left_stride), (right_stride, column_stride) = (read.strides[-2:] for read in matmul.reads)
     tiles = choose_tiles(max_rows, columns, target.vector_bytes // size, target)
     tile, width = tiles[0], tiles[0].padded_columns
-    depth, panels = _even_share(capacity(matmul.depth), _DEPTH_BLOCK), math.ceil(columns / tile.columns)
+    terms, panels = 2 if matmul.precision else 1, math.ceil(columns / tile.columns)
+    depth = _even_share(math.ceil(capacity(matmul.depth) / terms), _DEPTH_BLOCK)
     block_panels = _even_share(panels, max(1, target.second_level_bytes // 2 // (depth * width * size)))
     packed_depth = depth + 1  # the spare line keeps groups from sharing cache sets
     right = OperandStrides(1, 1, right_stride)
     repays_packing = (
         max_rows > _PASSES_TO_PACK * tile.rows and panels > 1 and _thrashes(right_stride * size, depth)
     )
-    if repays_packing or (column_stride != 1 and columns > 1):
+    if terms > 1 or repays_packing or (column_stride != 1 and columns > 1):
         right = OperandStrides(packed_depth, 1, width, packed=True)
-    left = OperandStrides(row_stride, row_stride, left_stride)
-    if row_stride == 1 and panels > 2 and _thrashes(left_stride * size, depth):
-        left = OperandStrides(packed_depth, 1, tile.rows, packed=True)
+    left, left_group = OperandStrides(row_stride, row_stride, left_stride), 0
+    if row_stride == 1 and (terms > 1 or (panels > 2 and _thrashes(left_stride * size, depth))):
+        left, left_group = OperandStrides(packed_depth, 1, tile.rows, packed=True), tile.rows
         tiles = [each._replace(rows=tile.rows) for each in tiles]
-    return _Blocking(tiles, depth, block_panels * tile.columns, left, right)
+    elif terms > 1:
+        pitch = aligned(packed_depth, tile.lanes)
+        left, left_group = OperandStrides(pitch, pitch, 1), 1
+    return _Blocking(tiles, depth * terms, block_panels * tile.columns, left, right, terms, left_group)
 
 
 def _emit_tiled(module: Module, kind: str, matmul: Matmul, target: Target, max_rows: int) -> MatmulCode:
-    tiles, block_depth, block_columns, left, right = _choose_blocking(matmul, SIZES[kind], target, max_rows)
+    blocking = _choose_blocking(matmul, SIZES[kind], target, max_rows)
+    tiles, block_depth, block_columns, left, right, terms, left_group = blocking
     (row_stride, left_stride), (right_stride, column_stride) = (read.strides[-2:] for read in matmul.reads)
     columns, accumulates = capacity(matmul.shape[-1]), capacity(matmul.depth) > block_depth
     tile, width = tiles[0], tiles[0].padded_columns
     right_room = right.packed * block_columns // tile.columns * width * right.across
-    left_room = left.packed * (max_rows + TALLEST) * left.across
+    left_room = bool(left_group) * (max_rows + TALLEST) * left.across
     code, left_start, right_start, out, rows, whole_depth, scratch = matmul_function(module, kind)
 
     def pack_left(source: Pointer, height: Value) -> Pointer:
-        if not left.packed:
+        if not left_group:
             return source
-        pack = emit_pack(module, kind, tile.rows, tile.rows * left.across, (1, left_stride), tile.lanes)
+        strides = row_stride, left_stride
+        pack = emit_pack(module, kind, left_group, left_group * left.across, strides, tile.lanes, terms)
         code.invoke(pack, source, scratch + right_room, height, depth)
         return scratch + right_room
 
     # A run may have far fewer rows than the capacity. Packed tiles can also read whole vectors in place.
-    may_skip_packing = right.packed and column_stride == 1 and columns % tile.lanes == 0
+    may_skip_packing = right.packed and terms == 1 and column_stride == 1 and columns % tile.lanes == 0
     across, term_stride = code.index(right.across), code.index(right.depth)
     if may_skip_packing:
         packs = rows > _PASSES_TO_PACK * tile.rows // 2
@@ -119,7 +128,8 @@ def _emit_tiled(module: Module, kind: str, matmul: Matmul, target: Target, max_r
     def pack_right(source: Pointer, count: Value) -> Pointer:
         if not right.packed:
             return source
-        pack = emit_pack(module, kind, width, width * right.across, (column_stride, right_stride), tile.lanes)
+        strides = column_stride, right_stride
+        pack = emit_pack(module, kind, width, width * right.across, strides, tile.lanes, terms)
         with code.when(packs) if may_skip_packing else contextlib.nullcontext():
             code.invoke(pack, source, scratch, count, depth)
         return (
@@ -131,13 +141,22 @@ def _emit_tiled(module: Module, kind: str, matmul: Matmul, target: Target, max_r
     def multiply(
         left_block: Pointer, right_block: Pointer, corner: Pointer, height: Value, count: Value
     ) -> None:
-        full = count - count % tile.columns
+        full, elements = count - count % tile.columns, (depth + (terms - 1)) // terms
         for each, (start, length) in zip(tiles, [(code.index(0), full), (full, count - full)], strict=False):
-            name = emit_tiles(module, kind, each, left, right, columns, accumulates)
+            name = emit_tiles(module, kind, each, left, right, columns, accumulates, terms > 1)
             with code.when(length > 0):
                 panels = right_block + start * across
                 code.invoke(
-                    name, left_block, panels, corner + start, height, length, depth, done, across, term_stride
+                    name,
+                    left_block,
+                    panels,
+                    corner + start,
+                    height,
+                    length,
+                    elements,
+                    done,
+                    across,
+                    term_stride,
                 )
 
     def multiply_half(first_row: Value, right_block: Pointer, first: Value, count: Value) -> None:

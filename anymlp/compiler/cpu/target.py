@@ -36,6 +36,11 @@ class Target(NamedTuple):
         return self.has("avx512f")
 
     @property
+    def has_fast_bfloat16(self) -> bool:
+        """Whether it has bfloat16 dot products that beat float32. On Intel's cores with AMX they lose."""
+        return self.has("avx512bf16") and not self.has("amx-bf16")
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
 

@@ -7,7 +7,8 @@ the right one. The columns of the right matrix that one tile needs are a panel.
 import math
 from typing import NamedTuple
 
-from .ir import FunctionBuilder, Module
+from .bfloat16 import add_dots
+from .ir import FunctionBuilder, Module, Value
 from .target import Target
 
 TALLEST = 8  # each row of a tile keeps its address in a register
@@ -80,13 +81,14 @@ def emit_tiles(
     right: OperandStrides,
     out_stride: int,
     accumulates: bool,
+    in_pairs: bool,
 ) -> str:
     """Define `f(left, right, out, rows, columns, depth, done, *strides)`.
 
     It adds to `out` unless `done`, the number of terms summed so far, is 0. `strides` stand for `across` and
-    `depth` of a right matrix that may be packed.
+    `depth` of a right matrix that may be packed. `in_pairs` says that each element is two bfloat16 terms.
     """
-    code = FunctionBuilder(module)
+    code, mul_add = FunctionBuilder(module), add_dots if in_pairs else Value.mul_add
     left_start, right_start, out = (code.pointer_parameter(kind) for _ in range(3))
     rows, columns, depth, done, *strides = (code.index_parameter() for _ in range(6))
     across, term_stride = strides if right.packed else (right.across, right.depth)
@@ -114,7 +116,7 @@ def emit_tiles(
                 for i, source in enumerate(sources):
                     factor = (source + k * left.depth).load().splat(tile.lanes)
                     for j, vector in enumerate(vectors, i * len(vectors)):
-                        sums[j] = factor.mul_add(vector, sums[j])
+                        sums[j] = mul_add(factor, vector, sums[j])
             if accumulates:
                 pairs = list(zip(sums, targets, strict=True))
                 sums = code.replace_when(

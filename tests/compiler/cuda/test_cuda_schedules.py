@@ -96,7 +96,7 @@ def test_tensor_cores_need_tf32_and_a_device_that_has_it(step_graph):
         return "multiply_tf32<" in make_program(step_graph([2, 32, 32, 1], 9000, form), limits).source
 
     assert uses_them(H100, tf32=True)
-    assert not (uses_them(H100) or uses_them(T4, tf32=True) or uses_them(H100, tf32=True, dtype="float64"))
+    assert not any([uses_them(H100), uses_them(T4, tf32=True), uses_them(H100, tf32=True, dtype="float64")])
 
 
 def test_no_step_adds_up_the_squared_weights_without_a_penalty(step_graph):
