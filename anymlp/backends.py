@@ -30,9 +30,11 @@ _MODULES = {
 _NAMES = {module: name for name, module in _MODULES.items()} | {name: name for name in _MODULES}
 _UPLOAD_PIECE_BYTES = 2**22
 _REDUCTION_GROUP = 256  # rows
+_DLPACK_CUDA = (2, 13)  # its device types for a GPU's memory, and for managed memory
 _CUPY_ADVICE = (
     "The 'cupy' backend needs an NVIDIA GPU with its driver, and CuPy: install anymlp's 'cuda13' extra "
-    "or run pip install 'cupy-cuda13x[ctk]' (for CUDA 12, 'cuda12' or 'cupy-cuda12x[ctk]')."
+    "or run pip install 'cupy-cuda13x[ctk]'. With a driver for CUDA 12, or on a V100, take 'cuda12' or "
+    "'cupy-cuda12x[ctk]'."
 )
 
 
@@ -140,6 +142,17 @@ class Backend:
             # PyTorch refuses negative strides and warns about read-only memory.
             return self.xp.asarray(_laid_out(array, dtype, ["C", "A", "W"]), device=self.device)
 
+    def take_back(self, result: Array, dtype: str | None = None) -> Array:
+        """Convert a result to the caller's kind of array, which is this backend's.
+
+        If the caller's array was on the GPU that has the result, it shares the memory, by DLPack.
+        """
+        dtype = dtype if self.has_float64 else "float32"
+        if self.on_host or self.is_cupy or not compat.is_cupy_array(result):
+            return self.put(result, dtype)
+        with result.device:
+            return self.xp.from_dlpack(result.astype(dtype or result.dtype, "C", copy=False))
+
     def _in_pieces(self, array: Array, dtype: str | None) -> Array:
         """Upload in pieces: CuPy's `asarray` would pin host memory for all of it, and never free that."""
         placed = self.xp.empty(array.shape, dtype=dtype or array.dtype)
@@ -219,7 +232,30 @@ class Backend:
         return wait
 
     def _current_stream(self) -> Any:
-        return importlib.import_module("cupy").cuda.get_current_stream(self.device.id)
+        return sys.modules["cupy"].cuda.get_current_stream(self.device.id)
+
+    def is_capturing(self) -> bool:
+        """Whether work is being captured as a CUDA graph, and so cannot be waited for."""
+        return self.is_cupy and self._current_stream().is_capturing()
+
+    def require_no_capture(self) -> None:
+        """Refuse to compile or to upload during the caller's capture."""
+        if self.is_capturing():
+            raise RuntimeError(
+                "this call must first compile or upload, which a capture forbids: make the same call, with "
+                "as many rows, once before the capture"
+            )
+
+    def keeping_memory(self, kept: list[Any]) -> contextlib.AbstractContextManager[Any]:
+        """A context in which all that CuPy allocates goes into `kept`, since a graph keeps no array alive."""
+        cuda = sys.modules["cupy"].cuda
+        allocate = cuda.get_allocator()
+
+        def keep(nbytes: int) -> Any:
+            kept.append(memory := allocate(nbytes))
+            return memory
+
+        return cuda.using_allocator(keep)
 
     def memory(self) -> float:
         """The bytes of memory behind the device, or infinity if that is unknown."""
@@ -241,17 +277,21 @@ class OutOfDeviceMemory(MemoryError):
     """The GPU's memory ran out. The network keeps its last whole state."""
 
 
+def out_of_memory(gpu: int, cause: object) -> OutOfDeviceMemory:
+    return OutOfDeviceMemory(
+        f"GPU {gpu} is out of memory ({cause}) The network is still usable: "
+        "try a smaller batch_size or smaller layers, or free other arrays."
+    )
+
+
 @contextlib.contextmanager
 def _on_gpu(number: int) -> Iterator[None]:
-    cupy = importlib.import_module("cupy")
+    cupy = sys.modules["cupy"]
     try:
         with cupy.cuda.Device(number):  # a new object each time: one must not be entered by two threads
             yield
     except cupy.cuda.memory.OutOfMemoryError as error:
-        raise OutOfDeviceMemory(
-            f"GPU {number} is out of memory ({error}) The network is still usable: "
-            "try a smaller batch_size or smaller layers, or free other arrays."
-        ) from error
+        raise out_of_memory(number, error) from error
 
 
 def _laid_out(array: Array, dtype: Any, flags: Any) -> Array:
@@ -435,6 +475,21 @@ def plain(array: Array) -> Array:
         xp = compat.array_namespace(array)
         return xp.astype(array, xp.float32)
     return array
+
+
+def as_cupy(data: Any) -> Any:
+    """View another library's array on a CUDA GPU as CuPy's, if CuPy is loaded. Return all else as it is.
+
+    The current stream then waits for the work that the other library has queued on the array.
+    """
+    cupy = sys.modules.get("cupy")
+    if cupy is None or isinstance(data, cupy.ndarray):
+        return data
+    try:
+        is_by_dlpack = data.__dlpack_device__()[0] in _DLPACK_CUDA
+    except (AttributeError, BufferError, TypeError, ValueError):  # it has no DLPack, or cannot offer it
+        return cupy.asarray(data) if hasattr(data, "__cuda_array_interface__") else data
+    return cupy.from_dlpack(plain(data) if is_foreign(data) else data) if is_by_dlpack else data
 
 
 def to_host(array: Array) -> Array:

@@ -6,6 +6,7 @@ compiler's code for it. Either gives a `Scan`, a loop like `jax.lax.scan`.
 
 import itertools
 import operator
+import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -27,7 +28,9 @@ from .formulas.objective import Examples
 
 EngineName = Literal["auto", "array", "compiled"]
 MAX_STEPS = 4096  # in one run
-_MAX_PASSES = 128
+# The epochs in one run, and their losses over all members, which each step touches. On a GPU, a vector of 64
+# losses would be cut among blocks, and so take a launch of its own.
+_HOST_EPOCHS, _DEVICE_EPOCHS = (128, 128), (60, 2**16)
 ONE_INDEX = np.zeros(1, np.int32)  # shows the form of `rows`, where those are indices
 _STEPS_BETWEEN_FLUSHES = 32
 _KEPT_PROGRAMS, _KEPT_BYTES = 16, 2**27  # by each network, and for each program that trains
@@ -142,7 +145,7 @@ class Scan(ABC, Generic[Carry, Constants, Scalars]):
 
     @abstractmethod
     def read(self, floats: Array, *counts: Any) -> tuple[list[float], bool]:
-        """Return these parts of the carry as numbers, and whether all of it is finite, in one transfer."""
+        """Return these parts of `peek()` as numbers, and whether all of it is finite, in one transfer."""
 
     def release(self, *, stay_bound: bool = False) -> None:
         """Hand it back to its engine, for a later call to use again."""
@@ -314,10 +317,13 @@ class Engine:
     """The array engine, and the base of the compiled one."""
 
     name = "array"  # by which users choose it
-    max_passes = 1  # the most epochs that it pays to take in one run
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+
+    def max_epochs(self, architecture: Architecture) -> int:
+        """Return the most epochs that it pays to take in one run."""
+        return 1
 
     def scan(
         self,
@@ -342,8 +348,13 @@ class CompiledEngine(Engine):
     def __init__(self, backend: Backend, name: str) -> None:
         super().__init__(backend)
         self.name = name
-        self.max_passes = _MAX_PASSES if backend.is_numpy else 1
+        self._can_compile = backend.is_numpy or backend.is_cupy
+        self._has_warned = False
         self._idle: dict[Hashable, _IdleScans | str] = {}  # or why there is none
+
+    def max_epochs(self, architecture: Architecture) -> int:
+        epochs, losses = _HOST_EPOCHS if self.backend.on_host else _DEVICE_EPOCHS
+        return max(1, min(epochs, losses // (architecture.members or 1))) if self._can_compile else 1
 
     def scan(
         self,
@@ -360,10 +371,10 @@ class CompiledEngine(Engine):
             except IndexError:
                 pass
             try:
-                if not (self.backend.is_numpy or self.backend.is_cupy):
+                if not self._can_compile:
                     raise NotCompilable(f"there is no compiled engine for {self.backend.name}")
                 operands = example()
-                executable = make_executable(record(step, operands, batch_size, dtype), self.backend)
+                executable = self._build(record(step, operands, batch_size, dtype))
                 return CompiledScan(executable, operands.carry, self._keep(entry, idle))
             except NotCompilable as error:
                 idle = self._keep(entry, str(error))
@@ -372,6 +383,17 @@ class CompiledEngine(Engine):
         scan = super().scan(step, example, batch_size, key)
         scan.reason = idle
         return scan
+
+    def _build(self, graph: Graph) -> Executable:
+        """Compile a graph. On a GPU, where arrays can be a hundred times slower, warn once of a failure."""
+        try:
+            return make_executable(graph, self.backend)
+        except NotCompilable as error:
+            if self.backend.is_cupy and self.name == "auto" and not self._has_warned:
+                self._has_warned = True
+                message = f"this network runs on the far slower array engine, because {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+            raise
 
     def _keep(self, key: Hashable | None, entry: Any) -> Any:
         if key is not None:
@@ -418,6 +440,7 @@ def make_executable(graph: Graph, backend: Backend) -> Executable:
     from .compiler.cuda.device import open_device
     from .compiler.cuda.executable import CudaExecutable
 
+    backend.require_no_capture()
     return CudaExecutable(graph, open_device(backend.device.id), MAX_STEPS)
 
 

@@ -180,7 +180,7 @@ def trace(
     query = Query("trace", functools.partial(_trace, loss=used), on_logits=True, by_member=True, loss=used)
     results, _ = Evaluator(model, query)(engine, x, *filter(None, [y]))
     caller = x.caller_backend  # the checks of y may have moved x to the network's GPU
-    arrays, count = [_rows_first(caller.xp, caller.put(each)) for each in results], 3 if y else 2
+    arrays, count = [_rows_first(caller.xp, caller.take_back(each)) for each in results], 3 if y else 2
     return [LayerTrace(*arrays[start : start + count]) for start in range(0, len(arrays), count)]
 
 
@@ -241,8 +241,8 @@ class Evaluator:
     _scaling: Scaling  # on the host
     _zero: Array
     _dtype: str  # of the results
-    # The idle scans of earlier calls, by the engine's name, the dtype of x and their batch size.
-    _kept: dict[tuple[str, Any, int], list[Scan[Totals, Network, None]]]
+    # The idle scans of earlier calls, by the engine's name, the dtype of x, the batch size and `checks`.
+    _kept: dict[tuple[str, Any, int, bool], list[Scan[Any, Network, None]]]
 
     def __init__(self, model: Model, query: Query, earlier: "Evaluator | None" = None) -> None:
         """Reuse the scaling and the scans of the `earlier` evaluator of this query, if they still apply."""
@@ -257,15 +257,17 @@ class Evaluator:
             self._scaling, self._dtype, self._kept = earlier._scaling, earlier._dtype, earlier._kept
             self._network, self._zero = Network(parameters, earlier._network.scaling), earlier._zero
             return
+        backend.require_no_capture()
         scaling = state.scaling or Scaling()
         self._scaling = on_logits(scaling, architecture.output.kind) if query.on_logits else scaling
         self._network = Network(parameters, Scaling(*(scale_on(backend, scale) for scale in self._scaling)))
         offsets = self._scaling.targets if query.to_user is _values_to_user else None
         self._dtype = exact_dtype(architecture.dtype, offsets)
         self._kept, self._zero = {}, backend.put(np.zeros((), architecture.dtype))
+        backend.finish()  # a call that does not wait may follow on any stream
 
-    def again(self, X: Array, engine: str) -> Array | None:
-        """Take the fast path for a few rows of a NumPy array: run code that an earlier call has left.
+    def again(self, X: Array, engine: str, checks: bool) -> Array | None:
+        """Take the fast path for a few rows of the backend's own: run code that an earlier call has left.
 
         That code verifies the shape and finds values that are not finite. None leaves all else, errors
         included, to the usual call, whose Python takes ten times as long as a small network.
@@ -274,9 +276,8 @@ class Evaluator:
             X = X[None] if X.ndim == 1 and self._architecture.inputs > 1 else X
             if len(X) > self._piece_rows:
                 return None
-            idle = self._kept[
-                engine, X.dtype, capacity_for(len(X), self._architecture, self._backend, self._piece_rows)
-            ]
+            batch_size = capacity_for(len(X), self._architecture, self._backend, self._piece_rows)
+            idle = self._kept[engine, X.dtype, batch_size, checks]
             scan = idle.pop()
         except (LookupError, TypeError):
             return None
@@ -285,18 +286,29 @@ class Evaluator:
             (result,) = scan.run((X,), None)
         except ValueError:
             result = None
-        if scan.peek().probe:
+        if checks and scan.peek().probe:
             scan.clear(scan.peek().probe)
             result = None
         idle.append(scan)
         return result
 
-    def __call__(self, engine: Engine, x: InputArray, *more: InputArray) -> tuple[Arrays, Parameters | None]:
-        """Return the results, in the kind of array that x came in, and the gradient if it is summed."""
+    def __call__(
+        self,
+        engine: Engine,
+        x: InputArray,
+        *more: InputArray,
+        checks: bool = True,
+        used: list[Any] | None = None,
+    ) -> tuple[Arrays, Parameters | None]:
+        """Return the results, in the kind of array that x came in, and the gradient if it is summed.
+
+        `checks` says whether to refuse values that are not finite. `used` receives the objects whose memory
+        the call reads, besides x.
+        """
         query, backend, architecture = self._query, self._backend, self._architecture
         may_stay_sparse = isinstance(x.array, SparseReader) and query.to_user is _values_to_user
         if may_stay_sparse and self._sparse_scaler.pays(entries := x.array.unordered_entries):
-            return self._on_sparse_rows(engine, x, entries), None
+            return self._on_sparse_rows(engine, x, entries, checks), None
         # Large offsets need float64. If the backend has none, the host does the scaling.
         on_host = not backend.has_float64 and x.backend.is_numpy
         batch_size = capacity_for(x.rows, self._architecture, backend, self._piece_rows)
@@ -306,13 +318,16 @@ class Evaluator:
         )
         summed = architecture.trained if query.sums_gradient else ()
         trained = {name: self._network.parameters[name] for name in summed}
-        rows, totals = next(blocks), Totals(self._zero, trained or None)
+        rows, totals = next(blocks), Totals(self._zero, trained or None) if checks else None
         step: Step[Any, Network, None] = query_step(query, architecture, self._dtype_on(backend), on_host)
-        name = query.name, self._dtype, operand_form(self._network.scaling, rows)
+        name = query.name, self._dtype, checks, operand_form(self._network.scaling, rows)
         example = Operands(totals, self._network, None, rows, None)
-        scan = engine.scan(step, lambda: example, batch_size, StepKey(name, architecture, query.loss))
+        key = StepKey(name, architecture, query.loss)
+        scan: Scan[Any, Network, None] = engine.scan(step, lambda: example, batch_size, key)
         scan.load_zeros(totals)
         scan.bind(self._network)
+        if used is not None:
+            used += [scan, self._network]
 
         def results(rows: Arrays | None) -> Iterator[Iterable[Array]]:
             while rows:
@@ -325,25 +340,24 @@ class Evaluator:
                 rows = next(blocks, None)
 
         joined = x.backend.join_each(results(rows), x.rows)
-        if float(scan.peek().probe) != 0:
+        if checks and float(scan.peek().probe) != 0:
             require_scalable(x, self._scaling.inputs, architecture.dtype)
             require_positive_log_inputs(x, architecture)
         gradient = scan.carry().gradient if query.sums_gradient else None
         scan.release(stay_bound=True)
-        if scan.idle is not None and backend.is_numpy and not architecture.has_own_formulas:
-            self._kept[engine.name, rows[0].dtype, batch_size] = scan.idle
-        if x.backend.is_numpy and not x.caller_backend.is_numpy:
-            narrow = None if x.caller_backend.has_float64 else "float32"
-            joined = [x.caller_backend.put(each, narrow) for each in joined]
+        if scan.idle is not None and not architecture.has_own_formulas:
+            self._kept[engine.name, rows[0].dtype, batch_size, checks] = scan.idle
+        if x.backend.name != x.caller_backend.name:
+            joined = [*map(x.caller_backend.take_back, joined)]
         return joined, gradient
 
     @functools.cached_property
     def _sparse_scaler(self) -> SparseScaler:
         return SparseScaler(self._architecture, self._backend, self._scaling.inputs)
 
-    def _on_sparse_rows(self, engine: Engine, x: InputArray, entries: Entries) -> Arrays:
+    def _on_sparse_rows(self, engine: Engine, x: InputArray, entries: Entries, checks: bool) -> Arrays:
         architecture, backend, scaler = self._architecture, self._backend, self._sparse_scaler
-        if not (is_in_range := scaler.is_in_range(entries)):
+        if not (is_in_range := scaler.is_in_range(entries)) and checks:
             require_scalable(x, self._scaling.inputs, architecture.dtype)
         # Sorting can take longer than the product, in which duplicates add up by themselves.
         table = scaler(entries if is_in_range and not len(scaler.centred) else x.array.entries)

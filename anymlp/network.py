@@ -138,6 +138,7 @@ class MLP:
         backend.finish()  # the network may be used on another stream next
         self._model = Model(architecture, backend, state)
         self._evaluators: dict[str, Evaluator] = {}
+        self._captured: list[Any] = []  # all that the caller's CUDA graphs of predictions read and write
         self._online: tuple[object, OnlineFit] | None = None  # the last call of `fit`, if it took one step
         self._fit_locks: dict[int, threading.RLock] = {}  # by process: a fork may copy a lock that is held
 
@@ -657,13 +658,17 @@ class MLP:
     def _engine(self, name: str) -> Engine:
         return self._model.engines[arguments.choice("engine", name, self._model.engines)]
 
-    def predict(self, X: Any, *, engine: EngineName = "auto") -> Array:
+    def predict(self, X: Any, *, engine: EngineName = "auto", check_finite: bool = True) -> Array:
         """Compute the network's outputs. With members, they are averaged.
 
         Parameters
         ----------
         X : array-like of shape (rows, inputs), or (inputs,) for one row
+            An array of another library on the network's GPU is read where it lies.
         engine : {"auto", "compiled", "array"}, default "auto"
+        check_finite : bool, default True
+            Whether to refuse NaN and infinity in X. Without the check, the outputs of such a row mean
+            nothing, and a call on a GPU does not wait for its result, so a CUDA graph can capture it.
 
         Returns
         -------
@@ -681,14 +686,14 @@ class MLP:
         >>> anymlp.MLP([2, 8, 3]).predict([[0.5, 1.0]]).shape
         (1, 3)
         """
-        return self._evaluate(inference.OUTPUTS, X, engine)
+        return self._evaluate(inference.OUTPUTS, X, engine, check_finite)
 
-    def logits(self, X: Any, *, engine: EngineName = "auto") -> Array:
+    def logits(self, X: Any, *, engine: EngineName = "auto", check_finite: bool = True) -> Array:
         """Compute the last layer's z, before the output function. With members, it is averaged.
 
         Parameters
         ----------
-        X, engine
+        X, engine, check_finite
             As for `predict`.
 
         Returns
@@ -701,14 +706,14 @@ class MLP:
         >>> anymlp.MLP.from_weights([[[1.0], [-1.0]]], [[0, 0]], output="softmax").logits([[3]]).tolist()
         [[3.0, -3.0]]
         """
-        return self._evaluate(inference.LOGITS, X, engine)
+        return self._evaluate(inference.LOGITS, X, engine, check_finite)
 
-    def predict_members(self, X: Any, *, engine: EngineName = "auto") -> Array:
+    def predict_members(self, X: Any, *, engine: EngineName = "auto", check_finite: bool = True) -> Array:
         """Compute each member's outputs.
 
         Parameters
         ----------
-        X, engine
+        X, engine, check_finite
             As for `predict`.
 
         Returns
@@ -727,15 +732,15 @@ class MLP:
         (4, 1, 3)
         """
         self._require_members()
-        by_rows = self._evaluate(inference.MEMBER_OUTPUTS, X, engine)
+        by_rows = self._evaluate(inference.MEMBER_OUTPUTS, X, engine, check_finite)
         return backends.of(by_rows).xp.permute_dims(by_rows, (1, 0, 2))
 
-    def jacobian(self, X: Any, *, engine: EngineName = "auto") -> Array:
+    def jacobian(self, X: Any, *, engine: EngineName = "auto", check_finite: bool = True) -> Array:
         """Compute the derivative of each of `predict`'s outputs by each input.
 
         Parameters
         ----------
-        X, engine
+        X, engine, check_finite
             As for `predict`.
 
         Returns
@@ -748,16 +753,16 @@ class MLP:
         >>> anymlp.MLP.from_weights([[[2.0, -1.0]]], [[0.5]]).jacobian([[3, 1]]).tolist()
         [[[2.0, -1.0]]]
         """
-        return self._evaluate(inference.JACOBIAN, X, engine)
+        return self._evaluate(inference.JACOBIAN, X, engine, check_finite)
 
-    def hessian(self, X: Any, *, engine: EngineName = "auto") -> Array:
+    def hessian(self, X: Any, *, engine: EngineName = "auto", check_finite: bool = True) -> Array:
         """Compute the second derivatives of each of `predict`'s outputs by the inputs.
 
         They are exact but for rounding. Use a smooth activation: a piecewise linear network has only zeros.
 
         Parameters
         ----------
-        X, engine
+        X, engine, check_finite
             As for `predict`.
 
         Returns
@@ -776,18 +781,34 @@ class MLP:
         >>> anymlp.MLP.from_weights([[[2.0, -1.0]]], [[0.0]], output="exp").hessian([[1, 2]]).tolist()
         [[[[4.0, -2.0], [-2.0, 1.0]]]]
         """
-        return self._evaluate(inference.HESSIAN, X, engine)
+        return self._evaluate(inference.HESSIAN, X, engine, check_finite)
 
-    def _evaluate(self, query: Query, X: Any, engine: str) -> Array:
-        if type(X) is np.ndarray and (found := self._evaluator(query).again(X, engine)) is not None:
+    def _evaluate(self, query: Query, X: Any, engine: str, check_finite: bool) -> Array:
+        backend, checks = (
+            self._model.backend,
+            check_finite is True or arguments.flag("check_finite", check_finite),
+        )
+        is_plain = backend.is_numpy and type(X) is np.ndarray
+        if is_plain and (found := self._evaluator(query).again(X, engine, checks)) is not None:
             return found
         if not query.by_output and backends.tracks_gradient(X):
             raise TypeError(
                 f"X requires a gradient, but PyTorch's autograd cannot see into anymlp: {USE_JACOBIAN}. "
                 "For the values alone, pass X.detach()"
             )
-        with self._model.backend.active():
-            return self._evaluator(query)(self._engine(engine), self._open(X))[0][0]
+        with backend.active():
+            evaluator = self._evaluator(query)
+            if backend.is_capturing():
+                if checks:
+                    raise RuntimeError("a capture cannot wait for the check of X: pass check_finite=False")
+                with backend.keeping_memory(self._captured):
+                    return evaluator(self._engine(engine), self._open(X), checks=False, used=self._captured)[
+                        0
+                    ][0]
+            is_on_gpu = backend.is_cupy and backend.holds(view := backends.as_cupy(X))
+            if is_on_gpu and (found := evaluator.again(view, engine, checks)) is not None:
+                return backends.of(X).take_back(found) if view is not X and backends.is_foreign(X) else found
+            return evaluator(self._engine(engine), self._open(X), checks=checks)[0][0]
 
     def _evaluator(self, query: Query) -> Evaluator:
         evaluator = self._evaluators.get(query.name)
@@ -943,7 +964,7 @@ class MLP:
         )
         caller = examples.x.caller_backend
         if l2 is None:
-            found: Any = {name: caller.put(array) for name, array in gradient.items()}
+            found: Any = {name: caller.take_back(array) for name, array in gradient.items()}
         else:
             found = parameters.as_lists(model, gradient, caller, copies=False)
         gradients.require_no_overflow(model, objective, examples.x, value, found)

@@ -80,8 +80,8 @@ def as_lists(
     if copies:
         weights = [backend.copy(arrays[w].mT, dtype) for w, _ in dense]
         return weights, [backend.copy(arrays[c][..., 0, :], dtype) for _, c in dense]
-    weights = [backend.put(arrays[w], dtype).mT for w, _ in dense]
-    return weights, [backend.put(arrays[c], dtype)[..., 0, :] for _, c in dense]
+    weights = [backend.take_back(arrays[w], dtype).mT for w, _ in dense]
+    return weights, [backend.take_back(arrays[c], dtype)[..., 0, :] for _, c in dense]
 
 
 def with_weights(model: Model, weights: Sequence[Any], biases: Sequence[Any], description: str) -> State:
@@ -124,6 +124,7 @@ def with_parameters(model: Model, values: Mapping[str, Any]) -> State:
 def _read_array(name: str, data: Any, shape: tuple[int, ...]) -> Array:
     """Return a user's finite numbers as a host array of float64."""
     require_no_mask(name, data)
+    data = backends.as_cupy(data)
     array = backends.to_host(backends.plain(data) if backends.is_foreign(data) else data)
     if array.shape != shape:
         raise ValueError(f"{name} must have the shape {shape}, not {array.shape}")

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .kernels import Instruction, Loop
+from .kernels import BFLOAT16, Instruction, Loop
 
 TYPES = {"bool": "bool", "int32": "int", "int64": "long long", "float32": "float", "float64": "double"}
+TYPES[BFLOAT16] = "bf16"  # which tiles.cuh defines
 
 _OPERATORS = {
     "add": "+",

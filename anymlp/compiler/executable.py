@@ -21,6 +21,15 @@ def aligned(nbytes: int, alignment: int) -> int:
     return math.ceil(nbytes / alignment) * alignment
 
 
+def place(sizes: Iterable[tuple[Buffer, int]], alignment: int) -> tuple[dict[Buffer, slice], int]:
+    """Place buffers of these sizes one after another. Also return the size of all."""
+    spans, end = {}, 0
+    for buffer, size in sizes:
+        spans[buffer] = slice(end, end + size)
+        end += aligned(size, alignment)
+    return spans, end
+
+
 def lay_out(
     plan: Plan, others: Iterable[tuple[Buffer, int]], alignment: int
 ) -> tuple[dict[Buffer, slice], int]:
@@ -29,11 +38,16 @@ def lay_out(
     Carried arrays come first and by dtype, so that one copy takes a snapshot and one pass checks it.
     """
     carried = sorted(plan.inputs[Role.CARRIED], key=lambda buffer: buffer.dtype)
-    spans, end = {}, 0
-    for buffer, size in (*((buffer, buffer.nbytes) for buffer in carried), *others):
-        spans[buffer] = slice(end, end + size)
-        end += aligned(size, alignment)
-    return spans, end
+    return place([*((buffer, buffer.nbytes) for buffer in carried), *others], alignment)
+
+
+def carried_floats(spans: dict[Buffer, slice]) -> dict[str, slice]:
+    """Return the bytes that the carried arrays of each float dtype take, with the gaps between them."""
+    found: dict[str, slice] = {}
+    for buffer, span in spans.items():
+        if buffer.role is Role.CARRIED and buffer.dtype.startswith("float"):
+            found[buffer.dtype] = slice(found.get(buffer.dtype, span).start, span.stop)
+    return found
 
 
 class _Signature(NamedTuple):
@@ -72,10 +86,7 @@ class Executable(ABC):
         self._carried_memory = self._memory[: max((spans[buffer].stop for buffer in carried), default=0)]
         self.clear()
         self._carried = [self._view(self._memory, buffer) for buffer in carried]
-        self._floats = []
-        for dtype in ("float32", "float64"):
-            if own := [spans[buffer] for buffer in carried if buffer.dtype == dtype]:
-                self._floats.append(self._memory[own[0].start : own[-1].stop].view(dtype))
+        self._floats = [self._memory[span].view(dtype) for dtype, span in carried_floats(spans).items()]
         for buffer, span in spans.items():
             if buffer.data:
                 self._memory[span] = xp.asarray(np.frombuffer(buffer.data, np.uint8))
@@ -93,7 +104,7 @@ class Executable(ABC):
 
     @abstractmethod
     def read(self, arrays: Sequence[Array]) -> tuple[list[float], bool]:
-        """Return the numbers in these small arrays, and whether every carried number is finite."""
+        """Return the numbers in these small views from `peek`, and whether every carried number is finite."""
 
     @abstractmethod
     def snapshot(self) -> list[Array]:
@@ -109,7 +120,8 @@ class Executable(ABC):
 
     def clear(self) -> None:
         """Set all carried arrays to 0."""
-        self._carried_memory.fill(0)
+        if len(self._carried_memory):
+            self._carried_memory.fill(0)
 
     def load(self, position: int, value: Any) -> None:
         """Set one carried array."""

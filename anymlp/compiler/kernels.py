@@ -13,6 +13,11 @@ import numpy as np
 from .graph import Dim, Precision, Role, Shape, capacity
 
 Use = TypeVar("Use")
+BFLOAT16 = "bfloat16"  # a dtype that only a target's own buffers have
+
+
+def itemsize(dtype: str) -> int:
+    return 2 if dtype == BFLOAT16 else np.dtype(dtype).itemsize
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +31,7 @@ class Buffer:
 
     @property
     def itemsize(self) -> int:
-        return np.dtype(self.dtype).itemsize
+        return itemsize(self.dtype)
 
     @property
     def nbytes(self) -> int:

@@ -170,7 +170,7 @@ def _holds_examples(validation: Any) -> bool:
 def _check_mask(validation: Any, rows: int, members: int | None) -> NDArray[np.bool_]:
     require_no_mask("validation", validation)
     try:
-        mask: NDArray[Any] = backends.to_host(validation)
+        mask: NDArray[Any] = backends.to_host(backends.as_cupy(validation))
     except ValueError:  # rows of unequal length
         mask = np.empty(0)
     if mask.dtype != bool or mask.shape not in ((rows,), (rows, members)):

@@ -59,18 +59,18 @@ class Dataset:
         else:
             yield self.tables, self.order(shuffler, epoch)
 
-    def order(self, shuffler: Shuffler | None, epoch: int) -> Array:
-        """Return the indices of one epoch's rows, in tables that are not streamed."""
+    def order(self, shuffler: Shuffler | None, first: int, epochs: int = 1) -> Array:
+        """Return the indices of the rows of so many epochs from `first` on, unless they are streamed."""
         backend = self.backend
         if shuffler is not None and self.rows is None:
-            return shuffler.order(self.count, epoch, backend)
+            return shuffler.order(self.count, first, backend, epochs)
         if self._placed_rows is None:
             self._placed_rows = (
                 row_numbers(self.count, backend) if self.rows is None else backend.put(self.rows)
             )
         if shuffler is None:
-            return self._placed_rows
-        return backend.xp.take(self._placed_rows, shuffler.order(self.count, epoch, backend))
+            return self._placed_rows if epochs == 1 else backend.xp.tile(self._placed_rows, (epochs,))
+        return backend.xp.take(self._placed_rows, shuffler.order(self.count, first, backend, epochs))
 
 
 def split(

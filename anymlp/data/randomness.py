@@ -34,16 +34,17 @@ class Shuffler:
     def stream(self, epoch: int) -> np.random.Generator:
         return random_stream(self._seed, Stream.ORDER, epoch)
 
-    def order(self, count: int, epoch: int, backend: Backend) -> Array:
-        """A permutation of `count` numbers, as int32 on the backend."""
-        random = self.stream(epoch)
+    def order(self, count: int, first: int, backend: Backend, epochs: int = 1) -> Array:
+        """A permutation of `count` numbers for each epoch from `first` on, as int32 on the backend."""
+        streams = map(self.stream, range(first, first + epochs))
         if count <= _MAX_ROWS_TO_SHUFFLE_AFRESH:
-            return backend.put(random.permutation(count), "int32")
+            return backend.put(np.concatenate([random.permutation(count) for random in streams]), "int32")
         # The host shuffles more slowly than a GPU trains. One permutation with its values turned round by
         # a random amount is as good, and puts a row among new neighbours each time.
         if self._pattern is None or self._pattern.shape[0] != count:
             self._pattern = _keyed_permutation(count, random_stream(self._seed, Stream.PATTERN), backend)
-        return _rotated(self._pattern, int(random.integers(count)), count)
+        amounts = backend.put(np.array([[random.integers(count)] for random in streams]), "int32")
+        return backend.xp.reshape(_rotated(self._pattern, amounts, count), (-1,))
 
 
 def row_numbers(count: int, backend: Backend) -> Array:
@@ -72,7 +73,7 @@ def _keyed_permutation(count: int, random: np.random.Generator, backend: Backend
     return (rows << bits) | columns
 
 
-def _rotated(numbers: Array, amount: Array | int, count: Array | int) -> Array:
+def _rotated(numbers: Array, amount: Array, count: Array | int) -> Array:
     """(numbers - amount) modulo count, without a division."""
     lowered = numbers - amount
     return lowered + ((lowered >> 31) & count)

@@ -1,14 +1,21 @@
-"""L-BFGS. Its vectors stay on the device: only two numbers are read for each trial of the line search."""
+"""L-BFGS. Its vectors stay on the device: only their inner products are read."""
 
+import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .. import arguments, backends
 from ..backends import Array
 from ..schemas import Schema
 from .base import Point, Problem, SearchSolver
 from .line_search import Trial, strong_wolfe
+
+Floats = NDArray[np.float64]
 
 
 @dataclass(kw_only=True)
@@ -49,31 +56,61 @@ class LBFGS(SearchSolver):
     def step(self, problem: Problem, point: Point) -> Point:
         xp, w, memory = problem.xp, point.w, point.memory[-2 * self.memory :]
         loss, gradient = point.cache or problem.loss_and_gradient(w)
-        found = _search(problem, w, loss, gradient, memory)
+        vectors = xp.stack([*memory, gradient])  # steps s and changes y of the gradient in turn, and then g
+        products = _products(vectors, point.scalars)
+        found = _search(problem, w, loss, vectors, products)
         if memory and not found.length:  # what it remembers may mislead: try straight downhill
-            memory = ()
-            found = _search(problem, w, loss, gradient, memory)
+            memory, vectors, products = (), vectors[-1:, :], products[:0, :0]
+            found = _search(problem, w, loss, vectors, products)
         if not found.length:
             is_flat = float(xp.max(xp.abs(gradient))) <= self.tolerance
             return Point(w, loss=loss, stop_reason="converged" if is_flat else "stalled")
         new_w, new_gradient = found.payload
         s, y = new_w - w, new_gradient - gradient
-        curvature, change, largest = backends.to_host(
-            xp.stack([s @ y, y @ y, xp.max(xp.abs(new_gradient))])
-        ).tolist()
+        measures = (vectors[:-1, :] @ y, (s @ y)[None], (y @ y)[None], xp.max(xp.abs(new_gradient))[None])
+        with_y = _on_host(xp.concat(measures))
+        curvature, change, largest = with_y[-3:].tolist()
         if largest <= self.tolerance:
             return Point(new_w, loss=found.value, stop_reason="converged")
         if curvature > float(xp.finfo(w.dtype).eps) * change:
             scale = 1 / math.sqrt(curvature)  # so that s·y = 1, and the recursion needs no divisions
             memory = (*memory, s * scale, y * scale)[-2 * self.memory :]
+            products = _extended(products, with_y[:-3] * scale, change / curvature, self.memory)
         is_spent = problem.evaluations >= (self.max_evaluations or math.inf)
+        scalars = dict(zip(_names(products.size), products.ravel().tolist(), strict=True))
         cache = (found.value, new_gradient)
-        return Point(new_w, memory, {}, found.value, cache, "max_evaluations" if is_spent else None)
+        return Point(new_w, memory, scalars, found.value, cache, "max_evaluations" if is_spent else None)
 
 
-def _search(problem: Problem, w: Array, loss: float, gradient: Array, memory: tuple[Array, ...]) -> Trial:
-    direction = _direction(gradient, memory)
-    start = Trial(0.0, loss, float(gradient @ direction))
+def _on_host(array: Array) -> Floats:
+    return backends.to_host(array).astype(np.float64)
+
+
+@functools.lru_cache(32)
+def _names(count: int) -> list[str]:
+    return [f"product {number}" for number in range(count)]
+
+
+def _products(vectors: Array, scalars: Mapping[str, float]) -> Floats:
+    """Return the inner product of each remembered vector with each y. The last step has usually left them."""
+    pairs = vectors.shape[0] // 2
+    if sum(name in scalars for name in _names(2 * pairs**2 + 1)) != 2 * pairs**2:
+        return _on_host(vectors[:-1, :] @ vectors[1::2, :].mT)
+    return np.reshape([scalars[name] for name in _names(2 * pairs**2)], (2 * pairs, pairs))
+
+
+def _extended(products: Floats, with_y: Floats, square: float, most: int) -> Floats:
+    """Add a pair's products, and keep those of the `most` newest. A step's with earlier y are never used."""
+    extended = np.zeros((len(products) + 2, products.shape[1] + 1))
+    extended[:-2, :-1], extended[:, -1], extended[-1, :-1] = products, [*with_y, 1, square], with_y[1::2]
+    return extended[-2 * most :, -most:]
+
+
+def _search(problem: Problem, w: Array, loss: float, vectors: Array, products: Floats) -> Trial:
+    with_gradient = _on_host(vectors @ vectors[-1, :])
+    shares = _direction(products, with_gradient)
+    direction = problem.backend.put(shares, problem.architecture.dtype) @ vectors
+    start = Trial(0.0, loss, float(with_gradient @ shares))
 
     def evaluate(length: float) -> Trial:
         there = w + length * direction
@@ -82,17 +119,20 @@ def _search(problem: Problem, w: Array, loss: float, gradient: Array, memory: tu
 
     if not -math.inf < start.slope < 0:
         return start
-    return strong_wolfe(evaluate, start, 1.0 if memory else 1 / math.sqrt(-start.slope))
+    return strong_wolfe(evaluate, start, 1.0 if len(products) else 1 / math.sqrt(-start.slope))
 
 
-def _direction(gradient: Array, memory: tuple[Array, ...]) -> Array:
-    """Return -H g by the two-loop recursion. `memory` alternates steps s and changes y of the gradient."""
-    pairs, q, shares = list(zip(memory[::2], memory[1::2], strict=True)), -gradient, []
-    for s, y in reversed(pairs):
-        shares.append(s @ q)
-        q = q - shares[-1] * y
-    if pairs:
-        q = q / (memory[-1] @ memory[-1])
-    for (s, y), share in zip(pairs, reversed(shares), strict=True):
-        q = q + (share - y @ q) * s
-    return q
+def _direction(products: Floats, with_gradient: Floats) -> Floats:
+    """Return -H g as a share of each vector, by the two-loop recursion on their inner products.
+
+    The recursion then touches no long vector, and a GPU has one matmul to do in place of a hundred kernels.
+    """
+    sy, yy, sg, yg = products[::2], products[1::2], with_gradient[:-1:2], with_gradient[1::2]
+    alpha, beta = np.zeros((2, len(sy)))
+    for i in reversed(range(len(sy))):
+        alpha[i] = -sg[i] - sy[i] @ alpha  # s_i·q, for q = -g - Σ α_j y_j over the later pairs
+    gamma = 1 / yy[-1, -1] if len(yy) else 1.0
+    yq = -gamma * (yg + yy @ alpha)
+    for i in range(len(sy)):
+        beta[i] = alpha[i] - yq[i] - sy[:, i] @ beta  # α_i - y_i·r, for r = γ q + Σ β_j s_j over the earlier
+    return np.append(np.stack([beta, -gamma * alpha], axis=1), -gamma)

@@ -125,6 +125,10 @@ class FullBatchTrainer:
     ) -> None:
         """A `given` problem is minimised in place of the objective's loss on the data."""
         assert isinstance(options.l2, float)
+        if objective.architecture.precision:  # a search compares losses that differ by less than rounding
+            objective = objective._replace(
+                architecture=objective.architecture.replace(tf32=False, bf16=False)
+            )
         self._solver, self._objective, self._iterations = solver, objective, 0
         self._fitted = fitted = FullBatchProblem(engine, objective, data, state.parameters, options.l2)
         self._problem = problem = given or fitted

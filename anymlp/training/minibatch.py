@@ -20,8 +20,10 @@ from ..formulas.objective import GradientScalars, Objective
 from ..solvers.base import GradientSolver
 from ..state import State
 from .accumulation import Cursor, gradient_accumulator, whole_batch_rows
-from .optimizer import BatchScalars, Optimizer, SyncResult, epoch_places, for_members
+from .optimizer import BatchScalars, Optimizer, SyncResult, for_members
 from .options import Options
+
+_MAX_INDICES = 2**24  # of the rows of several epochs, in one chunk
 
 
 class Chunk(NamedTuple):
@@ -58,7 +60,7 @@ class MinibatchTrainer:
         if any(options.dropout):
             self._dropout_key = random_stream(state.seed, Stream.DROPOUT).integers(2**31, dtype=np.int32)
         batches = self._batches()
-        self._epoch_places = epoch_places(engine, objective.architecture) if batches else 1
+        self._epoch_places = engine.max_epochs(objective.architecture) if batches else 1
         schedule = (epochs_done * self.steps_per_epoch, options.epochs * self.steps_per_epoch)
         self._example = self._batch_scalars(0, self._batch_size)
         self._optimizer = Optimizer(
@@ -82,16 +84,14 @@ class MinibatchTrainer:
         return self._batch_size * min(self._chunk_steps, self._optimizer.steps_before_sync())
 
     def epochs_at_once(self) -> int:
-        fitting = self._chunk_rows() // self._batch_size // self.steps_per_epoch
+        fitting = min(self._chunk_rows(), _MAX_INDICES) // self._batch_size // self.steps_per_epoch
         return 1 if self._data.streamer else max(1, min(self._epoch_places, fitting))
 
     def chunks(self, epochs: int) -> Generator[Chunk, None, None]:
         data, first = self._data, self._epochs
         self._epochs, self._passes = first + epochs, epochs
         if epochs > 1:
-            orders = [data.order(self._shuffler, first + k) for k in range(epochs if self._shuffler else 1)]
-            order = np.concatenate(orders) if self._shuffler else np.tile(orders[0], epochs)
-            yield Chunk(data.count, data.tables, order, epochs)
+            yield Chunk(data.count, data.tables, data.order(self._shuffler, first, epochs), epochs)
             return
         with contextlib.closing(data.blocks(self._shuffler, first, self._batch_size)) as blocks:
             for tables, order in blocks:

@@ -11,7 +11,6 @@ from .. import trees
 from ..backends import Array, Namespace
 from ..data.dataset import Dataset
 from ..engines import MAX_STEPS, ONE_INDEX, Arrays, Engine, Operands, StepKey, Tables, operand_form
-from ..formulas.architecture import Architecture
 from ..formulas.layers import Parameters, ParameterSpec
 from ..formulas.objective import GradientScalars, LossAndGradient, Objective, Scalar, gather, is_zero
 from ..formulas.scaling import Scaling
@@ -142,11 +141,6 @@ def for_members(value: Any, members: int, of_one: Callable[[Any], Any] = float) 
     return np.broadcast_to(stacked, (len(stacked), members))[..., None, None]
 
 
-def epoch_places(engine: Engine, architecture: Architecture) -> int:
-    """Return how many epochs' losses the carry keeps apart. Each step touches them all, for each member."""
-    return max(1, engine.max_passes // (architecture.members or 1))
-
-
 class Optimizer:
     """Runs `train_step` on an engine, and keeps its carry. `fit` and `backward` take their steps here."""
 
@@ -175,7 +169,7 @@ class Optimizer:
         self._has_old_losses = False  # in the carry, since they were read
 
         shape = architecture.leading_shape + (
-            () if example.epoch is None else (1, epoch_places(engine, architecture))
+            () if example.epoch is None else (1, engine.max_epochs(architecture))
         )
         self.no_loss = backend.put(np.zeros(shape, architecture.dtype))
         carry, (data, batch_size) = self._carry_of(self.start), batches or (None, 1)
@@ -284,9 +278,9 @@ class Optimizer:
         """Read back the finished steps. The new state counts `epochs`, and `passes` of them have just run."""
         carry, self._has_old_losses = self.scan.carry(), True
         start, known = self.start, self._known
-        has_places = carry.losses.ndim > 1
+        live = self.scan.peek()
         (*losses, steps), is_finite = self.scan.read(
-            carry.losses[..., :passes] if has_places else carry.losses, carry.steps
+            live.losses[..., :passes] if live.losses.ndim > 1 else live.losses, live.steps
         )
         self._synced_steps = steps = int(steps)
         own, iterates, scalars = carry.parameters, None, known.scalars

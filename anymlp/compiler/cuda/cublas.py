@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..graph import DynamicDim, Role, capacity
-from ..kernels import Access, Buffer, Kernel, Matmul, Plan
+from ..kernels import BFLOAT16, Access, Buffer, Kernel, Matmul, Plan
 from ..plan import copy_kernel
 
 _MAX_WORKSPACE_BYTES = 32 * 2**20  # what NVIDIA recommends for the H100
@@ -17,6 +17,7 @@ _MIN_WORKSPACE_BYTES = 2**17
 _MATRIX = (c_void_p, c_int, c_int, c_longlong)  # address, type, leading dimension, batch stride
 _SIGNATURES = {
     "cublasCreate_v2": (c_void_p,),
+    "cublasGetVersion_v2": (c_void_p, c_void_p),
     "cublasSetStream_v2": (c_void_p, c_void_p),
     "cublasSetWorkspace_v2": (c_void_p, c_void_p, c_size_t),
     "cublasGemmStridedBatchedEx": (
@@ -32,8 +33,22 @@ _SIGNATURES = {
         *[c_int] * 2,
     ),
 }
-_FORMATS = {"float32": (ctypes.c_float, 0, 68), "float64": (ctypes.c_double, 1, 70)}  # data and compute types
-_COMPUTE_TF32, _DEFAULT_ALGORITHM, _ALLOCATION_FAILED = 77, -1, 3
+_DATA_TYPES = {"float32": 0, "float64": 1, BFLOAT16: 14}
+_RESULTS = {
+    "float32": (ctypes.c_float, 68),
+    "float64": (ctypes.c_double, 70),
+}  # a scalar, and the compute type
+_COMPUTE_TF32, _DEFAULT_ALGORITHM = 77, -1
+_STATUSES = {
+    1: "NOT_INITIALIZED",
+    3: "ALLOC_FAILED",
+    7: "INVALID_VALUE",
+    8: "ARCH_MISMATCH",
+    11: "MAPPING_ERROR",
+    13: "EXECUTION_FAILED",
+    14: "INTERNAL_ERROR",
+    15: "NOT_SUPPORTED",
+}
 
 
 class Matrix(NamedTuple):
@@ -111,31 +126,34 @@ class Cublas:
         for name, signature in _SIGNATURES.items():
             getattr(library, name).argtypes = signature
         self._call("cublasCreate_v2", ctypes.addressof(self._handle))
+        version = c_int()
+        self._call("cublasGetVersion_v2", self._handle, ctypes.addressof(version))
+        self.major_version = version.value // 10000
 
     def _call(self, name: str, *args: Any) -> None:
-        status = getattr(self._library, name)(*args)
-        if status:
-            raise (MemoryError if status == _ALLOCATION_FAILED else RuntimeError)(
-                f"{name} gave status {status}"
-            )
+        if status := getattr(self._library, name)(*args):
+            raise RuntimeError(f"{name} gave CUBLAS_STATUS_{_STATUSES.get(status, status)}")
 
     def use(self, stream: int, workspace: int, workspace_bytes: int) -> None:
         self._call("cublasSetStream_v2", self._handle, stream)
         # Setting the stream has discarded the workspace.
         self._call("cublasSetWorkspace_v2", self._handle, workspace, workspace_bytes)
 
-    def multiply(self, gemm: Gemm, address: Callable[[Access], int], step_rows: int) -> None:
+    def multiply(self, gemm: Gemm, address: Callable[[Buffer], int], step_rows: int) -> None:
         """Issue a matmul, as outᵀ = rightᵀ leftᵀ because cuBLAS is column-major."""
         dims = (*gemm.matmul.shape, gemm.matmul.depth)
         *stack, rows, columns, depth = (step_rows if isinstance(dim, DynamicDim) else dim for dim in dims)
         dtype, batch = gemm.out.access.buffer.dtype, stack[-1:]
-        scalar, data_type, compute_type = _FORMATS[dtype]
+        scalar, compute_type = _RESULTS[dtype]
+        if gemm.matmul.precision and gemm.left.access.buffer.dtype == "float32":
+            compute_type = _COMPUTE_TF32
         one, zero = scalar(1), scalar(0)
 
         def matrix(operand: Matrix, index: tuple[int, ...]) -> tuple[int, ...]:
-            _, offset, strides = access = operand.access
+            buffer, offset, strides = operand.access
             offset += sum(i * stride for i, stride in zip(index, strides, strict=False))
-            return (address(access._replace(offset=offset)), data_type, operand.leading, *strides[-3:-2])
+            start = address(buffer) + offset * buffer.itemsize
+            return (start, _DATA_TYPES[buffer.dtype], operand.leading, *strides[-3:-2])
 
         for index in itertools.product(*map(range, stack[:-1])):
             self._call(
@@ -143,5 +161,5 @@ class Cublas:
                 *(self._handle, gemm.right.transposed, gemm.left.transposed, columns, rows, depth),
                 *(ctypes.addressof(one), *matrix(gemm.right, index), *matrix(gemm.left, index)),
                 *(ctypes.addressof(zero), *matrix(gemm.out, index)),
-                *(*batch, _COMPUTE_TF32 if gemm.matmul.precision else compute_type, _DEFAULT_ALGORITHM),
+                *(*batch, compute_type, _DEFAULT_ALGORITHM),
             )

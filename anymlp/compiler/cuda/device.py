@@ -4,22 +4,25 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ...backends import out_of_memory
 from ..graph import NotCompilable
-from .cublas import Cublas
-from .program import ADVANCE, CudaProgram
+from .cublas import Cublas, Gemm
+from .program import ADVANCE, CHECK, CudaProgram
 from .schedules import Limits
 
 COMPILER_OPTIONS = ("-std=c++17",)
-_CACHED_MODULES = 64
+_CAPTURE_ATTEMPTS = 4
 
 
 class Device:
     """A GPU. It must be CuPy's current device whenever this object is used."""
 
     def __init__(self, cupy: Any) -> None:
+        if cupy.cuda.runtime.is_hip:
+            raise NotCompilable("the kernels are for NVIDIA's GPUs, and this CuPy is built for ROCm")
         self.cupy, current = cupy, cupy.cuda.Device()
         self._number, attributes = current.id, current.attributes
         self.limits = Limits(
@@ -31,40 +34,77 @@ class Device:
         self.lock = threading.RLock()  # around a capture, and around calls of cuBLAS
         # The default stream cannot be captured.
         self._capturing, self.second_branch = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
-        self.kernels = functools.lru_cache(_CACHED_MODULES)(self._compile)
 
-    def open_cublas(self) -> Cublas:
-        with self.lock:
-            return self._cublas
+    @contextlib.contextmanager
+    def building(self, failure: str) -> Iterator[None]:
+        """Turn what goes wrong in here into NotCompilable, but for a lack of memory, which may pass."""
+        try:
+            yield
+        except (
+            self.cupy.cuda.compiler.CompileException,
+            ImportError,
+            OSError,
+            RuntimeError,
+            AttributeError,
+        ) as error:
+            if any(name in str(error) for name in ("OUT_OF_MEMORY", "ALLOC_FAILED", "MemoryAllocation")):
+                raise out_of_memory(self._number, f"{failure}: {error}.") from error
+            raise NotCompilable(f"{failure}: {error}") from error
+
+    def open_cublas(self, gemms: Sequence[Gemm]) -> Cublas:
+        """Return the device's handle, once it has taken each of these matmuls on one row of a scratch."""
+        with self.lock, self.building("cuBLAS could not be used"):
+            cublas, stream = self._cublas, self.cupy.cuda.get_current_stream()
+            for gemm in gemms:
+                scratch = {a.buffer: self.cupy.empty(a.buffer.nbytes, "uint8") for a in gemm.accesses}
+                workspace = self.cupy.empty(gemm.workspace_bytes, "uint8")
+                cublas.use(stream.ptr, workspace.data.ptr, len(workspace))
+                cublas.multiply(
+                    gemm, {buffer: array.data.ptr for buffer, array in scratch.items()}.__getitem__, 1
+                )
+            return cublas
 
     @functools.cached_property
     def _cublas(self) -> Cublas:
-        try:
-            from cuda.pathfinder import load_nvidia_dynamic_lib
+        from cuda.pathfinder import load_nvidia_dynamic_lib
 
-            return Cublas(ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path))
-        except (ImportError, OSError, RuntimeError, AttributeError) as error:
-            raise NotCompilable(f"cuBLAS could not be opened: {error}") from error
+        path = load_nvidia_dynamic_lib("cublas").abs_path
+        cublas, cuda = Cublas(ctypes.CDLL(path)), self.cupy.cuda.runtime.runtimeGetVersion() // 1000
+        if cublas.major_version != cuda:
+            raise RuntimeError(
+                f"{path} is of CUDA {cublas.major_version}, but CuPy is built for CUDA {cuda}. "
+                "Install only one CUDA version's packages, PyTorch's included"
+            )
+        return cublas
 
     def address(self, array: Any) -> int:
         if array.data.device_id != self._number:
             raise ValueError(f"compiled for GPU {self._number}, but given an array on {array.device}")
         return int(array.data.ptr)
 
-    def _compile(self, program: CudaProgram) -> dict[str, Any]:
-        """Compile a program and return its kernels by name. They load now, and not during a capture."""
-        shared_bytes = {ADVANCE: 0} | {launch.name: launch.shared_bytes for launch in program.launches}
-        try:
+    def kernels(self, program: CudaProgram) -> dict[str, Any]:
+        """Return a program's kernels by name. They load now, and not during a capture.
+
+        CuPy compiles each source once, and keeps its code on the device until the process ends.
+        """
+        shared_bytes = {ADVANCE: 0, CHECK: 0} | {name: nbytes for name, _, nbytes in program.launches}
+        with self.building("the CUDA kernels could not be built"):
             module = self.cupy.RawModule(code=program.source, options=COMPILER_OPTIONS)
             kernels = {name: module.get_function(name) for name in shared_bytes}
             for name, kernel in kernels.items():
                 kernel.max_dynamic_shared_size_bytes = shared_bytes[name]
-        except (self.cupy.cuda.compiler.CompileException, ImportError, OSError, RuntimeError) as error:
-            raise NotCompilable(f"the CUDA kernels could not be built: {error}") from error
         return kernels
 
     def capture(self, issue: Callable[[], None]) -> Any:
         """Capture what `issue` launches as a CUDA graph. The graph keeps no array alive."""
+        for _ in range(_CAPTURE_ATTEMPTS - 1):
+            with contextlib.suppress(
+                RuntimeError
+            ):  # another thread that waits for the whole device spoils it
+                return self._capture(issue)
+        return self._capture(issue)
+
+    def _capture(self, issue: Callable[[], None]) -> Any:
         with self.lock, self._capturing as stream:
             try:
                 stream.begin_capture()

@@ -3,137 +3,170 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..executable import Array, Executable
-from ..graph import Graph, Role, capacity
-from ..kernels import Access, Buffer, Gather
+from ..graph import Graph, Role
+from ..kernels import Buffer, Gather
 from .cublas import Gemm
 from .device import Device
+from .memory import CHECK_BLOCKS
 from .operands import THREADS
-from .program import ADVANCE, Launch, make_program
+from .program import ADVANCE, CHECK, Launch, make_program
 
 _STEPS_IN_A_GRAPH = 16  # a replay takes the host about as long as a small step takes the device
 _KEPT_GRAPHS = 16
 
 
+class _Run(NamedTuple):
+    """The memory in which a run's launches work."""
+
+    working: Array
+    control: Any  # the control block: on the device, or on the host if it is passed by value
+    external: Sequence[Array] = ()  # the fixed inputs, the streams and the results
+
+
 class CudaExecutable(Executable):
-    """A graph compiled for one GPU. It takes CuPy arrays."""
+    """A graph compiled for one GPU. It takes CuPy arrays, and works on the current stream.
+
+    Unless it replays graphs, each run has working space of its own. So runs without a carry may be in flight
+    on several streams at once.
+    """
 
     def __init__(self, graph: Graph, device: Device, max_steps: int = 1) -> None:
         self._program = program = make_program(graph, device.limits, device.schedule)
         self._device, self._kernels, memory = device, device.kernels(program), program.memory
-        if program.gemms:
-            self._cublas = device.open_cublas()
         super().__init__(device.cupy, program.plan, memory.spans, memory.nbytes, max_steps)
-        self._workspaces: dict[bool, Array] = {}  # for cuBLAS on the first and on the second branch
-        for gemm, is_aside, _ in program.step:
-            if isinstance(gemm, Gemm):
-                branch = is_aside and program.is_replayed
-                if gemm.workspace_bytes > len(self._workspaces.get(branch, ())):
-                    self._workspaces[branch] = self._allocate(gemm.workspace_bytes)
-        self._control = self._allocate(memory.control_bytes(max_steps)) if program.is_replayed else None
-        self._external: dict[Buffer, Array] = {}
-        self._graphs: dict[tuple[int, ...], Any] = {}  # they hold no address of the caller's
+        self._external = [*program.plan.inputs[Role.FIXED], *program.plan.flowing]
+        self._positions = {buffer: position for position, buffer in enumerate(self._external)}
+        self._alignments = [*map(memory.alignment, self._external)]
+        self._tables = [self._positions[table] for table in memory.tables]
+        self._fixed_arrays: Sequence[Array] = ()
+        self._graphs: dict[tuple[tuple[int, ...], bool], Any] = {}  # they hold no address of the caller's
         self._bad_index, self._may_have_bad_index = self._view(self._memory, memory.bad_index), False
         self._has_gathers = any(isinstance(kernel, Gather) for kernel in program.plan.kernels)
+        self._replayed: _Run | None = None
+        if program.is_replayed:
+            self._replayed = _Run(
+                *map(self._allocate, (memory.working_bytes, memory.control_bytes(max_steps)))
+            )
+        # Each call is tried now, so that one that is refused shows while another engine can step in.
+        if program.gemms:
+            self._cublas = device.open_cublas(program.gemms)
+        with device.building("the CUDA kernels could not be launched"):
+            for launch in program.launches:
+                self._launch(launch, _Run(self._memory, memory.no_control), 0, 0)
+            self._xp.cuda.get_current_stream().synchronize()  # any stream may read the constants next
 
     def _allocate(self, nbytes: int) -> Array:
         return self._xp.empty(nbytes, np.uint8)
 
     @property
     def nbytes(self) -> int:
-        others = [*self._workspaces.values(), *([] if self._control is None else [self._control])]
-        return super().nbytes + sum(array.nbytes for array in others)
+        return super().nbytes + sum(array.nbytes for array in (self._replayed or ())[:2])
 
     def snapshot(self) -> list[Array]:
-        memory = self._carried_memory.copy()
-        return [self._view(memory, buffer) for buffer in self._plan.inputs[Role.CARRIED]]
+        memory = self._carried_memory.copy().data
+        return [
+            self._array_type(array.shape, array.dtype, memory + (array.data.ptr - self._memory.data.ptr))
+            for array in self._carried
+        ]
 
     def _attach(self, fixed: Sequence[Array]) -> None:
         if self._may_have_bad_index and self._bound is None:  # an earlier use must not fail this one
             self._forget_bad_index()
-        self._external = self._aligned(dict(zip(self._plan.inputs[Role.FIXED], fixed, strict=True)))
+        # Runs with results may be on different streams, so each makes any copies for itself.
+        self._fixed_arrays = fixed if self._results else self._aligned(fixed)
 
     def unbind(self) -> None:
         super().unbind()
-        self._external = {}
+        self._fixed_arrays = ()
 
     def _forget_bad_index(self) -> None:
         self._bad_index.fill(0)
         self._may_have_bad_index = False
 
-    def _aligned(self, arrays: dict[Buffer, Array]) -> dict[Buffer, Array]:
+    def _aligned(self, external: Sequence[Array]) -> list[Array]:
         """Copy the arrays that start at an odd address, since kernels read whole vectors."""
-        address, alignment = self._device.address, self._program.memory.alignment
-        return {b: array.copy() if address(array) % alignment(b) else array for b, array in arrays.items()}
+        address, pairs = self._device.address, zip(external, self._alignments, strict=False)
+        return [array.copy() if address(array) % alignment else array for array, alignment in pairs]
 
     def read(self, arrays: Sequence[Array]) -> tuple[list[float], bool]:
-        xp = self._xp
-        checks = [xp.isfinite(floats).all() for floats in self._floats]
-        values = [self._bad_index, *checks, *arrays]
-        joined = xp.concatenate([value.reshape(-1).view(np.uint8) for value in values]).get()
-        pieces = np.split(joined, list(itertools.accumulate(value.nbytes for value in values[:-1])))
-        bad_index, *numbers = (
-            number
-            for piece, value in zip(pieces, values, strict=True)
-            for number in piece.view(value.dtype).tolist()
-        )
+        """The flags follow the carried arrays, so one download has them and any arrays near the end."""
+        self._kernels[CHECK]((CHECK_BLOCKS,), (THREADS,), (self._memory,))
+        flags, base = self._spans[self._program.memory.not_finite], self._memory.data.ptr
+        arrays = [self._bad_index, *arrays]
+        start = min(array.data.ptr for array in arrays) - base
+        found = self._memory[start : flags.stop].get()
+        copies = (np.ndarray(a.shape, a.dtype, found, a.data.ptr - base - start, a.strides) for a in arrays)
+        bad_index, *numbers = (number for copy in copies for number in copy.ravel().tolist())
         self._may_have_bad_index = False
         if bad_index:
             self._forget_bad_index()
             raise IndexError("an index lay outside its table")
-        return numbers[len(checks) :], all(numbers[: len(checks)])
+        return numbers, not found[flags.start - start :].any()
 
     def _execute(self, flowing: list[Array], scalars: Sequence[Any], pass_rows: int, passes: int) -> None:
         self._may_have_bad_index = self._has_gathers
-        arrays, steps = dict(zip(self._plan.flowing, flowing, strict=True)), -(-pass_rows // self._step_rows)
-        if passes == 1:
-            self._run_pass(arrays, pass_rows, scalars)
-            return
-        by_pass = [
-            np.split(np.broadcast_to(given, (passes * steps, *map(capacity, b.shape))), passes)
-            for b, given in zip(self._plan.inputs[Role.SCALAR], scalars, strict=True)
-        ]
-        for done in range(passes):
-            rows = slice(done * pass_rows, (done + 1) * pass_rows)
-            self._run_pass({b: a[rows] for b, a in arrays.items()}, pass_rows, [v[done] for v in by_pass])
-
-    def _run_pass(self, arrays: dict[Buffer, Array], rows: int, scalars: Sequence[Any]) -> None:
-        program, (full, rest) = self._program, divmod(rows, self._step_rows)
-        arrays = self._external | self._aligned(arrays)
-        places = [(arrays[b].data.ptr, len(arrays[b]) if b.shape else 1) for b in program.memory.external]
-        control = self._xp.asarray(program.memory.control(places, full + bool(rest), scalars))
-        if self._control is None:
-            at_once = program.steps_in_a_launch * self._step_rows
+        program, memory, pass_steps = self._program, self._program.memory, -(-pass_rows // self._step_rows)
+        if passes > 1:
+            flowing = [self._in_whole_steps(stream, passes, pass_steps) for stream in flowing]
+        external = self._aligned([*self._fixed_arrays, *flowing])
+        words = [len(external[table]) for table in self._tables] + [array.data.ptr for array in external]
+        control = memory.control(pass_rows, words, passes * pass_steps, scalars)
+        try:
+            if self._replayed:
+                self._replayed.control[: len(control)] = self._xp.asarray(control)
+                self._replay(pass_rows, passes)
+                return
+            working = self._allocate(memory.working_bytes) if memory.working_bytes else self._memory
+            run = _Run(
+                working, control if memory.is_control_by_value else self._xp.asarray(control), external
+            )
+            rows, at_once = len(flowing[0]), program.steps_in_a_launch * self._step_rows
             for start in range(0, rows, at_once):
                 for call in program.step:
-                    self._issue(
-                        call.target, control, start // self._step_rows, min(at_once, rows - start), arrays
-                    )
-            return
-        # Even one short step is a graph, so that Ctrl-C cannot fall between two kernels of a step.
-        self._control[: len(control)] = control
-        many, few = divmod(full, _STEPS_IN_A_GRAPH)
-        last = (self._step_rows,) * few + (rest,) * bool(rest)
-        for steps in [(self._step_rows,) * _STEPS_IN_A_GRAPH] * many + [last] * bool(last):
-            self._graph(steps).launch()
+                    self._issue(call.target, run, start // self._step_rows, min(at_once, rows - start))
+        except RuntimeError as error:
+            raise RuntimeError(f"the GPU refused compiled code ({error}): try engine='array'") from error
 
-    def _graph(self, steps: tuple[int, ...]) -> Any:
+    def _in_whole_steps(self, stream: Array, passes: int, pass_steps: int) -> Array:
+        """Leave a gap after each pass that ends with a short step, so that steps lie evenly apart."""
+        by_pass = stream.reshape(passes, -1, *stream.shape[1:])
+        if by_pass.shape[1] % self._step_rows == 0:
+            return stream
+        spaced = self._empty((passes, pass_steps * self._step_rows, *stream.shape[1:]), stream.dtype)
+        spaced[:, : by_pass.shape[1]] = by_pass
+        return spaced.reshape(-1, *stream.shape[1:])
+
+    def _replay(self, pass_rows: int, passes: int) -> None:
+        """Even one short step is a graph, so that Ctrl-C cannot fall between two kernels of a step."""
+        full, rest = divmod(pass_rows, self._step_rows)
+        one_pass = (self._step_rows,) * full + (rest,) * bool(rest)
+        together = max(1, _STEPS_IN_A_GRAPH // len(one_pass))  # whole passes, so that few graphs serve all
+        for done in range(0, passes, together):
+            steps = one_pass * min(together, passes - done)
+            for start in range(0, len(steps), _STEPS_IN_A_GRAPH):
+                piece = steps[start : start + _STEPS_IN_A_GRAPH]
+                self._graph(piece, may_go_on=passes > 1 or len(piece) == _STEPS_IN_A_GRAPH).launch()
+
+    def _graph(self, steps: tuple[int, ...], may_go_on: bool) -> Any:
         """Return the CUDA graph of steps with these numbers of rows, capturing it if it is new."""
-        if steps not in self._graphs:
+        assert self._replayed
+        if (key := (steps, may_go_on)) not in self._graphs:
             if len(self._graphs) == _KEPT_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
             # cuBLAS loads a kernel when it first needs it. Matmuls write only to working space.
-            for rows, (target, is_aside, _) in itertools.product(set(steps), self._program.step):
-                if isinstance(target, Gemm):
-                    self._multiply(target, self._xp.cuda.get_current_stream(), is_aside, 0, rows, {})
-            self._graphs[steps] = self._device.capture(functools.partial(self._issue_steps, steps))
-        return self._graphs[steps]
+            for rows, gemm in itertools.product(set(steps), self._program.gemms):
+                self._issue(gemm, self._replayed, 0, rows)
+            self._graphs[key] = self._device.capture(
+                functools.partial(self._issue_steps, self._replayed, *key)
+            )
+        return self._graphs[key]
 
-    def _issue_steps(self, steps: tuple[int, ...]) -> None:
+    def _issue_steps(self, run: _Run, steps: tuple[int, ...], may_go_on: bool) -> None:
         main, aside = self._xp.cuda.get_current_stream(), self._device.second_branch
         for ahead, rows in enumerate(steps):
             for target, is_aside, joins in self._program.step:
@@ -141,37 +174,36 @@ class CudaExecutable(Executable):
                     main.wait_event(aside.record())
                 if is_aside and isinstance(target, Gemm):
                     aside.wait_event(main.record())
-                    self._multiply(target, aside, True, ahead, rows, {})
+                    self._multiply(target, run, ahead, rows, aside)
                 else:
-                    self._issue(target, self._control, ahead, rows, {})
-        if len(steps) == _STEPS_IN_A_GRAPH:  # a shorter graph is the last of its run
-            self._kernels[ADVANCE](
-                (1,), (1,), (self._memory, self._control, np.int32(len(steps)), np.int32(0))
-            )
+                    self._issue(target, run, ahead, rows)
+        if may_go_on:
+            self._kernels[ADVANCE]((1,), (1,), (run.control, np.int32(len(steps))))
 
-    def _issue(
-        self, target: Launch | Gemm, control: Array, ahead: int, rows: int, arrays: dict[Buffer, Array]
-    ) -> None:
+    def _issue(self, target: Launch | Gemm, run: _Run, ahead: int, rows: int) -> None:
         if isinstance(target, Gemm):
-            self._multiply(target, self._xp.cuda.get_current_stream(), False, ahead, rows, arrays)
+            self._multiply(target, run, ahead, rows)
         else:
-            arguments = (self._memory, control, np.int32(ahead), np.int32(rows))
-            kernel = self._kernels[target.name]
-            kernel((target.blocks(rows),), (THREADS,), arguments, shared_mem=target.shared_bytes)
+            self._launch(target, run, ahead, rows)
 
-    def _multiply(
-        self, gemm: Gemm, stream: Any, is_aside: bool, step: int, rows: int, arrays: dict[Buffer, Array]
-    ) -> None:
-        def address(access: Access) -> int:
-            buffer, offset, _ = access
-            start = (
-                arrays[buffer].data.ptr
-                if buffer in arrays
-                else self._memory.data.ptr + self._spans[buffer].start
-            )
-            return int(start + (offset + step * self._program.memory.step_stride(buffer)) * buffer.itemsize)
+    def _launch(self, launch: Launch, run: _Run, ahead: int, rows: int) -> None:
+        arguments = (self._memory, run.working, run.control, np.int32(ahead), np.int32(rows))
+        blocks = launch.blocks(rows or 1)
+        self._kernels[launch.name]((blocks,), (THREADS,), arguments, shared_mem=launch.shared_bytes)
 
-        workspace = self._workspaces[is_aside]
+    def _multiply(self, gemm: Gemm, run: _Run, step: int, rows: int, aside: Any = None) -> None:
+        """Issue a matmul on the current stream, or on the one `aside`."""
+        memory = self._program.memory
+
+        def address(buffer: Buffer) -> int:
+            if buffer in memory.working:
+                return int(run.working.data.ptr + memory.working[buffer].start)
+            if buffer in self._spans:
+                return int(self._memory.data.ptr + self._spans[buffer].start)
+            start = run.external[self._positions[buffer]].data.ptr
+            return int(start + step * memory.step_stride(buffer) * buffer.itemsize)
+
+        stream, workspace = aside or self._xp.cuda.get_current_stream(), self._program.workspaces[bool(aside)]
         with self._device.lock:
-            self._cublas.use(stream.ptr, workspace.data.ptr, len(workspace))
+            self._cublas.use(stream.ptr, address(workspace), workspace.nbytes)
             self._cublas.multiply(gemm, address, rows)

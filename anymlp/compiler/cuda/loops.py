@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..c_expressions import TYPES, expression, instruction_count, reduction_start, reduction_step
-from ..kernels import Gather, Loop
+from ..kernels import Gather, Loop, itemsize
 from .operands import THREADS, WARP, Operand, Part, block, unravel, when, within
 
 _UNROLLED_INSTRUCTIONS, _MAX_UNROLL = 64, 4
@@ -26,7 +26,8 @@ def loop_code(part: Part) -> Code:
     if any(store.reduction for store in part.kernel.stores):
         return _reduction(part, part.kernel)
     width, indices = _vector_width(part), _indices(part)
-    if [instruction.op for instruction in part.kernel.body] == ["load"] and not part.reads[0].is_value:
+    is_copy = [instruction.op for instruction in part.kernel.body] == ["load"] and len(part.writes) == 1
+    if is_copy and not part.reads[0].is_value:
         return _each_vector(part, width, 1, _copy(part.writes[0], part.reads[0], indices, width))
     return _each_vector(part, width, instruction_count(part.kernel), *vector_code(part, indices, width))
 
@@ -65,7 +66,7 @@ def vector_code(part: Part, indices: Sequence[str], width: int) -> list[str]:
         if store.reduction:
             inside.append(reduction_step(store.reduction, operand.dtype, f"total{number}", f"v{store.value}"))
         else:
-            before.append(f"Vector<{TYPES[operand.dtype]}, {width}> out{number};")
+            before.append(f"Vector<{TYPES[loop.body[store.value].dtype]}, {width}> out{number};")
             inside.append(f"out{number}.at[e] = v{store.value};")
             after.append(_store(operand, indices, width, f"out{number}"))
     return [*before, "#pragma unroll", block(f"for (int e = 0; e < {width}; e++)", *inside), *after]
@@ -86,8 +87,10 @@ def _spacing(operand: Operand, width: int) -> str:
 
 def _copy(target: Operand, source: Operand, indices: Sequence[str], width: int) -> str:
     columns = len(indices) - 1
-    is_whole = min(target.vector(columns), source.vector(columns)) >= width and target.dtype != "bool"
-    if is_whole and target.is_shared and not source.is_shared:
+    is_whole = (
+        min(target.vector(columns), source.vector(columns)) >= width and width * itemsize(target.dtype) >= 4
+    )
+    if is_whole and target.dtype == source.dtype and target.is_shared and not source.is_shared:
         return f"start_copy<{width}>({target.address(indices)}, {source.address(indices)});"
     return _store(target, indices, width, _load(source, indices, width))
 

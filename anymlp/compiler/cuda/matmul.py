@@ -51,7 +51,8 @@ class _Writer:
             for side in (ROWS, COLUMNS)
         )
         if tiling.on_tensor_cores:
-            row = f"({down}) * {rows.size // 2 * MMA_ROWS} + mma_row(lane)"
+            own_row = "mma_row(lane)" if tiling.on_tensor_cores == "tf32" else "lane / 4"
+            row = f"({down}) * {rows.size // 2 * MMA_ROWS} + {own_row}"
             column = f"({across}) * {columns.size // 2 * MMA_COLUMNS} + lane % 4 * 2"
         else:
             row, column = f"({down}) * {rows.run}", f"({across}) * {columns.run}"
@@ -69,6 +70,12 @@ class _Writer:
 
     def multiply(self) -> str:
         tiling, (left, right), axis = self.tiling, self.part.reads, len(self.part.lengths) - 1
+        depth = self.part.lengths[axis]
+        if tiling.on_tensor_cores == "bf16":
+            rows = self.matrices(left, axis - 2, tiling.rows.size * tiling.rows.tiles, "first_row - lane / 4")
+            groups = tiling.columns.size // 2 * tiling.columns.tiles
+            columns = self.matrices(right, axis - 1, groups, "first_column - lane % 4 * 2")
+            return f"multiply_bf16<{depth.maximum}>(sums, {rows}, {columns}, lane, {depth.code});"
         rows = self.factor(left, axis - 2, tiling.rows, "first_row")
         if tiling.on_tensor_cores:
             side = Side(tiling.columns.size // 2, 1, tiling.columns.tiles)
@@ -78,7 +85,7 @@ class _Writer:
             columns = self.factor(right, axis - 1, tiling.columns, "first_column")
             unroll = max(1, min(_MAX_UNROLL, _UNROLLED_TERMS // (tiling.sums * tiling.depth_step)))
             function = f"multiply<{tiling.depth_step}, {tiling.lanes}, {unroll}>"
-        return f"{function}(sums, {rows}, {columns}, lane, {self.part.lengths[axis].code});"
+        return f"{function}(sums, {rows}, {columns}, lane, {depth.code});"
 
     def factor(self, operand: Operand, axis: int, side: Side, first: str) -> str:
         """Write an operand. A thread past the end reads the last line or matrix again, for no result."""
@@ -90,9 +97,18 @@ class _Writer:
         line, step = (f"{operand.strides[each]}{operand.suffix}" for each in (axis, -1))
         vector = operand.vector(len(operand.strides) - 1)
         form = f"{kind}, {line}, {step}, {side.run}, {self.spacing(side)}, {vector}, {int(overhangs)}"
+        return f"Factor<{form}>{{{self.matrix(operand)}, {first}, {length.code}}}"
+
+    def matrices(self, operand: Operand, axis: int, groups: int, first: str) -> str:
+        """Write an operand for `ldmatrix`, of which the warps take so many groups of eight lines in all."""
+        lines, depth = self.part.lengths[axis].maximum, self.part.lengths[-1].maximum
+        form = f"{operand.strides[axis]}, {operand.strides[-1]}, {lines}, {depth}, {int(8 * groups > lines)}"
+        return f"Bf16Factor<{form}>{{{self.matrix(operand)}, as_int({first})}}"
+
+    def matrix(self, operand: Operand) -> str:
+        """Write the address of this unit's matrix in a stack of them."""
         pairs = zip(self.stack, self.part.lengths, strict=False)
-        matrix = [f"min({index}, {count.code} - 1)" if count.varies else index for index, count in pairs]
-        return f"Factor<{form}>{{{operand.address(matrix)}, {first}, {length.code}}}"
+        return operand.address([f"min({i}, {count.code} - 1)" if count.varies else i for i, count in pairs])
 
     def finish(self, epilogue: Part) -> str:
         """Add up the lanes of each unit, and pass the results through the epilogue."""

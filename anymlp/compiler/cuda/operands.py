@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels import Kernel
+from ..kernels import Kernel, itemsize
 
 THREADS, WARP = 256, 32  # so few threads can each have all 255 registers
 VECTOR_BYTES = 16
@@ -56,7 +56,7 @@ class Operand(NamedTuple):
     def vector(self, axis: int) -> int:
         """Return the most elements along this axis that one aligned load can take."""
         others = [stride for other, stride in enumerate(self.strides) if other != axis]
-        widest = min(4, VECTOR_BYTES // np.dtype(self.dtype).itemsize)
+        widest = min(4, VECTOR_BYTES // itemsize(self.dtype))
         return int(np.gcd.reduce([widest, self.alignment, *others])) if self.strides[axis] == 1 else 1
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import NamedTuple
 
@@ -11,13 +12,12 @@ from ..kernels import Buffer, Kernel, Plan, work
 from ..plan import make_plan
 from .cublas import Gemm, as_gemm
 from .memory import Memory
-from .operands import block
 from .rounding import exact
 from .schedules import Limits, choose_schedule, is_replayed
-from .source import PARAMETERS, launch_source
+from .source import advance_source, check_source, launch_source
 from .tasks import Task
 
-ADVANCE = "advance"  # the kernel that ends a graph, and counts its steps in the control block
+ADVANCE, CHECK = "advance", "check"  # the kernels that every program has beside its step's
 _CACHED_PROGRAMS = 64
 _LAUNCH_WORK = 2**32  # for one multiprocessor: well within a display's watchdog, even in float64
 
@@ -27,10 +27,7 @@ class Launch(NamedTuple):
 
     name: str
     tasks: Sequence[Task]
-
-    @property
-    def shared_bytes(self) -> int:
-        return max(task.shared_bytes for task in self.tasks)
+    shared_bytes: int
 
     def blocks(self, rows: int) -> int:
         return sum(task.blocks(rows) for task in self.tasks)
@@ -60,23 +57,31 @@ class CudaProgram:
     def __init__(self, plan: Plan, limits: Limits, schedule: str | None = None) -> None:
         self.plan = plan = plan if limits.has_tf32 else exact(plan)
         self.schedule, stages = choose_schedule(plan, limits, schedule)
-        self.launches = [Launch(f"stage{number}", tasks) for number, (tasks, _) in enumerate(stages)]
+        self.launches = [
+            Launch(f"stage{number}", tasks, max((task.shared_bytes for task in tasks), default=0))
+            for number, (tasks, _) in enumerate(stages)
+        ]
         self.step = _calls(self.launches, [matmuls for _, matmuls in stages])
         self.launches = [launch for launch in self.launches if launch.tasks]
         self.gemms = [call.target for call in self.step if isinstance(call.target, Gemm)]
-        used = [access.buffer for gemm in self.gemms for access in gemm.accesses]
-        used += [buffer for launch in self.launches for buffer, _ in _global_uses(launch)]
-        self.memory = Memory(plan, used)
         self.is_replayed = is_replayed(plan) and self.schedule != "resident"
+        workspace = Buffer((max((gemm.workspace_bytes for gemm in self.gemms), default=0),), "bool")
+        has_branch = self.is_replayed and any(call.is_aside for call in self.step)
+        self.workspaces = [workspace, *[replace(workspace)] * has_branch]  # for cuBLAS, on each branch
+        used = [*self.workspaces, *(access.buffer for gemm in self.gemms for access in gemm.accesses)]
+        used += [buffer for launch in self.launches for buffer, _ in _global_uses(launch)]
+        self.memory = Memory(plan, used, self.is_replayed)
         self.steps_in_a_launch = 1
         if self.schedule == "resident":
             busy = min(max(task.members for task in self.launches[0].tasks), limits.processors)
             self.steps_in_a_launch = math.ceil(_LAUNCH_WORK * busy / sum(map(work, plan.kernels)))
-        settings = {"schedule": self.schedule, "step_rows": plan.step_rows}
-        functions = [launch_source(*launch, self.memory, **settings) for launch in self.launches]  # type: ignore[arg-type]
-        advance = block(f'extern "C" __global__ void {ADVANCE}({PARAMETERS})', "control[0] += ahead;")
+        functions = [
+            launch_source(name, tasks, self.memory, self.schedule, plan.step_rows)
+            for name, tasks, _ in self.launches
+        ]
+        functions += [advance_source(ADVANCE), check_source(CHECK, self.memory)]
         header = resources.files(__package__).joinpath("tiles.cuh").read_text(encoding="utf-8")
-        self.source = "\n\n".join([header, *functions, advance]) + "\n"
+        self.source = "\n\n".join([header, *functions]) + "\n"
 
 
 @functools.lru_cache(_CACHED_PROGRAMS)

@@ -27,9 +27,11 @@ from .nests import (
     with_member_axes,
     with_tile_axis,
 )
+from .rounding import with_bfloat16_operands
 from .tasks import Keep, Task, make_task
 
-_MAX_RESIDENT_WORK = 6_000_000  # in a step, beyond which two launches on many multiprocessors are quicker
+_MAX_RESIDENT_WORK = 1_500_000  # in a step, beyond which two launches on many multiprocessors are quicker
+_MIN_WORK_TO_CAST = 2**28  # in a tiled step, to repay the launch that copies its weights to bfloat16
 _TILES = (512, 256, 128, 96, 64, 48, 32, 16)
 _TILE_OVERHEAD = {Keep.ALL: 24, Keep.ROWS: 64}  # in rows that would take as long
 _MIN_RELOAD_TILE = 32  # for fewer rows, loading a matrix again costs more than cuBLAS would
@@ -84,6 +86,8 @@ def _tiled(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
         tile, keep = attempt
         return _tiles_for_each_block(plan, tile, limits.processors) * (tile + _TILE_OVERHEAD[keep])
 
+    if is_forced or sum(map(work, plan.kernels)) >= _MIN_WORK_TO_CAST:
+        plan = with_bfloat16_operands(plan)
     is_large = plan.step_rows * _members(plan) >= _TILES[-1] * limits.processors
     attempts = [(tile, Keep.ALL) for tile in _TILES]
     attempts += [(tile, Keep.ROWS) for tile in _TILES if is_forced or (is_large and tile >= _MIN_RELOAD_TILE)]
@@ -102,6 +106,7 @@ def _tiled(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
 
 
 def _wide(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
+    plan = with_bfloat16_operands(plan, _suits_library)
     if is_replayed(plan):
         plan = with_own_operands(plan, _suits_library)
     nests = [nest for nest in map(as_nest, plan.kernels) if nest.row_axis is not None]

@@ -4,35 +4,57 @@ import math
 from collections.abc import Sequence
 
 from ..c_expressions import CUDA, TYPES, instruction_count
-from ..executable import aligned
+from ..executable import aligned, carried_floats
 from ..graph import Dim, Role
-from ..kernels import Access, Buffer, Gather, Instruction, Loop, Matmul, Store
+from ..kernels import BFLOAT16, Access, Buffer, Gather, Instruction, Loop, Matmul, Store
 from ..plan import dense_strides
 from .loops import Code, gather_code, loop_code
 from .matmul import SUM, matmul_code
-from .memory import Memory
+from .memory import PASS_ROWS, STEPS_DONE, Memory
 from .nests import Nest, Partials, is_number, is_rows
 from .operands import THREADS, VECTOR_BYTES, WARP, Length, Operand, Part, block
 from .tasks import Task
 from .tilings import MAX_SUM_REGISTERS, EpilogueCost, Tiling, choose_tiling, persistent_tiling, registers
 
-# A launch takes `run_rows` rows, from the step that lies `ahead` of the count in the control block.
-PARAMETERS = "char* memory, long long* control, int ahead, int run_rows"
-
 _PERSISTENT_REGISTERS = 160  # for the sums that go on from tile to tile
+_BFLOAT16_PERSISTENT_REGISTERS = 208  # `ldmatrix` needs few for operands and addresses
 _SMALL_PERSISTENT_REGISTERS = 32  # where several blocks are to share a multiprocessor
 
 
-def launch_source(name: str, tasks: Sequence[Task], memory: Memory, *, schedule: str, step_rows: int) -> str:
-    """Write a kernel that takes `PARAMETERS`. A resident one runs all the steps that it has rows for."""
+def launch_source(name: str, tasks: Sequence[Task], memory: Memory, schedule: str, step_rows: int) -> str:
+    """Write a kernel that takes `run_rows` rows, from the step that lies `ahead` of the steps done.
+
+    A resident one runs all the steps that it has rows for.
+    """
     writers = [_TaskWriter(task, memory, schedule, step_rows) for task in tasks]
+    parameters = f"char* memory, char* working, {memory.control_type} control, int ahead, int run_rows"
     return block(
-        f'extern "C" __global__ void __launch_bounds__({THREADS}, 1) {name}({PARAMETERS})',
+        f'extern "C" __global__ void __launch_bounds__({THREADS}, 1) {name}({parameters})',
         f"extern __shared__ __align__({VECTOR_BYTES}) char shared[];",
+        "if (!run_rows) return;",
         f"int* const bad_index = {memory.pointer(memory.bad_index)};",
-        "const long long first_step = control[0] + ahead;",
+        f"const long long first_step = control[{STEPS_DONE}] + ahead;",
         "int block = blockIdx.x;",
         *(writer.code() for writer in writers),
+    )
+
+
+def advance_source(name: str) -> str:
+    """Write the kernel that ends a graph, and counts its steps in the control block."""
+    head = f'extern "C" __global__ void {name}(long long* control, int steps)'
+    return block(head, f"control[{STEPS_DONE}] += steps;")
+
+
+def check_source(name: str, memory: Memory) -> str:
+    """Write the kernel in which each block sets its flag if it meets a carried number that is not finite."""
+    searches = [
+        f"has_non_finite<{TYPES[dtype]}>(memory + {span.start}LL, memory + {span.stop}LL)"
+        for dtype, span in carried_floats(memory.spans).items()
+    ]
+    return block(
+        f'extern "C" __global__ void {name}(char* memory)',
+        f"const bool found = __syncthreads_or({' || '.join(searches) or 0});",
+        f"if (threadIdx.x == 0) ({memory.pointer(memory.not_finite)})[blockIdx.x] = found;",
     )
 
 
@@ -49,16 +71,18 @@ class _TaskWriter:
         self.persistent: dict[Nest, Tiling] = {}
         self.sum_registers = MAX_SUM_REGISTERS
         if task.takes_several_tiles:
-            self.keep_sums(_SMALL_PERSISTENT_REGISTERS if schedule == "wide" else _PERSISTENT_REGISTERS)
+            has_bfloat16 = any(buffer.dtype == BFLOAT16 for buffer in task.slots)
+            budget = _BFLOAT16_PERSISTENT_REGISTERS if has_bfloat16 else _PERSISTENT_REGISTERS
+            self.keep_sums(_SMALL_PERSISTENT_REGISTERS if schedule == "wide" else budget)
 
     def keep_sums(self, budget: int) -> None:
         """Choose the sums over rows that stay in registers. The others are added to in global memory."""
-        options = []
-        for nest in self.task.nests:
-            if nest.sums_rows:
-                part = self.part(nest)
-                tiling = persistent_tiling(part)
-                options.append((registers(tiling.rounds * tiling.sums, part), nest, tiling))
+        parts = {nest: self.part(nest) for nest in self.task.nests if nest.sums_rows}
+        for spare in (4, 1):  # a small sum is quicker in four registers, if there are enough for all
+            tilings = {nest: persistent_tiling(part, spare) for nest, part in parts.items()}
+            options = [(registers(t.rounds * t.sums, parts[nest]), nest, t) for nest, t in tilings.items()]
+            if sum(needed for needed, _, _ in options) <= budget:
+                break
         used = 0
         for needed, nest, tiling in sorted(options, key=lambda option: option[0]):
             if used + needed <= budget:
@@ -77,8 +101,7 @@ class _TaskWriter:
         extent = "run_rows" if is_rows(task.extent) else str(task.extent)
         scalars = [f"const auto {name} = {value};" for value, name in self.scalars.items()]
         if self.is_resident:
-            head = f"for (int done = 0; done < run_rows; done += {self.step_rows}, step++)"
-            work = block(head, f"const int rows = min({self.step_rows}, run_rows - done);", *scalars, *phases)
+            work = self.each_step(*scalars, *phases)
         else:
             head = f"for (int first = partial * {tile}; first < {extent}; first += blocks * {tile})"
             start = [] if task.takes_several_tiles else [f"const int first = partial * {tile};"]
@@ -105,12 +128,25 @@ class _TaskWriter:
             f"block -= {task.members} * blocks;",
         )
 
+    def each_step(self, *lines: str) -> str:
+        """Write a resident kernel's loop. `left` counts down the rows of a pass, whose last step is short."""
+        full = self.step_rows
+        loop = block(
+            f"for (int done = 0; done < run_rows; done += {full}, step++)",
+            f"const int rows = min({full}, left);",
+            "left = left > rows ? left - rows : pass_rows;",
+            *lines,
+        )
+        start = f"int left = pass_rows - ahead % ((pass_rows - 1) / {full} + 1) * {full};"
+        return "\n".join([f"const int pass_rows = control[{PASS_ROWS}];", start, loop])
+
     def phase(self, nests: Sequence[Nest], is_last: bool = False) -> str:
         """Write independent nests and a barrier. Each starts at the next warp, so small ones run together."""
         lines, first = [], 0
         for nest in nests:
             code = self.nest_code(nest)
-            number = f"const unsigned thread = thread_from<{first}, {THREADS}>();"
+            hidden = "afresh" * ("start_copy" in code.body and not isinstance(nest.kernel, Gather))
+            number = f"const unsigned thread = {hidden}(thread_from<{first}, {THREADS}>());"
             updates_all = nest.member_axis is None and any(
                 writes and access.buffer.role is Role.CARRIED for _, access, writes in nest.uses()
             )

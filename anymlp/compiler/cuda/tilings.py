@@ -11,14 +11,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from ..kernels import Matmul
-from .operands import THREADS, WARP, Operand, Part
+from ..graph import Precision
+from ..kernels import BFLOAT16, Matmul, itemsize
+from .operands import THREADS, VECTOR_BYTES, WARP, Operand, Part
 
 MAX_SUM_REGISTERS = 32  # for a matmul that ends within a tile of rows
 _MAX_PERSISTENT_REGISTERS = 64
-MMA_ROWS, MMA_COLUMNS, MMA_DEPTH = 16, 8, 8
+MMA_ROWS, MMA_COLUMNS = 16, 8
+_MMA_DEPTHS = {"tf32": 8, "bf16": 16}
 ROWS, COLUMNS = 0, 1
 
 # In multiply-adds that take as long.
@@ -54,7 +54,7 @@ class Tiling(NamedTuple):
     depth_step: int
     order: tuple[Digit, ...]  # the lowest digit first
     lane_gap: int = 1  # between the threads of one unit
-    on_tensor_cores: bool = False
+    on_tensor_cores: Precision = None  # the format in which they take the operands, if they are used
 
     @property
     def threads(self) -> int:
@@ -92,17 +92,17 @@ class EpilogueCost(NamedTuple):
 
 def registers(count: int, part: Part) -> int:
     """The registers that so many of a matmul's results take."""
-    return count * np.dtype(part.writes[0].dtype).itemsize // 4
+    return count * itemsize(part.writes[0].dtype) // 4
 
 
-def persistent_tiling(part: Part) -> Tiling:
+def persistent_tiling(part: Part, spare: int) -> Tiling:
     """Choose the tiling of a sum that stays in registers from one tile of rows to the next.
 
-    A thread gets less than twice an even share of the results, if any tiling allows that.
+    A thread gets less than twice an even share of the results, or `spare` of them, if any tiling allows that.
     """
     options = _options(part, _MAX_PERSISTENT_REGISTERS)
     share = math.ceil(math.prod(length.maximum for length in part.lengths[:-1]) / THREADS)
-    most = max(4, 2 * share - 1, min(tiling.rounds * tiling.sums for tiling in options))
+    most = max(spare, 2 * share - 1, min(tiling.rounds * tiling.sums for tiling in options))
     return _cheapest(part, [tiling for tiling in options if tiling.rounds * tiling.sums <= most], None)
 
 
@@ -114,7 +114,7 @@ def choose_tiling(part: Part, max_registers: int, finish: EpilogueCost) -> Tilin
 def _options(part: Part, max_registers: int) -> list[Tiling]:
     rows, columns, depth = (length.maximum for length in part.lengths[-3:])
     assert isinstance(part.kernel, Matmul)
-    is_filled = min(2 * rows // MMA_ROWS, columns // MMA_COLUMNS, depth // MMA_DEPTH) > 0
+    is_filled = min(2 * rows // MMA_ROWS, columns // MMA_COLUMNS, depth // _MMA_DEPTHS["tf32"]) > 0
     uses_mma = part.kernel.precision and is_filled and not any(operand.is_value for operand in part.reads)
     options = _on_tensor_cores(part) if uses_mma else _on_plain_cores(part)
     return [tiling for tiling in options if registers(tiling.sums, part) <= max_registers]
@@ -151,17 +151,19 @@ def _cost(
     def for_each_element(operand: Operand, width: int, strides: Sequence[int]) -> float:
         if operand.is_value:
             return 0
-        itemsize, count = np.dtype(operand.dtype).itemsize, _USUAL_PASSES
+        size, count = itemsize(operand.dtype), _USUAL_PASSES
         if starts:
-            down, along, deep = (stride * itemsize for stride in strides)
+            down, along, deep = (stride * size for stride in strides)
             addresses = [row * down + column * along + k * deep for row, column, k in starts]
-            count = passes(addresses, width * itemsize, operand.is_shared)
+            count = passes(addresses, width * size, operand.is_shared)
         return ((1 if operand.is_shared else _GLOBAL_LOAD) + _PASS * count) / width
 
     if tiling.on_tensor_cores:
         fragments = 2 * tiling.rows.size + tiling.columns.size
-        step = tiling.sums / 4 * _MMA + fragments * (1 + _PASS * _USUAL_PASSES)
-        total = math.ceil(part.lengths[axis].maximum / MMA_DEPTH) * step
+        # In bfloat16, one instruction loads four fragments, with a pass for each.
+        load = 1 / 4 + _PASS if tiling.on_tensor_cores == "bf16" else 1 + _PASS * _USUAL_PASSES
+        step = tiling.sums / 4 * _MMA + fragments * load
+        total = math.ceil(part.lengths[axis].maximum / tiling.depth_step) * step
     else:
         step = tiling.sums
         for operand, side in ((left, tiling.rows), (right, tiling.columns)):
@@ -217,7 +219,18 @@ def _layouts(tiling: Tiling) -> Iterator[Tiling]:
 def _on_tensor_cores(part: Part) -> Iterator[Tiling]:
     """Yield the tilings for tensor cores, where a thread holds 2 x 2 results of each `mma` tile."""
     rows, columns, _ = (length.maximum for length in part.lengths[-3:])
+    form: Precision = "bf16" if all(map(_suits_ldmatrix, part.reads)) else "tf32"
+    assert form
     for down, across in itertools.product((1, 2, 3, 4), (1, 2, 3, 4, 6, 8)):
         tall = Side(2 * down, 1, math.ceil(rows / (MMA_ROWS * down)))
         wide = Side(2 * across, 2, math.ceil(columns / (MMA_COLUMNS * across)))
-        yield _tiling(part, tall, wide, WARP, MMA_DEPTH)._replace(on_tensor_cores=True)
+        yield _tiling(part, tall, wide, WARP, _MMA_DEPTHS[form])._replace(on_tensor_cores=form)
+
+
+def _suits_ldmatrix(operand: Operand) -> bool:
+    """Whether it is in bfloat16 and in shared memory, with contiguous lines that start at whole vectors."""
+    others = [stride for stride in operand.strides if stride != 1]
+    is_aligned = math.gcd(operand.alignment, *others) * itemsize(operand.dtype) % VECTOR_BYTES == 0
+    return (
+        operand.dtype == BFLOAT16 and operand.is_shared and is_aligned and operand.strides[-3:].count(1) == 1
+    )

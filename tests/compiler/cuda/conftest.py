@@ -25,7 +25,6 @@ def graphs(monkeypatch):
     """Collects what NumPy networks record, at the sizes that a GPU would get. The CPU does the work."""
     found, make_executable = [], engines.make_executable
     monkeypatch.setattr(Backend, "on_host", False)
-    monkeypatch.setattr(engines, "_MAX_PASSES", 1)
     monkeypatch.setattr(
         engines, "make_executable", lambda *args: found.append(args[0]) or make_executable(*args)
     )
