@@ -33,8 +33,7 @@ _REDUCTION_GROUP = 256  # rows
 _DLPACK_CUDA = (2, 13)  # its device types for a GPU's memory, and for managed memory
 _CUPY_ADVICE = (
     "The 'cupy' backend needs an NVIDIA GPU with its driver, and CuPy: install anymlp's 'cuda13' extra "
-    "or run pip install 'cupy-cuda13x[ctk]'. With a driver for CUDA 12, or on a V100, take 'cuda12' or "
-    "'cupy-cuda12x[ctk]'."
+    "or run pip install 'cupy-cuda13x[ctk]' (for CUDA 12 or a V100, 'cuda12' or 'cupy-cuda12x[ctk]')."
 )
 
 

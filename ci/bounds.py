@@ -11,6 +11,7 @@ import tomllib
 from environment import INSTALL, ROOT, python, run
 
 TESTS = [
+    "tests/compiler/cpu/test_bfloat16.py",
     "tests/compiler/cpu/test_elementary.py",
     "tests/compiler/cpu/test_fallback.py",
     "tests/compiler/test_operations.py::test_elementwise_operations",

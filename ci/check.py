@@ -13,7 +13,15 @@ parser.add_argument("--require", action="append", default=[])
 required = parser.parse_known_args()[0].require
 
 run(
-    ",".join(["test", "lint", "docs", *(f"test-{name}" for name in ("jax", "torch") if name in required)]),
+    ",".join(
+        [
+            "test",
+            "test-nvrtc",
+            "lint",
+            "docs",
+            *(f"test-{name}" for name in ("jax", "torch") if name in required),
+        ]
+    ),
     ["-m", "ruff", "check"],
     ["-m", "ruff", "format", "--check"],
     ["-m", "mypy"],

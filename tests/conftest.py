@@ -1,10 +1,10 @@
 """The `setup` fixture runs a test on every backend, and on each engine that the backend has."""
 
 import collections
+import contextlib
 import importlib.util
 import os
 
-import hypothesis
 import numpy as np
 import pytest
 
@@ -16,8 +16,11 @@ os.environ.setdefault("JAX_ENABLE_X64", "1")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # it compiles each operation for each shape
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # on a GPU it would take most of the memory from CuPy
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):
+    import hypothesis
+
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    hypothesis.settings.load_profile("seeded")
 
 BACKENDS = ["numpy", "strict", "cupy", "torch", "jax"]
 SETUPS = [("numpy", "compiled"), ("cupy", "compiled"), *((name, "array") for name in BACKENDS)]
@@ -27,7 +30,49 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require", action="append", default=[], choices=BACKENDS, help="fail if this backend is missing"
     )
+    parser.addoption(
+        "--skip-missing", action="store_true", help="skip tests whose packages are not installed"
+    )
     parser.addoption("--all-jax", action="store_true", help="run each case of each test on JAX too")
+
+
+def pytest_configure(config):
+    if config.getoption("skip_missing"):
+        config.pluginmanager.register(SkipMissing())
+
+
+class SkipMissing:
+    """Skips the files and the tests that import a package which is not installed."""
+
+    @staticmethod
+    def skip_unless_ours(error):
+        while error and not isinstance(error, ModuleNotFoundError):
+            error = error.__cause__
+        if error and not (error.name or "anymlp").startswith(("anymlp", "tests")):
+            pytest.skip(f"needs {error.name}", allow_module_level=True)
+
+    def pytest_pycollect_makemodule(self, module_path, parent):
+        skip_unless_ours = self.skip_unless_ours
+
+        class Module(pytest.Module):
+            def collect(self):
+                try:
+                    return super().collect()
+                except self.CollectError as error:
+                    skip_unless_ours(error)
+                    raise
+
+        return Module.from_parent(parent, path=module_path)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self):
+        try:
+            return (yield)
+        except ImportError as error:
+            self.skip_unless_ours(error)
+            raise
+
+    pytest_runtest_setup = pytest_runtest_call
 
 
 def pytest_collection_modifyitems(config, items):

@@ -121,11 +121,12 @@ def test_digits(capsys):
     assert accuracy("digits.py", capsys) > 0.96
 
 
-def test_fashion_mnist_reads_a_named_folder(tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize("options", [[], ["--bf16"]])
+def test_fashion_mnist_reads_a_named_folder(tmp_path, capsys, monkeypatch, options):
     labels = np.arange(200, dtype=np.uint8) % 10
     images = (np.arange(784) % 10 == labels[:, None]).astype(np.uint8) * 255
     for part in ("train", "t10k"):
         for name, header, array in [("images-idx3", 16, images), ("labels-idx1", 8, labels)]:
             (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(gzip.compress(bytes(header) + array.tobytes()))
-    monkeypatch.setattr(sys, "argv", ["fashion_mnist.py", str(tmp_path)])
+    monkeypatch.setattr(sys, "argv", ["fashion_mnist.py", str(tmp_path), *options])
     assert accuracy("fashion_mnist.py", capsys) == 1

@@ -1,9 +1,11 @@
-import array_api_strict
+import functools
+
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
+from anymlp.backends import to_host
 from tests.support import parameters, run_python
 
 
@@ -53,6 +55,7 @@ def test_bad_arguments(make, message):
 
 
 def test_device_data_on_another_backend_names_the_way_out():
+    array_api_strict = pytest.importorskip("array_api_strict")
     X = array_api_strict.ones((2, 3), device=array_api_strict.Device("device1"))
     with pytest.raises(ValueError, match=r"net\.to\("):
         anymlp.MLP([3, 1]).predict(X)
@@ -70,3 +73,18 @@ def test_without_cupy_or_a_gpu_one_sentence_says_what_to_install(cupy):
     """)
     assert "cupy-cuda13x" in message
     assert ". " not in message
+
+
+@pytest.mark.parametrize("name", ["predict", "logits", "predict_members", "jacobian", "hessian"])
+def test_check_finite_changes_only_what_is_refused(fast_setup, linear, name):
+    net, X = fast_setup.net([3, 4, 2], activation="tanh", members=2), linear[0][:5].copy()
+    call = functools.partial(getattr(net, name), engine=fast_setup.engine)
+    expected, X[4, 1] = to_host(call(fast_setup.array(X))), np.nan
+    sound = np.s_[:, :4] if name == "predict_members" else np.s_[:4]
+    for _ in "ab":  # the second call finds its code at hand
+        found = to_host(call(fast_setup.array(X), check_finite=False))
+        assert_allclose(found[sound], expected[sound], rtol=1e-12)
+        with pytest.raises(ValueError, match="NaN in row 4, column 1"):
+            call(fast_setup.array(X))
+    with pytest.raises(TypeError, match="check_finite must be True or False"):
+        call(X, check_finite="no")

@@ -134,7 +134,9 @@ def check_fit_data(
                 "pass validation=dict(X=X, y=y, gradients=dy)"
             ) from error
         _require_reachable_labels(validation.y, objective)
-    elif isinstance(validation, tuple | list) or getattr(validation, "ndim", 0) > 0:
+    elif isinstance(validation, tuple | list) or getattr(
+        validation := backends.as_cupy(validation), "ndim", 0
+    ):
         validation = _check_mask(validation, examples.x.rows, architecture.members)
     else:
         validation = arguments.real("validation, as a share,", validation, at_least=0, below=1) or None
@@ -170,7 +172,7 @@ def _holds_examples(validation: Any) -> bool:
 def _check_mask(validation: Any, rows: int, members: int | None) -> NDArray[np.bool_]:
     require_no_mask("validation", validation)
     try:
-        mask: NDArray[Any] = backends.to_host(backends.as_cupy(validation))
+        mask: NDArray[Any] = backends.to_host(validation)
     except ValueError:  # rows of unequal length
         mask = np.empty(0)
     if mask.dtype != bool or mask.shape not in ((rows,), (rows, members)):

@@ -40,10 +40,15 @@ class Streamer:
         """`conversions` lead from the rows of each source to those of its table, where a cast will not do."""
         self.sources, self.conversions, self.rows, self.backend = sources, conversions, rows, backend
         self.count = sources.x.rows if rows is None else len(rows)
-        self._is_random_access = getattr(sources.x.array, "is_random_access", False)
-        kind = "random" if self._is_random_access else "sequential"
-        elements = min(_WINDOW_ELEMENTS[kind], elements_in_a_block(backend))
-        self._window_rows = min(int(elements) // row_width(sources), _MAX_WINDOW_ROWS)
+        # Rows that can be read in any order make the batches that they would make if they were not streamed.
+        # Only then may free memory bound the window, since a file's window decides how that is shuffled.
+        has_files = any(each and is_on_disk(each.array) for each in (sources.x, sources.y, sources.gradients))
+        is_x_random = getattr(sources.x.array, "is_random_access", not has_files)
+        self._is_random_access = is_x_random and not is_on_disk(sources.y.array)
+        elements = _WINDOW_ELEMENTS["random" if is_x_random else "sequential"]
+        if self._is_random_access:
+            elements = int(min(elements, elements_in_a_block(backend)))
+        self._window_rows = min(elements // row_width(sources), _MAX_WINDOW_ROWS)
         self._buffers: dict[int, list[Examples[Array]]] = {}
         first: Examples[Array] = Examples._make(
             each and np.zeros((1, each.width), dtype) for each, dtype in zip(sources, dtypes, strict=True)
@@ -61,7 +66,7 @@ class Streamer:
             self._buffers[size] = [self._make_buffers(size) for _ in range(2)]
         if shuffler is None:
             windows = self._in_order(size, lambda start, stop: np.arange(start, stop, dtype=np.int32))
-        elif self._is_random_access and not is_on_disk(self.sources.y.array):
+        elif self._is_random_access:
             order = shuffler.order(self.count, epoch, backends.host())
             windows = self._in_order(size, lambda start, stop: order[start:stop])
         else:

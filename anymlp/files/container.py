@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-FORMAT, VERSION = "anymlp", 4
+FORMAT, VERSION = "anymlp", 5
 PathLike = str | os.PathLike[str]
 # What reading a wrong value in place of a right one can raise.
 MISREADINGS = (LookupError, TypeError, AttributeError, OverflowError, RecursionError)

@@ -35,6 +35,8 @@ class History(Saved):
         ``"compiled"`` or ``"array"``.
     engine_reason : str or None
         Why ``engine="auto"`` took the array engine, if it did.
+    streamed : bool
+        Whether the training rows were read a window at a time, and never held whole on the backend.
     seconds : float
         The time so far, including the checks of the data and compiling.
     message : str or None
@@ -63,6 +65,7 @@ class History(Saved):
     seconds: float = 0.0
     message: str | None = None
     loss_scale: float = 1.0
+    streamed: bool = False
 
     _schema: ClassVar[Schema] = Schema(
         "History",
@@ -70,6 +73,7 @@ class History(Saved):
         "engine_reason seconds",
         message=None,
         loss_scale=1.0,
+        streamed=False,
     )
 
     def __iter__(self) -> Iterator[dict[str, float]]:

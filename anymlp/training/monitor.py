@@ -80,7 +80,7 @@ class Monitor:
         self._training, self._validation = datasets[0], datasets[1] if datasets[1:] else None
         self._members, self._earlier_seconds = objective.architecture.members, history.seconds
         self._scorer: Accumulator[Scalar] | None = None
-        history.loss_scale = objective.loss_scale
+        history.loss_scale, history.streamed = objective.loss_scale, self._training.streamer is not None
         if self._validation:
             require_set_in_one_piece(objective, self._validation, "validation sets")
 

@@ -104,12 +104,13 @@ def test_a_large_file_is_never_whole_in_memory(tmp_path, monkeypatch):
     assert_allclose(predicted[:, 0], X[:, 0], atol=1e-3)
 
 
-def test_an_array_too_large_to_copy_is_streamed(fast_setup, linear, monkeypatch):
+def test_an_array_too_large_to_copy_is_streamed_in_the_same_batches(fast_setup, linear, monkeypatch):
     results = []
     for share in (1, 0):
         monkeypatch.setattr(checks, "_SHARE_OF_MEMORY", share)
         net = fast_setup.net([3, 4, 1])
-        fast_setup.fit(net, *linear[:2], epochs=2, batch_size=8, shuffle=False)
+        history = fast_setup.fit(net, *linear[:2], epochs=2, batch_size=8, dropout=0.2, validation=0.2)
+        assert history.streamed == (share == 0)
         results.append(parameters(net))
     assert_allclose(*results, rtol=1e-12)
 

@@ -8,8 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
 from anymlp import backends
-from anymlp.data import statistics
-from anymlp.data.streaming import Streamer
+from anymlp.data import dataset, statistics
 from tests.support import parameters
 
 VALUES = np.random.default_rng(0).integers(200, size=(5000, 3))
@@ -57,18 +56,28 @@ def test_a_large_table_pins_little_memory_and_is_kept_once(cupy, request):
     assert X.nbytes < held[0] - before < 1.2 * X.nbytes
 
 
-def test_data_is_streamed_when_the_gpus_memory_is_taken(cupy, monkeypatch, request):
-    X, passes, blocks = np.ones((5000, 100), np.float32), [], Streamer.blocks
-    monkeypatch.setattr(Streamer, "blocks", lambda *args: passes.append(1) or blocks(*args))
-    net, pool = anymlp.MLP([100, 1], backend="cupy"), cupy.get_default_memory_pool()
-    net.fit(X, X[:, 0], epochs=1, batch_size=1000)
-    assert not passes
-    gc.collect()
-    pool.free_all_blocks()
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_free_memory_changes_no_batch(cupy, monkeypatch, request, tmp_path, in_a_file):
+    X, pool = (
+        np.random.default_rng(0).standard_normal((5000, 100), np.float32),
+        cupy.get_default_memory_pool(),
+    )
+    if in_a_file:
+        monkeypatch.setattr(dataset, "_MAX_ELEMENTS_TO_LOAD", 0)
+        np.save(tmp_path / "X.npy", X)
+        X = np.load(tmp_path / "X.npy", "r")
     request.addfinalizer(lambda: pool.set_limit(size=0))
-    pool.set_limit(size=pool.used_bytes() + 3 * X.nbytes)
-    net.fit(X, X[:, 0], epochs=1, batch_size=1000)
-    assert passes
+    found, streamed = [], []
+    for copies in (99, 3.5, 2.5):
+        net = anymlp.MLP([100, 1], backend="cupy", seed=0)
+        gc.collect()
+        pool.free_all_blocks()
+        pool.set_limit(size=int(pool.total_bytes() + copies * X.nbytes))
+        streamed.append(net.fit(X, X[:, 0], epochs=2, batch_size=500, solver=anymlp.SGD(0.1)).streamed)
+        found.append(parameters(net))
+    assert streamed == [in_a_file, True, True]
+    assert_allclose(found[1], found[0], atol=0 if in_a_file else 1e-6)
+    assert_array_equal(found[2], found[1])
 
 
 @pytest.mark.parametrize("shape", [(1024, 3), (1025, 3), (2, 4096, 5), (270_001, 2)])

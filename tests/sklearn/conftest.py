@@ -1,7 +1,6 @@
 import pytest
 
 import anymlp
-from anymlp.sklearn.tabular import recipe
 
 
 def pytest_collection_modifyitems(items):
@@ -13,6 +12,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def quick(monkeypatch):
     """One small network, without compiling."""
+    from anymlp.sklearn.tabular import recipe
+
     fit = anymlp.MLP.fit
 
     def small(rows, epochs):

@@ -5,8 +5,6 @@ import os
 import re
 
 import numpy as np
-import pandas as pd
-import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 from sklearn import neural_network
@@ -99,8 +97,9 @@ def test_scikit_learns_own_tests():
     assert int(re.search(r"(\d+) passed", report)[1]) >= 48, report
 
 
-@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
-def test_frames_in_a_search_and_a_calibration(frame):
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_frames_in_a_search_and_a_calibration(library):
+    frame = pytest.importorskip(library).DataFrame
     X, y = load_iris(return_X_y=True)
     X, y = frame(dict(zip("abcd", X.T, strict=True))), np.array(["x", "y", "z"])[y]
     model = ours.MLPClassifier(10, solver="lbfgs", random_state=0, engine="array")

@@ -4,7 +4,6 @@ import time
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.utils.estimator_checks import check_estimator
@@ -70,11 +69,15 @@ def test_probabilities_are_calibrated(classifier):
     assert abs(found - true).mean() < 0.1
 
 
+def polars_frame(columns):
+    return pytest.importorskip("polars").DataFrame(columns)
+
+
 def test_columns_are_matched_by_name_in_any_frame(regressor):
     X = table(20, 1)[0]
     expected = regressor.predict(X)
     assert_array_equal(regressor.predict(X.iloc[:, ::-1].assign(extra=[[]] * 20)), expected)
-    assert_array_equal(regressor.predict(pl.DataFrame(X.astype({"shop": object}).to_dict("list"))), expected)
+    assert_array_equal(regressor.predict(polars_frame(X.astype({"shop": object}).to_dict("list"))), expected)
     assert_array_equal(regressor.predict(X.astype({"shop": "category"}).to_numpy()), expected)
     assert_allclose(regressor.predict(X[3:4]), expected[3:4], rtol=1e-10)
 
@@ -303,7 +306,7 @@ def test_few_rows_predict_as_they_do_among_many(regressor, holder):
     expected = np.array(regressor.predict_interval(X)) - 1e6
     held = {
         "pandas": X,
-        "polars": pl.DataFrame(X.astype(object).where(X.notna(), None).to_dict("list")),
+        "polars": polars_frame(X.astype(object).where(X.notna(), None).to_dict("list")),
         "records": X.to_dict("records"),
         "array": X.to_numpy(),
     }[holder]
@@ -405,7 +408,7 @@ def test_codes_may_come_as_integers_unless_that_loses_a_zero(quick):
     )
     expected = model.predict(pd.DataFrame({"zip": pd.Categorical([3, 1, None])}))
     assert_array_equal(model.predict(pd.DataFrame({"zip": [3, 1, None]})), expected)
-    assert_array_equal(model.predict(pl.DataFrame({"zip": [3, 1, None]})), expected)
+    assert_array_equal(model.predict(polars_frame({"zip": [3, 1, None]})), expected)
     with pytest.raises(ValueError, match="held categories in fit, but now holds numbers"):
         model.predict(pd.DataFrame({"zip": [1.5]}))
     model.fit(pd.DataFrame({"zip": [f"0{code}" for code in codes]}), codes)

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 
 import anymlp
 from anymlp.solvers.line_search import Trial, strong_wolfe
-from tests.support import flat, parameters
+from tests.support import flat, named, parameters
 
 CURVES = {
     "far": (lambda t: (t - 300) ** 2, lambda t: 2 * (t - 300)),
@@ -103,6 +103,26 @@ class TestEverySearch:
         net = anymlp.MLP([3, 4, 1], standardize=False, dtype="float64", seed=0)
         with pytest.raises(anymlp.DivergenceError, match="scaling"):
             net.fit(linear[0] * 1e200, linear[1], solver=solver, engine="array")
+
+
+@pytest.mark.parametrize("memories", [(3, 3), (5, 2), (2, 5)])
+def test_a_step_follows_the_dense_bfgs_matrix_of_its_memory(linear, memories):
+    """The second fit may remember more or fewer steps than the first has left products for."""
+    net, solver = (
+        anymlp.MLP([3, 4, 1], activation="tanh", dtype="float64", standardize=False, seed=0),
+        anymlp.LBFGS,
+    )
+    net.fit(*linear[:2], solver=solver(memory=memories[0]), epochs=8)
+    memory, before = net._model.state.solver.vectors[-2 * memories[1] :], named(net)
+    gradient = flat(net.parameter_gradients(*linear[:2])[1].values())
+    identity = np.eye(len(before))
+    inverse = identity * (memory[-2] @ memory[-1]) / (memory[-1] @ memory[-1])
+    for s, y in zip(memory[::2], memory[1::2], strict=True):
+        turn = identity - np.outer(s, y) / (s @ y)
+        inverse = turn @ inverse @ turn.T + np.outer(s, s) / (s @ y)
+    net.fit(*linear[:2], solver=solver(memory=memories[1]), epochs=1)
+    step, direction = named(net) - before, -inverse @ gradient
+    assert_allclose(step / np.linalg.norm(step), direction / np.linalg.norm(direction), atol=1e-9)
 
 
 def test_evaluations_can_be_limited(linear):

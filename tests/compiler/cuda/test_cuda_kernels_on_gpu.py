@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
@@ -14,7 +12,7 @@ from anymlp.compiler.namespace import Namespace
 from anymlp.compiler.record import Recorder, take
 from anymlp.formulas.activations import ACTIVATIONS
 from tests.compiler.support import EXPRESSIONS, operation_cases, record
-from tests.support import parameters
+from tests.support import assert_step_rounds_to_bf16, parameters
 
 BENT = anymlp.Activation(
     "bent", lambda xp, z: xp.hypot(z, 1.0) / 2 + z, lambda xp, z, a: z / (2 * xp.hypot(z, 1.0)) + 1
@@ -108,14 +106,12 @@ def test_a_short_batch_reads_nothing_past_its_arrays(cupy, schedule, members):
         assert_allclose(outcome("cupy", *arguments), outcome("numpy", *arguments), atol=1e-10)
 
 
-@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(
-    shape=st.tuples(st.integers(1, 70), st.integers(1, 70), st.integers(1, 70)),
-    turned=st.tuples(st.booleans(), st.booleans()),
-    form=st.sampled_from([("float32", None), ("float64", None), ("float32", "tf32")]),
-)
-def test_matmuls_are_exact_on_whole_numbers(cupy, device, schedule, shape, turned, form):
-    random, (dtype, precision) = np.random.default_rng(0), form
+@pytest.mark.parametrize("precision", ["float32", "float64", "tf32", "bf16"])
+@pytest.mark.parametrize("seed", range(4))
+def test_matmuls_are_exact_on_whole_numbers(cupy, device, schedule, seed, precision):
+    random, turned = np.random.default_rng([seed, *precision.encode()]), divmod(seed, 2)
+    shape = random.integers(16 if precision == "bf16" else 1, 71, 3)
+    dtype, precision = (precision, None) if precision.startswith("float") else ("float32", precision)
     left, right = (random.integers(-4, 5, size).astype(dtype) for size in (shape[:2], shape[1:]))
     stored = [np.ascontiguousarray(x.T) if turn else x for x, turn in zip((left, right), turned, strict=True)]
 
@@ -123,6 +119,44 @@ def test_matmuls_are_exact_on_whole_numbers(cupy, device, schedule, shape, turne
         return (a.mT if turned[0] else a) @ (b.mT if turned[1] else b)
 
     assert_array_equal(compiled(cupy, device, matmul, *stored, precision=precision), left @ right)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "rows", "form", "shared_kb"),
+    [
+        ("tiled", [64, 64, 32], 1024, {}, 99),
+        ("tiled", [19, 41, 24, 17], 701, {"activation": "tanh"}, 99),
+        ("tiled", [23, 40, 18], 333, {"members": 2}, 99),
+        ("tiled", [64, 72, 72, 72, 72, 72, 16], 300, {}, 64),  # it reloads its matrices
+        ("wide", [67, 90, 50], 131, {}, 99),
+        ("wide", [64, 64, 48], 70, {"activation": "tanh", "members": 2}, 99),
+    ],
+)
+def test_bf16_rounds_the_operands_of_matmuls_alone(device, monkeypatch, name, sizes, rows, form, shared_kb):
+    if not device.limits.has_tf32:
+        pytest.skip("needs compute capability 8.0")
+    monkeypatch.setattr(device, "limits", device.limits._replace(processors=2, shared_bytes=shared_kb * 1024))
+    monkeypatch.setattr(device, "schedule", name)
+    assert_step_rounds_to_bf16(sizes, rows, 1024, backend="cupy", **form)
+
+
+@pytest.mark.parametrize("name", ["tiled", "wide"])
+def test_bf16_serves_every_kind_of_layer_and_call(device, monkeypatch, name):
+    monkeypatch.setattr(device, "schedule", name)
+    random = np.random.default_rng(0)
+    X, y = random.standard_normal((70, 20)), random.standard_normal((70, 2))
+    form = {"activation": ["gelu", "identity", "leaky_relu"], "layer_norm": True, "residual": True}
+    form |= {"dtype": "float32", "bf16": True}
+    options = {
+        "solver": anymlp.SGD(0.01),
+        "epochs": 1,
+        "batch_size": 50,
+        "dropout": 0.1,
+        "validation": (X, y),
+    }
+    arguments = ([20, 50, 50, 18, 2], form, X, y, options, ("predict", "jacobian"))
+    expected, found = (outcome(backend, *arguments) for backend in ("numpy", "cupy"))
+    assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
 
 
 def compiled(cupy, device, function, *arrays, precision=None):
@@ -171,7 +205,7 @@ def test_prediction_follows_rows_that_start_anywhere_through_several_steps(cupy,
 
 
 def test_tf32_rounds_the_factors_but_no_plain_sum(cupy, device, schedule):
-    """The weights' gradient is a matmul, and the biases' is a sum of the same errors."""
+    """The weights' gradient is a matmul, which cuBLAS need not round. The biases' sums the same errors."""
     error = 1 + 2**-13
     X, y = np.ones((64, 48), np.float32), np.full((64, 48), -error, np.float32)
     for tf32 in (False, True):
@@ -179,7 +213,8 @@ def test_tf32_rounds_the_factors_but_no_plain_sum(cupy, device, schedule):
         net.tf32 = tf32
         net.fit(X, y, solver=anymlp.SGD(1.0), epochs=1, batch_size=64, engine="compiled")
         assert_array_equal(net.biases[0].get(), -error)
-        assert_array_equal(net.weights[0].get(), -1 if tf32 and device.limits.has_tf32 else -error)
+        expected = {-1} if tf32 and device.limits.has_tf32 else {-error}
+        assert {*net.weights[0].get().flat} <= expected | ({-error} if schedule == "wide" else set())
 
 
 def test_divergence_is_seen(schedule, linear):

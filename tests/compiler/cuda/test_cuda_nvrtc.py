@@ -66,20 +66,27 @@ def test_every_loss_compiles_without_spills(graphs, dtype):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "batch_size", "form", "tf32"),
+    ("sizes", "batch_size", "form"),
     [
-        ([8, 32, 32, 3], 32, {"activation": "tanh", "members": 128}, False),
-        ([20, 100, 3], 200, {}, False),
-        ([2, 64, 64, 64, 1], 65536, {"activation": "tanh"}, False),
-        ([2, 64, 64, 64, 1], 65536, {"activation": "tanh"}, True),
-        ([3, 50, 50, 50, 7], 20000, {"activation": "gelu", "dtype": "float64"}, False),
-        ([2, 128, 128, 128, 1], 20000, {}, False),
-        ([64] * 13, 20000, {}, True),
-        ([784, 256, 128, 10], 128, {}, False),
+        ([8, 32, 32, 3], 32, {"activation": "tanh", "members": 128}),
+        ([20, 100, 3], 200, {}),
+        ([2, 64, 64, 64, 1], 65536, {"activation": "tanh"}),
+        ([2, 64, 64, 64, 1], 65536, {"activation": "tanh", "tf32": True}),
+        ([2, 64, 64, 64, 1], 65536, {"activation": "tanh", "bf16": True}),
+        ([3, 50, 50, 50, 7], 20000, {"activation": "gelu", "dtype": "float64"}),
+        ([2, 128, 128, 128, 1], 20000, {}),
+        ([784, 256, 128, 10], 128, {}),
+        ([784, 256, 128, 10], 128, {"bf16": True}),
     ],
 )
-def test_steps_that_fill_the_registers_do_not_spill(step_graph, sizes, batch_size, form, tf32):
-    assert_no_spills([step_graph(sizes, batch_size, form | {"tf32": tf32})])
+def test_steps_that_fill_the_registers_do_not_spill(step_graph, sizes, batch_size, form):
+    assert_no_spills([step_graph(sizes, batch_size, form)])
+
+
+def test_tiny_cuda_nns_workload_does_not_spill_in_any_precision(step_graph):
+    forms = [{}, {"tf32": True}, {"bf16": True}]
+    graphs = [step_graph([64] * 13, 131072, form | {"output": "identity"}) for form in forms]
+    assert_no_spills(graphs, devices={"sm_90": H100})
 
 
 def test_every_other_kind_of_call_compiles_without_spills(graphs):
@@ -93,8 +100,8 @@ def test_every_other_kind_of_call_compiles_without_spills(graphs):
     assert_no_spills(graphs)
 
 
-def test_a_gpu_without_tf32_or_asynchronous_copies_is_served_too(step_graph):
-    assert_no_spills([step_graph([2, 32, 32, 1], 20000, {"tf32": True})], devices={"sm_75": T4})
+def test_a_gpu_without_tensor_cores_or_asynchronous_copies_is_served_too(step_graph):
+    assert_no_spills([step_graph([2, 32, 32, 1], 20000, {"bf16": True})], devices={"sm_75": T4})
 
 
 def test_every_operation_that_a_user_can_write_compiles():

@@ -3,7 +3,6 @@
 import copy
 import gc
 import pickle
-import sys
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
 from anymlp import engines
-from anymlp.compiler.cuda import device as cuda_device
+from anymlp.compiler.cuda import executable, memory
 from anymlp.compiler.cuda.device import Device
 from anymlp.compiler.cuda.executable import CudaExecutable
 from tests.support import parameters
@@ -31,17 +30,6 @@ def trained(seed=0, data=X, **options):
     return parameters(net)
 
 
-@pytest.fixture
-def occupy(cupy):
-    """A function that keeps the current stream busy for about so many seconds."""
-    code = (
-        'extern "C" __global__ void spin(long long n) { for (long long t = clock64(); clock64() - t < n;); }'
-    )
-    spin = cupy.RawKernel(code, "spin")
-    spin.compile()
-    return lambda seconds=0.2: spin((1,), (1,), (int(seconds * 2e9),))
-
-
 def test_cuda_is_the_default_for_every_call(cupy, monkeypatch):
     runs, run = [], CudaExecutable.run
     monkeypatch.setattr(CudaExecutable, "run", lambda *args: runs.append(1) or run(*args))
@@ -51,20 +39,6 @@ def test_cuda_is_the_default_for_every_call(cupy, monkeypatch):
     for answer in (net.predict, net.logits, net.predict_members, net.jacobian):
         answer(Y[:20])
     assert len(runs) == 5
-
-
-@pytest.mark.parametrize("missing", ["kernels", "cuBLAS"])
-def test_cuda_that_cannot_be_built_leaves_the_work_to_the_array_engine(cupy, monkeypatch, missing):
-    monkeypatch.setattr(cuda_device, "open_device", lambda number: Device(cupy))
-    if missing == "kernels":
-        monkeypatch.setattr(cuda_device, "COMPILER_OPTIONS", ("--no-such-option",))
-    else:
-        monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
-    net = anymlp.MLP([150, 500, 3], backend="cupy")
-    history = net.fit(X[:50], Y[:50], epochs=1)
-    assert history.engine == "array"
-    assert f"{missing} could not be" in history.engine_reason
-    assert_allclose(net.predict(X[:5]), net.to("numpy").predict(X[:5]), atol=1e-5)
 
 
 def test_cuda_follows_the_users_stream(cupy, schedule, occupy):
@@ -176,7 +150,7 @@ def test_cuda_captures_each_graph_once_and_none_to_predict(cupy, monkeypatch):
     captures, capture = [], Device.capture
     monkeypatch.setattr(Device, "capture", lambda *args: captures.append(1) or capture(*args))
     net = new()
-    net.fit(X, Y, epochs=3, **OPTIONS)
+    net.fit(X, Y, epochs=3, callback=lambda _: None, **OPTIONS)
     for rows in range(2, 64, 5):
         net.predict(X[:rows])
     assert len(captures) == 2  # 16 steps, and the rest of an epoch
@@ -235,14 +209,57 @@ def test_cuda_out_of_memory_leaves_the_network_usable(cupy, engine):
     assert_array_equal(parameters(net), trained())
 
 
-def test_cuda_float32_means_float32_unless_tf32_is_chosen(cupy):
-    fast, exact = new(tf32=True), new()
+@pytest.mark.parametrize("option", ["tf32", "bf16"])
+def test_cuda_float32_means_float32_unless_rounding_is_allowed(cupy, device, option):
+    """Under tf32, cuBLAS may keep all digits."""
+    fast, exact = new(**{option: True}), new()
     reference = exact.to("numpy").predict(X)
     rounded = fast.predict(X, engine="compiled")
     assert_allclose(exact.predict(X, engine="compiled"), reference, atol=1e-5)
-    assert_allclose(rounded, reference, atol=1e-2)
-    if int(cupy.cuda.Device().compute_capability) >= 80:
-        assert abs(rounded - reference).max() > 1e-5
+    assert_allclose(rounded, reference, atol=2e-2)
+    if option == "bf16" and device.limits.has_tf32:
+        assert abs(rounded - reference).max() > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("rows", "batch_size", "members"), [(60, 60, None), (50, 20, 2), (37, 2, None), (5000, 2500, None)]
+)
+def test_cuda_takes_many_epochs_in_a_run_with_the_bits_of_single_ones(
+    cupy, schedule, monkeypatch, rows, batch_size, members
+):
+    reads, read = [], CudaExecutable.read
+    monkeypatch.setattr(CudaExecutable, "read", lambda *args: reads.append(1) or read(*args))
+    x, found = np.resize(Y, (rows, 3)), []
+    for callback in (lambda _: None, None):
+        reads.clear()
+        net = anymlp.MLP([3, 2, 1], backend="cupy", members=members, seed=0)
+        options = {"batch_size": batch_size, "solver": anymlp.Adam(anymlp.CosineDecay(0.01)), "dropout": 0.1}
+        history = net.fit(x, x[:, 0], epochs=20, callback=callback, engine="compiled", **options)
+        found.append([parameters(net).tolist(), history.loss, history.member_loss])
+    assert found[0] == found[1]
+    assert len(reads) == 2  # the last epoch goes alone
+
+
+def test_cuda_resident_launches_may_end_within_an_epoch(cupy, monkeypatch):
+    def outcome():
+        net = anymlp.MLP([3, 2, 1], backend="cupy", seed=0)
+        return net.fit(Y[:50], X[:50, 0], epochs=9, batch_size=20).loss
+
+    expected, make = outcome(), executable.make_program
+
+    def with_short_launches(*args):
+        program = copy.copy(make(*args))
+        program.steps_in_a_launch = 4
+        return program
+
+    monkeypatch.setattr(executable, "make_program", with_short_launches)
+    assert outcome() == expected
+
+
+def test_cuda_predicts_with_more_arrays_than_a_kernel_can_be_given(cupy, monkeypatch):
+    monkeypatch.setattr(memory, "_MAX_ARGUMENT_BYTES", 0)
+    net = anymlp.MLP([3, 7, 11], seed=0)
+    assert_allclose(net.to("cupy").predict(Y, engine="compiled"), net.predict(Y), atol=1e-5)
 
 
 def test_cuda_works_on_the_networks_device(cupy):

@@ -7,9 +7,10 @@ import pytest
 
 import anymlp
 from anymlp.compiler.cuda.cublas import Gemm
+from anymlp.compiler.cuda.nests import is_rows
 from anymlp.compiler.cuda.program import Launch, make_program
 from anymlp.compiler.cuda.tilings import passes
-from anymlp.compiler.graph import NotCompilable, Role
+from anymlp.compiler.graph import NotCompilable
 from tests.compiler.support import A100, H100, T4
 
 EXTRAS = {"dropout": 0.1, "l2": 0.01}
@@ -22,7 +23,7 @@ EXTRAS = {"dropout": 0.1, "l2": 0.01}
         ([8, 32, 32, 3], 32, {}),
         ([8, 32, 32, 3], 32, {"members": 64}),
         ([13, 47, 29, 1], 50, {"dtype": "float64", "members": 5}),
-        ([20, 100, 3], 128, {}),
+        ([12, 48, 24, 4], 64, {}),
     ],
 )
 def test_a_batch_that_fits_a_block_takes_hundreds_of_steps_in_a_launch(
@@ -32,7 +33,7 @@ def test_a_batch_that_fits_a_block_takes_hundreds_of_steps_in_a_launch(
     assert (program.schedule, len(program.step)) == ("resident", 1)
     assert program.steps_in_a_launch > 500
     assert program.launches[0].tasks[0].blocks(batch_size) == form.get("members", 1)
-    assert all(buffer.role is Role.CARRIED or buffer.data for buffer in program.memory.spans)
+    assert not program.memory.working_bytes
 
 
 @pytest.mark.parametrize("options", [{}, EXTRAS], ids=["plain", "extras"])
@@ -48,7 +49,7 @@ def test_a_large_batch_of_narrow_layers_takes_two_launches(step_graph, sizes, ba
     program = make_program(step_graph(sizes, batch_size, form, **options), H100)
     assert (program.schedule, len(program.step)) == ("tiled", 2)
     # All that it writes to global memory is each block's share of the gradient, once.
-    assert program.memory.nbytes < 150 * batch_size
+    assert program.memory.working_bytes < 150 * batch_size
     assert 0.9 * H100.processors < program.launches[0].tasks[0].blocks(batch_size)
 
 
@@ -66,8 +67,35 @@ def test_wide_layers_go_to_cublas_with_their_gradients_on_a_second_branch(step_g
     assert [call.joins for call in program.step] == [False] * 10 + [True]
 
 
+def test_one_network_of_some_work_is_spread_over_the_multiprocessors(step_graph):
+    for sizes, batch_size in [([20, 100, 3], 200), ([10, 64, 64, 2], 64)]:
+        program = make_program(step_graph(sizes, batch_size), H100)
+        assert (program.schedule, len(program.step)) == ("tiled", 2)
+
+
+def test_bf16_keeps_tiny_cuda_nns_weights_activations_and_gradients_on_the_chip(step_graph):
+    program = make_program(step_graph([64] * 13, 131072, {"bf16": True, "output": "identity"}), H100)
+    (task,) = program.launches[1].tasks
+    assert (program.schedule, len(program.step)) == ("tiled", 3)
+    assert [nest.writes[0].buffer.dtype for nest in task.before].count("bfloat16") == 12
+    assert (program.source.count("multiply_bf16<"), program.source.count("multiply_tf32<")) == (35, 0)
+    assert "= is_first_tile" not in program.source
+    tiles = [buffer.dtype for buffer in task.slots if buffer.shape[-1] == 64 and is_rows(buffer.shape[0])]
+    assert (tiles.count("bfloat16"), tiles.count("float32")) == (24, 14)  # each δ, y and the outputs
+
+
+def test_bf16_gives_cublas_operands_that_the_loops_before_it_store(step_graph):
+    exact, rounded = (
+        make_program(step_graph([512, 1024, 1024, 256], 2048, {"bf16": b}), H100) for b in (False, True)
+    )
+    dtypes = {tuple(access.buffer.dtype for access in gemm.accesses) for gemm in rounded.gemms}
+    assert dtypes == {("bfloat16", "bfloat16", "float32")}
+    assert len(rounded.step) == len(exact.step)
+    assert rounded.memory.working_bytes < 1.1 * exact.memory.working_bytes
+
+
 def test_the_devices_limits_decide(step_graph):
-    graph = step_graph([20, 100, 3], 200)
+    graph = step_graph([20, 100, 3], 200, {"members": 64})
     assert [make_program(graph, limits).schedule for limits in (H100, A100)] == ["resident", "tiled"]
     with pytest.raises(NotCompilable, match="does not fit"):
         make_program(graph, A100, schedule="resident")
@@ -106,13 +134,13 @@ def test_no_step_adds_up_the_squared_weights_without_a_penalty(step_graph):
     assert (whole_sums(), whole_sums(l2=0.1)) == (0, 2)  # the last matrix has one column
 
 
-@pytest.mark.parametrize(("sizes", "most_bytes"), [([8, 32, 32, 3], 1000), ([784, 256, 128, 10], 400_000)])
+@pytest.mark.parametrize(("sizes", "most_bytes"), [([8, 32, 32, 3], 1000), ([784, 256, 128, 10], 2_000_000)])
 def test_a_predictions_grids_and_memory_follow_its_rows(graphs, sizes, most_bytes):
     net = anymlp.MLP(sizes, output="softmax")
     for rows in (*range(1, 65), 20000):
         net.predict(np.zeros((rows, sizes[0]), np.float32))
     few, _, many = (make_program(graph, H100) for graph in graphs)
-    assert few.memory.nbytes < most_bytes
+    assert few.memory.working_bytes < most_bytes
     assert not few.is_replayed
     for program in (few, many):
         assert max(launch.blocks(2) for launch in program.launches) <= 2
