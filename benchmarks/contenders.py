@@ -1,12 +1,14 @@
-"""Each library's fastest plain way to train: float32, Adam at 1e-3, shuffled batches, data on the device.
+"""Each library's fastest plain way to train: Adam at 1e-3, shuffled batches, float32 data on the device.
 
 A contender imports its library only when it is made, so that each can have a process to itself.
 """
 
+import argparse
+import contextlib
 import functools
+import gc
 import itertools
 import os
-import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -18,21 +20,37 @@ from workloads import Layers, Workload
 
 class Setting(NamedTuple):
     gpu: bool = False
-    tf32: bool = False
+    precision: str = "float32"  # of the matmuls' operands: or "tf32" or "bf16". Parameters are float32
+
+    @classmethod
+    def parse(cls, parser: argparse.ArgumentParser, gpu: bool = False) -> tuple[Any, "Setting"]:
+        """Read the command line, with a setting's flags. With `gpu`, the script runs on nothing else."""
+        if not gpu:
+            parser.add_argument("--gpu", action="store_true")
+        group = parser.add_mutually_exclusive_group()
+        for name in ("tf32", "bf16"):
+            group.add_argument(
+                f"--{name}",
+                action="store_const",
+                const=name,
+                dest="precision",
+                help="round matmuls' operands",
+            )
+        arguments = parser.parse_args()
+        return arguments, cls(gpu or arguments.gpu, arguments.precision or "float32")
+
+    def flags(self) -> list[str]:
+        return ["--gpu"] * self.gpu + [f"--{self.precision}"] * (self.precision != "float32")
+
+
+class Absent(Exception):
+    """A peer cannot run on this machine."""
 
 
 class Contender(ABC):
     @abstractmethod
     def train(self, epochs: int) -> None:
-        """Return only when the work is done."""
-
-    def run_ends(self, runs: int, epochs: int) -> list[float]:
-        """The clock at the end of each run. Only the first run may set anything up."""
-        ends = []
-        for _ in range(runs):
-            self.train(epochs)
-            ends.append(time.perf_counter())
-        return ends
+        """Train on, in one call if the library has one. Return only when the work is done."""
 
     def layers(self) -> Layers | None:
         return None
@@ -57,19 +75,13 @@ class AnyMLP(Contender):
         # Like standardize=False, from_weights does no scaling.
         net = anymlp.MLP.from_weights(weights, biases, activation=workload.activation, output=output, seed=0)
         self.net = net.to("cupy" if setting.gpu else "numpy")
-        self.net.tf32 = setting.tf32
+        self.net.tf32, self.net.bf16 = setting.precision == "tf32", setting.precision == "bf16"
         self.fit = functools.partial(
             self.net.fit, *data, batch_size=workload.batch_size, engine=engine, progress=False
         )
 
     def train(self, epochs: int) -> None:
         self.fit(epochs=epochs)
-
-    def run_ends(self, runs: int, epochs: int) -> list[float]:
-        """One fit, since each would check the data again. An epoch ends by reading its loss."""
-        ends = []
-        self.fit(epochs=runs * epochs, callback=lambda _: ends.append(time.perf_counter()))
-        return ends[epochs - 1 :: epochs]
 
     def layers(self) -> Layers:
         net = self.net.to("numpy")
@@ -114,9 +126,11 @@ class OnTorch(Contender):
     def __init__(self, setting: Setting) -> None:
         import torch
 
+        if setting.gpu and not torch.cuda.is_available():
+            raise Absent(f"PyTorch {torch.__version__} finds no GPU")
         torch.manual_seed(0)
         torch.set_flush_denormal(True)  # as JAX and anymlp do
-        torch.set_float32_matmul_precision("high" if setting.tf32 else "highest")
+        torch.set_float32_matmul_precision("high" if setting.precision == "tf32" else "highest")
         self.torch, self.device = torch, "cuda" if setting.gpu else "cpu"
         if setting.gpu:
             torch.cuda.empty_cache()
@@ -125,13 +139,15 @@ class OnTorch(Contender):
     def captured(self, step: Callable[[], None]) -> Callable[[], None]:
         """`step` as a CUDA graph, after the warm-up on a side stream that PyTorch asks for."""
         cuda = self.torch.cuda
+        stream = cuda.Stream()  # one for both: autograd remembers streams, and the capture must not compile
         cuda.synchronize()
-        with cuda.stream(cuda.Stream()):
+        with cuda.stream(stream):
             for _ in range(3):
                 step()
         cuda.synchronize()
+        gc.collect()  # freeing an earlier workload's graph would spoil the capture
         graph = cuda.CUDAGraph()
-        with cuda.graph(graph):
+        with cuda.graph(graph, stream=stream):
             step()
         return graph.replay
 
@@ -144,8 +160,16 @@ class OnTorch(Contender):
 
 
 class PyTorch(OnTorch):
-    def __init__(self, graphed: bool, workload: Workload, setting: Setting) -> None:
+    """With `compiled`, torch.compile takes the loss, its gradient and Adam. A GPU replays all as one graph.
+
+    That leaves the host less to do than mode="reduce-overhead", which runs Python between three graphs.
+    """
+
+    def __init__(
+        self, workload: Workload, setting: Setting, graphed: bool = False, compiled: bool = False
+    ) -> None:
         super().__init__(setting)
+        graphed = graphed or (compiled and setting.gpu)
         torch, self.workload, self.replay = self.torch, workload, None
         self.X, self.y = (torch.from_numpy(array).to(self.device) for array in workload.data())
         self.y = self.y.long() if workload.classifies else self.y
@@ -155,7 +179,19 @@ class PyTorch(OnTorch):
             linear.load_state_dict({"weight": torch.from_numpy(weights), "bias": torch.from_numpy(biases)})
             modules += [linear, torch.nn.Tanh() if workload.activation == "tanh" else torch.nn.ReLU(True)]
         self.model = torch.nn.Sequential(*modules[:-1]).to(self.device)
-        self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-3, fused=True, capturable=graphed)
+        form = (
+            {"foreach": True} if compiled and setting.gpu else {"fused": True}
+        )  # the compiler fuses foreach
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-3, capturable=graphed, **form)
+        self.update = self.optimizer.step
+        # Each weight is used once, and a graph must not hold a cached cast.
+        autocast = functools.partial(torch.autocast, self.device, torch.bfloat16, cache_enabled=False)
+        self.rounding = autocast if setting.precision == "bf16" else contextlib.nullcontext
+        if compiled:
+            torch.compiler.reset()  # or it stops compiling after eight workloads
+            self.loss = torch.compile(self.loss, fullgraph=True, dynamic=False)
+            if setting.gpu:
+                self.update = torch.compile(self.update, dynamic=False)
         if graphed:
             self.rows = torch.arange(workload.batch_size, device=self.device)
             start = [parameter.detach().clone() for parameter in self.model.parameters()]
@@ -165,12 +201,16 @@ class PyTorch(OnTorch):
                 for moment in self.optimizer.state[parameter].values():
                     moment.zero_()
 
-    def step(self, rows: Any) -> None:
+    def loss(self, rows: Any) -> Any:
         functional = self.torch.nn.functional
         loss = functional.cross_entropy if self.workload.classifies else functional.mse_loss
+        with self.rounding():
+            return loss(self.model(self.X.index_select(0, rows)), self.y.index_select(0, rows))
+
+    def step(self, rows: Any) -> None:
         self.optimizer.zero_grad()
-        loss(self.model(self.X.index_select(0, rows)), self.y.index_select(0, rows)).backward()
-        self.optimizer.step()
+        self.loss(rows).backward()
+        self.update()
 
     def train(self, epochs: int) -> None:
         for _ in range(epochs):
@@ -192,9 +232,10 @@ class BareProducts(OnTorch):
     def __init__(self, workload: Workload, setting: Setting) -> None:
         super().__init__(setting)
         self.steps, products = workload.steps, []
+        dtype = self.torch.bfloat16 if setting.precision == "bf16" else self.torch.float32
         for layer, (inputs, outputs) in enumerate(itertools.pairwise(workload.sizes)):
             shapes = [(workload.batch_size, inputs), (inputs, outputs), (workload.batch_size, outputs)]
-            x, weights, error = (self.torch.randn(shape, device=self.device) for shape in shapes)
+            x, weights, error = (self.torch.randn(shape, dtype=dtype, device=self.device) for shape in shapes)
             products += [(x, weights), (x.T, error), (error, weights.T)][: 3 if layer else 2]
         results = [left @ right for left, right in products]
 
@@ -211,22 +252,49 @@ class BareProducts(OnTorch):
         self.finish()
 
 
+def product_of_rounded(jax: Any) -> Callable[[Any, Any], Any]:
+    """A matmul of float32 arrays whose operands are bf16, on the way back too."""
+
+    def rounded(array: Any) -> Any:  # laid out anew, since XLA multiplies a transposed operand in float32
+        return jax.lax.optimization_barrier(array.astype("bfloat16").ravel()).reshape(array.shape)
+
+    def product(left: Any, right: Any) -> Any:
+        return jax.numpy.matmul(rounded(left), rounded(right), preferred_element_type="float32")
+
+    def backward(operands: Any, error: Any) -> Any:
+        return product(error, operands[1].T), product(operands[0].T, error)
+
+    function = jax.custom_vjp(product)
+    function.defvjp(lambda *operands: (product(*operands), operands), backward)
+    return function
+
+
 class Jax(Contender):
-    def __init__(self, workload: Workload, setting: Setting) -> None:
+    """Activations follow the precision, but JAX 0.10 has bf16 on a CPU only with `float32_results`."""
+
+    def __init__(self, workload: Workload, setting: Setting, float32_results: bool = False) -> None:
         os.environ["JAX_PLATFORMS"] = "cuda" if setting.gpu else "cpu"
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # others may be using the GPU
         import jax
         import optax
 
-        jax.config.update("jax_default_matmul_precision", "tensorfloat32" if setting.tf32 else "highest")
+        try:
+            jax.devices()
+        except (RuntimeError, AssertionError) as error:  # the second if the machine shows no NVIDIA device
+            raise Absent(f"JAX {jax.__version__} finds no GPU: {error!r}") from error
+        precision = {"float32": "highest", "tf32": "tensorfloat32", "bf16": "default"}[setting.precision]
+        jax.config.update("jax_default_matmul_precision", precision)
+        dtype = "bfloat16" if setting.precision == "bf16" and not float32_results else "float32"
+        product = product_of_rounded(jax) if float32_results else jax.numpy.matmul
         activation = jax.numpy.tanh if workload.activation == "tanh" else jax.nn.relu
         criterion = optax.softmax_cross_entropy_with_integer_labels if workload.classifies else optax.l2_loss
         optimizer = optax.adam(1e-3)
 
         def loss(parameters: Any, x: Any, y: Any) -> Any:
             for weights, biases in parameters:
-                z = x @ weights + biases
+                z = product(x.astype(dtype), weights.astype(dtype)) + biases.astype(dtype)
                 x = activation(z)
-            return criterion(z, y).mean()
+            return criterion(z.astype("float32"), y).mean()
 
         gradient_of = jax.value_and_grad(loss)
         if workload.members:
@@ -265,13 +333,23 @@ class Jax(Contender):
         return self.jax.devices()[0].memory_stats()["peak_bytes_in_use"]
 
 
-CONTENDERS: dict[str, Callable[[Workload, Setting], Contender]] = {
+Maker = Callable[[Workload, Setting], Contender]
+
+
+def in_float32(make: Maker) -> Maker:
+    return lambda workload, setting: make(workload, setting._replace(precision="float32"))
+
+
+CONTENDERS: dict[str, Maker] = {
     "anymlp": functools.partial(AnyMLP, "compiled"),
+    "anymlp, float32": in_float32(functools.partial(AnyMLP, "compiled")),
     "anymlp, array engine": functools.partial(AnyMLP, "array"),
     "scikit-learn": ScikitLearn,
-    "PyTorch": functools.partial(PyTorch, False),
-    "PyTorch, CUDA graph": functools.partial(PyTorch, True),
+    "PyTorch": PyTorch,
+    "PyTorch, CUDA graph": functools.partial(PyTorch, graphed=True),
+    "PyTorch, CUDA graph, float32": in_float32(functools.partial(PyTorch, graphed=True)),
+    "PyTorch, compiled": functools.partial(PyTorch, compiled=True),
     "JAX": Jax,
+    "JAX, float32 results": functools.partial(Jax, float32_results=True),
     "bare products": BareProducts,
 }
-PEERS = ("scikit-learn", "PyTorch", "PyTorch, CUDA graph", "JAX")
