@@ -1,15 +1,18 @@
 """Microseconds per step on a GPU in each schedule that a shape allows, to set the compiler's thresholds."""
 
 import argparse
+import sys
+import traceback
 from unittest import mock
 
 from contenders import Setting
 from measure import measure
-from report import hardware, print_table
+from report import hardware, print_table, ratio, sized
 from workloads import parse
 
-from anymlp.compiler.cuda import program
+from anymlp.compiler.cuda import executable
 from anymlp.compiler.cuda.device import open_device
+from anymlp.compiler.cuda.program import make_program
 from anymlp.compiler.cuda.schedules import SCHEDULES
 
 # Each lies near a border between two schedules.
@@ -26,24 +29,30 @@ SHAPES = [
 ]
 
 
-def row(shape: str, setting: Setting) -> list[object]:
+def row(shape: str, setting: Setting, failed: list[str]) -> list[object]:
     device, times = open_device(0), {}
-    with mock.patch("anymlp.compiler.cuda.machine.make_program", wraps=program.make_program) as make:
-        for device.schedule in SCHEDULES:
+    with mock.patch.object(executable, "make_program", wraps=make_program) as make:
+        for schedule in SCHEDULES:
             try:
-                times[device.schedule] = measure("anymlp", parse(shape), setting)["step_us"]
-            except ValueError as error:
+                with mock.patch.object(device, "schedule", schedule):
+                    times[schedule] = measure("anymlp", parse(shape), setting)["step_us"]
+            except Exception as error:  # the other figures are still wanted
                 if "does not fit" not in str(error):
-                    raise
-    chosen = program.make_program(make.call_args.args[0], device.limits, setting.tf32).schedule
-    return [shape, *map(times.get, SCHEDULES), chosen, times[chosen] / min(times.values())]
+                    traceback.print_exc()
+                    failed.append(f"{schedule} on {shape}")
+    if not times:
+        return [shape]
+    chosen = make_program(make.call_args.args[0], device.limits).schedule
+    return [shape, *map(times.get, SCHEDULES), chosen, ratio(times.get(chosen), min(times.values()))]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", default=SHAPES, help="names, or shapes such as 30-200-4:tanh:64")
-    parser.add_argument("--tf32", action="store_true")
-    arguments = parser.parse_args()
-    rows = (row(shape, Setting(True, arguments.tf32)) for shape in arguments.shapes)
+    parser.add_argument("shapes", nargs="*", help="names, or shapes such as 30-200-4:tanh:64")
+    arguments, setting = Setting.parse(parser, gpu=True)
+    failed: list[str] = []
+    rows = (row(shape, setting, failed) for shape in arguments.shapes or sized(SHAPES, SHAPES[2:4]))
     header = ["Workload", *SCHEDULES, "Chosen", "Chosen / fastest"]
-    print_table(f"Microseconds per step, {hardware(gpu=True)}", header, rows)
+    print_table(f"Microseconds per step, {hardware(gpu=True)}, {setting.precision}", header, rows)
+    if failed:
+        sys.exit(f"failed: {'; '.join(failed)}")
