@@ -10,19 +10,16 @@ import itertools
 import json
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from report import child, hardware, print_table
+from report import child, hardware, is_installed, print_table, sized
+from workloads import fashion_mnist
 
-sys.path.append(str(Path(__file__).parent.parent))
-from examples.fashion_mnist import DEBIAN_FOLDER, read
-
-SIZES, GOAL, SEEDS, WARMUP = (784, 256, 128, 10), 0.90, (0, 1, 2), 0.05
+SIZES, GOAL, SEEDS = sized(((784, 256, 128, 10), 0.90, (0, 1, 2)), ((16, 16, 10), 0.0, (0,)))
+WARMUP = 0.05
 
 
 class Recipe(NamedTuple):
@@ -147,7 +144,7 @@ ROWS = [("anymlp", MUON), ("PyTorch", MUON), ("anymlp", ADAM), ("JAX", ADAM), ("
 
 
 def pixels() -> list[Any]:
-    (X, y), (X_test, y_test) = read(DEBIAN_FOLDER, "train"), read(DEBIAN_FOLDER, "t10k")
+    (X, y), (X_test, y_test) = fashion_mnist("train"), fashion_mnist("t10k")
     mean, deviation = X.mean(axis=0, dtype=np.float32), np.maximum(X.std(axis=0, dtype=np.float32), 16)
     return [(X - mean) / deviation, y.astype(np.int32), (X_test - mean) / deviation, y_test]
 
@@ -178,7 +175,8 @@ if __name__ == "__main__":
     if (row := parser.parse_args().row) is not None:
         print(json.dumps(measure(*ROWS[row])))
     else:
-        found = ((ROWS[row], json.loads(child("accuracy.py", f"--row={row}"))) for row in range(len(ROWS)))
+        numbers = [row for row, (library, _) in enumerate(ROWS) if is_installed(library)]
+        found = ((ROWS[row], json.loads(child("accuracy.py", f"--row={row}"))) for row in numbers)
         rows = (
             [library, recipe.solver, n, f"{mean:.4f}", seconds]
             for (library, recipe), (n, mean, seconds) in found

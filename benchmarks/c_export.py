@@ -13,8 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
-from report import hardware, print_table
+from report import hardware, is_installed, print_table, sized
 from workloads import WORKLOADS, parse
 
 import anymlp
@@ -31,7 +30,7 @@ void each_row(const float *x, float *y, int rows, int inputs, int outputs) {
 
 
 def microseconds_a_row(all_rows: Callable[[], object]) -> float:
-    number = max(1, int(0.02 / timeit.timeit(all_rows, number=1)))
+    number = max(1, int(sized(0.02, 0) / timeit.timeit(all_rows, number=1)))
     return min(timeit.repeat(all_rows, number=number, repeat=7)) / (number * ROWS) * 1e6
 
 
@@ -47,7 +46,10 @@ def in_c(folder: Path, flags: str, X: np.ndarray, expected: np.ndarray) -> tuple
     return time, seconds
 
 
-def in_onnx_runtime(path: Path, rows: list[np.ndarray]) -> float:
+def in_onnx_runtime(net: anymlp.MLP, path: Path, rows: list[np.ndarray]) -> float:
+    import onnxruntime
+
+    net.to_onnx(path)
     session = onnxruntime.InferenceSession(path)
     return microseconds_a_row(lambda: [session.run(None, {"X": row}) for row in rows])
 
@@ -66,11 +68,10 @@ def measure(name: str, folder: Path) -> list[object]:
     net.fit(X, y, epochs=1, progress=False)
     folder.mkdir()
     net.to_c(folder / "model.c")
-    net.to_onnx(folder / "model.onnx")
     (folder / "caller.c").write_text(CALLER)
     times, seconds = zip(*(in_c(folder, flags, X, net.predict(X)) for flags in FLAGS), strict=True)
     rows = list(X[:, None])
-    theirs = in_onnx_runtime(folder / "model.onnx", rows)
+    theirs = in_onnx_runtime(net, folder / "model.onnx", rows) if is_installed("ONNX Runtime") else None
     ours = microseconds_a_row(lambda: [net.predict(row) for row in rows])
     shape = "-".join(map(str, workload.sizes)) + f", {workload.activation}"
     return [

@@ -4,8 +4,10 @@ Calls take NumPy arrays, as anymlp's do, but peers that train by epochs get thei
 """
 
 import argparse
+import contextlib
 import json
 import statistics
+import subprocess
 import sys
 import time
 import warnings
@@ -13,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from call_libraries import LIBRARIES, SHAPES
-from report import child_lines, hardware, print_table
+from report import child_lines, hardware, is_installed, print_table, sized
 
 CALLS = {
     "one_batch": "`fit(epochs=1)` on one batch",
@@ -44,7 +46,7 @@ CALLS = {
     "first_fit": "The first `fit` of a process, 20 epochs",
     "first_predict": "The first `predict` of a process",
 }
-_SECONDS = 0.25  # for each call, or three runs if that is longer
+_SECONDS, _RUNS = sized((0.25, 3), (0, 1))  # the least for each call
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -59,14 +61,14 @@ def seconds(call: Callable[[], object]) -> float:
     timed(1)
     times = [timed(1)]
     count = max(1, int(1e-3 / times[0]))
-    while len(times) < 3 or sum(times) * count < _SECONDS:
+    while len(times) < _RUNS or sum(times) * count < _SECONDS:
         times.append(timed(count))
     return statistics.median(times)
 
 
 def measure(library: str, shape: str, *calls: str) -> None:
     """Print a line of JSON for each call that the library has."""
-    contender = LIBRARIES[library](SHAPES[shape])
+    contender = LIBRARIES[library](SHAPES[shape].sized())
     for name in calls:
         call, started = getattr(contender, name)(), time.perf_counter()
         if name.startswith("first"):
@@ -83,19 +85,20 @@ def show(time: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calls", nargs="*", default=list(CALLS), help=", ".join(CALLS))
-    parser.add_argument("--shapes", nargs="+", default=["small", "large"], choices=SHAPES)
+    parser.add_argument("--shapes", nargs="+", default=sized(["small", "large"], ["small"]), choices=SHAPES)
     parser.add_argument("--libraries", nargs="+", default=list(LIBRARIES), choices=LIBRARIES)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=sized(3, 1))
     arguments = parser.parse_args()
     times: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for shape in arguments.shapes * arguments.rounds:  # in turn, so that a noisy minute falls on all alike
-        for library in arguments.libraries:
+        for library in filter(is_installed, arguments.libraries):
             own = [name for name in arguments.calls if hasattr(LIBRARIES[library], name)]
             cold = [[name] for name in own if name.startswith("first")]
             for names in filter(None, [[name for name in own if [name] not in cold], *cold]):
-                for line in child_lines("calls.py", "--measure", library, shape, *names):
-                    name, taken = json.loads(line)
-                    times[name, shape][library].append(taken)
+                with contextlib.suppress(subprocess.CalledProcessError):  # its error has shown
+                    for line in child_lines("calls.py", "--measure", library, shape, *names):
+                        name, taken = json.loads(line)
+                        times[name, shape][library].append(taken)
 
     def cells(name: str, shape: str) -> list[object]:
         medians = {library: statistics.median(each) for library, each in times[name, shape].items()}

@@ -8,19 +8,19 @@ import timeit
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from report import hardware, print_table
+from report import hardware, is_installed, print_table, sized
 
 import anymlp
 
 HESSIANS = [((3, 32, 32, 1), 1), ((3, 32, 32, 1), 10_000), ((10, 64, 64, 3), 1000)]  # sizes and rows
 FITS = [((3, 32, 32, 1), 32), ((10, 64, 64, 1), 128), ((8, 128, 128, 4), 256)]  # sizes and batch size
-STEPS = 100
+HESSIANS, FITS, STEPS = sized((HESSIANS, FITS, 100), ([((2, 4, 1), 8)], [((2, 4, 1), 8)], 2))
 
 
 def seconds(call: Callable[[], object]) -> float:
     """The best of several timings, after a call that compiles."""
     call()
-    number = max(1, round(0.05 / timeit.timeit(call, number=1)))
+    number = max(1, round(sized(0.05, 0) / timeit.timeit(call, number=1)))
     return min(timeit.repeat(call, number=number, repeat=3)) / number
 
 
@@ -38,18 +38,29 @@ def layers_of(net: anymlp.MLP, convert: Callable) -> list:
     return [(convert(w), convert(c)) for w, c in zip(net.weights, net.biases, strict=True)]
 
 
-def hessian_times(sizes: tuple[int, ...], rows: int) -> list[float]:
+def jax_hessian(net: anymlp.MLP, X: np.ndarray) -> Callable[[], object]:
     import jax
+
+    layers = layers_of(net, jax.numpy.asarray)
+    hessian = jax.jit(jax.vmap(jax.hessian(lambda x: predict(jax.numpy.tanh, layers, x))))
+    return lambda: np.asarray(hessian(X))
+
+
+def torch_hessian(net: anymlp.MLP, X: np.ndarray) -> Callable[[], object]:
     import torch
 
+    layers = layers_of(net, torch.tensor)
+    hessian = torch.vmap(torch.func.hessian(lambda x: predict(torch.tanh, layers, x)))
+    return lambda: hessian(torch.from_numpy(X))
+
+
+def hessian_times(sizes: tuple[int, ...], rows: int) -> list[float | None]:
     net, X = network(sizes), np.random.default_rng(0).standard_normal((rows, sizes[0]), np.float32)
-    in_jax, in_torch = layers_of(net, jax.numpy.asarray), layers_of(net, torch.tensor)
-    by_jax = jax.jit(jax.vmap(jax.hessian(lambda x: predict(jax.numpy.tanh, in_jax, x))))
-    by_torch = torch.vmap(torch.func.hessian(lambda x: predict(torch.tanh, in_torch, x)))
-    calls = [lambda: net.hessian(X), lambda: np.asarray(by_jax(X)), lambda: by_torch(torch.from_numpy(X))]
-    for call in calls[1:]:
-        np.testing.assert_allclose(call(), calls[0](), atol=1e-4)
-    return [seconds(call) * 1e3 for call in calls]
+    makers = {"JAX": jax_hessian, "PyTorch": torch_hessian}
+    peers = [make(net, X) if is_installed(name) else None for name, make in makers.items()]
+    for call in filter(None, peers):
+        np.testing.assert_allclose(call(), net.hessian(X), atol=1e-4)
+    return [call and seconds(call) * 1e3 for call in (lambda: net.hessian(X), *peers)]
 
 
 def loss(library, transforms, layers: list, X, y, dy):
@@ -94,7 +105,7 @@ def torch_epoch(net: anymlp.MLP, batches: list[np.ndarray]) -> Callable[[], obje
     return epoch
 
 
-def step_times(sizes: tuple[int, ...], batch_size: int) -> list[float]:
+def step_times(sizes: tuple[int, ...], batch_size: int) -> list[float | None]:
     random, epochs = np.random.default_rng(0), 10
     shapes = [sizes[:1], sizes[-1:], (sizes[-1], sizes[0])]
     batches = [random.standard_normal((STEPS, batch_size, *shape), np.float32) for shape in shapes]
@@ -106,8 +117,11 @@ def step_times(sizes: tuple[int, ...], batch_size: int) -> list[float]:
             seconds(lambda: net.fit(X, y, gradients=gradients, batch_size=batch_size, epochs=epochs)) / epochs
         )
 
-    peers = [seconds(make(network(sizes), batches)) for make in (jax_epoch, torch_epoch)]
-    return [time / STEPS * 1e6 for time in (ours(dy), *peers, ours(None))]
+    peers = [
+        seconds(make(network(sizes), batches)) if is_installed(name) else None
+        for name, make in {"JAX": jax_epoch, "PyTorch": torch_epoch}.items()
+    ]
+    return [time and time / STEPS * 1e6 for time in (ours(dy), *peers, ours(None))]
 
 
 def borehole(rw, r, tu, hu, tl, hl, length, kw):
@@ -127,15 +141,16 @@ def surrogate_errors() -> Iterator[list[float]]:
     def error(rows: int, seed: int, has_gradients: bool, evidence: bool) -> float:
         X = np.random.default_rng(seed).uniform(LOW, HIGH, (rows, 8))
         dy = np.stack([borehole(*(X + 1e-30j * unit).T).imag * 1e30 for unit in np.eye(8)], axis=1)
-        net = anymlp.MLP([8, 16, 1], activation="tanh", dtype="float64", seed=seed)
+        net = anymlp.MLP([8, sized(16, 2), 1], activation="tanh", dtype="float64", seed=seed)
         solver = anymlp.LevenbergMarquardt(evidence=evidence)
         net.fit(X, borehole(*X.T), gradients=dy if has_gradients else None, solver=solver, engine="array")
         return float(np.sqrt(np.mean((net.predict(fresh, engine="array")[:, 0] - truth) ** 2)) / truth.std())
 
     def best(rows: int, has_gradients: bool) -> float:
-        return min(np.median([error(rows, s, has_gradients, e) for s in range(3)]) for e in (False, True))
+        seeds = range(sized(3, 1))
+        return min(np.median([error(rows, s, has_gradients, e) for s in seeds]) for e in (False, True))
 
-    return ([rows, best(rows, False), best(rows, True)] for rows in (10, 20, 40, 80, 160, 320))
+    return ([rows, best(rows, False), best(rows, True)] for rows in sized([10, 20, 40, 80, 160, 320], [10]))
 
 
 def main(parts: list[str]) -> None:

@@ -8,13 +8,13 @@ import time
 
 import numpy as np
 from equation_problems import PROBLEMS, Problem
-from report import hardware, print_table
+from report import hardware, is_installed, print_table, sized
 
 import anymlp
 
-_LEAST_TORCH_SECONDS = 10  # it gets this long even where `solve` has stopped sooner
+_LEAST_TORCH_SECONDS = sized(10, 0)  # it gets this long even where `solve` has stopped sooner
 _ADAM_SHARE = 0.25  # of its time
-_POINTS = (1, 200, 2500)  # on a box with no, some and only free inputs
+_POINTS = sized((1, 200, 2500), (1, 5, 20))  # on a box with no, some and only free inputs
 
 
 class TorchUnknown:
@@ -98,9 +98,10 @@ def torch_error(problem: Problem, seconds: float) -> float:
 def row(name: str, with_torch: bool) -> list[object]:
     problem = PROBLEMS[name]()
     equations = [anymlp.Equation(*each) for each in problem.equations]
-    result = anymlp.solve(equations, outputs=problem.outputs, time_limit=problem.seconds, progress=False)
+    limit = sized(problem.seconds, 0.1)
+    result = anymlp.solve(equations, outputs=problem.outputs, time_limit=limit, progress=False)
     error, seconds = problem.error(result.network.predict), max(result.seconds, _LEAST_TORCH_SECONDS)
-    ours = [f"{problem.target:g} in {problem.seconds} s", error, result.seconds, result.stop_reason]
+    ours = [f"{problem.target:g} in {limit} s", error, result.seconds, result.stop_reason]
     peer = torch_error(problem, seconds) if with_torch else None
     return [
         name,
@@ -136,4 +137,5 @@ if __name__ == "__main__":
             "Its seconds",
             "Ratio",
         ]
-        print_table(title, header, (row(name, not options.without_torch) for name in names))
+        with_torch = not options.without_torch and is_installed("PyTorch")
+        print_table(title, header, (row(name, with_torch) for name in names))

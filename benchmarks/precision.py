@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 from functions import GROUPS, WAVE_BOX, Group, wave
-from report import hardware, print_table
+from report import hardware, is_installed, print_table, sized
 from scipy.optimize import least_squares
 
 import anymlp
 
-UNITS, SCIPY_EVALUATIONS = 30, 200
+UNITS, SCIPY_EVALUATIONS, RACE_SECONDS = sized((30, 200, 3), (3, 3, 0.05))
 
 
 def uniform(box: list, count: int) -> np.ndarray:
@@ -19,10 +19,10 @@ def uniform(box: list, count: int) -> np.ndarray:
 
 
 def approximated(name: str, f, box: list, group: Group) -> list[object]:
-    X = uniform(box, 300_000)
+    X = uniform(box, sized(300_000, 100))
     y = f(*X.T)
     unit = 1 if group.is_absolute else np.ptp(y)
-    result = anymlp.approximate(f, box, tolerance=group.tolerance * unit, time_limit=30)
+    result = anymlp.approximate(f, box, tolerance=group.tolerance * unit, time_limit=sized(30, 0.05))
     errors = group.tolerance, result.max_error / unit, abs(result.network.predict(X)[:, 0] - y).max() / unit
     sizes = "-".join(map(str, result.network.sizes))
     work = f"{result.evaluations:,}", result.seconds, group.seconds
@@ -65,15 +65,15 @@ def race(seed: int) -> list[object]:
         options = {"epochs": 1000, "callback": lambda history, goal=goal: bool(history.loss[-1] <= goal)}
         history = start().fit(X, y, solver=anymlp.LevenbergMarquardt(), **options)
         theirs += [(2 * goal) ** 0.5, seconds, history.seconds if history.loss[-1] <= goal else None]
-    history = start().fit(X, y, solver=anymlp.LevenbergMarquardt(), epochs=10**6, time_limit=3)
+    history = start().fit(X, y, solver=anymlp.LevenbergMarquardt(), epochs=10**6, time_limit=RACE_SECONDS)
     errors = [
         (2 * history.loss[-1]) ** 0.5,
-        *(with_torch(start(), X, y, name, 3) for name in ("LBFGS", "Adam")),
+        *(with_torch(start(), X, y, name) if is_installed("PyTorch") else None for name in ("LBFGS", "Adam")),
     ]
     return [seed, *theirs, *errors]
 
 
-def with_torch(net: anymlp.MLP, X: np.ndarray, y: np.ndarray, name: str, seconds: float) -> float:
+def with_torch(net: anymlp.MLP, X: np.ndarray, y: np.ndarray, name: str) -> float:
     import torch
 
     first, last, inner, outer = arrays = [
@@ -92,7 +92,7 @@ def with_torch(net: anymlp.MLP, X: np.ndarray, y: np.ndarray, name: str, seconds
         return value
 
     started = time.perf_counter()
-    while (share := (time.perf_counter() - started) / seconds) < 1:
+    while (share := (time.perf_counter() - started) / RACE_SECONDS) < 1:
         optimizer.param_groups[0]["lr"] = 1 if name == "LBFGS" else 0.03 * (1 - share)
         optimizer.step(loss)
     return loss().item() ** 0.5
@@ -106,13 +106,12 @@ def noisy_sine(points: int, noise: float, periods: int) -> list[object]:
         random = np.random.default_rng(100 + seed)
         x = random.uniform(-1, 1, points)
         y = np.sin(periods * np.pi * x) + noise * random.normal(size=points)
-        net = anymlp.MLP([1, 40, 1], activation="tanh", dtype="float64", seed=seed)
+        net = anymlp.MLP([1, sized(40, 3), 1], activation="tanh", dtype="float64", seed=seed)
         net.fit(x, y, solver=anymlp.LevenbergMarquardt(evidence=not l2), l2=l2)
         return np.sqrt(np.mean((net.predict(grid)[:, 0] - np.sin(periods * np.pi * grid)) ** 2))
 
-    evidence, *fixed = (
-        np.mean([error(seed, l2) for seed in range(10)]) for l2 in (0, *np.logspace(-6, -2, 9))
-    )
+    seeds, penalties = range(sized(10, 1)), np.logspace(-6, -2, sized(9, 1))
+    evidence, *fixed = (np.mean([error(seed, l2) for seed in seeds]) for l2 in (0, *penalties))
     return [points, noise, periods, evidence, min(fixed), evidence / min(fixed)]
 
 
@@ -142,7 +141,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
-    names = options.names or parts
+    names = options.names or sized(parts, ["rough", "peers", "evidence"])
     if unknown := set(names) - set(parts):
         parser.error(f"unknown names: {', '.join(sorted(unknown))}")
     print(hardware())
@@ -157,10 +156,11 @@ def main() -> None:
         header = [
             f"{way} {what}" for way in ("trf", "lm") for what in ("RMSE", "seconds", "anymlp's seconds")
         ]
-        header = ["Seed", *header, "RMSE after 3 s", "PyTorch L-BFGS", "PyTorch Adam"]
-        print_table(f"2-{UNITS}-1 beside SciPy's least_squares and PyTorch", header, map(race, range(3)))
+        header = ["Seed", *header, f"RMSE after {RACE_SECONDS} s", "PyTorch L-BFGS", "PyTorch Adam"]
+        rows = map(race, range(sized(3, 1)))
+        print_table(f"2-{UNITS}-1 beside SciPy's least_squares and PyTorch", header, rows)
     if "evidence" in names:
-        cases = [(100, 0.1, 1), (100, 0.2, 2), (50, 0.1, 2), (200, 0.3, 3)]
+        cases = sized([(100, 0.1, 1), (100, 0.2, 2), (50, 0.1, 2), (200, 0.3, 3)], [(20, 0.1, 1)])
         header = ["Points", "Noise", "Periods", "Evidence rule", "Best fixed penalty", "Ratio"]
         print_table("RMSE from a noisy sine's true curve", header, (noisy_sine(*case) for case in cases))
     if options.chart:

@@ -1,7 +1,6 @@
 """Two ranks of one thread each against one, and against PyTorch's DistributedDataParallel on gloo."""
 
 import functools
-import os
 import statistics
 import subprocess
 import sys
@@ -10,8 +9,8 @@ import timeit
 from pathlib import Path
 
 from contenders import CONTENDERS, Setting
-from report import hardware, print_table
-from workloads import WORKLOADS
+from report import child_environment, hardware, is_installed, print_table, ratio, sized
+from workloads import parse
 
 LOOPBACK = {"UCX_TLS": "self,sm", "MPIR_CVAR_CH4_NETMOD": "ucx", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -19,7 +18,7 @@ LOOPBACK = {"UCX_TLS": "self,sm", "MPIR_CVAR_CH4_NETMOD": "ucx", "GLOO_SOCKET_IF
 def on_rank(name: str, workload_name: str, folder: str) -> None:
     from mpi4py import MPI
 
-    comm, workload = MPI.COMM_WORLD, WORKLOADS[workload_name]
+    comm, workload = MPI.COMM_WORLD, parse(workload_name)
     contender = CONTENDERS[name](workload, Setting())
     X, y = (array[comm.rank :: comm.size].copy() for array in workload.data())
     if name == "anymlp":
@@ -55,16 +54,16 @@ def step(name: str, workload: str, ranks: int) -> float:
     ]
     with tempfile.TemporaryDirectory() as folder:
         command = [*mpiexec, "-n", str(ranks), sys.executable, __file__, name, workload, folder]
-        return float(subprocess.check_output(command, env=os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"}))
+        environment = child_environment() | LOOPBACK | {"OMP_NUM_THREADS": "1"}
+        return float(subprocess.check_output(command, env=environment))
 
 
 def row(workload: str) -> list[object]:
-    rounds = [
-        [step("anymlp", workload, 1), step("anymlp", workload, 2), step("PyTorch", workload, 2)]
-        for _ in range(5)
-    ]
-    one, two, theirs = map(statistics.median, zip(*rounds, strict=True))
-    return [workload, one, two, theirs, one / two, theirs / two]
+    runs = [("anymlp", 1), ("anymlp", 2), *[("PyTorch", 2)] * is_installed("PyTorch")]
+    rounds = [[step(name, workload, ranks) for name, ranks in runs] for _ in range(sized(5, 1))]
+    one, two, *peer = map(statistics.median, zip(*rounds, strict=True))
+    theirs = peer[0] if peer else None
+    return [workload, one, two, theirs, one / two, ratio(theirs, two)]
 
 
 if __name__ == "__main__" and sys.argv[1:]:
@@ -72,4 +71,4 @@ if __name__ == "__main__" and sys.argv[1:]:
 elif __name__ == "__main__":
     print(hardware())
     header = ["Workload", "One rank", "Two ranks", "PyTorch DDP, two", "One / two", "DDP / two"]
-    print_table("Microseconds per step", header, map(row, ["table", "wide"]))
+    print_table("Microseconds per step", header, map(row, sized(["table", "wide"], ["table"])))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
-from report import child, hardware, print_table
+from report import child, hardware, print_table, sized
 
 
 class Case(NamedTuple):
@@ -32,6 +32,7 @@ CASES = {
     "table": Case(50_000, 2_000, 0.005, (128, 64), kind="table"),
     "denser": Case(20_000, 1_000, 0.08, (256,), "float32"),
 }
+CASES = sized(CASES, {kind: Case(200, 100, 0.05, (8,), kind=kind) for kind in ("words", "table")})
 CONTENDERS = ("scikit-learn", "MLPClassifier", "MLP")
 EPOCHS, BATCH_SIZE, CLASSES = 3, 200, 10
 
@@ -71,9 +72,9 @@ def measure(contender: str, case: Case) -> list[float]:
     else:
         module = neural_network if contender == "scikit-learn" else anymlp.sklearn
         predict = module.MLPClassifier(case.hidden, **options).fit(X, y).predict_proba
-    fit, row = timeit.default_timer() - start, X[:1]
+    fit, row, number = timeit.default_timer() - start, X[:1], sized(50, 1)
     all_rows = min(timeit.repeat(lambda: predict(X), number=1, repeat=7))
-    one_row = min(timeit.repeat(lambda: predict(row), number=50, repeat=7)) / 50
+    one_row = min(timeit.repeat(lambda: predict(row), number=number, repeat=7)) / number
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     return [fit, all_rows, one_row, peak]
 

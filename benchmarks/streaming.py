@@ -7,10 +7,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from report import child, hardware, print_table
+from report import child, hardware, print_table, sized
 
-ROWS, INPUTS, EPOCHS = 4_000_000, 256, 2
-NETWORKS = ["256-256-128-10", "256-32-10"]
+ROWS, INPUTS, EPOCHS = sized(4_000_000, 2000), 256, 2
+NETWORKS = sized(["256-256-128-10", "256-32-10"], ["256-32-10"])
 
 
 def write(folder: Path) -> None:
@@ -20,7 +20,7 @@ def write(folder: Path) -> None:
     X = np.lib.format.open_memmap(folder / "X.npy", "w+", np.float32, (ROWS, INPUTS))
     for start in range(0, ROWS, 100_000):
         rows = slice(start, start + 100_000)
-        X[rows] = random.standard_normal((100_000, INPUTS), np.float32) + centres[labels[rows]]
+        X[rows] = random.standard_normal(X[rows].shape, np.float32) + centres[labels[rows]]
     X.flush()
     np.save(folder / "y.npy", labels.astype(np.uint8))
 
@@ -46,7 +46,7 @@ def row(folder: str, sizes: str) -> list[object]:
             *child("streaming.py", folder, sizes, "memory").split(),
             *child("streaming.py", folder, sizes, "file").split(),
         ]
-        for _ in range(2)
+        for _ in range(sized(2, 1))
     ]
     memory, accuracy, file, file_accuracy = (
         statistics.median(map(float, each)) for each in zip(*runs, strict=True)

@@ -9,8 +9,8 @@ import timeit
 from pathlib import Path
 
 import table_data
-from report import child, hardware, print_table
-from table_models import LIBRARIES
+from report import child, hardware, print_table, sized
+from table_models import LIBRARIES, REFERENCE
 
 TABLES = [
     ("TUNING", "ggplot2/diamonds"),
@@ -19,6 +19,13 @@ TABLES = [
     ("UNSEEN", "openintro/loans_full_schema"),
     ("UNSEEN", "modeldata/Chicago"),
 ]
+MADE_UP = ("TUNING", "made-up/values")
+TABLES, FLIGHTS = sized((TABLES, ("LARGE_TUNING", "nycflights13/flights")), ([MADE_UP], MADE_UP))
+
+
+def with_ratio(figures: list[float]) -> list[float]:
+    """Each library's figure, and then anymlp's over the reference's."""
+    return [*figures, figures[0] / figures[list(LIBRARIES).index(REFERENCE)]]
 
 
 def peak_megabytes(library: str, path: str) -> float:
@@ -35,10 +42,10 @@ def prediction_rows(tables: str, name: str):
     for make in LIBRARIES.values():
         model, frame = make(X, table_data.has_classes(y))
         calls.append((model.fit(frame, y).predict, frame))
-    for rows, number in ((1, 200), (1000, 3)):
+    for rows, number in ((1, sized(200, 1)), (1000, 3)):
         timers = [timeit.Timer(functools.partial(predict, frame[:rows])) for predict, frame in calls]
         milliseconds = [1e3 * min(timer.repeat(5, number)) / number for timer in timers]
-        yield [name, X.shape[1], rows, *milliseconds, milliseconds[0] / milliseconds[1]]
+        yield [name, X.shape[1], rows, *with_ratio(milliseconds)]
 
 
 def main() -> None:
@@ -47,15 +54,16 @@ def main() -> None:
         path = Path(folder, "flights")
         child("table_costs.py", str(path))
         peaks = [float(child("table_costs.py", library, str(path))) for library in LIBRARIES]
-    print_table("Peak MB, 100,000 flights", [*LIBRARIES, "Over CatBoost's"], [[*peaks, peaks[0] / peaks[1]]])
-    header = ["Table", "Columns", "Rows", *LIBRARIES, "Over CatBoost's"]
+    columns = [*LIBRARIES, f"Over {REFERENCE}'s"]
+    print_table("Peak MB, 100,000 flights", columns, [with_ratio(peaks)])
+    header = ["Table", "Columns", "Rows", *columns]
     print_table("predict from pandas, ms", header, (row for each in TABLES for row in prediction_rows(*each)))
 
 
 if __name__ == "__main__":
     match sys.argv[1:]:
         case [path]:
-            Path(path).write_bytes(pickle.dumps(table_data.load("LARGE_TUNING", "nycflights13/flights")))
+            Path(path).write_bytes(pickle.dumps(table_data.load(*FLIGHTS)))
         case [library, path]:
             print(peak_megabytes(library, path))
         case _:

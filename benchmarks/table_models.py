@@ -1,11 +1,13 @@
 """The libraries that the table benchmarks compare. Each takes a table in the form that suits it."""
 
 import pandas as pd
+from report import is_installed, sized
 
 
 def with_anymlp(X: pd.DataFrame, classifies: bool, **settings: float) -> tuple[object, pd.DataFrame]:
     from anymlp.sklearn import TabularClassifier, TabularRegressor
 
+    settings = sized(settings, {"effort": 0.01, "members": 2})
     return (TabularClassifier if classifies else TabularRegressor)(random_state=0, **settings), X
 
 
@@ -27,6 +29,8 @@ def with_lightgbm(X: pd.DataFrame, classifies: bool, **settings: float) -> tuple
 
 
 LIBRARIES = {"anymlp": with_anymlp, "CatBoost": with_catboost, "LightGBM": with_lightgbm}
+LIBRARIES = {name: make for name, make in LIBRARIES.items() if is_installed(name)}
+REFERENCE = "CatBoost" if "CatBoost" in LIBRARIES else "anymlp"  # the library that ratios are over
 # What else the chart shows, beside the defaults. CatBoost suits its rate to its trees by itself.
 OTHER_SETTINGS = {
     "anymlp": [{"effort": 0.25}, {"effort": 3}],

@@ -12,7 +12,7 @@ import table_data
 from report import hardware, print_table
 from scipy.stats import gmean
 from sklearn.metrics import log_loss, root_mean_squared_error
-from table_models import LIBRARIES, OTHER_SETTINGS
+from table_models import LIBRARIES, OTHER_SETTINGS, REFERENCE
 
 
 class Result(NamedTuple):
@@ -54,12 +54,12 @@ class Results:
                 self._path.write_text(json.dumps(self._known))
         return Result(*self._known[key])
 
-    def over_catboost(self, tables: str, library: str, settings: dict) -> np.ndarray:
-        """The error and the time over default CatBoost's, as geometric means of all tables."""
+    def over_reference(self, tables: str, library: str, settings: dict) -> np.ndarray:
+        """The error and the time over the reference's defaults, as geometric means of all tables."""
         return gmean(
             [
                 np.divide(
-                    self.of(tables, name, library, settings)[:2], self.of(tables, name, "CatBoost", {})[:2]
+                    self.of(tables, name, library, settings)[:2], self.of(tables, name, REFERENCE, {})[:2]
                 )
                 for name in table_data.SETS[tables]
             ]
@@ -74,8 +74,8 @@ def print_defaults(results: Results, tables: str) -> None:
             errors, times = [f"{each.error:.4f}" for each in found], [each.seconds for each in found]
             seconds += times
             yield [name, f"{found[0].rows:,}", *errors, *times, found[0].coverage]
-        errors, times = np.transpose([results.over_catboost(tables, library, {}) for library in LIBRARIES])
-        yield ["Over CatBoost's, geometric mean", None, *(f"{each:.3f}" for each in errors), *times, None]
+        errors, times = np.transpose([results.over_reference(tables, library, {}) for library in LIBRARIES])
+        yield [f"Over {REFERENCE}'s, geometric mean", None, *(f"{each:.3f}" for each in errors), *times, None]
         yield ["Seconds for all fits", None, *[None] * len(LIBRARIES), *seconds, None]
 
     header = ["Table", "Rows", *LIBRARIES, *(f"{name}, s" for name in LIBRARIES), "% in the 90% interval"]
@@ -87,9 +87,10 @@ def draw(results: Results, sets: list[str], path: Path) -> None:
 
     figure = Figure(figsize=(4.5 * len(sets), 3.8), layout="constrained")
     for tables, axes in zip(sets, figure.subplots(1, len(sets), squeeze=False)[0], strict=True):
-        for library, (less, more) in OTHER_SETTINGS.items():
+        for library in LIBRARIES:
+            less, more = OTHER_SETTINGS[library]
             errors, times = np.transpose(
-                [results.over_catboost(tables, library, s) for s in (less, {}, more)]
+                [results.over_reference(tables, library, s) for s in (less, {}, more)]
             )
             print(tables, library, less, more, errors.round(3), times.round(2))
             (line,) = axes.plot(times, errors, ".-", label=library)
@@ -98,7 +99,7 @@ def draw(results: Results, sets: list[str], path: Path) -> None:
         axes.set(xscale="log", xlabel="time to fit", ylabel="test error", title=title)
         axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(f"Default CatBoost = 1. Large dots are the defaults. {hardware()}", fontsize=10)
+    figure.suptitle(f"Default {REFERENCE} = 1. Large dots are the defaults. {hardware()}", fontsize=10)
     figure.savefig(path, dpi=110)
 
 

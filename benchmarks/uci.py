@@ -5,17 +5,15 @@ from pathlib import Path
 
 import numpy as np
 from report import print_table
-
-from anymlp.sklearn import TabularRegressor
+from table_models import with_anymlp
 
 
 def measure(path: Path, splits: int) -> list[object]:
     data, found = np.load(path), []
     for test in data["test_indices"][:splits]:
         X, y = data["X"][test], data["y"][test]
-        model = TabularRegressor(random_state=0).fit(
-            np.delete(data["X"], test, 0), np.delete(data["y"], test)
-        )
+        model, rows = with_anymlp(np.delete(data["X"], test, 0), classifies=False)
+        model.fit(rows, np.delete(data["y"], test))
         low, high = model.predict_interval(X)
         found.append([np.sqrt(np.mean((model.predict(X) - y) ** 2)), 100 * np.mean((low <= y) & (y <= high))])
     return [path.stem, *np.mean(found, axis=0)]
