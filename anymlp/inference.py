@@ -179,8 +179,7 @@ def trace(
         require_one_piece(objective, ALONE, x.rows, piece_rows(architecture, model.backend), "data sets")
     query = Query("trace", functools.partial(_trace, loss=used), on_logits=True, by_member=True, loss=used)
     results, _ = Evaluator(model, query)(engine, x, *filter(None, [y]))
-    caller = x.caller_backend  # the checks of y may have moved x to the network's GPU
-    arrays, count = [_rows_first(caller.xp, caller.take_back(each)) for each in results], 3 if y else 2
+    arrays, count = [_rows_first(x.caller_backend.xp, each) for each in results], 3 if y else 2
     return [LayerTrace(*arrays[start : start + count]) for start in range(0, len(arrays), count)]
 
 

@@ -50,7 +50,8 @@ print(*sorted({f"{each.name}=={each.version}" for each in importlib.metadata.dis
 }
 
 stage_tests() {
-  local options=(-k "(cupy or on_gpu)$subset" --require cupy -v --tb=short --continue-on-collection-errors)
+  local options=(-k "(cupy or on_gpu)$subset" --require cupy -v --tb=short)
+  options+=(--skip-missing --continue-on-collection-errors)
   "$python" -c 'import xdist' 2>/dev/null && options+=(-n auto --maxprocesses 16)
   # With xdist, pytest-benchmark gives a warning, and the tests take warnings as errors.
   OMP_NUM_THREADS=1 run 540 tests.txt -m pytest -p no:benchmark "${options[@]}"

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import arguments, backends
-from ..backends import Array
+from ..backends import Array, times_vector
 from ..schemas import Schema
 from .base import Point, Problem, SearchSolver
 from .line_search import Trial, strong_wolfe
@@ -55,9 +55,11 @@ class LBFGS(SearchSolver):
 
     def step(self, problem: Problem, point: Point) -> Point:
         xp, w, memory = problem.xp, point.w, point.memory[-2 * self.memory :]
-        loss, gradient = point.cache or problem.loss_and_gradient(w)
-        vectors = xp.stack([*memory, gradient])  # steps s and changes y of the gradient in turn, and then g
-        products = _products(vectors, point.scalars)
+        loss, gradient, products = point.cache or (*problem.loss_and_gradient(w), None)
+        # The rows are steps s and changes y of the gradient in turn, and then the gradient g.
+        vectors = xp.reshape(xp.concat([*memory, gradient]), (len(memory) + 1, -1))
+        if products is None or len(products) != len(memory):
+            products = _products(vectors, point.scalars)
         found = _search(problem, w, loss, vectors, products)
         if memory and not found.length:  # what it remembers may mislead: try straight downhill
             memory, vectors, products = (), vectors[-1:, :], products[:0, :0]
@@ -67,8 +69,8 @@ class LBFGS(SearchSolver):
             return Point(w, loss=loss, stop_reason="converged" if is_flat else "stalled")
         new_w, new_gradient = found.payload
         s, y = new_w - w, new_gradient - gradient
-        measures = (vectors[:-1, :] @ y, (s @ y)[None], (y @ y)[None], xp.max(xp.abs(new_gradient))[None])
-        with_y = _on_host(xp.concat(measures))
+        numbers = times_vector(s, y), times_vector(y, y), xp.max(xp.abs(new_gradient))
+        with_y = _on_host(xp.concat([times_vector(vectors[:-1, :], y), *(each[None] for each in numbers)]))
         curvature, change, largest = with_y[-3:].tolist()
         if largest <= self.tolerance:
             return Point(new_w, loss=found.value, stop_reason="converged")
@@ -78,7 +80,7 @@ class LBFGS(SearchSolver):
             products = _extended(products, with_y[:-3] * scale, change / curvature, self.memory)
         is_spent = problem.evaluations >= (self.max_evaluations or math.inf)
         scalars = dict(zip(_names(products.size), products.ravel().tolist(), strict=True))
-        cache = (found.value, new_gradient)
+        cache = (found.value, new_gradient, products)
         return Point(new_w, memory, scalars, found.value, cache, "max_evaluations" if is_spent else None)
 
 
@@ -92,30 +94,32 @@ def _names(count: int) -> list[str]:
 
 
 def _products(vectors: Array, scalars: Mapping[str, float]) -> Floats:
-    """Return the inner product of each remembered vector with each y. The last step has usually left them."""
+    """Return the inner product of each remembered vector with each y. An earlier fit may have left them."""
     pairs = vectors.shape[0] // 2
     if sum(name in scalars for name in _names(2 * pairs**2 + 1)) != 2 * pairs**2:
-        return _on_host(vectors[:-1, :] @ vectors[1::2, :].mT)
+        products = _on_host(vectors[:-1, :] @ vectors[1::2, :].mT)
+        products[::2] = np.triu(products[::2], 1) + np.eye(pairs)
+        return products
     return np.reshape([scalars[name] for name in _names(2 * pairs**2)], (2 * pairs, pairs))
 
 
 def _extended(products: Floats, with_y: Floats, square: float, most: int) -> Floats:
-    """Add a pair's products, and keep those of the `most` newest. A step's with earlier y are never used."""
+    """Add a pair's products, and keep those of the `most` newest. A step's with an earlier y count as 0."""
     extended = np.zeros((len(products) + 2, products.shape[1] + 1))
     extended[:-2, :-1], extended[:, -1], extended[-1, :-1] = products, [*with_y, 1, square], with_y[1::2]
     return extended[-2 * most :, -most:]
 
 
 def _search(problem: Problem, w: Array, loss: float, vectors: Array, products: Floats) -> Trial:
-    with_gradient = _on_host(vectors @ vectors[-1, :])
+    with_gradient = _on_host(times_vector(vectors, vectors[-1, :]))
     shares = _direction(products, with_gradient)
-    direction = problem.backend.put(shares, problem.architecture.dtype) @ vectors
+    direction = times_vector(vectors.mT, problem.backend.put(shares, problem.architecture.dtype))
     start = Trial(0.0, loss, float(with_gradient @ shares))
 
     def evaluate(length: float) -> Trial:
         there = w + length * direction
         value, gradient = problem.loss_and_gradient(there)
-        return Trial(length, value, float(gradient @ direction), (there, gradient))
+        return Trial(length, value, float(times_vector(gradient, direction)), (there, gradient))
 
     if not -math.inf < start.slope < 0:
         return start
@@ -123,16 +127,17 @@ def _search(problem: Problem, w: Array, loss: float, vectors: Array, products: F
 
 
 def _direction(products: Floats, with_gradient: Floats) -> Floats:
-    """Return -H g as a share of each vector, by the two-loop recursion on their inner products.
+    """Return -H g as a share of each vector, from their inner products.
 
-    The recursion then touches no long vector, and a GPU has one matmul to do in place of a hundred kernels.
+    This is the two-loop recursion in the compact form of Byrd, Nocedal and Schnabel (1994). It touches no
+    long vector, so a GPU has one matmul to do in place of sixty kernels.
     """
     sy, yy, sg, yg = products[::2], products[1::2], with_gradient[:-1:2], with_gradient[1::2]
-    alpha, beta = np.zeros((2, len(sy)))
-    for i in reversed(range(len(sy))):
-        alpha[i] = -sg[i] - sy[i] @ alpha  # s_i·q, for q = -g - Σ α_j y_j over the later pairs
-    gamma = 1 / yy[-1, -1] if len(yy) else 1.0
-    yq = -gamma * (yg + yy @ alpha)
-    for i in range(len(sy)):
-        beta[i] = alpha[i] - yq[i] - sy[:, i] @ beta  # α_i - y_i·r, for r = γ q + Σ β_j s_j over the earlier
-    return np.append(np.stack([beta, -gamma * alpha], axis=1), -gamma)
+    shares = np.full(len(with_gradient), -1.0)
+    if len(sy):
+        # Each loop solves a triangular system: sy has s_i·y_j from the diagonal on, and 1 on it.
+        inverse, gamma = np.linalg.inv(sy), 1 / yy[-1, -1]
+        alpha = -inverse @ sg
+        shares[:-1:2] = (alpha + gamma * (yg + yy @ alpha)) @ inverse
+        shares[1::2], shares[-1] = -gamma * alpha, -gamma
+    return shares

@@ -87,7 +87,9 @@ class LevenbergMarquardt(SearchSolver):
             w, error, ratio = here.trial(damping * here.size)
             if ratio > 0:  # Nielsen's rule: the better the linear model predicted the fall, the less damping
                 damping = max(damping * max(0.2, 1 - (2 * min(ratio, 1) - 1) ** 3), here.epsilon**2)
-                return Point(w, (), chosen | {"damping": damping}, error + here.reported_penalty(w), error)
+                return Point(
+                    w, (), chosen | {"damping": float(damping)}, error + here.reported_penalty(w), error
+                )
             damping, growth = damping * growth, growth * 2
         return Point(point.w, (), chosen, here.error + here.reported_penalty(point.w), None, "stalled")
 

@@ -172,13 +172,14 @@ class FullBatchTrainer:
             )
         w, *memory = map(problem.narrowed, (found.w, *found.memory))
         loss = float(found.loss) + sum(float(nan_unless_finite(problem.xp, each)) for each in (w, *memory))
-        for name, number in found.scalars.items() if math.isfinite(loss) else ():  # a file must hold them
-            arguments.real(f"the scalar {name!r} of {kind}", float(number))
-        return found._replace(w=w, memory=tuple(memory), loss=loss)
+        scalars = {name: float(number) for name, number in found.scalars.items()}
+        for name, number in scalars.items() if math.isfinite(loss) else ():  # a file must hold them
+            arguments.real(f"the scalar {name!r} of {kind}", number)
+        return found._replace(w=w, memory=tuple(memory), scalars=scalars, loss=loss)
 
     def sync(self) -> SyncResult:
         point, start, problem = self._point, self.start, self._problem
-        scalars = {name: float(n) for name, n in {**point.scalars, EVALUATIONS: problem.evaluations}.items()}
+        scalars = {**point.scalars, EVALUATIONS: float(problem.evaluations)}
         solver = self._known._replace(
             steps=self._known.steps + self._iterations, vectors=point.memory, scalars=scalars
         )

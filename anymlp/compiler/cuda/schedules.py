@@ -82,12 +82,18 @@ def _resident(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
 
 
 def _tiled(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
+    """Most activations' derivatives need float32 beside bfloat16, so a step may fit only without that."""
+    pays = is_forced or sum(map(work, plan.kernels)) >= _MIN_WORK_TO_CAST
+    rounded = with_bfloat16_operands(plan) if pays else plan
+    stages = _in_best_tiles(rounded, limits, is_forced)
+    return stages if stages or rounded is plan else _in_best_tiles(plan, limits, is_forced)
+
+
+def _in_best_tiles(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
     def duration(attempt: tuple[int, Keep]) -> int:
         tile, keep = attempt
         return _tiles_for_each_block(plan, tile, limits.processors) * (tile + _TILE_OVERHEAD[keep])
 
-    if is_forced or sum(map(work, plan.kernels)) >= _MIN_WORK_TO_CAST:
-        plan = with_bfloat16_operands(plan)
     is_large = plan.step_rows * _members(plan) >= _TILES[-1] * limits.processors
     attempts = [(tile, Keep.ALL) for tile in _TILES]
     attempts += [(tile, Keep.ROWS) for tile in _TILES if is_forced or (is_large and tile >= _MIN_RELOAD_TILE)]

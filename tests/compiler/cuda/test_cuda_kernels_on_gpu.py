@@ -145,7 +145,7 @@ def test_bf16_serves_every_kind_of_layer_and_call(device, monkeypatch, name):
     monkeypatch.setattr(device, "schedule", name)
     random = np.random.default_rng(0)
     X, y = random.standard_normal((70, 20)), random.standard_normal((70, 2))
-    form = {"activation": ["gelu", "identity", "leaky_relu"], "layer_norm": True, "residual": True}
+    form = {"activation": ["gelu", "identity", "tanh"], "layer_norm": True, "residual": True}
     form |= {"dtype": "float32", "bf16": True}
     options = {
         "solver": anymlp.SGD(0.01),

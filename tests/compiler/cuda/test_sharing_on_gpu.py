@@ -43,11 +43,7 @@ class LikeJax(ByDLPack):
     """An array with an Array API namespace of its own, which has no float64."""
 
     device = "its GPU"
-    dtype, shape = property(lambda self: self.array.dtype), property(lambda self: self.array.shape)
-    mT = property(lambda self: LikeJax(self.array.mT))
-
-    def __getitem__(self, key):
-        return LikeJax(self.array[key])
+    dtype, ndim = property(lambda self: self.array.dtype), property(lambda self: self.array.ndim)
 
     def __array_namespace__(self, api_version=None):
         import cupy
