@@ -82,7 +82,7 @@ class LevenbergMarquardt(SearchSolver):
             return Point(point.w)
         if self.evidence:
             here.l2 = here.evidence_penalty(point.scalars.get("l2"))
-        chosen, growth = {"l2": here.l2} if self.evidence else {}, 2.0
+        chosen, growth = {"l2": float(here.l2)} if self.evidence else {}, 2.0
         while damping < _MAX_DAMPING:
             w, error, ratio = here.trial(damping * here.size)
             if ratio > 0:  # Nielsen's rule: the better the linear model predicted the fall, the less damping

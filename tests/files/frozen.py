@@ -71,8 +71,9 @@ RUNS = {
         lambda: {"solver": anymlp.Muon(0.01, average=True)},
     ),
     "own-layer": ({"encoding": Gain(), "activation": anymlp.sine(2)}, lambda: {"solver": anymlp.LBFGS()}),
+    "bf16": ({"bf16": True}, dict),
 }
-FIRST_VERSION = {"layers": 3, "own-layer": 3}
+FIRST_VERSION = {"layers": 3, "own-layer": 3, "bf16": 5}
 
 
 def run(name, epochs, checkpoint, callback=None):

@@ -21,7 +21,7 @@ from tests.files import frozen
 from tests.files.frozen import X, Y
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-FOLDER, VERSIONS = frozen.folder(1), [1, 2, 3, 4]
+FOLDER, VERSIONS = frozen.folder(1), [1, 2, 3, 4, 5]
 TABLE = pd.DataFrame({"x": X[:, 0], "text": [*"aaaabbbbaaaabbbbcdef"], "day": np.arange(20).astype("M8[D]")})
 
 
@@ -87,6 +87,7 @@ def test_every_kind_of_checkpoint_predicts_and_resumes_though_starts_are_drawn_a
     path = shutil.copy(frozen.folder(version) / f"checkpoint-{name}.safetensors", tmp_path / "run")
     saved = anymlp.load(path, activations=[frozen.SOFTSIGN], layers=[frozen.Gain])
     assert_allclose(saved.predict(X), recorded[f"{name}: predictions"], rtol=1e-9)
+    assert saved.bf16 == (name == "bf16")
     trained = []
     for epochs in (4, 6):  # the second call reads what this release has made of the file
         net, history = frozen.run(name, epochs, path, lambda history: trained.append(len(history.loss)))
@@ -128,6 +129,7 @@ def test_pickles_predict_and_train_on(version, recorded):
     history, result = found["history"], found["approximation"]
     assert (len(history.member_loss), history.stop_reason, history.message) == (3, "epochs", None)
     assert result.converged
+    assert not history.streamed
     assert result.rounds[-1].sizes == result.network.sizes
     assert_allclose(result.network.predict(X[:, :1] / 4), recorded["approximation"])
     for each in (history, result, *found["solvers"]):

@@ -18,7 +18,7 @@ from anymlp.schemas import Schema
 from anymlp.sklearn import TabularClassifier, TabularRegressor
 from tests.support import ROOT
 
-FOLDERS = [ROOT / f"tests/files/version-{version}" for version in (1, 2, 3, 4)]
+FOLDERS = [ROOT / f"tests/files/version-{version}" for version in (1, 2, 3, 4, 5)]
 
 
 def table(rows):
