@@ -117,6 +117,7 @@ def check_fit_data(
     )
     if validation is None:
         return examples, None, columns
+    validation = backends.as_cupy(validation)
     if isinstance(validation, dict) or _holds_examples(validation):
         held_out = (
             _named_examples(validation, given) if isinstance(validation, dict) else Examples(*validation)
@@ -134,9 +135,7 @@ def check_fit_data(
                 "pass validation=dict(X=X, y=y, gradients=dy)"
             ) from error
         _require_reachable_labels(validation.y, objective)
-    elif isinstance(validation, tuple | list) or getattr(
-        validation := backends.as_cupy(validation), "ndim", 0
-    ):
+    elif isinstance(validation, tuple | list) or getattr(validation, "ndim", 0) > 0:
         validation = _check_mask(validation, examples.x.rows, architecture.members)
     else:
         validation = arguments.real("validation, as a share,", validation, at_least=0, below=1) or None
