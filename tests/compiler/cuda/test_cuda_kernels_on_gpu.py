@@ -85,7 +85,8 @@ def test_each_schedule_trains_and_predicts_as_numpy_does(schedule, case):
 @pytest.mark.parametrize("name", ["tiled", "wide"])
 def test_blocks_that_take_several_tiles(device, monkeypatch, name, sizes, form, shared_kb, tolerance):
     """A device with few multiprocessors makes a small batch behave as a large one."""
-    shared_bytes = min(shared_kb * 1024, device.limits.shared_bytes)
+    if (shared_bytes := shared_kb * 1024) > device.limits.shared_bytes:
+        pytest.skip(f"needs {shared_kb} KB of shared memory")
     monkeypatch.setattr(device, "limits", device.limits._replace(processors=2, shared_bytes=shared_bytes))
     monkeypatch.setattr(device, "schedule", name)
     random = np.random.default_rng(0)
