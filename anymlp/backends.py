@@ -8,8 +8,10 @@ import math
 import os
 import platform
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import array_api_compat as compat
@@ -272,6 +274,31 @@ class Backend:
             return float(min(allowed, self.device.mem_info[0] + pool.free_bytes()))
 
 
+class QueuedWork:
+    """Keeps objects alive until the GPU has done the work that reads them: deleting it waits for that work.
+
+    CuPy hands freed memory out again at once, whatever another stream has yet to read there.
+    """
+
+    def __init__(self, *read: Any) -> None:
+        self._events: dict[int, Any] = {}  # the last of each stream
+        weakref.finalize(self, self._wait, self._events, read).atexit = False
+
+    def note(self) -> None:
+        """Take note of all that is queued on the current stream."""
+        cuda = sys.modules["cupy"].cuda
+        stream = cuda.get_current_stream()
+        if stream.ptr not in self._events:
+            self._events[stream.ptr] = cuda.Event(disable_timing=True)
+        self._events[stream.ptr].record(stream)
+
+    @staticmethod
+    def _wait(events: dict[int, Any], read: Any) -> None:
+        for event in events.values():
+            if not event.done:
+                event.synchronize()
+
+
 class OutOfDeviceMemory(MemoryError):
     """The GPU's memory ran out. The network keeps its last whole state."""
 
@@ -279,7 +306,7 @@ class OutOfDeviceMemory(MemoryError):
 def out_of_memory(gpu: int, cause: object) -> OutOfDeviceMemory:
     return OutOfDeviceMemory(
         f"GPU {gpu} is out of memory ({cause}) The network is still usable: "
-        "try a smaller batch_size or smaller layers, or free other arrays."
+        "try a smaller batch_size, fewer rows in a call or smaller layers, or free other arrays."
     )
 
 
@@ -495,13 +522,32 @@ def as_cupy(data: Any) -> Any:
     try:
         is_by_dlpack = data.__dlpack_device__()[0] in _DLPACK_CUDA
     except (AttributeError, BufferError, TypeError, ValueError):  # it has no DLPack, or cannot offer it
-        return cupy.asarray(data) if hasattr(data, "__cuda_array_interface__") else data
+        return _by_array_interface(cupy, data) if hasattr(data, "__cuda_array_interface__") else data
     return cupy.from_dlpack(plain(data) if is_foreign(data) else data) if is_by_dlpack else data
+
+
+def _by_array_interface(cupy: Any, data: Any) -> Array:
+    """CuPy's own `asarray` would make the host wait for the array's stream, and copy it across devices."""
+    interface, runtime = data.__cuda_array_interface__, cupy.cuda.runtime
+    address, stream = interface["data"][0], interface.get("stream")
+    with cupy.cuda.Device(runtime.pointerGetAttributes(address).device if address else None):
+        current = cupy.cuda.get_current_stream()
+        if stream not in (None, current.ptr or runtime.streamLegacy):
+            runtime.eventRecord((event := cupy.cuda.Event(disable_timing=True)).ptr, stream)
+            current.wait_event(event)
+        return cupy.asarray(
+            SimpleNamespace(__cuda_array_interface__=interface | {"stream": None}, owner=data)
+        )
+
+
+def readable(data: Any) -> Any:
+    """View a GPU array that neither NumPy nor the Array API can read as CuPy's. Return all else as it is."""
+    return data if hasattr(data, "__array__") or is_foreign(data) else as_cupy(data)
 
 
 def to_host(array: Array) -> Array:
     """Convert any array to a NumPy array. It may share memory with the original."""
-    if not is_foreign(array):
+    if not is_foreign(array := readable(array)):
         return np.asarray(array)
     if compat.is_cupy_array(array):
         return array.get()

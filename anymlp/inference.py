@@ -301,8 +301,8 @@ class Evaluator:
     ) -> tuple[Arrays, Parameters | None]:
         """Return the results, in the kind of array that x came in, and the gradient if it is summed.
 
-        `checks` says whether to refuse values that are not finite. `used` receives the objects whose memory
-        the call reads, besides x.
+        `checks` says whether to refuse values that are not finite. During a capture, `used` receives the
+        objects whose memory the call reads.
         """
         query, backend, architecture = self._query, self._backend, self._architecture
         may_stay_sparse = isinstance(x.array, SparseReader) and query.to_user is _values_to_user
@@ -326,6 +326,9 @@ class Evaluator:
         scan.load_zeros(totals)
         scan.bind(self._network)
         if used is not None:
+            if scan.engine != "compiled":
+                cause = scan.reason or "engine='array' was chosen"
+                raise RuntimeError(f"a capture needs the compiled engine, but {cause}")
             used += [scan, self._network]
 
         def results(rows: Arrays | None) -> Iterator[Iterable[Array]]:
@@ -349,6 +352,11 @@ class Evaluator:
         if x.backend.name != x.caller_backend.name:
             joined = [*map(x.caller_backend.take_back, joined)]
         return joined, gradient
+
+    @functools.cached_property
+    def queued(self) -> backends.QueuedWork:
+        """The calls on a GPU that have not been waited for."""
+        return backends.QueuedWork(self._network, self._kept)
 
     @functools.cached_property
     def _sparse_scaler(self) -> SparseScaler:

@@ -784,10 +784,8 @@ class MLP:
         return self._evaluate(inference.HESSIAN, X, engine, check_finite)
 
     def _evaluate(self, query: Query, X: Any, engine: str, check_finite: bool) -> Array:
-        backend, checks = (
-            self._model.backend,
-            check_finite is True or arguments.flag("check_finite", check_finite),
-        )
+        backend = self._model.backend
+        checks = check_finite is True or arguments.flag("check_finite", check_finite)
         is_plain = backend.is_numpy and type(X) is np.ndarray
         if is_plain and (found := self._evaluator(query).again(X, engine, checks)) is not None:
             return found
@@ -797,18 +795,28 @@ class MLP:
                 "For the values alone, pass X.detach()"
             )
         with backend.active():
-            evaluator = self._evaluator(query)
-            if backend.is_capturing():
-                if checks:
-                    raise RuntimeError("a capture cannot wait for the check of X: pass check_finite=False")
-                with backend.keeping_memory(self._captured):
-                    return evaluator(self._engine(engine), self._open(X), checks=False, used=self._captured)[
-                        0
-                    ][0]
-            is_on_gpu = backend.is_cupy and backend.holds(view := backends.as_cupy(X))
-            if is_on_gpu and (found := evaluator.again(view, engine, checks)) is not None:
+            if backend.is_cupy and backend.holds(view := backends.as_cupy(X)):
+                found = self._evaluate_on_gpu(query, view, engine, checks)
                 return backends.of(X).take_back(found) if view is not X and backends.is_foreign(X) else found
-            return evaluator(self._engine(engine), self._open(X), checks=checks)[0][0]
+            if backend.is_capturing():
+                raise RuntimeError("a capture needs X on the network's GPU")
+            return self._evaluator(query)(self._engine(engine), self._open(X), checks=checks)[0][0]
+
+    def _evaluate_on_gpu(self, query: Query, X: Array, engine: str, checks: bool) -> Array:
+        """Evaluate rows that are on the GPU. Without `checks`, the work is only queued, or captured."""
+        backend = self._model.backend
+        if backend.is_capturing():
+            if checks:
+                raise RuntimeError("a capture cannot wait for the check of X: pass check_finite=False")
+            evaluator, kept = self._evaluator(query), self._captured
+            with backend.keeping_memory(kept):
+                return evaluator(self._engine(engine), self._open(X), checks=False, used=kept)[0][0]
+        evaluator = self._evaluator(query)
+        if (found := evaluator.again(X, engine, checks)) is None:
+            (found,), _ = evaluator(self._engine(engine), self._open(X), checks=checks)
+        if not checks:
+            evaluator.queued.note()
+        return found
 
     def _evaluator(self, query: Query) -> Evaluator:
         evaluator = self._evaluators.get(query.name)

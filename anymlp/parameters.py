@@ -124,7 +124,6 @@ def with_parameters(model: Model, values: Mapping[str, Any]) -> State:
 def _read_array(name: str, data: Any, shape: tuple[int, ...]) -> Array:
     """Return a user's finite numbers as a host array of float64."""
     require_no_mask(name, data)
-    data = backends.as_cupy(data)
     array = backends.to_host(backends.plain(data) if backends.is_foreign(data) else data)
     if array.shape != shape:
         raise ValueError(f"{name} must have the shape {shape}, not {array.shape}")
@@ -186,6 +185,7 @@ def read_weights(
         raise ValueError(
             f"each layer needs weights and biases, but there are {len(weights)} and {len(biases)}"
         )
+    weights, biases = ([*map(backends.readable, arrays)] for arrays in (weights, biases))
     backend = backends.of(weights[0])
     with backend.active():
         if getattr(weights[0], "ndim", None) == 3:

@@ -69,6 +69,12 @@ def test_the_option_can_be_set_and_goes_with_every_copy(rounded, tmp_path):
         net.bf16 = "yes"
 
 
+def test_a_callback_cannot_change_it():
+    net = anymlp.MLP([20, 1], bf16=True)
+    with pytest.raises(ValueError, match="callback cannot change bf16"):
+        net.fit(X, X[:, 0], callback=lambda _: setattr(net, "bf16", False), engine="array")
+
+
 def test_a_checkpoint_keeps_its_precision(tmp_path):
     anymlp.MLP([20, 1], seed=0).fit(X, X[:, 0], epochs=1, checkpoint=tmp_path / "run")
     with pytest.raises(ValueError, match="differs in its bf16"):

@@ -80,7 +80,7 @@ def _open(name: str, data: Any, shape: tuple[int, int, int]) -> tuple[InputArray
     require_no_tracer(name, data)
     if isinstance(data, np.ma.MaskedArray):
         data = np.ma.filled(data.astype(float), np.nan)
-    elif backends.is_foreign(data := backends.as_cupy(data)):
+    elif backends.is_foreign(data := backends.readable(data)):
         data = backends.to_host(backends.plain(data))
     elif isinstance(data, list | tuple):
         try:

@@ -180,7 +180,7 @@ def open_array(name: str, data: Any, backend: Backend) -> InputArray:
         return InputArray(name, data[:, None] if is_vector else data, host, host, None, is_vector)
     require_no_tracer(name, data)
     caller = home = backends.of(data)
-    if (backend.is_cupy or not hasattr(data, "__array__")) and (view := backends.as_cupy(data)) is not data:
+    if (view := (backends.as_cupy if backend.is_cupy else backends.readable)(data)) is not data:
         data, caller = view, backends.of(view) if caller.is_numpy else caller  # CuPy stands in for a bare one
     if caller.is_numpy:
         array, shape = _as_matrix_like(name, data)

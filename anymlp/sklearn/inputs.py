@@ -46,7 +46,7 @@ def check_inputs(estimator: Any, X: Any, reset: bool, name: str = "X") -> Array:
     is_plain = _is_numeric_array(X) or (issparse(X) and X.format == "csr" and _is_numeric_array(X.data))
     if is_unnamed and is_plain and X.shape[1:] == (getattr(estimator, "n_features_in_", None),):
         return X  # scikit-learn would pass it too, but would take longer than a small batch does
-    if backends.is_foreign(X):
+    if backends.is_foreign(X := backends.readable(X)):
         if X.ndim != 2:
             raise ValueError(f"{name} must have the shape (rows, features), not {tuple(X.shape)}")
         require_no_tracer(name, X)
@@ -120,6 +120,7 @@ def check_weights(weights: Any, rows: int, name: str = "sample_weight") -> NDArr
 
 def on_host(data: Any) -> Any:
     """Copy a CuPy, PyTorch or JAX array to NumPy, and return anything else as it is."""
+    data = backends.readable(data)
     return backends.to_host(backends.plain(data)) if backends.is_foreign(data) else data
 
 

@@ -38,6 +38,8 @@ class Callback:
         self._compiled_in = self._compiled_in or self._constants(state)
         asks_to_stop = bool(options.callback and _is_true(options.callback(history)))
         check_solver(options.solver, self._objective.architecture.members)
+        if self._model.architecture.precision != self._objective.architecture.precision:
+            raise ValueError("a callback cannot change bf16 or tf32: end the fit, set it, and fit again")
         if comm.size > 1:
             comm.require_same({"solver": as_json(options.solver)}, is_alike)
         now, before, self._compiled_in = self._model.state, self._compiled_in, self._constants(state)

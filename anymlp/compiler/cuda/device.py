@@ -4,12 +4,12 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...backends import out_of_memory
 from ..graph import NotCompilable
-from .cublas import Cublas, Gemm
+from .cublas import Cublas
 from .program import ADVANCE, CHECK, CudaProgram
 from .schedules import Limits
 
@@ -51,21 +51,9 @@ class Device:
                 raise out_of_memory(self._number, f"{failure}: {error}.") from error
             raise NotCompilable(f"{failure}: {error}") from error
 
-    def open_cublas(self, gemms: Sequence[Gemm]) -> Cublas:
-        """Return the device's handle, once it has taken each of these matmuls on one row of a scratch."""
-        with self.lock, self.building("cuBLAS could not be used"):
-            cublas, stream = self._cublas, self.cupy.cuda.get_current_stream()
-            for gemm in gemms:
-                scratch = {a.buffer: self.cupy.empty(a.buffer.nbytes, "uint8") for a in gemm.accesses}
-                workspace = self.cupy.empty(gemm.workspace_bytes, "uint8")
-                cublas.use(stream.ptr, workspace.data.ptr, len(workspace))
-                cublas.multiply(
-                    gemm, {buffer: array.data.ptr for buffer, array in scratch.items()}.__getitem__, 1
-                )
-            return cublas
-
     @functools.cached_property
-    def _cublas(self) -> Cublas:
+    def cublas(self) -> Cublas:
+        """The device's one handle, for whoever holds the lock."""
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
         path = load_nvidia_dynamic_lib("cublas").abs_path

@@ -52,12 +52,21 @@ class CudaExecutable(Executable):
             self._replayed = _Run(
                 *map(self._allocate, (memory.working_bytes, memory.control_bytes(max_steps)))
             )
-        # Each call is tried now, so that one that is refused shows while another engine can step in.
-        if program.gemms:
-            self._cublas = device.open_cublas(program.gemms)
+        self._try_out()
+
+    def _try_out(self) -> None:
+        """Make each kind of call, so that one that is refused shows while another engine can step in."""
+        device, program = self._device, self._program
+        read = {access.buffer for gemm in program.gemms for access in gemm.accesses}
+        stand_ins = [self._allocate(buffer.nbytes) if buffer in read else None for buffer in self._external]
+        working = self._replayed.working if self._replayed else self._allocate(program.memory.working_bytes)
+        run = _Run(working, program.memory.no_control, stand_ins)
+        with device.building("cuBLAS could not be used"):
+            for gemm in program.gemms:
+                self._multiply(gemm, run, 0, rows=1)
         with device.building("the CUDA kernels could not be launched"):
             for launch in program.launches:
-                self._launch(launch, _Run(self._memory, memory.no_control), 0, 0)
+                self._launch(launch, run, 0, rows=0)
             self._xp.cuda.get_current_stream().synchronize()  # any stream may read the constants next
 
     def _allocate(self, nbytes: int) -> Array:
@@ -205,5 +214,6 @@ class CudaExecutable(Executable):
 
         stream, workspace = aside or self._xp.cuda.get_current_stream(), self._program.workspaces[bool(aside)]
         with self._device.lock:
-            self._cublas.use(stream.ptr, address(workspace), workspace.nbytes)
-            self._cublas.multiply(gemm, address, rows)
+            cublas = self._device.cublas
+            cublas.use(stream.ptr, address(workspace), workspace.nbytes)
+            cublas.multiply(gemm, address, rows)

@@ -95,10 +95,42 @@ def test_an_array_on_another_device_is_refused_by_name(cupy):
     with pytest.raises(ValueError, match=r"X is on cupy.*network is on numpy"):
         anymlp.MLP([48, 3]).predict(ByDLPack(cupy.asarray(X)))
     if cupy.cuda.runtime.getDeviceCount() > 1:
-        with cupy.cuda.Device(1):
-            elsewhere = ByDLPack(cupy.asarray(X))
-        with pytest.raises(ValueError, match="move the data"):
-            fitted().predict(elsewhere)
+        for kind in (ByDLPack, LikeNumba):
+            with cupy.cuda.Device(1):
+                elsewhere = kind(cupy.asarray(X))
+            with pytest.raises(ValueError, match="move the data"):
+                fitted().predict(elsewhere)
+
+
+def test_the_stream_that_an_array_names_is_followed_without_a_wait(cupy, occupy):
+    net, x, rows = fitted(), cupy.zeros(X.shape, X.dtype), cupy.asarray(X)
+    expected = net.predict(rows, check_finite=False).get()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        occupy(0.5)
+        x[...] = rows
+        named, event = LikeNumba(x), stream.record()
+    found = net.predict(named, check_finite=False)
+    assert not event.done
+    assert_array_equal(found.get(), expected)
+
+
+def test_weights_and_settings_may_be_bare_arrays(cupy):
+    def outcome(kind):
+        weights, biases, x, rates = (kind(cupy.asarray(a)) for a in (X[:1, :3], X[0, :1], Y, [1.0, 0, 2]))
+        net = anymlp.MLP.from_weights([weights], [biases], seed=0)
+        net.set_weights([weights], [biases])
+        net.fit(x, X[:, 0], epochs=1, input_rates=rates, gradients=x, gradient_weight=rates)
+        return net.backend, parameters(net).tolist()
+
+    assert outcome(ByDLPack) == outcome(cupy.asarray)
+
+
+def test_an_estimator_takes_bare_arrays(cupy):
+    from anymlp.sklearn import MLPRegressor
+
+    x, y = cupy.asarray(X), cupy.asarray(Y)
+    models = [MLPRegressor(random_state=0).partial_fit(*data) for data in [(x, y), map(ByDLPack, (x, y))]]
+    assert_array_equal(models[1].predict(ByDLPack(x)).get(), models[0].predict(x).get())
 
 
 def test_pytorchs_tensors_come_and_go_on_gpu(cupy):
@@ -138,6 +170,18 @@ def test_unchecked_calls_on_two_streams_share_no_memory(cupy, monkeypatch):
         assert_array_equal(each.get(stream), expected)
 
 
+def test_a_deleted_network_keeps_its_weights_until_its_queued_calls_are_done(cupy, occupy):
+    net, x = fitted(), cupy.asarray(X)
+    expected = net.predict(x, check_finite=False).get()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        occupy()
+        found = net.predict(x, check_finite=False)
+    del net
+    litter = [cupy.full(2**power, np.nan, np.float32) for power in range(5, 16) for _ in range(9)]
+    assert cupy.isnan(litter[-1]).all()
+    assert_array_equal(found.get(stream), expected)
+
+
 def captured(cupy, work):
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
@@ -171,9 +215,13 @@ def test_a_capture_says_what_it_needs(cupy):
     net, x = fitted(), cupy.asarray(X)
     with pytest.raises(RuntimeError, match="once before the capture"):
         captured(cupy, lambda: net.predict(x, check_finite=False))
-    expected = net.predict(x).get()
     with pytest.raises(RuntimeError, match="pass check_finite=False"):
         captured(cupy, lambda: net.predict(x))
+    with pytest.raises(RuntimeError, match="needs X on the network's GPU"):
+        captured(cupy, lambda: net.predict(X, check_finite=False))
+    expected = net.predict(x).get()
+    with pytest.raises(RuntimeError, match="needs the compiled engine"):
+        captured(cupy, lambda: net.predict(x, check_finite=False, engine="array"))
     with pytest.raises(RuntimeError, match="once before the capture"):
         captured(cupy, lambda: net.predict(x, check_finite=False))
     assert_allclose(net.predict(x, engine="compiled", check_finite=False).get(), expected, atol=1e-5)
