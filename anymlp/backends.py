@@ -462,14 +462,6 @@ def over_rows(reduce: Callable[..., Array], x: Array) -> Array:
     return reduce(x, axis=-2, keepdims=True)
 
 
-def times_vector(array: Array, vector: Array) -> Array:
-    """`array @ vector`, for a matrix or a vector on the left.
-
-    NumPy's BLAS would wake its threads for that, which then spin, and take cores from compiled code.
-    """
-    return np.einsum("...i,i->...", array, vector) if type(array) is np.ndarray else array @ vector
-
-
 def extremes(array: Array) -> tuple[float, float]:
     """Return the smallest and the largest entry of a NumPy array. Both are NaN if any entry is."""
     return float(array.item(array.argmin())), float(array.item(array.argmax()))  # quicker than min and max

@@ -82,14 +82,12 @@ class LevenbergMarquardt(SearchSolver):
             return Point(point.w)
         if self.evidence:
             here.l2 = here.evidence_penalty(point.scalars.get("l2"))
-        chosen, growth = {"l2": float(here.l2)} if self.evidence else {}, 2.0
+        chosen, growth = {"l2": here.l2} if self.evidence else {}, 2.0
         while damping < _MAX_DAMPING:
             w, error, ratio = here.trial(damping * here.size)
             if ratio > 0:  # Nielsen's rule: the better the linear model predicted the fall, the less damping
                 damping = max(damping * max(0.2, 1 - (2 * min(ratio, 1) - 1) ** 3), here.epsilon**2)
-                return Point(
-                    w, (), chosen | {"damping": float(damping)}, error + here.reported_penalty(w), error
-                )
+                return Point(w, (), chosen | {"damping": damping}, error + here.reported_penalty(w), error)
             damping, growth = damping * growth, growth * 2
         return Point(point.w, (), chosen, here.error + here.reported_penalty(point.w), None, "stalled")
 

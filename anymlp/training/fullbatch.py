@@ -126,9 +126,8 @@ class FullBatchTrainer:
         """A `given` problem is minimised in place of the objective's loss on the data."""
         assert isinstance(options.l2, float)
         if objective.architecture.precision:  # a search compares losses that differ by less than rounding
-            objective = objective._replace(
-                architecture=objective.architecture.replace(tf32=False, bf16=False)
-            )
+            exact = objective.architecture.replace(tf32=False, bf16=False)
+            objective = objective._replace(architecture=exact)
         self._solver, self._objective, self._iterations = solver, objective, 0
         self._fitted = fitted = FullBatchProblem(engine, objective, data, state.parameters, options.l2)
         self._problem = problem = given or fitted
@@ -172,14 +171,13 @@ class FullBatchTrainer:
             )
         w, *memory = map(problem.narrowed, (found.w, *found.memory))
         loss = float(found.loss) + sum(float(nan_unless_finite(problem.xp, each)) for each in (w, *memory))
-        scalars = {name: float(number) for name, number in found.scalars.items()}
-        for name, number in scalars.items() if math.isfinite(loss) else ():  # a file must hold them
-            arguments.real(f"the scalar {name!r} of {kind}", number)
-        return found._replace(w=w, memory=tuple(memory), scalars=scalars, loss=loss)
+        for name, number in found.scalars.items() if math.isfinite(loss) else ():  # a file must hold them
+            arguments.real(f"the scalar {name!r} of {kind}", float(number))
+        return found._replace(w=w, memory=tuple(memory), loss=loss)
 
     def sync(self) -> SyncResult:
         point, start, problem = self._point, self.start, self._problem
-        scalars = {**point.scalars, EVALUATIONS: float(problem.evaluations)}
+        scalars = {name: float(n) for name, n in {**point.scalars, EVALUATIONS: problem.evaluations}.items()}
         solver = self._known._replace(
             steps=self._known.steps + self._iterations, vectors=point.memory, scalars=scalars
         )

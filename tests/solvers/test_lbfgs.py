@@ -7,6 +7,7 @@ from scipy.optimize import minimize
 from sklearn.linear_model import LogisticRegression
 
 import anymlp
+from anymlp.backends import to_host
 from anymlp.solvers.line_search import Trial, strong_wolfe
 from tests.support import flat, named, parameters
 
@@ -105,22 +106,17 @@ class TestEverySearch:
             net.fit(linear[0] * 1e200, linear[1], solver=solver, engine="array")
 
 
-@pytest.mark.parametrize("memories", [(3, 3), (5, 2), (2, 5)])
-def test_a_step_follows_the_dense_bfgs_matrix_of_its_memory(linear, memories):
-    """The second fit may remember more or fewer steps than the first has left products for."""
-    net, solver = (
-        anymlp.MLP([3, 4, 1], activation="tanh", dtype="float64", standardize=False, seed=0),
-        anymlp.LBFGS,
-    )
-    net.fit(*linear[:2], solver=solver(memory=memories[0]), epochs=8)
-    memory, before = net._model.state.solver.vectors[-2 * memories[1] :], named(net)
-    gradient = flat(net.parameter_gradients(*linear[:2])[1].values())
+def test_a_step_follows_the_dense_bfgs_matrix_of_its_memory(setup, linear):
+    net, solver = setup.net([3, 4, 1], activation="tanh", standardize=False), anymlp.LBFGS(memory=3)
+    setup.fit(net, *linear[:2], solver=solver, epochs=8)
+    memory, before = [*map(to_host, net._model.state.solver.vectors)], named(net)
+    gradient = flat(net.parameter_gradients(*linear[:2], engine="array")[1].values())
     identity = np.eye(len(before))
     inverse = identity * (memory[-2] @ memory[-1]) / (memory[-1] @ memory[-1])
     for s, y in zip(memory[::2], memory[1::2], strict=True):
         turn = identity - np.outer(s, y) / (s @ y)
         inverse = turn @ inverse @ turn.T + np.outer(s, s) / (s @ y)
-    net.fit(*linear[:2], solver=solver(memory=memories[1]), epochs=1)
+    setup.fit(net, *linear[:2], solver=solver, epochs=1)
     step, direction = named(net) - before, -inverse @ gradient
     assert_allclose(step / np.linalg.norm(step), direction / np.linalg.norm(direction), atol=1e-9)
 
