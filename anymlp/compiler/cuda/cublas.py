@@ -34,10 +34,8 @@ _SIGNATURES = {
     ),
 }
 _DATA_TYPES = {"float32": 0, "float64": 1, BFLOAT16: 14}
-_RESULTS = {
-    "float32": (ctypes.c_float, 68),
-    "float64": (ctypes.c_double, 70),
-}  # a scalar, and the compute type
+# For each dtype of the result: that of the scalars, and the compute type.
+_RESULTS = {"float32": (ctypes.c_float, 68), "float64": (ctypes.c_double, 70)}
 _COMPUTE_TF32, _DEFAULT_ALGORITHM = 77, -1
 _STATUSES = {
     1: "NOT_INITIALIZED",

@@ -86,9 +86,8 @@ class Device:
     def capture(self, issue: Callable[[], None]) -> Any:
         """Capture what `issue` launches as a CUDA graph. The graph keeps no array alive."""
         for _ in range(_CAPTURE_ATTEMPTS - 1):
-            with contextlib.suppress(
-                RuntimeError
-            ):  # another thread that waits for the whole device spoils it
+            # Another thread that waits for the whole device spoils a capture.
+            with contextlib.suppress(RuntimeError):
                 return self._capture(issue)
         return self._capture(issue)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..executable import Array, Executable
-from ..graph import Graph, Role
+from ..graph import Graph
 from ..kernels import Buffer, Gather
 from .cublas import Gemm
 from .device import Device
@@ -39,9 +39,8 @@ class CudaExecutable(Executable):
         self._program = program = make_program(graph, device.limits, device.schedule)
         self._device, self._kernels, memory = device, device.kernels(program), program.memory
         super().__init__(device.cupy, program.plan, memory.spans, memory.nbytes, max_steps)
-        self._external = [*program.plan.inputs[Role.FIXED], *program.plan.flowing]
-        self._positions = {buffer: position for position, buffer in enumerate(self._external)}
-        self._alignments = [*map(memory.alignment, self._external)]
+        self._positions = {buffer: position for position, buffer in enumerate(memory.external)}
+        self._alignments = [*map(memory.alignment, memory.external)]
         self._tables = [self._positions[table] for table in memory.tables]
         self._fixed_arrays: Sequence[Array] = ()
         self._graphs: dict[tuple[tuple[int, ...], bool], Any] = {}  # they hold no address of the caller's
@@ -58,7 +57,7 @@ class CudaExecutable(Executable):
         """Make each kind of call, so that one that is refused shows while another engine can step in."""
         device, program = self._device, self._program
         read = {access.buffer for gemm in program.gemms for access in gemm.accesses}
-        stand_ins = [self._allocate(buffer.nbytes) if buffer in read else None for buffer in self._external]
+        stand_ins = [self._allocate(b.nbytes) if b in read else None for b in program.memory.external]
         working = self._replayed.working if self._replayed else self._allocate(program.memory.working_bytes)
         run = _Run(working, program.memory.no_control, stand_ins)
         with device.building("cuBLAS could not be used"):
@@ -74,7 +73,8 @@ class CudaExecutable(Executable):
 
     @property
     def nbytes(self) -> int:
-        return super().nbytes + sum(array.nbytes for array in (self._replayed or ())[:2])
+        kept = self._replayed
+        return super().nbytes + (kept.working.nbytes + kept.control.nbytes if kept else 0)
 
     def snapshot(self) -> list[Array]:
         memory = self._carried_memory.copy().data
@@ -103,7 +103,7 @@ class CudaExecutable(Executable):
         return [array.copy() if address(array) % alignment else array for array, alignment in pairs]
 
     def read(self, arrays: Sequence[Array]) -> tuple[list[float], bool]:
-        """The flags follow the carried arrays, so one download has them and any arrays near the end."""
+        # The flags follow the carried arrays, so one download has them and any arrays near the end.
         self._kernels[CHECK]((CHECK_BLOCKS,), (THREADS,), (self._memory,))
         flags, base = self._spans[self._program.memory.not_finite], self._memory.data.ptr
         arrays = [self._bad_index, *arrays]

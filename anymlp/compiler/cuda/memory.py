@@ -34,9 +34,9 @@ class Memory:
     def __init__(self, plan: Plan, used: Iterable[Buffer], is_replayed: bool) -> None:
         self._flowing, self._scalars = plan.flowing, plan.inputs[Role.SCALAR]
         self.tables = [buffer for buffer in plan.inputs[Role.FIXED] if DynamicDim() in buffer.shape]
-        external, first = [*plan.inputs[Role.FIXED], *plan.flowing], _HEADER_WORDS + len(self.tables)
-        self._words = {buffer: word for word, buffer in enumerate(external, first)}
-        self._header_bytes = 8 * (first + len(external))
+        self.external, first = [*plan.inputs[Role.FIXED], *plan.flowing], _HEADER_WORDS + len(self.tables)
+        self._words = {buffer: word for word, buffer in enumerate(self.external, first)}
+        self._header_bytes = 8 * (first + len(self.external))
         fields = [
             (f"n{position}", buffer.dtype, buffer.shape) for position, buffer in enumerate(self._scalars)
         ]

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..graph import Precision
 from ..kernels import BFLOAT16, Matmul, itemsize
@@ -219,8 +219,7 @@ def _layouts(tiling: Tiling) -> Iterator[Tiling]:
 def _on_tensor_cores(part: Part) -> Iterator[Tiling]:
     """Yield the tilings for tensor cores, where a thread holds 2 x 2 results of each `mma` tile."""
     rows, columns, _ = (length.maximum for length in part.lengths[-3:])
-    form: Precision = "bf16" if all(map(_suits_ldmatrix, part.reads)) else "tf32"
-    assert form
+    form: Literal["tf32", "bf16"] = "bf16" if all(map(_suits_ldmatrix, part.reads)) else "tf32"
     for down, across in itertools.product((1, 2, 3, 4), (1, 2, 3, 4, 6, 8)):
         tall = Side(2 * down, 1, math.ceil(rows / (MMA_ROWS * down)))
         wide = Side(2 * across, 2, math.ceil(columns / (MMA_COLUMNS * across)))

@@ -216,7 +216,7 @@ def test_cuda_float32_means_float32_unless_rounding_is_allowed(cupy, device, opt
     reference = exact.to("numpy").predict(X)
     rounded = fast.predict(X, engine="compiled")
     assert_allclose(exact.predict(X, engine="compiled"), reference, atol=1e-5)
-    assert_allclose(rounded, reference, atol=2e-2)
+    assert_allclose(rounded, reference, atol=2e-2 if option == "bf16" else 1e-2)
     if option == "bf16" and device.limits.has_tf32:
         assert abs(rounded - reference).max() > 1e-4
 

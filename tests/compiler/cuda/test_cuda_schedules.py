@@ -49,7 +49,7 @@ def test_a_large_batch_of_narrow_layers_takes_two_launches(step_graph, sizes, ba
     program = make_program(step_graph(sizes, batch_size, form, **options), H100)
     assert (program.schedule, len(program.step)) == ("tiled", 2)
     # All that it writes to global memory is each block's share of the gradient, once.
-    assert program.memory.working_bytes < 150 * batch_size
+    assert program.memory.nbytes + program.memory.working_bytes < 150 * batch_size
     assert 0.9 * H100.processors < program.launches[0].tasks[0].blocks(batch_size)
 
 
@@ -134,13 +134,13 @@ def test_no_step_adds_up_the_squared_weights_without_a_penalty(step_graph):
     assert (whole_sums(), whole_sums(l2=0.1)) == (0, 2)  # the last matrix has one column
 
 
-@pytest.mark.parametrize(("sizes", "most_bytes"), [([8, 32, 32, 3], 1000), ([784, 256, 128, 10], 2_000_000)])
+@pytest.mark.parametrize(("sizes", "most_bytes"), [([8, 32, 32, 3], 1000), ([784, 256, 128, 10], 400_000)])
 def test_a_predictions_grids_and_memory_follow_its_rows(graphs, sizes, most_bytes):
     net = anymlp.MLP(sizes, output="softmax")
     for rows in (*range(1, 65), 20000):
         net.predict(np.zeros((rows, sizes[0]), np.float32))
     few, _, many = (make_program(graph, H100) for graph in graphs)
-    assert few.memory.working_bytes < most_bytes
+    assert few.memory.nbytes + few.memory.working_bytes - few.workspaces[0].nbytes < most_bytes
     assert not few.is_replayed
     for program in (few, many):
         assert max(launch.blocks(2) for launch in program.launches) <= 2
