@@ -16,7 +16,6 @@ import numpy as np
 
 from . import backends, trees
 from .backends import Array, Backend, Namespace, nan_unless_finite
-from .compiler.cpu.threads import core_count
 from .compiler.executable import Executable
 from .compiler.graph import DynamicDim, Graph, NotCompilable, Role
 from .compiler.namespace import make_graph
@@ -25,6 +24,7 @@ from .formulas.architecture import Architecture
 from .formulas.fingerprints import current_digests
 from .formulas.losses import BuiltInLoss, Loss
 from .formulas.objective import Examples
+from .threads import core_count
 
 EngineName = Literal["auto", "array", "compiled"]
 MAX_STEPS = 4096  # in one run

@@ -8,7 +8,6 @@ import numpy as np
 
 from . import backends, trees
 from .backends import Array, Backend, Namespace, nan_unless_finite
-from .compiler.cpu.threads import core_count
 from .data.checks import elements_in_a_block, require_one_piece, require_positive_log_inputs, require_scalable
 from .data.dataset import scale_on
 from .data.inputs import InputArray, SparseReader
@@ -43,6 +42,7 @@ from .formulas.scaling import (
 )
 from .formulas.sparse import SparseMatrix
 from .state import Model, State
+from .threads import core_count
 
 _SMALL_BLOCK = 2**18  # elements: for fewer, it does not pay to ask a GPU what is free
 _ELEMENTS_FOR_A_CORE, _ELEMENTS_FOR_A_DEVICE = 2**19, 2**28  # of the inputs and results of one block

@@ -70,7 +70,8 @@ def hardware(gpu: bool = False) -> str:
         import cupy
 
         return cupy.cuda.runtime.getDeviceProperties(0)["name"].decode() + note
-    from anymlp.compiler.cpu import target, threads
+    from anymlp import threads
+    from anymlp.compiler.cpu import target
 
     return f"{threads.core_count()} cores, {target.host().cpu}{note}"
 

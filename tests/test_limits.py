@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import anymlp
-from anymlp import cgroups
-from anymlp.compiler.cpu import threads
+from anymlp import cgroups, threads
 from anymlp.formulas import architecture
 
 MB = 10**6

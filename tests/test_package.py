@@ -7,8 +7,11 @@ LAYERS = [
     "__init__",
     "loading",
     "sklearn",
+    "tables",
     "equations",
     "approximation",
+    "surrogates",
+    "toolkit",
     "network",
     "training",
     "export",
@@ -24,7 +27,7 @@ LAYERS = [
     "distributed",
     "backends",
 ]
-LAYERS += ["cgroups", "trees", "schemas", "arguments"]
+LAYERS += ["budget", "threads", "cgroups", "trees", "schemas", "arguments"]
 
 
 def test_importing_loads_nothing_heavy():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...threads import core_count, thread_limit
 from ..executable import Executable, lay_out
 from ..graph import Graph, Role
 from ..kernels import Gather, Plan
@@ -17,7 +18,6 @@ from .jit import compile_graph
 from .pool import run_on_threads
 from .sparse import find_sparse_tables
 from .target import CACHE_LINE
-from .threads import core_count, thread_limit
 
 _LONE_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # In NumPy's C ABI the data pointer follows the object's header. `array.ctypes.data` takes a microsecond.

@@ -8,10 +8,10 @@ import numpy as np
 
 from ... import backends
 from ...backends import Array
-from ...compiler.cpu.threads import one_blas_thread
 from ...formulas.activations import find_output
 from ...formulas.losses import Loss, row_losses
 from ...network import MLP
+from ...threads import one_blas_thread
 from ..inputs import take_rows
 from ..labels import log_softmax
 from .encoding import Layout

@@ -11,7 +11,8 @@ import threadpoolctl
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
-from anymlp.compiler.cpu import executable, jit, threads
+from anymlp import threads
+from anymlp.compiler.cpu import executable, jit
 from anymlp.compiler.graph import DynamicDim, Role
 from anymlp.compiler.namespace import make_graph
 from tests.compiler.support import compiled
@@ -167,7 +168,8 @@ def test_llvm_is_called_only_under_the_lock_that_a_fork_waits_for(cores, monkeyp
 
 POOL = """
 import os, time, numpy as np, anymlp
-from anymlp.compiler.cpu import executable, threads
+from anymlp import threads
+from anymlp.compiler.cpu import executable
 executable.core_count = executable.thread_limit = lambda: 4
 net, X = anymlp.MLP([50, 256, 256, 5], seed=0), np.ones((3000, 50), np.float32)
 

@@ -1,4 +1,4 @@
-"""How many threads the user allows. Importing this does not load LLVM."""
+"""How many threads the user allows."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ... import cgroups
+from . import cgroups
 
 _VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
