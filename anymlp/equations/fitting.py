@@ -1,27 +1,15 @@
-"""Fits a guess to equations at given points, by Levenberg-Marquardt on the ordinary training loop."""
+"""Fits a guess to equations at given points, by Levenberg-Marquardt."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, cast
-
-import numpy as np
+from typing import NamedTuple, cast
 
 from ..approximation.box import Floats
 from ..backends import Array
-from ..data.dataset import Dataset
 from ..distributed import ALONE
 from ..formulas.layers import Parameters
-from ..formulas.losses import find_loss
-from ..formulas.objective import Examples, Objective
-from ..formulas.scaling import Scaling
-from ..network import MLP
-from ..solvers.base import Problem
+from ..solvers.base import Point, Problem
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
-from ..state import Model, State
-from ..training.fit import minimize
-from ..training.history import DivergenceError, History
-from ..training.options import Options
 from .collocation import Batch, Collocation, Guess
 from .equation import Term
 
@@ -69,37 +57,22 @@ def fit_guess(
     samples: Samples,
     damping: float,
     iterations: int,
-    seconds: float,
-    callback: Callable[[History], bool],
+    is_done: Callable[[list[float]], bool],
+    is_out_of_time: Callable[[], bool],
 ) -> Fitted:
     """Take some iterations. Ctrl-C, or a Jacobian that is not finite, leaves the last whole one."""
-    problem, architecture, backend = _Problem(residuals, samples), residuals.architecture, residuals.backend
-    model = Model(architecture, backend, State(residuals.start, 0, Scaling()))
-    objective = Objective(architecture, find_loss("squared_error", architecture.output))
-    solver = LevenbergMarquardt(damping=damping, max_parameters=architecture.parameter_count)
-    defaults = (MLP.fit.__kwdefaults__ or {}).items()
-    settings: dict[str, Any] = {name: v for name, v in defaults if name in Options.__init__.__annotations__}
-    settings |= {
-        "solver": solver,
-        "epochs": iterations,
-        "time_limit": max(seconds, 1e-9),
-        "callback": callback,
-    }
-    settings |= {"progress": False, "engine": "array"}
-    options = Options(objective, **settings)
-    form = Examples(
-        *(backend.put(np.zeros((1, width))) for width in (architecture.inputs, architecture.outputs))
-    )
-    data = Dataset(backend, ALONE, form, Scaling(), None, [problem.rows], 1.0, None)
+    problem, solver = _Problem(residuals, samples), LevenbergMarquardt(damping=damping)
+    point, losses = Point(problem.flatten(residuals.start)), list[float]()
     has_run_out = is_interrupted = False
     try:
-        with contextlib.suppress(DivergenceError):
-            has_run_out = (
-                minimize(model, objective, options, data, cast(Problem, problem)).stop_reason == "epochs"
-            )
+        while math.isfinite((new := solver.step(cast(Problem, problem), point)).loss):
+            point = new
+            losses.append(point.loss)
+            if is_done(losses) or point.stop_reason:
+                break
+            if (has_run_out := len(losses) == iterations) or is_out_of_time():
+                break
     except KeyboardInterrupt:
         is_interrupted = True
-    scalars = model.state.solver.scalars if model.state.solver else {}
-    return Fitted(
-        residuals.guess(model.state.parameters), scalars.get("damping", damping), has_run_out, is_interrupted
-    )
+    guess = residuals.guess(problem.unflatten(point.w))
+    return Fitted(guess, point.scalars.get("damping", damping), has_run_out, is_interrupted)

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from ..approximation.box import Floats
 from ..formulas.scaling import Scale
-from ..training.history import History
 from ..training.progress import Bar
 from .collocation import Check, Collocation, Guess, Setting
 from .equation import Term
@@ -161,18 +160,17 @@ class Rounds:
             raise Finished("time_limit")
         guess, span = judged.guess, max(1, iterations // 10)
 
-        def is_done(history: History) -> bool:
+        def is_done(loss: list[float]) -> bool:
             self._show()
-            loss, self.iteration_seconds = history.loss, history.seconds / len(history.loss)
+            self.iteration_seconds = (time.monotonic() - started) / len(loss)
             is_level = not guess.is_deep and len(loss) > span and loss[-1] > 0.9 * loss[-1 - span]
             return is_level or 2 * loss[-1] < goal**2
 
         samples = self._samples(guess, judged.checks)
         if not samples:
             return Fitted(guess, damping, False, False)
-        return fit_guess(
-            Collocation(self.setting, guess), samples, damping, iterations, self.seconds_left, is_done
-        )
+        residuals, started = Collocation(self.setting, guess), time.monotonic()
+        return fit_guess(residuals, samples, damping, iterations, is_done, lambda: self.seconds_left <= 0)
 
     def _count(self, term: Term, guess: Guess) -> int:
         """Return the number of points at which to fit an equation on a box."""
