@@ -28,6 +28,7 @@ class Buffer:
     dtype: str
     role: Role | None = None
     data: bytes | None = None
+    is_joined: bool = False  # it holds a concat, so each write fills only a part of it
 
     @property
     def itemsize(self) -> int:
@@ -132,17 +133,17 @@ class Hazards(Generic[Use]):
     """Records the uses of each buffer, so that a later use can find those that it must wait for."""
 
     def __init__(self) -> None:
-        self._all: defaultdict[Buffer, list[Use]] = defaultdict(list)
-        self._writes: defaultdict[Buffer, list[Use]] = defaultdict(list)
+        self._uses: defaultdict[tuple[Buffer, bool], list[Use]] = defaultdict(list)
 
     def add(self, buffer: Buffer, writes: bool, use: Use) -> None:
-        self._all[buffer].append(use)
-        if writes:
-            self._writes[buffer].append(use)
+        self._uses[buffer, writes].append(use)
 
     def before(self, buffer: Buffer, writes: bool) -> list[Use]:
-        """Return the earlier uses to wait for: all of them for a write, and the writes for a read."""
-        return (self._all if writes else self._writes)[buffer]
+        """Return the earlier uses to wait for: the reads for a write, and the writes for a read.
+
+        No write waits for another, since a step writes each element only once.
+        """
+        return self._uses[buffer, not writes]
 
 
 def work(kernel: Kernel) -> int:

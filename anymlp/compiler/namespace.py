@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,12 @@ class Namespace:
 
     def expand_dims(self, x: Tensor, axis: int = 0) -> Tensor:
         return x[(*[slice(None)] * range(x.ndim + 1)[axis], None)]
+
+    def concat(self, arrays: Sequence[Any], *, axis: int = 0) -> Tensor:
+        return record.concat([self.asarray(x) for x in arrays], axis)
+
+    def stack(self, arrays: Sequence[Any], *, axis: int = 0) -> Tensor:
+        return self.concat([self.expand_dims(self.asarray(x), axis) for x in arrays], axis=axis)
 
     def take(self, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
         if axis not in (0, -2):

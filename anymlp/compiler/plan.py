@@ -31,6 +31,10 @@ class _Planner:
                 for arg in self.nodes[position].args:
                     self.consumers[arg].append(position)
         self.inlined = self._scalar_arithmetic()
+        self.parts: dict[int, Access] = {}  # where each argument of a concat lies in the result
+        for position in self.live:
+            if self.nodes[position].op == "concat":
+                self._place_parts(position)
 
     def plan(self) -> Plan:
         inputs: dict[Role, list[Buffer]] = {role: [] for role in Role}
@@ -59,6 +63,15 @@ class _Planner:
                 inlined.add(position)
         return inlined
 
+    def _place_parts(self, position: int) -> None:
+        node = self.nodes[position]
+        self.buffers[position] = buffer = Buffer(node.shape, node.dtype, is_joined=True)
+        offset, strides = 0, dense_strides(node.shape)
+        for arg in node.args:
+            shape = self.nodes[arg].shape
+            self.parts[arg] = _window(buffer, offset, strides, shape)
+            offset += capacity(shape[node.detail]) * strides[node.detail]
+
     def _fusible(self, producer: int, consumer: int) -> bool:
         first, second = self.nodes[producer], self.nodes[consumer]
         if first.op not in ELEMENTWISE or producer in self.inlined:
@@ -76,7 +89,7 @@ class _Planner:
         for position in self.live:
             users = self.consumers[position]
             lead[position] = max((lead[u] + (not self._fusible(position, u)) for u in users), default=0)
-            if self.nodes[position].op in SOURCES | VIEWS or position in self.inlined:
+            if self.nodes[position].op in {*SOURCES, *VIEWS, "concat"} or position in self.inlined:
                 continue
             computed.append(position)
             fused += [
@@ -143,6 +156,8 @@ class _Planner:
 
     def _access(self, position: int) -> Access:
         """Return where a node's values lie, with one stride for each of its own axes."""
+        if position in self.parts:
+            return self.parts[position]
         views = []
         while (node := self.nodes[position]).op in VIEWS:
             views.append(node)
@@ -195,7 +210,11 @@ def _view(node: Node, source_shape: Shape, source: Access) -> Access:
         strides = [0 if dim == 1 else next(kept) for dim in node.shape]
     else:
         strides = dense_strides(node.shape)  # the recorder has made the source dense
-    return Access(buffer, offset, tuple(0 if d == 1 else s for d, s in zip(node.shape, strides, strict=True)))
+    return _window(buffer, offset, strides, node.shape)
+
+
+def _window(buffer: Buffer, offset: int, strides: Sequence[int], shape: Shape) -> Access:
+    return Access(buffer, offset, tuple(0 if d == 1 else s for d, s in zip(shape, strides, strict=True)))
 
 
 def _is_column(shape: Shape) -> bool:

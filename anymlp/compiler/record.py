@@ -267,6 +267,24 @@ def sparse_matmul(
     return dense.recorder.add("sparse_matmul", args, shape, dense.dtype, is_transposed)
 
 
+def concat(arrays: Sequence[Tensor], axis: int) -> Tensor:
+    """Join arrays along an axis. The node computes nothing: each part is written straight into its place."""
+    axis = range(arrays[0].ndim)[axis]
+    others = {(x.shape[:axis], x.shape[axis + 1 :]) for x in arrays}
+    if len(others) > 1 or any(x.ndim <= axis for x in arrays):
+        raise NotCompilable(f"shapes {[x.shape for x in arrays]} cannot be joined along axis {axis}")
+    if any(isinstance(x.shape[axis], DynamicDim) for x in arrays):
+        raise NotCompilable("it joins along the rows of a batch")
+    recorder, dtype, ((before, after),) = arrays[0].recorder, _promote(arrays), others
+    # Each part is a copy that only this concat uses, so the loop that makes it can store it anywhere.
+    call = axis, tuple(x.position for x in arrays)
+    parts = [
+        recorder.add("astype", [x], _computable(x.shape), dtype, (call, i)) for i, x in enumerate(arrays)
+    ]
+    shape = (*before, sum(capacity(x.shape[axis]) for x in arrays), *after)
+    return recorder.add("concat", parts, shape, dtype, axis)
+
+
 def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
     axes = tuple(range(x.ndim)[axis] for axis in axes)
     if sorted(axes) != list(range(x.ndim)):

@@ -149,6 +149,8 @@ class _Writer:
             return self._op("Reshape" if op == "reshape" else "Expand", *args, self._shape(node.shape))
         if op == "slice":
             return self._slice(node, *args)
+        if op == "concat":
+            return self._op("Concat", *args, axis=detail)
         if op == "take":
             return self._op("Gather", *args)
         if op in _OR_EQUAL and self._opset >= 12:

@@ -83,5 +83,14 @@ EXPRESSIONS = {
     "broadcast matmul": lambda xp, x: x.mT @ x[0],
     "ranges": lambda xp, x: xp.where(xp.arange(19) > 4, x, xp.clip(x, -0.5, 0.5)),
     "casts": lambda xp, x: xp.astype(xp.astype(9 * x, xp.int32), xp.float64) + xp.astype(x > 0, xp.float32),
+    "joined columns": lambda xp, x: (
+        xp.concat([xp.exp(x[..., :1]), x[..., 1:3], xp.tanh(x), x[..., ::2] > 0, x[..., :1]], axis=-1) * 2
+    ),
+    "joined rows": lambda xp, x: xp.concat([x[:, 3:], x + 1, x[:, :1]], axis=1) @ x.mT,
+    "joined stacks": lambda xp, x: xp.concat([x @ x.mT, xp.ones((1, 5, 5)), x[..., :5]])[1:] @ x[0],
+    "joined joins": lambda xp, x: xp.concat(
+        [xp.stack([x[..., 0], xp.sum(x, axis=-1)], axis=-1), xp.concat([x, x], axis=2)[..., 17:]], axis=-1
+    ),
+    "stacked": lambda xp, x: xp.stack([x[2], x[0] * x[1], x[2]], axis=1) * xp.stack([x[0, 0, 0]] * 19),
     "used across rows": lambda xp, x: xp.exp(x[0, :, :5]) + xp.exp(x[0, :, :5]).mT,
 }

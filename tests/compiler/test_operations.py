@@ -37,6 +37,26 @@ def test_rows_that_share_a_vector_stay_apart(columns):
     assert_array_equal(compiled(function, x, row), function(np, x, row))
 
 
+@pytest.mark.parametrize("widths", [(1, 1), (1, 2, 1), (3, 16, 40)])
+@pytest.mark.parametrize("rows", [1, 700])
+def test_a_concat_keeps_every_bit_beside_nan_and_infinity(rows, widths):
+    def function(xp, *parts):
+        return xp.concat([-part for part in parts], axis=-1)
+
+    random = np.random.default_rng(0)
+    values = np.float32([np.nan, np.inf, -np.inf, 0.0, -0.0, 0.1, 3e38])
+    parts = [random.choice(values, (rows, width)) for width in widths]
+    assert compiled(function, *parts).tobytes() == function(np, *parts).tobytes()
+
+
+def test_the_loop_that_computes_a_part_writes_it_into_the_concat():
+    def function(xp, x):
+        hidden = xp.tanh(x)
+        return xp.concat([hidden, hidden * hidden], axis=1) + 1
+
+    assert [len(kernel.writes) for kernel in make_plan(record(function, np.ones((4, 5)))).kernels] == [2, 1]
+
+
 LENGTHS = st.one_of(
     st.integers(1, 9), st.integers(10, 100), st.integers(101, 1100), st.sampled_from([256, 1024])
 )
@@ -108,6 +128,8 @@ def test_a_chain_of_elementwise_operations_is_one_loop():
         lambda xp, x: x + x.mT,
         lambda xp, x: x @ x,
         lambda xp, x: x[:0],
+        lambda xp, x: xp.concat([x, x.mT]),
+        lambda xp, x: xp.concat([x, x[:, 0]], axis=1),
         lambda xp, x: xp.round(x, 2),
         lambda xp, x: xp.maximum(x, None),
         lambda xp, x: xp.astype(x, np.float16),

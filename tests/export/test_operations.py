@@ -153,6 +153,12 @@ LAYERS = {
     "extremes": lambda xp, x, w: xp.max(x[:, :, None] * w[0], axis=1) - xp.min(x, axis=-1)[:, None],
     "scalars": lambda xp, x, w: x * xp.sum(w) + xp.exp(w[0, 0, 0]) + xp.arange(12),
     "choices of booleans": lambda xp, x, w: xp.astype(xp.where(x > 0, x > 1, (x < -1)[:, ::-1]), x.dtype),
+    "joined columns": lambda xp, x, w: xp.concat([xp.exp(x[:, :1]), x[:, 1:3], x[:, 3:] * 2], axis=-1) @ w[0],
+    "joined in members": lambda xp, x, w: xp.mean(
+        xp.concat([(x @ w)[..., ::2], xp.tanh(x @ w)[..., :6]], axis=-1) @ w, axis=0
+    ),
+    "joined members": lambda xp, x, w: xp.sum(xp.concat([x @ w, xp.tanh(x @ w)])[1:4] @ w, axis=0),
+    "stacked": lambda xp, x, w: xp.stack([x[:, 0], xp.sum(x, axis=-1), x[:, 0]], axis=1) @ w[:, 0],
     "no input": lambda xp, x, w: xp.ones_like(x) * w[0, 0],
     "the input itself": lambda xp, x, w: x,
 }

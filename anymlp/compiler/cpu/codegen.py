@@ -91,7 +91,8 @@ class _Generator:
         self._working: dict[Buffer, int] = {}
         self._small_chains = 0
         chains = [[chain for stage in section.stages for chain in stage] for section in sections]
-        self._private = self._used_by_one(chain for group in chains for chain in group)
+        in_one_chain = self._used_by_one(chain for group in chains for chain in group)
+        self._private = {buffer for buffer in in_one_chain if not buffer.is_joined}
         self._in_one_section = self._used_by_one([k for chain in group for k in chain] for group in chains)
 
     def _used_by_one(self, groups: Iterable[list[Kernel]]) -> set[Buffer]:
@@ -140,7 +141,7 @@ class _Generator:
         chains = [chain for stage in stages for chain in stage]
         for write in (write for chain in chains for kernel in chain for write in kernel.writes):
             is_passed_on = write.buffer in self._in_one_section and write.buffer not in self._private
-            if is_passed_on and keeps_to_slice(write, slices):
+            if is_passed_on and keeps_to_slice(write, slices) and write.buffer not in self._of_slice:
                 self._of_slice[write.buffer] = self._reserved
                 self._reserved += aligned(write.buffer.nbytes // slices, CACHE_LINE)
         start, stop = part * slices // parts, (part + 1) * slices // parts

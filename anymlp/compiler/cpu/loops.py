@@ -163,7 +163,7 @@ def _is_flat(loop: Loop) -> bool:
     rows, columns = loop.shape[-2:]
     dense = (0 if rows == 1 else columns, 0 if columns == 1 else 1)
     return not any(store.reduction for store in loop.stores) and all(
-        _is_scalar(access) or access.strides[-2:] == dense for access in loop.reads
+        _is_scalar(access) or access.strides[-2:] == dense for access in (*loop.reads, *loop.writes)
     )
 
 
@@ -183,7 +183,7 @@ def _emit_flat(body: _Body, reads: list[Pointer], writes: list[Pointer], element
 def _has_short_rows(loop: Loop, lanes: int) -> bool:
     """Whether a vector has room for several rows, and each read is dense, one column or one row."""
     rows, columns = map(capacity, loop.shape[-2:])
-    layouts = [access.strides[-2:] for access in loop.reads]
+    layouts = [access.strides[-2:] for access in (*loop.reads, *loop.writes)]
     return rows > 1 < columns <= lanes // 2 and all(s in ((columns, 1), (1, 0)) or not s[0] for s in layouts)
 
 

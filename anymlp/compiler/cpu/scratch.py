@@ -49,7 +49,12 @@ def _overwritable(loop: Loop, dying: list[Buffer]) -> dict[Buffer, Buffer]:
     for write, store in zip(loop.writes, loop.stores, strict=True):
         new = write.buffer
         # In rows shorter than a vector, each load would wait for the store before it.
-        if new.role or store.reduction or capacity(loop.shape[-1]) * new.itemsize < CACHE_LINE:
+        if (
+            new.role
+            or new.is_joined
+            or store.reduction
+            or capacity(loop.shape[-1]) * new.itemsize < CACHE_LINE
+        ):
             continue
         for old in dying:
             reads = [read._replace(buffer=new) for read in loop.reads if read.buffer is old]

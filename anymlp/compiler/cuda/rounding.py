@@ -79,7 +79,7 @@ def _may_round(kernel: Kernel) -> bool:
 
 def _can_store_copy(kernel: Kernel, position: int, beside_float32: bool) -> bool:
     if isinstance(kernel, Loop):
-        return not kernel.stores[position].reduction
+        return not (kernel.stores[position].reduction or kernel.writes[position].buffer.is_joined)
     return isinstance(kernel, Gather) and not beside_float32
 
 
