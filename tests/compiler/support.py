@@ -1,12 +1,16 @@
 """Runs any function of `xp` and arrays through the compiler."""
 
+import dataclasses
+
 import numpy as np
 
+import anymlp
 from anymlp.compiler.cpu.executable import CpuExecutable
 from anymlp.compiler.cuda.schedules import Limits
 from anymlp.compiler.graph import ELEMENTWISE, Role
 from anymlp.compiler.namespace import _DERIVED, Namespace
 from anymlp.compiler.record import Recorder
+from tests.support import parameters
 
 H100 = Limits(processors=132, shared_bytes=227 * 1024, has_tf32=True)
 A100 = Limits(processors=108, shared_bytes=163 * 1024, has_tf32=True)
@@ -94,3 +98,41 @@ EXPRESSIONS = {
     "stacked": lambda xp, x: xp.stack([x[2], x[0] * x[1], x[2]], axis=1) * xp.stack([x[0, 0, 0]] * 19),
     "used across rows": lambda xp, x: xp.exp(x[0, :, :5]) + xp.exp(x[0, :, :5]).mT,
 }
+
+
+@dataclasses.dataclass
+class BothSigns(anymlp.Layer):
+    """Doubles the width with a concat: y = [relu(x), relu(-x)]."""
+
+    def output_width(self, inputs):
+        return 2 * inputs
+
+    def forward(self, xp, p, x):
+        return xp.concat([xp.maximum(x, 0.0), xp.maximum(-x, 0.0)], axis=-1)
+
+    def backward(self, xp, p, x, y, grad):
+        return xp.where(x > 0, grad[..., : x.shape[-1]], -grad[..., x.shape[-1] :])
+
+
+def _gaussian_gradient(xp, a, y):
+    inverse = xp.exp(-a[..., 1:])
+    error = (y[..., :1] - a[..., :1]) * inverse
+    return xp.concat([-error * inverse, 1 - error * error], axis=-1)
+
+
+GAUSSIAN = anymlp.Loss(
+    "gaussian",
+    lambda xp, a, y: ((y[..., :1] - a[..., :1]) * xp.exp(-a[..., 1:])) ** 2 / 2 + a[..., 1:],
+    _gaussian_gradient,
+)
+
+
+def trained_with_concats(engine, rows, width, **options):
+    """The parameters after two epochs of a network that has a concat in a layer and one in its loss."""
+    X = np.random.default_rng(0).standard_normal((rows, 4))
+    layers = [anymlp.Dense(width), BothSigns(), anymlp.Dense(width), BothSigns(), anymlp.Dense(2)]
+    net = anymlp.MLP.from_layers(4, layers, seed=0, **options)
+    net.fit(
+        X, X[:, :2], loss=GAUSSIAN, solver=anymlp.SGD(0.01), epochs=2, batch_size=rows // 2 + 1, engine=engine
+    )
+    return parameters(net)

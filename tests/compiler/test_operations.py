@@ -11,7 +11,7 @@ from anymlp.compiler.cpu.symmetry import SymmetricMatmul, mark_symmetric
 from anymlp.compiler.graph import NotCompilable
 from anymlp.compiler.kernels import Loop
 from anymlp.compiler.plan import make_plan
-from tests.compiler.support import EXPRESSIONS, compiled, every_operation, record
+from tests.compiler.support import EXPRESSIONS, compiled, every_operation, record, trained_with_concats
 
 
 def test_elementwise_operations():
@@ -55,6 +55,15 @@ def test_the_loop_that_computes_a_part_writes_it_into_the_concat():
         return xp.concat([hidden, hidden * hidden], axis=1) + 1
 
     assert [len(kernel.writes) for kernel in make_plan(record(function, np.ones((4, 5)))).kernels] == [2, 1]
+
+
+@pytest.mark.parametrize(("members", "rows", "width"), [(None, 45, 3), (None, 2500, 40), (2, 900, 24)])
+def test_concats_train_as_on_arrays(members, rows, width):
+    found, expected = (
+        trained_with_concats(engine, rows, width, members=members, dtype="float64")
+        for engine in ("compiled", "array")
+    )
+    assert_allclose(found, expected, atol=1e-12)
 
 
 LENGTHS = st.one_of(
