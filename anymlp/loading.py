@@ -34,7 +34,7 @@ def load(
     activations : list of Activation, optional
         Those of your own that the network uses.
     layers : list of Layer, optional
-        Those of your own that it uses. A class will do, if its attributes are its arguments, and are plain
+        Those of your own that it uses. A class will do, if its attributes are its arguments, and are
         numbers or text.
 
     Returns
@@ -56,13 +56,13 @@ def load(
     """
     activations, layers = check_own_formulas(activations, layers)
     backends.find(backend, device)  # so that a wrong backend is not blamed on the file
-    content, tensors = container.read(os.fspath(path))
+    contents = container.read(os.fspath(path))
     with container.wrap_load_errors(path):
-        if "table" not in content:
-            saved = {"version": container.VERSION, "content": content, "tensors": tensors}
+        if "table" not in contents.content:
+            saved = container.to_dict(contents)
             return MLP.from_dict(saved, backend, device, activations=activations, layers=layers)
         kind = arguments.choice(
-            "its kind", content["table"]["kind"], ("TabularClassifier", "TabularRegressor")
+            "its kind", contents.content["table"]["kind"], ("TabularClassifier", "TabularRegressor")
         )
     if device is not None:
         raise ValueError("a table model takes its backend's current device, so leave out device")

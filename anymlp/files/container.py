@@ -1,6 +1,10 @@
-"""A safetensors file with a version and a checksum, written atomically."""
+"""The three containers of a saved model: a safetensors file, a dict and a pickle's envelope.
+
+Each states its format version. What is taken out of one has been migrated to the present format.
+"""
 
 import contextlib
+import copy
 import functools
 import glob
 import hashlib
@@ -9,24 +13,30 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-FORMAT, VERSION = "anymlp", 5
+from .migrations import VERSION as VERSION
+from .migrations import migrated, migrated_envelope
+from .migrations import require_known_version as require_known_version
+
+FORMAT = "anymlp"
 PathLike = str | os.PathLike[str]
-# What reading a wrong value in place of a right one can raise.
-MISREADINGS = (LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+_MAX_NAME_BYTES = 100  # of a file's name within that of its temporary file
 
 
 class Contents(NamedTuple):
-    content: dict[str, Any]  # JSON
+    """A saved model: its description, which is JSON data, and its arrays by name."""
+
+    content: dict[str, Any]
     tensors: dict[str, NDArray[Any]]
 
     def tensor(self, name: str, shape: tuple[int, ...], dtype: str, *, finite: bool = True) -> NDArray[Any]:
+        """Check a tensor, and return a copy: the original may be a user's array or a mapped file."""
         found = self.tensors[name]
         if found.shape != shape or found.dtype != dtype:
             raise ValueError(
@@ -34,10 +44,43 @@ class Contents(NamedTuple):
             )
         if finite and not np.isfinite(found).all():
             raise ValueError(f"{name} is not finite")
-        return found
+        return np.array(found, order="C")
+
+
+def to_dict(contents: Contents) -> dict[str, Any]:
+    """Return a copy of the contents, with their version."""
+    tensors = {name: np.array(array) for name, array in contents.tensors.items()}
+    return {"version": VERSION, "content": copy.deepcopy(contents.content), "tensors": tensors}
+
+
+def from_dict(saved: Mapping[str, Any]) -> Contents:
+    with refusing_malformed():
+        return Contents(*migrated(saved["version"], saved["content"], saved["tensors"]))
+
+
+class Pickled(NamedTuple):
+    """What a pickle holds: the contents of a file, and what `load` would be given with that file."""
+
+    contents: Contents
+    backend: tuple[str, str]  # its address, for `backends.find_again`
+    activations: Sequence[Any] = ()  # the user's own
+    layers: Sequence[Any] = ()
+
+
+def to_pickle(pickled: Pickled) -> dict[str, Any]:
+    """Return the envelope for `__getstate__`. It names no class of ours, so any of them may be renamed."""
+    contents, backend, activations, layers = pickled
+    own = {"activations": list(activations), "layers": list(layers)}
+    return {"version": VERSION, **contents._asdict(), "backend": backend, **own}
+
+
+def from_pickle(envelope: Any) -> Pickled:
+    saved = migrated_envelope(envelope)
+    return Pickled(from_dict(saved), saved["backend"], saved["activations"], saved["layers"])
 
 
 def digest(text: str, arrays: Iterable[tuple[str, NDArray[Any]]]) -> str:
+    """Return the SHA-256 of a text and of named arrays, which is the same on every machine."""
     total = hashlib.sha256(text.encode())
     for name, array in arrays:
         total.update(f"\n{name} {array.dtype.name} {list(array.shape)}\n".encode())
@@ -67,12 +110,15 @@ def write(path: PathLike, contents: Contents) -> None:
 
 
 def _temporary(path: Path, token: str) -> Path:
-    return path.with_name(f".{path.name[:100]}.{token}.tmp")
+    """Name a temporary file beside `path`. A long name is hashed, since file systems limit a name's bytes."""
+    encoded = os.fsencode(path.name)
+    name = path.name if len(encoded) <= _MAX_NAME_BYTES else hashlib.sha256(encoded).hexdigest()
+    return path.with_name(f".{name}.{token}.tmp")
 
 
 def replace_file(path: PathLike, data: bytes) -> None:
-    """Whatever happens, the path holds either its earlier file or all of the new one."""
-    path = Path(path).resolve()  # a link stays a link
+    """Write a file atomically: the path holds either its earlier file or all of the new one."""
+    path = Path(path).resolve()  # so that a symbolic link is followed, and not replaced
     require_writable(path)
     temporary = _temporary(path, secrets.token_hex(8))
     replaces = path.exists()
@@ -95,6 +141,9 @@ def _copy_permissions(old: Path, new: Path) -> None:
     """Give `new` the group, mode, access list and owner of `old`, as far as this user is allowed to."""
     before = old.stat()
     has_group = new.stat().st_gid == before.st_gid or _chown(new, -1, before.st_gid)
+    # A new file inherits its folder's default access list, and `copystat` only adds attributes.
+    with contextlib.suppress(OSError, AttributeError):  # there is no list, or the system has none
+        os.removexattr(new, "system.posix_acl_access")
     shutil.copystat(old, new)
     if not has_group:  # another group gets no more than everybody has
         new.chmod(stat.S_IMODE(before.st_mode) & (~stat.S_IRWXG | before.st_mode << 3))
@@ -103,7 +152,7 @@ def _copy_permissions(old: Path, new: Path) -> None:
 
 
 def _chown(path: Path, user: int, group: int) -> bool:
-    """Whether it worked. Only root can give a file away, and others can choose only among their groups."""
+    """Try to change a file's owner or group. Only root may give it away, or to a group that it is not in."""
     try:
         os.chown(path, user, group)
     except OSError:
@@ -121,24 +170,15 @@ def require_writable(path: Path) -> None:
 
 
 def remove_leftovers(path: Path) -> None:
-    """What killed saves have left. Only for a path that no other process writes to."""
+    """Delete the temporary files of killed saves. No other process may be writing to this path."""
     path = path.resolve()
     before, _, after = _temporary(path, "\n").name.rpartition("\n")
     for leftover in path.parent.glob(glob.escape(before) + "[0-9a-f]" * 16 + after):
         leftover.unlink(missing_ok=True)
 
 
-def require_known_version(version: Any) -> None:
-    if not str(version).isdecimal() or int(version) < 1:
-        raise ValueError(f"its format version {version!r} is no version")
-    if int(version) > VERSION:
-        raise ValueError(
-            f"it has the newer format {version}, and this release reads up to {VERSION}: upgrade anymlp"
-        )
-
-
 def read(path: PathLike) -> Contents:
-    """The verified contents."""
+    """Read a file, and verify its checksum."""
     import safetensors
 
     with wrap_load_errors(path):
@@ -150,21 +190,29 @@ def read(path: PathLike) -> Contents:
                 metadata = file.metadata() or {}
                 if metadata.get("format") != FORMAT:
                     raise ValueError("it is a safetensors file that anymlp did not write")
-                require_known_version(metadata["version"])
+                version = require_known_version(metadata["version"])
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
         except safetensors.SafetensorError as error:
             raise ValueError(f"it is cut short, damaged or no safetensors file ({error})") from error
-        if _checksum(int(metadata["version"]), metadata["content"], tensors) != metadata["sha256"]:
+        if _checksum(version, metadata["content"], tensors) != metadata["sha256"]:
             raise ValueError("its checksum does not match, so it has been altered or damaged")
-        return Contents(json.loads(metadata["content"]), tensors)
+        return Contents(*migrated(version, json.loads(metadata["content"]), tensors))
 
 
 @contextlib.contextmanager
 def wrap_load_errors(path: PathLike) -> Iterator[None]:
-    """What goes wrong in here, with a file's contents, becomes a ValueError that names the file."""
+    """Turn the errors of reading a file's contents into a ValueError that names the file."""
     try:
-        yield
+        with refusing_malformed():
+            yield
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from error
-    except MISREADINGS as error:
-        raise ValueError(f"cannot load {path}: its description is malformed ({error!r})") from error
+
+
+@contextlib.contextmanager
+def refusing_malformed() -> Iterator[None]:
+    """Turn what a missing key or a value of the wrong type raises into a ValueError."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"its description is malformed ({error!r})") from error

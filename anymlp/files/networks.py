@@ -20,7 +20,7 @@ from ..schemas import as_json
 from ..solvers.base import ParameterState
 from ..state import AVERAGED_STEPS, EVALUATIONS, SolverState, State, Summaries
 from ..trees import Flattener
-from .container import MISREADINGS, Contents
+from .container import Contents, refusing_malformed
 
 OwnLayer = Layer | type[Layer]
 # The tensors of a scale and of a summary, by their saved names, in the order of the classes' fields.
@@ -133,11 +133,9 @@ def read_network(
     contents: Contents, activations: Sequence[Activation], layers: Sequence[OwnLayer], backend: Backend
 ) -> tuple[Architecture, State]:
     """Return the architecture and the state, on the host. `activations` and `layers` are the user's own."""
-    try:
+    with refusing_malformed():
         architecture = _read_architecture(contents, activations, layers, backend)
         return architecture, read_state(contents, contents.content["network"]["state"], "", architecture)
-    except MISREADINGS as error:
-        raise ValueError(f"its description is malformed ({error!r})") from error
 
 
 def _read_architecture(

@@ -1,24 +1,25 @@
 """Saves a fit as it goes, and takes it up again. A checkpoint is a model file with a section for the run."""
 
 import copy
+import hashlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .. import arguments
+from .. import arguments, backends
 from ..backends import Backend
 from ..data.checks import Validation
 from ..data.inputs import InputArray
 from ..distributed import Communicator
 from ..files import container
 from ..files.container import Contents
-from ..files.networks import describe_architecture, network_contents, network_section, read_state, state_parts
+from ..files.networks import describe_architecture, network_contents, read_state, state_parts
 from ..formulas.fingerprints import is_alike
-from ..formulas.losses import BuiltInLoss
 from ..formulas.objective import Examples, Objective
 from ..schemas import as_json
 from ..solvers.base import GradientSolver
@@ -64,9 +65,12 @@ class Checkpoints:
         self._architecture, self._backend, self._options = objective.architecture, backend, options
         self._objective, self._start = objective, state
         self._share = validation if isinstance(validation, float) else None  # the data's digest has any other
+        self._data = examples, validation
+        sparse = any(comm.all_gather("sparse", any(each.entries for each in _sources(*self._data))))
         self._identity: dict[str, Any] = {
             "settings": identity.settings_identity(objective, backend, options, self._share),
-            "data": " ".join(comm.all_gather("digests", identity.data_identity(examples, validation))),
+            "data": self._data_digests(sparse),
+            "sparse": sparse,
             "start": identity.start_identity(state),
             "drawn": state.is_drawn,
         }
@@ -74,13 +78,15 @@ class Checkpoints:
         self._pending: Callable[[], None] | None = None
         self._due = 0.0
 
+    def _data_digests(self, sparse: bool) -> str:
+        return " ".join(self._comm.all_gather("digests", _data_digest(*self._data, sparse)))
+
     def resume(self) -> FitState | None:
         """Return where this fit stood, if it has run before. A finished one's history has a stop reason."""
         contents = self._comm.broadcast("the checkpoint", self._read)
         if contents is None:
             return None
         with container.wrap_load_errors(self._path):
-            contents = _upgraded(contents, not isinstance(self._objective.loss, BuiltInLoss))
             difference = self._difference(contents)
             reached = None if difference else self._fit_state(contents)
         if reached is None:
@@ -99,13 +105,15 @@ class Checkpoints:
         return None
 
     def _difference(self, contents: Contents) -> str | None:
-        network, run = network_section(contents), contents.content.get("run")
+        network, run = contents.content["network"], contents.content.get("run")
         if run is None:
             return "is a saved model and no checkpoint"
         for name, value in describe_architecture(self._architecture, self._backend, network).items():
             if not is_alike(_without_calls(value), _without_calls(network[name])):
                 return f"is the checkpoint of another architecture, which differs in its {name}"
-        if run["data"] != self._identity["data"]:
+        sparse = arguments.flag("sparse", run["sparse"])
+        digests = self._identity["data"] if sparse == self._identity["sparse"] else self._data_digests(sparse)
+        if run["data"] != digests:
             return "is the checkpoint of a fit to other data"
         # A network that this run has trained may call again, and its solver then has a callback's changes.
         goes_on = self._start.run is not None and self._start.run == network["state"]["run"]
@@ -228,18 +236,45 @@ def _without_calls(described: Any) -> Any:
     return {key: _without_calls(value) for key, value in described.items()}
 
 
-def _upgraded(contents: Contents, has_own_loss: bool) -> Contents:
-    """Convert the run of a format 1 file. `files.networks` sees to its network."""
-    content, tensors = contents
-    if "run" not in content or "drawn" in content["run"]:
-        return contents
-    done = tensors["run.loss"].size
-    added = {
-        "drawn": content["network"]["state"]["epochs"] in (0, done),  # it began untrained
-        "rate_steps": sorted({0, done // 2, done - 1}),
-    }
-    if has_own_loss and "scaling.targets.mean" in tensors:
-        # Its losses may be in scaled units, so early stopping must not compare new ones with them.
-        marks = {"run.best_loss", "run.mark"} & tensors.keys()
-        tensors = tensors | {name: np.full_like(tensors[name], np.inf) for name in marks}
-    return Contents(content | {"run": content["run"] | added}, tensors)
+def _data_digest(examples: Examples[InputArray], validation: Validation, sparse: bool) -> str:
+    """Hash the data by its values, whatever their dtype, backend or storage.
+
+    With `sparse`, it hashes only the nonzero entries, so the time is in proportion to their number.
+    """
+
+    def pieces() -> Iterator[tuple[str, NDArray[Any]]]:
+        for source in _sources(examples, validation):
+            if sparse:
+                yield f"{source.name} {source.rows} {source.width} {_nonzeros_digest(source)}", np.zeros(0)
+            else:
+                yield from ((source.name, block) for _, block in _host_blocks(source))
+        if isinstance(validation, np.ndarray):
+            yield "held out", validation
+
+    return container.digest("", pieces())
+
+
+def _sources(examples: Examples[InputArray], validation: Validation) -> list[InputArray]:
+    return [*filter(None, examples), *filter(None, validation if isinstance(validation, Examples) else ())]
+
+
+def _host_blocks(source: InputArray) -> Iterator[tuple[slice, NDArray[np.float64]]]:
+    for span, block in source.on_host().blocks():
+        yield span, backends.to_host(block).astype(np.float64, copy=False)
+
+
+def _nonzeros_digest(source: InputArray) -> str:
+    """Hash the row, column and value of each nonzero entry, in row-major order."""
+    total = hashlib.sha256()
+
+    def add(rows: NDArray[Any], columns: NDArray[Any], values: NDArray[Any]) -> None:
+        total.update(np.column_stack([rows, columns, values]).astype("<f8", copy=False)[values != 0])
+
+    if source.entries:
+        for span, (starts, columns, values, _) in source.entries.blocks():
+            add(np.repeat(np.arange(span.start, span.stop), np.diff(starts)), columns, values.astype(float))
+    else:
+        for span, block in _host_blocks(source):
+            rows, columns = block.nonzero()
+            add(span.start + rows, columns, block[rows, columns])
+    return total.hexdigest()

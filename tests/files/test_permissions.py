@@ -14,6 +14,7 @@ import anymlp
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs owners and modes")
 IS_ROOT = os.name == "posix" and os.geteuid() == 0
 as_root = pytest.mark.skipif(not IS_ROOT, reason="only root can act as other users")
+ACCESS_LIST = "system.posix_acl_access"
 ANN, BOB, TEAM = 40001, 40002, 40003  # each user's own group has the user's number
 
 
@@ -73,15 +74,30 @@ def test_a_shared_file_stays_with_its_group_and_opens_to_no_other(path, user, gr
     assert access(path) == expected
 
 
-def test_an_access_list_is_kept(path):
-    entries = [(1, 6, -1), (2, 4, ANN), (4, 0, -1), (16, 4, -1), (32, 0, -1)]  # Ann reads; the group does not
+def let_ann_read(path, attribute):
+    """Set an access list under which Ann reads, and the group does not."""
+    entries = [(1, 6, -1), (2, 4, ANN), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
     listed = struct.pack("<i", 2) + b"".join(struct.pack("<hhi", *entry) for entry in entries)
     try:
-        os.setxattr(path, "system.posix_acl_access", listed)
+        os.setxattr(path, attribute, listed)
     except (AttributeError, OSError):
         pytest.skip("needs POSIX access lists")
+    return listed
+
+
+def test_an_access_list_is_kept(path):
+    listed = let_ann_read(path, ACCESS_LIST)
     anymlp.MLP([7, 1]).save(path)
-    assert os.getxattr(path, "system.posix_acl_access") == listed
+    assert os.getxattr(path, ACCESS_LIST) == listed
+
+
+def test_a_folders_default_list_reaches_only_new_files(path):
+    path.chmod(0o640)
+    let_ann_read(path.parent, "system.posix_acl_default")
+    for each in (path, path.with_name("new")):
+        anymlp.MLP([7, 1]).save(each)
+    assert (ACCESS_LIST in os.listxattr(path), access(path)[2]) == (False, 0o640)
+    assert ACCESS_LIST in os.listxattr(path.with_name("new"))
 
 
 def test_a_new_file_follows_the_umask(path):

@@ -234,3 +234,33 @@ def test_saving_keeps_a_link_and_a_private_mode(saved):
         0o600,
         (7, 1),
     )
+
+
+def test_a_dict_shares_nothing_with_either_network(linear):
+    X, y, _ = linear
+    net = anymlp.MLP([3, 4, 1], activation=anymlp.leaky_relu(0.25), seed=0)
+    net.fit(X + 1, y + 1, epochs=1, engine="array")
+    given, expected = net.to_dict(), pickle.loads(pickle.dumps(net.to_dict()))
+    twin = anymlp.MLP.from_dict(given)
+    for array in given["tensors"].values():
+        array *= 2
+    np.testing.assert_equal(twin.to_dict(), expected)
+
+
+@pytest.mark.parametrize("name", ["模" * 78 + ".safetensors", "a" * 255], ids=["wide letters", "255 bytes"])
+def test_any_name_that_open_takes_is_saved(tmp_path, name):
+    try:
+        (tmp_path / name).touch()
+    except OSError:
+        pytest.skip("this file system refuses the name")
+    anymlp.MLP([7, 1]).save(tmp_path / name)
+    assert (anymlp.load(tmp_path / name).sizes, os.listdir(tmp_path)) == ((7, 1), [name])
+
+
+def test_long_names_that_start_alike_have_their_own_temporary_files(tmp_path):
+    ours, theirs = (tmp_path / ("a" * 120 + end) for end in "12")
+    temporaries = [container._temporary(path, "0123456789abcdef") for path in (ours, theirs)]
+    for path in temporaries:
+        path.touch()
+    container.remove_leftovers(ours)
+    assert [path.exists() for path in temporaries] == [False, True]

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
+import scipy.sparse
 from numpy.testing import assert_allclose
 from sklearn.base import clone
 
@@ -171,3 +172,11 @@ def test_a_later_release_may_rename_and_add_fields(tmp_path, monkeypatch):
         frozen.run("adam", 4, path)
     monkeypatch.setattr(Options, "clip", None)
     assert len(frozen.run("adam", 4, path)[1].loss) == 4
+
+
+def test_an_old_checkpoint_resumes_on_its_data_as_a_sparse_matrix(version, recorded, tmp_path, monkeypatch):
+    monkeypatch.setattr(frozen, "X", scipy.sparse.csr_matrix(X))
+    path = shutil.copy(frozen.folder(version) / "checkpoint-adam.safetensors", tmp_path / "run")
+    net, history = frozen.run("adam", 6, path)
+    assert history.loss[:3] == recorded["adam: losses"].tolist()
+    assert_allclose(net.predict(X), recorded["adam: resumed"], rtol=1e-7)

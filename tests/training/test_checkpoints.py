@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import anymlp
+from anymlp.data.inputs import SparseReader
 from anymlp.files import container
 from anymlp.training import checkpoints
 from tests.support import parameters, python_command, run_python
@@ -228,3 +229,28 @@ def test_a_rate_function_that_differs_late_in_an_epoch_is_another(linear, path):
     fit(100)
     with pytest.raises(ValueError, match="another function"):
         fit(110)
+
+
+def test_sparse_data_is_recognised_without_being_made_dense(path, monkeypatch):
+    sparse = pytest.importorskip("scipy.sparse")
+    X, y = sparse.random(300, 400, 0.02, "csr", random_state=0), np.arange(300.0)
+
+    def fit(X, epochs):
+        return anymlp.MLP([400, 1], seed=0).fit(X, y, epochs=epochs, engine="array", checkpoint=path).loss
+
+    def changed(**parts):
+        parts = {"data": X.data, "row": X.tocoo().row, "col": X.indices} | parts
+        return sparse.coo_matrix((parts["data"], (parts["row"], parts["col"])), X.shape)
+
+    stored_zero = changed(data=np.r_[X.data, 0], row=np.r_[X.tocoo().row, 0], col=np.r_[X.indices, 399])
+    with monkeypatch.context() as patch:
+        patch.setattr(SparseReader, "__getitem__", lambda *_: pytest.fail("rows were made dense"))
+        first = fit(X, 1)
+        assert fit(X, 1) == fit(X.tocsc(), 1) == fit(stored_zero, 1) == first
+    for epochs, same in enumerate([X.toarray(), X, X.toarray()], 2):  # each form resumes from the other
+        assert fit(same, epochs)[:-1] == first
+        first = fit(same, epochs)
+    fit(X, 5)
+    for other in (changed(data=X.data[::-1]), changed(col=399 - X.indices), X[::-1], X[::-1].toarray()):
+        with pytest.raises(ValueError, match="other data"):
+            fit(other, 5)

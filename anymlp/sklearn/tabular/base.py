@@ -317,17 +317,17 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         if hasattr(self, "_model"):
             state["cv"] = without_rows(self.cv)
             contents: Contents = saving.to_file(self._model, {})
-            state["_saved"] = (container.VERSION, *contents, self.networks_[0].backend)
+            state["_saved"] = container.to_pickle(
+                container.Pickled(contents, (self.networks_[0].backend, ""))
+            )
         return self._schema.saved(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if saved := self.__dict__.pop("_saved", None):
-            version, content, tensors, backend = saved
-            container.require_known_version(version)
-            place = backends.find_again((backend, ""), "float32")
-            tensors = {name: np.array(array) for name, array in tensors.items()}  # joblib may map them
-            self._set_model(saving.from_file(self._schema.kind, Contents(content, tensors), place)[0])
+            contents, address, _, _ = container.from_pickle(saved)
+            place = backends.find_again(address, "float32")
+            self._set_model(saving.from_file(self._schema.kind, contents, place)[0])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copy all attributes. The default would go through `__getstate__`, which may drop `cv`."""

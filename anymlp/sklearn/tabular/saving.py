@@ -18,7 +18,6 @@ from .columns import CATEGORIES, DURATIONS, EMPTY, NUMBERS, TIMES, ZONED_TIMES
 from .encoding import ColumnEncoder, Encoding
 from .features import CALENDAR_PARTS, Floats, NumericEncoder
 from .intervals import Drift, Extrapolation, NoiseModel
-from .migration import upgraded
 from .model import Assessment, Blend, Classification, Model, Regression
 from .prediction import Predictor
 
@@ -111,10 +110,9 @@ def _describe_numeric(numeric: NumericEncoder) -> dict[str, Any]:
 
 
 def from_file(kind: str, contents: Contents, backend: Backend) -> tuple[Model, dict[str, Any]]:
-    """Read a model of this kind and its settings, which stay JSON. Older formats are upgraded first."""
+    """Read a model of this kind and its settings, which stay JSON."""
     if (found := contents.content.get("table", {"kind": "plain network"})["kind"]) != kind:
         raise ValueError(f"it holds a {found}, and no {kind}")
-    contents = upgraded(contents)
     _, settings, names, is_strict, columns, networks, answer, score, importances = _fields(
         contents.content["table"],
         "kind settings names strict_levels columns networks answer oof_score importances",
