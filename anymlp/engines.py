@@ -62,8 +62,11 @@ class StepKey(NamedTuple):
     loss: Loss | None = None  # one that the step calls
 
 
-def record(step: Step[Any, Any, Any], example: Operands[Any, Any, Any], batch_size: int, dtype: str) -> Graph:
-    """Record a step for operands with the shapes and dtypes of `example`. Plain floats take `dtype`."""
+def record(
+    step: Step[Any, Any, Any], example: Operands[Any, Any, Any], batch_size: int, architecture: Architecture
+) -> Graph:
+    """Record a step for operands with the shapes and dtypes of `example`."""
+    dtype = architecture.dtype  # of the operands that are Python floats
 
     def graph(xp: Namespace, recorder: Recorder) -> Graph:
         def array(role: Role, x: Any) -> Any:
@@ -90,7 +93,7 @@ def record(step: Step[Any, Any, Any], example: Operands[Any, Any, Any], batch_si
         )
         return recorder.graph(trees.leaves(carry), results)
 
-    return make_graph(graph)
+    return make_graph(graph)._replace(members=architecture.members or 1)
 
 
 class Scan(ABC, Generic[Carry, Constants, Scalars]):
@@ -363,7 +366,7 @@ class CompiledEngine(Engine):
         batch_size: int,
         key: StepKey,
     ) -> Scan[Carry, Constants, Scalars]:
-        entry, dtype = _cache_key(key, batch_size), key.architecture.dtype
+        entry = _cache_key(key, batch_size)
         idle = self._idle.get(entry, _IdleScans())
         if not isinstance(idle, str):
             try:
@@ -374,7 +377,7 @@ class CompiledEngine(Engine):
                 if not self._can_compile:
                     raise NotCompilable(f"there is no compiled engine for {self.backend.name}")
                 operands = example()
-                executable = self._build(record(step, operands, batch_size, dtype))
+                executable = self._build(record(step, operands, batch_size, key.architecture))
                 return CompiledScan(executable, operands.carry, self._keep(entry, idle))
             except NotCompilable as error:
                 idle = self._keep(entry, str(error))

@@ -60,6 +60,7 @@ class Graph(NamedTuple):
     nodes: tuple[Node, ...]
     updates: tuple[int, ...]  # the next value of each carried input, in order
     results: tuple[int, ...]  # the rows that each step appends to an output
+    members: int = 1  # the number of models that run side by side, along the first axis of stacked inputs
 
 
 SOURCES = frozenset({"input", "constant"})

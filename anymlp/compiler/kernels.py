@@ -117,6 +117,7 @@ class Plan(NamedTuple):
     kernels: tuple[Kernel, ...]
     inputs: dict[Role, list[Buffer]]
     results: list[Buffer]
+    members: int  # as in `Graph`
 
     @property
     def flowing(self) -> list[Buffer]:
@@ -127,6 +128,17 @@ class Plan(NamedTuple):
     def step_rows(self) -> int:
         """The number of rows in a full step."""
         return max((capacity(buffer.shape[0]) for buffer in self.flowing), default=1)
+
+
+def is_stack(shape: Shape, count: int) -> bool:
+    """Whether a kernel or a buffer of this shape is a stack of `count` matrices, such as one per member."""
+    return count > 1 and len(shape) == 3 and shape[0] == count
+
+
+def keeps_to_slice(access: Access, count: int) -> bool:
+    """Whether matrix i of a stacked kernel touches only the i-th of `count` equal pieces of the buffer."""
+    stride, buffer = access.strides[0], access.buffer
+    return stride != 0 and stride * count * buffer.itemsize == buffer.nbytes  # a table has no known size
 
 
 class Hazards(Generic[Use]):

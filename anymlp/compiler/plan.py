@@ -46,7 +46,8 @@ class _Planner:
         kernels = [self._kernel(members) for members in self._fuse()]
         updates = (self.buffers[position] for position in self.graph.updates)
         kernels = _update_in_place(kernels, dict(zip(updates, inputs[Role.CARRIED], strict=True)))
-        return Plan(tuple(kernels), inputs, [self.buffers[position] for position in self.graph.results])
+        results = [self.buffers[position] for position in self.graph.results]
+        return Plan(tuple(kernels), inputs, results, self.graph.members)
 
     def _scalar_arithmetic(self) -> set[int]:
         """Find the arithmetic on scalars, such as `1 - rate`, which each loop computes for itself."""

@@ -82,7 +82,7 @@ class _Writer:
     def __init__(self, graph: Graph, name: str) -> None:
         plan = make_plan(graph)
         (self._x,), (self._y,) = plan.inputs[Role.STREAM], plan.results
-        self._name, self._blocks = name, make_blocks(plan.kernels)
+        self._name, self._blocks = name, make_blocks(plan)
         self._stack = make_stack(self._blocks, self._y)
         self._definitions: dict[str, str] = {}  # of the static symbols, by name
         self._constant_names: dict[Buffer, str] = {}

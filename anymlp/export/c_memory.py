@@ -9,43 +9,36 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..compiler.graph import capacity
-from ..compiler.kernels import Access, Buffer, Kernel
+from ..compiler.kernels import Buffer, Kernel, Plan, is_stack, keeps_to_slice
 
 
 class Block(NamedTuple):
-    """Kernels that share one loop over their first axis: the members', usually."""
+    """Kernels that share one loop over the members."""
 
     kernels: list[Kernel]
-    repeats: int  # the length of that axis, or 1 for a single kernel with no shared loop
+    repeats: int  # the number of members, or 1 for a single kernel that has no members' axis
 
 
 class Stack(NamedTuple):
+    """The local arrays of the exported function."""
+
     arrays: list[tuple[str, int]]  # the dtype and the length of each
     places: dict[Buffer, int]  # the array that holds each buffer
-    per_repeat: set[Buffer]  # these live within one turn of a block's loop, and lose their first axis
+    per_repeat: set[Buffer]  # these live within one pass of a block's loop, so they need no members' axis
 
 
 def _length(buffer: Buffer) -> int:
     return math.prod(map(capacity, buffer.shape))
 
 
-def _repeats(kernel: Kernel) -> int:
-    return capacity(kernel.shape[0]) if len(kernel.shape) > 2 else 1
-
-
-def _stays_in_turn(read: Access, repeats: int) -> bool:
-    """Whether turn i reads only the ith part of its buffer, which is the part that turn i has written."""
-    return read.strides[0] * repeats == _length(read.buffer)
-
-
-def make_blocks(kernels: Sequence[Kernel]) -> list[Block]:
-    """Join neighbours with the same first axis, where no turn needs the values of another."""
+def make_blocks(plan: Plan) -> list[Block]:
+    """Put consecutive kernels into one loop over the members, while no member reads another's values."""
     blocks: list[Block] = []
     written: set[Buffer] = set()
-    for kernel in kernels:
-        repeats = _repeats(kernel)
+    for kernel in plan.kernels:
+        repeats = plan.members if is_stack(kernel.shape, plan.members) else 1
         shares = blocks and 1 < repeats == blocks[-1].repeats
-        if not (shares and all(_stays_in_turn(r, repeats) for r in kernel.reads if r.buffer in written)):
+        if not (shares and all(keeps_to_slice(r, repeats) for r in kernel.reads if r.buffer in written)):
             blocks.append(Block([], repeats))
             written = set()
         blocks[-1].kernels.append(kernel)
@@ -75,7 +68,7 @@ def make_stack(blocks: Sequence[Block], result: Buffer) -> Stack:
 
 
 def _lifetimes(blocks: Sequence[Block], result: Buffer) -> dict[Buffer, tuple[int, int, int]]:
-    """The first and the last kernel that need each written buffer, and how many turns share its memory."""
+    """The first and the last kernel that need each written buffer, and how many members share its memory."""
     uses: defaultdict[Buffer, list[tuple[int, range, int]]] = defaultdict(list)
     start = 0
     for kernels, repeats in blocks:
@@ -87,7 +80,7 @@ def _lifetimes(blocks: Sequence[Block], result: Buffer) -> dict[Buffer, tuple[in
     uses[result].append((start, range(start, start + 1), 1))
     lifetimes = {}
     for buffer, ((first, first_block, repeats), *_, (last, last_block, _)) in uses.items():
-        # What passes from one block to another must last through every turn of both.
+        # What passes from one block to another must last through every pass of both.
         is_local = first_block == last_block
         lifetimes[buffer] = (first, last, repeats) if is_local else (first_block[0], last_block[-1], 1)
     return lifetimes

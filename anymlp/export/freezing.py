@@ -24,4 +24,5 @@ def freeze(graph: Graph, arrays: list[Any]) -> Graph:
             return node._replace(op="constant", detail=data)
         return node._replace(args=tuple(moved[arg] for arg in node.args))
 
-    return Graph(tuple(frozen(graph.nodes[old]) for old in moved), (), tuple(moved[p] for p in graph.results))
+    nodes = tuple(frozen(graph.nodes[old]) for old in moved)
+    return Graph(nodes, (), tuple(moved[position] for position in graph.results), graph.members)

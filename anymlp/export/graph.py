@@ -28,7 +28,7 @@ def prediction_graph(model: Model, input_dtype: Any = None) -> tuple[Graph, list
     if dtype == "float32":
         parameters, scaling = _with_float32_scaling(architecture, parameters, scaling, input_dtype)
     network, rows = Network(parameters, scaling), [np.zeros((1, architecture.inputs), input_dtype)]
-    return record(step, Operands(None, network, None, rows, None), 2, dtype), trees.leaves(network)
+    return record(step, Operands(None, network, None, rows, None), 2, architecture), trees.leaves(network)
 
 
 def _with_float32_scaling(

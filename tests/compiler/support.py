@@ -18,12 +18,13 @@ T4 = Limits(processors=40, shared_bytes=64 * 1024, has_tf32=False)
 
 
 def record(function, *arrays, precision=None):
+    """Record `function(xp, *arrays)`. If the first array is a stack, its matrices count as members."""
     recorder = Recorder()
     recorder.precision = precision
     result = function(Namespace(recorder), *(recorder.input(Role.FIXED, a.shape, a.dtype) for a in arrays))
     recorder.input(Role.STREAM, (1,), "int32")
     recorder.input(Role.CARRIED, result.shape, result.dtype)
-    return recorder.graph([result])
+    return recorder.graph([result])._replace(members=len(arrays[0]) if arrays[0].ndim == 3 else 1)
 
 
 def compiled(function, *arrays, precision=None):

@@ -94,7 +94,7 @@ def lines_run(function, *args):
 @pytest.mark.parametrize("members", [None, 2])
 def test_planning_for_the_cpu_is_linear_in_depth(step_graph, members):
     def plan(graph):
-        make_sections(make_plan(graph).kernels, threads=2, work_to_share=0)
+        make_sections(make_plan(graph).kernels, graph.members, threads=2, work_to_share=0)
 
     shallow, deep = (lines_run(plan, step_graph(depth, members)) for depth in (10, 60))
     assert deep < 6 * shallow

@@ -20,7 +20,8 @@ def record(function, X, arrays):
         x = recorder.input(Role.STREAM, (DynamicDim(2), X.shape[1]), X.dtype)
         return recorder.graph([], [function(xp, x, *fixed)])
 
-    return make_graph(graph), list(arrays)
+    members = next((len(a) for a in arrays if a.ndim == 3), 1)
+    return make_graph(graph)._replace(members=members), list(arrays)
 
 
 def in_c(function, X, arrays, folder):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..executable import aligned
 from ..graph import Dim, DynamicDim, Role, capacity
-from ..kernels import Buffer, Gather, Kernel, Loop, Matmul, Plan, SparseMatmul, work
+from ..kernels import Buffer, Gather, Kernel, Loop, Matmul, Plan, SparseMatmul, keeps_to_slice, work
 from .bfloat16 import mark_bfloat16
 from .entries import HEADER_WORDS, Frame, StepCode, emit_run_alone, emit_share_stages, emit_share_steps
 from .gathers import emit_gather
@@ -22,7 +22,7 @@ from .ir import KINDS, FunctionBuilder, Module, Pointer, Value
 from .loops import emit_loop
 from .matmul import emit_matmul
 from .scratch import place_private_buffers
-from .sections import Section, keeps_to_slice, make_sections, split_at_carry
+from .sections import Section, make_sections, split_at_carry
 from .sharing import STEP_WORK_PER_THREAD, Sharing
 from .sparse import emit_sparse_matmul
 from .split_sums import AddPartials, PartialMatmul, emit_add_partials, split_sums
@@ -58,7 +58,9 @@ def generate(plan: Plan, target: Target, cores: int) -> GeneratedCode:
     parts = max(1, min(cores, blocks, step_work // STEP_WORK_PER_THREAD))
     usual_parts = min(parts, 2) if independent else parts  # long runs then give each thread whole steps
     independent, ordered = (mark_grids(each, usual_parts) for each in (independent, ordered))
-    early, late = (make_sections(each, parts, STEP_WORK_PER_THREAD) for each in (independent, ordered))
+    early, late = (
+        make_sections(each, plan.members, parts, STEP_WORK_PER_THREAD) for each in (independent, ordered)
+    )
     generator = _Generator(plan, [*early, *late], target, usual_parts)
     first, last = ([name for section in each for name in generator.define(section)] for each in (early, late))
     sizes = aligned(generator.working_bytes, 2 * CACHE_LINE), aligned(generator.scratch_bytes, 2 * CACHE_LINE)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..graph import Role
-from ..kernels import Access, Buffer, Hazards, Kernel, Matmul, work
+from ..kernels import Buffer, Hazards, Kernel, Matmul, is_stack, keeps_to_slice, work
 from .stages import Stage, make_stages
 
-_MIN_BALANCE = 0.8
+_MIN_BALANCE = 0.8  # the share of the time that threads must be busy, where slices divide unevenly
 
 
 class Section(NamedTuple):
@@ -38,20 +38,22 @@ def split_at_carry(kernels: Sequence[Kernel]) -> tuple[list[Kernel], list[Kernel
     return independent, ordered
 
 
-def make_sections(kernels: Sequence[Kernel], threads: int, work_to_share: int) -> list[Section]:
+def make_sections(kernels: Sequence[Kernel], members: int, threads: int, work_to_share: int) -> list[Section]:
     """Alternate sliced sections with those of the kernels that all slices share, where slicing pays.
 
     It does if the slices divide evenly enough among the threads, or if each has under `work_to_share`.
+    The slices are the members. Without members, any stack of matmuls is sliced, which takes up to a third
+    off a step on a stack of Jacobians.
     """
-    leads = (k.shape[0] for k in kernels if isinstance(k, Matmul) and len(k.shape) == 3)
-    count = next((lead for lead in leads if isinstance(lead, int) and lead > 1), 0)
-    is_small = count and sum(map(work, kernels)) < count * work_to_share
-    if not count or not (is_small or count / threads >= _MIN_BALANCE * math.ceil(count / threads)):
+    stacks = [k.shape[0] for k in kernels if isinstance(k, Matmul) and len(k.shape) == 3]
+    count = next((length for length in (members, *stacks) if isinstance(length, int) and length > 1), 1)
+    is_small = sum(map(work, kernels)) < count * work_to_share
+    if count == 1 or not (is_small or count / threads >= _MIN_BALANCE * math.ceil(count / threads)):
         return [Section(make_stages(kernels), None)] if kernels else []
     sections: defaultdict[int, list[Kernel]] = defaultdict(list)  # the odd ones are sliced
     hazards: Hazards[tuple[int, bool]] = Hazards()
     for kernel in kernels:
-        is_sliced = len(kernel.shape) == 3 and kernel.shape[0] == count
+        is_sliced = is_stack(kernel.shape, count)
         accesses = [
             (access.buffer, index >= len(kernel.reads), not is_sliced or keeps_to_slice(access, count))
             for index, access in enumerate((*kernel.reads, *kernel.writes))
@@ -69,9 +71,3 @@ def make_sections(kernels: Sequence[Kernel], threads: int, work_to_share: int) -
     return [
         Section(make_stages(own), count if section % 2 else None) for section, own in sorted(sections.items())
     ]
-
-
-def keeps_to_slice(access: Access, count: int) -> bool:
-    """Whether slice i of a kernel touches only the i-th of `count` equal pieces of the buffer."""
-    stride, buffer = access.strides[0], access.buffer
-    return stride != 0 and stride * count * buffer.itemsize == buffer.nbytes  # a table has no known size

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..graph import Role
 from ..kernels import Access, Hazards, Kernel
+from ..plan import connected_components
 from .nests import Nest
 
 Use = tuple[Nest, Access]
@@ -40,19 +41,14 @@ def make_stages(nests: Sequence[Nest], by_library: Collection[Kernel] = ()) -> l
         )
         gaps[first, second] = gaps.get((first, second), False) or not stays
     levels = _levels(nests, gaps, by_library)
-    group_of = {position: [position] for position, nest in enumerate(nests) if nest.kernel not in by_library}
-    for first, second in gaps:
-        is_linked = levels[first] == levels[second] and first in group_of and second in group_of
-        if is_linked and group_of[first] is not group_of[second]:
-            smaller, larger = sorted((group_of[first], group_of[second]), key=len)
-            larger += smaller
-            group_of.update(dict.fromkeys(smaller, larger))
+    links = [(i, j) for i, j in gaps if levels[i] == levels[j] and nests[j].kernel not in by_library]
     stages = [Stage([], []) for _ in range(max(levels) + 1)]
-    for position, nest in enumerate(nests):
-        if position not in group_of:
-            stages[levels[position]].library_calls.append(nest.kernel)
-        elif position == group_of[position][0]:
-            stages[levels[position]].groups.append([nests[each] for each in sorted(group_of[position])])
+    for group in connected_components(range(len(nests)), links):
+        stage, kernel = stages[levels[group[0]]], nests[group[0]].kernel
+        if kernel in by_library:
+            stage.library_calls.append(kernel)
+        else:
+            stage.groups.append([nests[position] for position in group])
     return stages
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph import Dim, DynamicDim, Role, Shape, capacity
-from ..kernels import Access, Buffer, Gather, Kernel, Loop, Matmul, Plan
+from ..kernels import Access, Buffer, Gather, Kernel, Loop, Matmul, Plan, is_stack
 from ..plan import dense_strides
 
 _MIN_ROWS_TO_TILE = 8  # a flatter matrix is cut along its columns
@@ -128,16 +128,10 @@ def as_nest(kernel: Kernel) -> Nest:
     return Nest(kernel, kernel.shape, kernel.reads, kernel.writes)
 
 
-def stacked_inputs(plan: Plan) -> list[Buffer]:
-    """Return the inputs that are stacks of matrices with the same length as the first such stack."""
-    inputs = (*plan.inputs[Role.CARRIED], *plan.inputs[Role.FIXED])
-    stacks = [buffer for buffer in inputs if len(buffer.shape) == 3 and buffer.shape[0] != 1]
-    return [buffer for buffer in stacks if buffer.shape[0] == stacks[0].shape[0]]
-
-
 def with_member_axes(nests: Sequence[Nest], plan: Plan) -> list[Nest]:
-    """Follow the first axis of the stacked inputs through every nest and buffer that it reaches."""
-    in_buffer = dict.fromkeys(stacked_inputs(plan), 0)
+    """Follow the members' axis from the inputs through every nest and buffer that it reaches."""
+    inputs = (*plan.inputs[Role.CARRIED], *plan.inputs[Role.FIXED])
+    in_buffer = {buffer: 0 for buffer in inputs if is_stack(buffer.shape, plan.members)}
     in_nest: dict[Nest, int] = {}
     known = -1
     while known < len(in_nest):

@@ -23,7 +23,6 @@ from .nests import (
     is_number,
     is_rows,
     split_sum,
-    stacked_inputs,
     with_member_axes,
     with_tile_axis,
 )
@@ -72,7 +71,7 @@ _Stages = list[tuple[list[Task], list[Kernel]]]
 
 
 def _resident(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
-    nests, members = with_member_axes([*map(as_nest, plan.kernels)], plan), _members(plan)
+    nests, members = with_member_axes([*map(as_nest, plan.kernels)], plan), plan.members
     has_rows = any(nest.row_axis is not None for nest in nests)
     # The more members there are, the fewer multiprocessors any other schedule could give to each.
     pays = has_rows and sum(map(work, plan.kernels)) / members <= _MAX_RESIDENT_WORK * max(1, members // 4)
@@ -94,12 +93,12 @@ def _in_best_tiles(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | Non
         tile, keep = attempt
         return _tiles_for_each_block(plan, tile, limits.processors) * (tile + _TILE_OVERHEAD[keep])
 
-    is_large = plan.step_rows * _members(plan) >= _TILES[-1] * limits.processors
+    is_large = plan.step_rows * plan.members >= _TILES[-1] * limits.processors
     attempts = [(tile, Keep.ALL) for tile in _TILES]
     attempts += [(tile, Keep.ROWS) for tile in _TILES if is_forced or (is_large and tile >= _MIN_RELOAD_TILE)]
     factors = (access.buffer for k in plan.kernels if isinstance(k, Matmul) for access in k.reads)
     matrices = [buffer for buffer in factors if not any(map(is_rows, buffer.shape))]
-    if any(buffer.nbytes > limits.shared_bytes * _members(plan) for buffer in matrices):
+    if any(buffer.nbytes > limits.shared_bytes * plan.members for buffer in matrices):
         return None
     for tile, keep in sorted(attempts, key=duration):
         if stages := _over_tiles(plan, (), tile, limits.processors, keep, limits.shared_bytes):
@@ -117,7 +116,7 @@ def _wide(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
         plan = with_own_operands(plan, _suits_library)
     nests = [nest for nest in map(as_nest, plan.kernels) if nest.row_axis is not None]
     widest = max((capacity(nest.kernel.shape[-1]) for nest in nests), default=1)
-    even_share = max(_MIN_WIDE_TILE, plan.step_rows * _members(plan) // (2 * limits.processors))
+    even_share = max(_MIN_WIDE_TILE, plan.step_rows * plan.members // (2 * limits.processors))
     tile = 1 << max(1, min(_WIDE_TILE_ELEMENTS // widest, even_share, _MAX_WIDE_TILE)).bit_length() - 1
     by_library = {*filter(_suits_library, plan.kernels)}
     blocks = _MAX_BLOCKS_ON_A_PROCESSOR * limits.processors
@@ -127,12 +126,8 @@ def _wide(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
 SCHEDULES = {"resident": _resident, "tiled": _tiled, "wide": _wide}
 
 
-def _members(plan: Plan) -> int:
-    return next((capacity(buffer.shape[0]) for buffer in stacked_inputs(plan)), 1)
-
-
 def _tiles_for_each_block(plan: Plan, tile: int, blocks: int) -> int:
-    return math.ceil(plan.step_rows / (tile * max(1, blocks // _members(plan))))
+    return math.ceil(plan.step_rows / (tile * max(1, blocks // plan.members)))
 
 
 def _suits_library(kernel: Kernel) -> bool:
