@@ -18,7 +18,7 @@ TESTS = [
     "tests/compiler/test_operations.py::test_views_and_reductions",
     "tests/files/test_permissions.py",
     "tests/files/test_versions.py",
-    "tests/sklearn/test_columns.py",
+    "tests/tables/test_columns.py",
     "tests/sklearn/test_without_traps.py",
     "tests/test_dependencies.py",
     "tests/test_network.py",

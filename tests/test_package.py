@@ -8,6 +8,7 @@ LAYERS = [
     "loading",
     "sklearn",
     "tables",
+    "estimators",
     "equations",
     "approximation",
     "surrogates",

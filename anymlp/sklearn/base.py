@@ -12,15 +12,7 @@ from .. import backends
 from ..backends import Array
 from ..data.checks import require_same_columns
 from ..data.inputs import column_names
-from ..formulas import fingerprints
-from ..formulas.activations import Activation, find_activation
-from ..formulas.architecture import make_architecture, stack_of_layers
-from ..formulas.losses import Loss
-from ..network import MLP
-from ..training.history import History
-from . import settings
-from .coefficients import Coefficients
-from .inputs import (
+from ..estimators.inputs import (
     Random,
     check_inputs,
     check_weights,
@@ -29,6 +21,14 @@ from .inputs import (
     rollback_on_error,
     take_rows,
 )
+from ..formulas import fingerprints
+from ..formulas.activations import Activation, find_activation
+from ..formulas.architecture import make_architecture, stack_of_layers
+from ..formulas.losses import Loss
+from ..network import MLP
+from ..training.history import History
+from . import settings
+from .coefficients import Coefficients
 from .monitor import Monitor, reset_stopping_rule
 from .settings import Settings
 from .splits import stratified_holdout

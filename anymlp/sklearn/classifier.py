@@ -11,14 +11,14 @@ from sklearn.utils.metaestimators import available_if
 
 from .. import backends
 from ..backends import Array, Namespace
+from ..estimators.inputs import check_targets, checked_array, rollback_on_error
+from ..estimators.labels import class_indices, find_classes, labels_at, log_softmax, with_class_weights
+from ..estimators.scoring import Classifier
 from ..formulas.activations import find_output, log_one_plus_exp, logistic
 from ..formulas.losses import Loss, find_loss
 from ..schemas import Schema
 from .base import PICKLED, BaseMLP, Data, has_partial_fit
 from .docstrings import with_shared_text
-from .inputs import check_targets, checked_array, rollback_on_error
-from .labels import class_indices, find_classes, labels_at, log_softmax, with_class_weights
-from .scoring import Classifier
 
 
 @with_shared_text

@@ -1,27 +1,6 @@
-"""The parts of docstrings that several estimators or methods share."""
+"""The parts of docstrings that MLPClassifier and MLPRegressor share."""
 
-import inspect
-import string
-from typing import TypeVar
-
-T = TypeVar("T")
-
-_SAMPLE_WEIGHT = """\
-sample_weight : array-like of shape (n_samples,), optional
-    How much each row counts."""
-
-_INPUT_ATTRIBUTES = """\
-n_features_in_ : int
-    The number of columns of X in the fit.
-feature_names_in_ : ndarray of shape (n_features_in_,)
-    The names of those columns. It exists only if X had names."""
-
-_PREDICTION_ERRORS = """\
-Raises
-------
-sklearn.exceptions.NotFittedError
-    If the estimator has not been fitted.
-ValueError"""
+from ..estimators.docstrings import INPUT_ATTRIBUTES, PREDICTION_ERRORS, SAMPLE_WEIGHT, shared_text
 
 _MLP_SUMMARY = """\
 It has scikit-learn's arguments, defaults, methods and attributes, and adds scaling, dropout, more
@@ -128,78 +107,16 @@ n_outputs_ : int
     The number of output units. Two classes need one.
 out_activation_ : str
     The output function, such as "identity", "logistic" or "softmax".
-{_INPUT_ATTRIBUTES}"""
+{INPUT_ATTRIBUTES}"""
 
-_TABLE_METHOD = """\
-Numbers and dates get a piecewise-linear encoding (Gorishniy et al. 2022), and categories a one-hot or
-target encoding (Micci-Barreca 2001). Five to seven networks with different settings are trained, each with
-one member for each cross-validation fold, and blended by greedy ensemble selection (Caruana et al. 2004).
-"""
-
-_TABLE_PARAMETERS = """\
-time_limit : float, optional
-    The seconds that `fit` may take. Training is shortened to fit, but reading the table and compiling
-    are not. Without it, a seeded fit repeats exactly.
-effort : float, default 1
-    Buys accuracy with time, up to 100: 3 trains more and larger networks, for about twice as long.
-    Below 1 a fit is quicker and rougher.
-members : int, optional
-    The number of cross-validation folds, at least 2. By default it is 8, or 4 from 20,000 rows on. Each
-    network has a member for each fold, which trains on the other folds. In `anymlp.MLP`, by contrast,
-    `members` is only the size of an ensemble.
-cv : int, splitter or list of (train, test), optional
-    How to hold rows out, so that they are as new to the model as future rows will be: a scikit-learn
-    splitter such as `GroupKFold()` or `TimeSeriesSplit()`, or a number of folds in place of `members`.
-    By default the folds are stratified, and keep duplicates and the rows of an entity together.
-backend : str, default "numpy"
-    The array library to train on, such as "numpy" or "cupy". Results are always NumPy arrays.
-random_state : int, RandomState or Generator, optional
-    Fixes the folds, the initial weights, the batches and dropout.
-progress : bool, optional
-    Whether to show a bar. By default only long fits do, on a terminal or in a notebook."""
-
-_TABLE_ATTRIBUTES = f"""\
-feature_importances_ : ndarray of shape (n_features_in_,)
-    How much the loss on held-out rows rises when each column is shuffled, as shares that add up to 1. A
-    column that does not help has 0.
-columns_ : dict
-    How each column was read, by its name or index: "numbers", "durations", "times",
-    "times with a zone", "categories" or "unused".
-networks_ : list of anymlp.MLP
-    The networks in the blend. They take the encoded inputs, not the table.
-{_INPUT_ATTRIBUTES}"""
-
-_SHARED = {
-    "sample_weight": _SAMPLE_WEIGHT,
-    "score_parameters": f"""\
-Parameters
-----------
-X : array-like of shape (n_samples, n_features)
-    The inputs, as `predict` takes them.
-y : array-like of shape (n_samples,) or (n_samples, n_outputs)
-    The true targets.
-{_SAMPLE_WEIGHT}""",
-    "mlp_summary": _MLP_SUMMARY,
-    "mlp_parameters": _MLP_PARAMETERS,
-    "mlp_attributes": _MLP_ATTRIBUTES,
-    "mlp_X": """\
+with_shared_text = shared_text(
+    sample_weight=SAMPLE_WEIGHT,
+    mlp_summary=_MLP_SUMMARY,
+    mlp_parameters=_MLP_PARAMETERS,
+    mlp_attributes=_MLP_ATTRIBUTES,
+    mlp_X="""\
 X : array-like or sparse matrix of shape (n_samples, n_features)
     The inputs. A CuPy, PyTorch or JAX array is accepted too.""",
-    "mlp_errors": f"""{_PREDICTION_ERRORS}
+    mlp_errors=f"""{PREDICTION_ERRORS}
     If X has other columns than in the fit, or a missing or infinite value.""",
-    "table_method": _TABLE_METHOD,
-    "table_parameters": _TABLE_PARAMETERS,
-    "table_attributes": _TABLE_ATTRIBUTES,
-    "table_X": """\
-X : DataFrame, array-like or list of dict, of shape (n_samples, n_features)
-    The table. Named columns are matched by name, and extra ones are ignored.""",
-    "table_errors": f"""{_PREDICTION_ERRORS}
-    If a column of the fit is absent or now holds another kind of value.""",
-}
-
-
-def with_shared_text(documented: T) -> T:
-    """Replace each `$name` in the docstring of a class or function by the shared text of that name."""
-    if documented.__doc__:  # `python -OO` drops docstrings
-        documented.__doc__ = string.Template(inspect.cleandoc(documented.__doc__)).substitute(_SHARED)
-    return documented
+)

@@ -9,13 +9,13 @@ from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 
 from ..backends import Array
+from ..estimators.inputs import check_targets, rollback_on_error
+from ..estimators.scoring import Regressor
 from ..formulas.activations import find_output
 from ..formulas.losses import Loss, loss_with_output
 from ..schemas import Schema
 from .base import PICKLED, BaseMLP, Data, has_partial_fit
 from .docstrings import with_shared_text
-from .inputs import check_targets, rollback_on_error
-from .scoring import Regressor
 
 
 @with_shared_text

@@ -10,13 +10,13 @@ import numpy as np
 from .. import arguments, backends
 from ..data.checks import require_memory
 from ..engines import EngineName
+from ..estimators.inputs import Random
 from ..formulas.activations import Activation, find_activation
 from ..formulas.architecture import Architecture
 from ..solvers.adam import Adam
 from ..solvers.lbfgs import LBFGS
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
 from ..solvers.sgd import SGD
-from .inputs import Random
 
 _AUTO_BATCH = 200
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .inputs import Random
+from ..estimators.inputs import Random
 
 
 def stratified_holdout(share: float, strata: NDArray[Any], weights: Any, random: Random) -> NDArray[np.bool_]:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ... import arguments
-from ...backends import Backend
-from ...files.container import VERSION, Contents
-from ...network import MLP
+from .. import arguments
+from ..backends import Backend
+from ..files.container import VERSION, Contents
+from ..network import MLP
 from .columns import CATEGORIES, DURATIONS, EMPTY, NUMBERS, TIMES, ZONED_TIMES
 from .encoding import ColumnEncoder, Encoding
 from .features import CALENDAR_PARTS, Floats, NumericEncoder

@@ -8,8 +8,19 @@ from sklearn.metrics import accuracy_score, r2_score
 
 from ..data.checks import require_same_columns
 from ..data.inputs import column_names
-from .docstrings import with_shared_text
+from .docstrings import SAMPLE_WEIGHT, shared_text
 from .inputs import check_weights, checked_array, on_host
+
+with_shared_text = shared_text(
+    score_parameters=f"""\
+Parameters
+----------
+X : array-like of shape (n_samples, n_features)
+    The inputs, as `predict` takes them.
+y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+    The true targets.
+{SAMPLE_WEIGHT}"""
+)
 
 
 def _score(metric: Callable[..., Any], estimator: Any, X: Any, y: Any, sample_weight: Any) -> float:

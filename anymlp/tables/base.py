@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from ... import backends
-from ...files import container
-from ...files.container import Contents, PathLike
-from ...network import MLP
-from ...schemas import Saved
-from ...training.options import progress_delay
-from ...training.progress import Bar
-from ..inputs import Random, check_weights, draw_seed, random_source, rollback_on_error
+from .. import backends
+from ..estimators.inputs import Random, check_weights, draw_seed, random_source, rollback_on_error
+from ..files import container
+from ..files.container import Contents, PathLike
+from ..network import MLP
+from ..schemas import Saved
+from ..training.options import progress_delay
+from ..training.progress import Bar
 from . import saving
 from .columns import Table
 from .encoding import Features

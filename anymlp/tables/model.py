@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from ...formulas.activations import find_output, softmax
-from ...network import MLP
+from ..formulas.activations import find_output, softmax
+from ..network import MLP
 from .encoding import Encoding, Features
 from .ensemble import Trainer
 from .features import Floats

@@ -12,8 +12,8 @@ import anymlp
 from anymlp import backends
 from anymlp.data import dataset, streaming
 from anymlp.sklearn import TabularClassifier, TabularRegressor
-from anymlp.sklearn.tabular import recipe, storage
-from anymlp.sklearn.tabular.features import target_encode
+from anymlp.tables import recipe, storage
+from anymlp.tables.features import target_encode
 
 
 def table(rows, seed):

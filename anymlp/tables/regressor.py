@@ -8,15 +8,15 @@ from numpy.typing import NDArray
 from sklearn.metrics import r2_score
 from sklearn.utils import column_or_1d
 
-from ... import arguments, backends
-from ...data.inputs import open_array
-from ...formulas.losses import Likelihood, loss_with_output
-from ...schemas import Schema
-from ..docstrings import with_shared_text
-from ..inputs import check_targets
-from ..scoring import Regressor
+from .. import arguments, backends
+from ..data.inputs import open_array
+from ..estimators.inputs import check_targets
+from ..estimators.scoring import Regressor
+from ..formulas.losses import Likelihood, loss_with_output
+from ..schemas import Schema
 from . import privacy
 from .base import BaseTabular, SplitModel
+from .docstrings import with_shared_text
 from .encoding import Encoding
 from .ensemble import Trainer
 from .entities import Ids

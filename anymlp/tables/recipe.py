@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...solvers.adam import Adam
-from ...solvers.base import GradientSolver
-from ...solvers.muon import Muon
-from ...solvers.schedules import CosineDecay
+from ..solvers.adam import Adam
+from ..solvers.base import GradientSolver
+from ..solvers.muon import Muon
+from ..solvers.schedules import CosineDecay
 
 _SMALL_ROWS, _LARGE_ROWS = 8000, 20_000
 _PROBES, _MAIN_NETWORKS = 2, 3

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from sklearn import model_selection
 
-from ... import arguments
-from ...formulas.losses import LOSSES, BuiltInLoss, loss_with_output
-from ...schemas import Schema
-from ...training.options import progress_delay
+from .. import arguments
+from ..formulas.losses import LOSSES, BuiltInLoss, loss_with_output
+from ..schemas import Schema
+from ..training.options import progress_delay
 
 _MAX_EFFORT = 100
 # A file can name only these.

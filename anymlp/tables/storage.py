@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from ...backends import Array, Backend
-from ...data.checks import fits_in_memory
-from ...data.inputs import LazyMatrix
+from ..backends import Array, Backend
+from ..data.checks import fits_in_memory
+from ..data.inputs import LazyMatrix
 from .encoding import Features
 from .features import Floats
 from .prediction import row_blocks

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...formulas.activations import find_activation
-from ...network import MLP
+from ..formulas.activations import find_activation
+from ..network import MLP
 from .encoding import Features
 from .features import Floats
 from .task import Task

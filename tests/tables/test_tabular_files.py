@@ -16,7 +16,7 @@ from sklearn.base import clone
 from anymlp.files import container
 from anymlp.schemas import Schema
 from anymlp.sklearn import TabularClassifier, TabularRegressor
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 FOLDERS = [ROOT / f"tests/files/version-{version}" for version in (1, 2, 3, 4, 5)]
 
@@ -186,3 +186,9 @@ def test_an_edited_file_is_refused_or_is_a_whole_model(kind, path, monkeypatch):
         found = model.predict_proba(rows) if kind is TabularClassifier else model.predict_interval(rows)
         assert np.isfinite(found).all(), edit
     assert refused > 0.8 * tried > 200
+
+
+def test_an_old_pickle_opens_in_a_process_that_has_imported_nothing():
+    paths = [str(FOLDERS[4] / f"table-{name}.pickle") for name in ("classifier", "regressor")]
+    code = f"import pickle; print(*(type(pickle.load(open(path, 'rb'))).__name__ for path in {paths}))"
+    assert run_python(code) == "TabularClassifier TabularRegressor"

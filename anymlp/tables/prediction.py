@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ... import backends
-from ...engines import EngineName
-from ...network import MLP
+from .. import backends
+from ..engines import EngineName
+from ..network import MLP
 from .features import Floats
 
 _BLOCK_ELEMENTS = 2**19

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import backends
-from ...backends import Array, Backend
-from ...formulas.activations import find_activation
-from ...formulas.initialization import first_layer_factor
-from ...network import MLP
-from ...threads import one_blas_thread
-from ...training.history import History
-from ...training.progress import Bar
+from .. import backends
+from ..backends import Array, Backend
+from ..formulas.activations import find_activation
+from ..formulas.initialization import first_layer_factor
+from ..network import MLP
+from ..threads import one_blas_thread
+from ..training.history import History
+from ..training.progress import Bar
 from . import recipe
 from .features import Floats
 from .recipe import NetworkConfig

@@ -9,13 +9,13 @@ from scipy.optimize import minimize_scalar
 from sklearn.metrics import accuracy_score
 from sklearn.utils import column_or_1d
 
-from ...formulas.losses import cross_entropy
-from ...schemas import Schema
-from ..docstrings import with_shared_text
-from ..inputs import check_targets, check_weights
-from ..labels import class_indices, find_classes, with_class_weights
-from ..scoring import Classifier
+from ..estimators.inputs import check_targets, check_weights
+from ..estimators.labels import class_indices, find_classes, with_class_weights
+from ..estimators.scoring import Classifier
+from ..formulas.losses import cross_entropy
+from ..schemas import Schema
 from .base import BaseTabular, SplitModel
+from .docstrings import with_shared_text
 from .encoding import MAX_ENCODED_TARGETS, Encoding
 from .ensemble import Trainer
 from .entities import Ids, effective_rows

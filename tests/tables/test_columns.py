@@ -9,11 +9,11 @@ import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from anymlp.sklearn.tabular.columns import Table
-from anymlp.sklearn.tabular.encoding import Encoding
-from anymlp.sklearn.tabular.features import calendar, encode, fit_numerics
-from anymlp.sklearn.tabular.privacy import RowIds
-from anymlp.sklearn.tabular.rows import Rows
+from anymlp.tables.columns import Table
+from anymlp.tables.encoding import Encoding
+from anymlp.tables.features import calendar, encode, fit_numerics
+from anymlp.tables.privacy import RowIds
+from anymlp.tables.rows import Rows
 
 DAY, NOON = dt.date(1970, 1, 2), dt.datetime(1970, 1, 1, 12)
 ZONED = NOON.replace(tzinfo=dt.timezone(dt.timedelta(hours=2)))

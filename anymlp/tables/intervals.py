@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from ... import backends
-from ...formulas.losses import Loss
-from ...network import MLP
-from ..inputs import take_rows
+from .. import backends
+from ..estimators.inputs import take_rows
+from ..formulas.losses import Loss
+from ..network import MLP
 from . import privacy, recipe
 from .columns import EMPTY
 from .encoding import ColumnEncoder, Features

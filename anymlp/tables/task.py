@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import backends
-from ...backends import Array
-from ...formulas.activations import find_output
-from ...formulas.losses import Loss, row_losses
-from ...network import MLP
-from ...threads import one_blas_thread
-from ..inputs import take_rows
-from ..labels import log_softmax
+from .. import backends
+from ..backends import Array
+from ..estimators.inputs import take_rows
+from ..estimators.labels import log_softmax
+from ..formulas.activations import find_output
+from ..formulas.losses import Loss, row_losses
+from ..network import MLP
+from ..threads import one_blas_thread
 from .encoding import Layout
 from .entities import Ids
 from .features import Floats
