@@ -109,10 +109,10 @@ class _Ranks(Communicator):
 
 @contextlib.contextmanager
 def connect(mpi_comm: Any, backend: Backend) -> Iterator[Communicator]:
-    """Wrap an mpi4py communicator for the length of one fit."""
-    if not hasattr(mpi_comm, "Allreduce"):
+    """Wrap an mpi4py communicator for the length of one fit. None stands for this process alone."""
+    if mpi_comm is not None and not hasattr(mpi_comm, "Allreduce"):
         raise TypeError(f"comm must be an mpi4py communicator such as MPI.COMM_WORLD, not {mpi_comm!r}")
-    if mpi_comm.Get_size() == 1:
+    if mpi_comm is None or mpi_comm.Get_size() == 1:
         yield ALONE
         return
     comm = _Ranks(mpi_comm, backend)

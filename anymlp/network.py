@@ -2,10 +2,8 @@
 
 import copy
 import functools
-import os
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar, cast
 
 import numpy as np
 
@@ -15,7 +13,7 @@ from .compiler.graph import NotCompilable
 from .data.checks import check_examples, open_beside, open_inputs, require_memory
 from .data.inputs import USE_JACOBIAN, InputArray
 from .data.randomness import Stream, random_stream
-from .distributed import ALONE, Communicator, connect
+from .distributed import connect
 from .engines import Engine, EngineName
 from .export.c import to_c
 from .export.graph import prediction_graph
@@ -34,21 +32,31 @@ from .formulas.architecture import (
 )
 from .formulas.initialization import initial_parameters
 from .formulas.layers import Layer
-from .formulas.losses import BuiltInLoss, Likelihood, Loss, find_loss
+from .formulas.losses import Loss, find_loss
 from .formulas.objective import Examples, Objective
 from .formulas.own_layers import GuardedLayer, require_independent_rows
 from .formulas.scaling import Scaling, exact_dtype
 from .inference import Evaluator, LayerTrace, Query
 from .state import Model, State
-from .training import gradients
+from .training import gradients, online
 from .training.fit import fit
 from .training.history import History
-from .training.online import OnlineFit
 from .training.options import REDUCTIONS, Options, Reduction, Solver
 
 FloatName = Literal["float32", "float64"]
-_PLAIN_KINDS = frozenset({type(None), bool, int, float, np.float64, str, BuiltInLoss, Likelihood})
+Method = TypeVar("Method", bound=Callable[..., Any])
 _STATE_COPIES = 9  # of the parameters, under Adam: the state, the engine's copy of it, and the next state
+
+
+def _changes_network(method: Method) -> Method:
+    """Decorate a method of `MLP`, so that it holds the network's `ChangeLock`."""
+
+    @functools.wraps(method)
+    def locked(self: "MLP", *given: Any, **keywords: Any) -> Any:
+        return self._model.lock.run(method, self, *given, **keywords)
+
+    locked.__kwdefaults__ = method.__kwdefaults__  # type: ignore[attr-defined]
+    return cast(Method, locked)
 
 
 class MLP:
@@ -139,8 +147,6 @@ class MLP:
         self._model = Model(architecture, backend, state)
         self._evaluators: dict[str, Evaluator] = {}
         self._captured: list[Any] = []  # all that the caller's CUDA graphs of predictions read and write
-        self._online: tuple[object, OnlineFit] | None = None  # the last call of `fit`, if it took one step
-        self._fit_locks: dict[int, threading.RLock] = {}  # by process: a fork may copy a lock that is held
 
     @classmethod
     def _assemble(cls, architecture: Architecture, backend: Backend, state: State) -> Self:
@@ -381,11 +387,12 @@ class MLP:
     def bf16(self, allowed: bool) -> None:
         self._allow_rounding("bf16", allowed)
 
+    @_changes_network
     def _allow_rounding(self, name: str, allowed: bool) -> None:
         self._model.set_architecture(
             self._model.architecture.replace(**{name: arguments.flag(name, allowed)})
         )
-        self._evaluators, self._online = {}, None
+        self._evaluators = {}
 
     @property
     def backend(self) -> str:
@@ -424,6 +431,7 @@ class MLP:
         """
         return {name: self._model.backend.copy(array) for name, array in self._model.state.parameters.items()}
 
+    @_changes_network
     def set_weights(self, weights: Sequence[Array], biases: Sequence[Array]) -> None:
         """Replace the dense layers' weights and biases. The scaling stays; the optimizer state is dropped.
 
@@ -450,6 +458,7 @@ class MLP:
         self._require_scaling("set_weights")
         self._replace_parameters(state)
 
+    @_changes_network
     def set_parameters(self, values: Mapping[str, Array]) -> None:
         """Replace some parameters, or all. The optimizer state is dropped.
 
@@ -484,6 +493,8 @@ class MLP:
                 "standardize=False or from_weights"
             )
 
+    @_changes_network
+    @online.with_shortcut
     def fit(
         self,
         X: Any,
@@ -591,6 +602,9 @@ class MLP:
             If an argument is wrong, as when the data has NaN or a wrong shape. The network is unchanged.
         DivergenceError
             If the loss stops being finite. The network keeps its last finite weights.
+        KeyboardInterrupt
+            On Ctrl-C. The network keeps its last finished step, and the exception's `result` is the `History`
+            so far, once training has begun.
 
         Examples
         --------
@@ -602,55 +616,14 @@ class MLP:
         >>> min(history.validation_loss) < 0.02
         True
         """
-        model = self._model
+        settings, model = locals(), self._model
         given = Examples(X, y, sample_weight, target_weight, None, gradients, gradient_weight)
-        lock = self._fit_locks.get(os.getpid()) or self._fit_locks.setdefault(os.getpid(), threading.RLock())
-        call = None
-        if (
-            input_rates is validation is patience is time_limit is None
-            and callback is None
-            and checkpoint is comm is gradients is gradient_weight is None
-        ):
-            name = solver if solver is None or isinstance(solver, str) else True
-            training = (loss, name, epochs, batch_size, shuffle, reduction, l2, dropout)
-            call = _plain((*training, rescale, min_improvement, progress, engine))
-        if call and (online := self._online) and online[0] == call:
-            with lock, model.backend.computing(waits=True):
-                if online is self._online and (history := online[1].again(model, given, solver)):
-                    return history
-
-        def run(communicator: Communicator) -> History:
+        # Under MPI, the arguments are checked once the ranks are connected, so that an error on one ends all.
+        with connect(comm, model.backend) as communicator, model.backend.computing(waits=True):
             objective = self._objective(loss)
-            options = Options(
-                objective,
-                solver=solver,
-                epochs=epochs,
-                batch_size=batch_size,
-                shuffle=shuffle,
-                reduction=reduction,
-                l2=l2,
-                dropout=dropout,
-                input_rates=input_rates,
-                rescale=rescale,
-                patience=patience,
-                min_improvement=min_improvement,
-                time_limit=time_limit,
-                callback=callback,
-                progress=progress,
-                engine=engine,
-                checkpoint=checkpoint,
-            )
+            options = Options.from_arguments(objective, settings)
             require_memory(model.architecture, model.backend, "train", _STATE_COPIES)
-            with lock, model.backend.computing(waits=True):
-                self._online = None
-                history, set_up = fit(model, objective, given, validation, options, communicator)
-                self._online = (call, set_up) if call and set_up and not progress else None
-                return history
-
-        if comm is None:
-            return run(ALONE)
-        with connect(comm, model.backend) as communicator:  # a wrong argument on one rank must end all
-            return run(communicator)
+            return fit(model, objective, given, validation, options, communicator)
 
     def _objective(self, loss: str | Loss | None) -> Objective:
         return Objective(self._model.architecture, find_loss(loss, self._model.architecture.output))
@@ -872,8 +845,7 @@ class MLP:
             return inference.trace(self._model, self._engine(engine), objective, examples.x, examples.y)
 
     def _check(self, given: Examples[Any], objective: Objective) -> Examples[InputArray]:
-        state = self._model.state
-        return check_examples(given, objective, self._model.backend, (state.columns, state.target_columns))
+        return check_examples(given, objective, self._model.backend, self._model.state.column_names)
 
     def loss_and_gradient(
         self,
@@ -1013,25 +985,35 @@ class MLP:
         >>> anymlp.MLP.from_weights([[[2.0, -1.0]]], [[0.5]]).backward([[3, 1]], [[10]]).tolist()
         [[20.0, -10.0]]
         """
+        if solver is not None:
+            return self._backward_with_step(X, output_gradient, solver, engine)
+        with self._model.backend.computing():
+            x, grad = self._open_with_gradient(X, output_gradient)
+            return self._evaluator(inference.BACKWARD)(self._engine(engine), x, grad)[0][0]
+
+    @_changes_network
+    def _backward_with_step(self, X: Any, output_gradient: Any, solver: str | Solver, engine: str) -> Array:
         model, chosen = self._model, self._engine(engine)
-        with model.backend.computing(waits=solver is not None):
-            x = self._open(X)
-            grad = open_beside(x, "output_gradient", output_gradient, model.backend)
-            if grad.width != model.architecture.outputs:
-                wanted = (x.rows, model.architecture.outputs)
-                raise ValueError(f"{grad.name} must have the shape {wanted}, not {(grad.rows, grad.width)}")
-            grad.require_finite(self.dtype)
-            if solver is None:
-                return self._evaluator(inference.BACKWARD)(chosen, x, grad)[0][0]
+        with model.backend.computing(waits=True):
+            x, grad = self._open_with_gradient(X, output_gradient)
             if self.members:
                 raise ValueError("a step of backward needs a network without members")
             self._require_scaling("a step")
             rule = gradients.find_gradient_solver(solver)
-            evaluator = self._evaluator(inference.BACKWARD_WITH_GRADIENT)
-            (by_inputs,), gradient = evaluator(chosen, x, grad)
+            (by_inputs,), gradient = self._evaluator(inference.BACKWARD_WITH_GRADIENT)(chosen, x, grad)
             assert gradient
-            model.state = gradients.descend(model, chosen, evaluator.state, gradient, rule)
+            model.state = gradients.descend(model, chosen, gradient, rule)
         return by_inputs
+
+    def _open_with_gradient(self, X: Any, output_gradient: Any) -> tuple[InputArray, InputArray]:
+        x, outputs = self._open(X), self._model.architecture.outputs
+        grad = open_beside(x, "output_gradient", output_gradient, self._model.backend)
+        if grad.width != outputs:
+            raise ValueError(
+                f"{grad.name} must have the shape {(x.rows, outputs)}, not {(grad.rows, grad.width)}"
+            )
+        grad.require_finite(self.dtype)
+        return x, grad
 
     def save(self, path: PathLike, *, solver_state: bool = True) -> None:
         """Write the network to one safetensors file, atomically. `anymlp.load` opens it.
@@ -1211,12 +1193,6 @@ class MLP:
         container.require_known_version(saved["version"])
         backend = backends.find_again(saved["backend"], saved["content"]["network"]["dtype"])
         self._set_up(*_read(saved, backend, saved["activations"], saved.get("layers", [])))
-
-
-def _plain(settings: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """Return settings in a form that equals another only if both mean the same. None if one is a list."""
-    kinds = tuple(map(type, settings))
-    return (kinds, settings) if _PLAIN_KINDS.issuperset(kinds) else None
 
 
 def _new_state(architecture: Architecture, backend: Backend, standardize: bool, seed: int | None) -> State:

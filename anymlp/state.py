@@ -1,7 +1,9 @@
 """All that a network has learned, and the model that holds it."""
 
+import os
+import threading
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +15,8 @@ from .formulas.architecture import Architecture
 from .formulas.layers import Parameters
 from .formulas.scaling import Scaling
 from .solvers.base import ParameterState
+
+Result = TypeVar("Result")
 
 
 class SolverState(NamedTuple):
@@ -46,14 +50,15 @@ class Summaries(NamedTuple):
     targets: Summary | None
     loss: str | None = None  # names the last loss of the user's own, by its digests
     loss_gradients: Summary | None = None  # that loss's, by outputs that lie at the targets' mean
-    # The inputs' and the targets' columns that may still change the scaling, once a fit has listed them.
-    constant_columns: tuple[Any, ...] | None = None
-    # The inputs and any targets of a stream's last batches, which the statistics have yet to take in.
+    # The rest serves the two shortcuts of `training/rescaling.py`, and is not saved.
+    open_columns: tuple[Any, ...] | None = None
+    # A stream's last batches, each as (inputs,) or (inputs, targets). They are part of the state so that a
+    # copy or a file made at any moment counts exactly the rows that its weights were trained on.
     waiting: tuple[tuple[Array, ...], ...] = ()
     waiting_rows: int = 0
 
     def up_to_date(self) -> "Summaries":
-        """Take in the waiting batches. What is saved has had this done, and so holds no rows."""
+        """Add the waiting batches to the statistics. Saving does this, so a file holds none of their rows."""
         if not self.waiting:
             return self
         x, *y = (summarise_rows(np.concatenate(side)) for side in zip(*self.waiting, strict=True))
@@ -75,14 +80,19 @@ class State(NamedTuple):
     solver: SolverState | None = None
     diverged: tuple[int, ...] = ()  # members that the average leaves out
     run: str | None = None  # names the last fit, if that had a checkpoint
-    # Until the first fit, for a checkpoint's sake:
-    is_unseeded: bool = False  # the same program would draw another seed each time
+    # These two flags let a checkpoint recognise the same initial network. The first fit clears them.
+    is_unseeded: bool = False  # the user gave no seed, so each run of the program draws another
     is_drawn: bool = False  # the parameters are those that the seed gave
 
     @property
     def arrays(self) -> tuple[Parameters, Any]:
         """All arrays that live on the backend, as a tree."""
         return self.parameters, self.solver and self.solver.arrays
+
+    @property
+    def column_names(self) -> tuple[tuple[str, ...] | None, tuple[str, ...] | None]:
+        """The names of the inputs and of the targets."""
+        return self.columns, self.target_columns
 
     def with_arrays(self, arrays: tuple[Parameters, Any]) -> "State":
         return self._replace(parameters=arrays[0], solver=self.solver and self.solver.with_arrays(arrays[1]))
@@ -114,12 +124,53 @@ class State(NamedTuple):
         return self.with_arrays(trees.map_leaves(move, self.arrays))
 
 
+class ChangeLock:
+    """Lets one call at a time change a network. Calls that only read it take no lock.
+
+    Another thread waits. The thread that is changing it cannot wait for itself, so a second change from
+    there, as in a signal handler, is refused: the first would overwrite it.
+    """
+
+    def __init__(self) -> None:
+        self._mutex, self._is_changing = threading.RLock(), False
+
+    def run(self, change: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Result:
+        """Make a change. This is no context manager, since Ctrl-C within one could leave the lock held."""
+        with self._mutex:
+            if self._is_changing:
+                raise RuntimeError(
+                    "this network cannot be changed in the middle of another call that changes it, as from a "
+                    "signal handler or a formula: during a fit, make the change in its callback"
+                )
+            try:
+                self._is_changing = True
+                return change(*arguments, **keywords)
+            finally:
+                self._is_changing = False
+
+    def lend(self, callback: Callable[..., Result], *arguments: Any) -> Result:
+        """Call a fit's callback, and let it make changes. Other threads go on waiting."""
+        try:
+            self._is_changing = False
+            return callback(*arguments)
+        finally:
+            self._is_changing = True
+
+
 class Model:
     """What an `MLP` is made of, for the code that trains it, evaluates it and saves it."""
 
     def __init__(self, architecture: Architecture, backend: Backend, state: State) -> None:
         self.backend, self.state = backend, state
+        self._locks: dict[int, ChangeLock] = {}
         self.set_architecture(architecture)
 
     def set_architecture(self, architecture: Architecture) -> None:
         self.architecture, self.engines = architecture, make_engines(self.backend)
+        self.online_fit: Any = None  # the `OnlineFit` that the last fit has left, if any
+
+    @property
+    def lock(self) -> ChangeLock:
+        """This process's lock. A forked child needs a new one, since it may inherit one that is held."""
+        process = os.getpid()
+        return self._locks.get(process) or self._locks.setdefault(process, ChangeLock())

@@ -1,9 +1,10 @@
 """Examples as training reads them: scaled, on the network's backend, a block at a time."""
 
+import functools
 import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -125,62 +126,118 @@ def make_datasets(
     or as each window is read, if they are streamed to a backend without float64. With `in_user_units`, and
     under a user's own loss, the targets stay as they are, and the outputs are unscaled to meet them.
     """
-    architecture, loss, (x, y) = objective.architecture, objective.loss, examples[:2]
+    architecture, (x, y) = objective.architecture, examples[:2]
+    conversion = _conversion(y, scaling, objective, backend, in_user_units)
+    _require_convertible(examples, conversion, architecture.output.kind)
+    sparse = None
+    if x.entries and not examples.gradients:  # gradients are as large as dense inputs
+        sparse = _sparse_table(x, y, SparseScaler(architecture, backend, scaling.inputs))
+    is_streamed = sparse is None and _must_stream(examples, scaling.inputs, conversion.dtype, backend)
+    in_step = is_streamed and backend.has_float64  # scaling costs next to nothing there
+    units = Scaling(scale_on(backend, scaling.inputs) if in_step else None, conversion.output_units)
+    shared = None if is_streamed else _load_tables(examples, sparse, conversion, backend)
+    passes = 2 * min(x.width, y.width) if examples.gradients else 1
+
+    datasets = []
+    for rows, weights in subsets:
+        counts = comm.all_gather("rows", x.rows if rows is None else len(rows))
+        mean_weight = 1.0 if weights is None else _total_weight(weights, rows, comm) / sum(counts)
+        relative = functools.partial(_relative_weights, mean_weight, conversion.dtype)
+        if shared is None:
+            sources = examples._replace(y=y.on_host(), sample_weights=weights)
+            streamer = _streamer(sources, rows, conversion, relative, in_step, backend)
+            tables = streamer.first_row
+        else:
+            streamer, tables = None, shared
+            if weights:
+                tables = shared._replace(
+                    sample_weights=backend.put(relative(weights.array[0 : weights.rows, :]))
+                )
+        datasets.append(Dataset(backend, comm, tables, units, rows, counts, mean_weight, streamer, passes))
+    return datasets
+
+
+class _Conversion(NamedTuple):
+    """How the user's inputs and targets become tables."""
+
+    scaling: Scaling  # on the host
+    dtype: str
+    target_dtype: str
+    normalises: bool  # whether each row of targets is divided by its sum
+    output_units: Scale | None  # if the targets stay unscaled: the scale to undo on the outputs
+
+    def of_inputs(self, backend: Backend) -> Convert:
+        return _scaler(backend, self.scaling.inputs, self.dtype)
+
+    def of_targets(self, backend: Backend) -> Convert:
+        return _scaler(backend, self.scaling.targets, self.target_dtype, self.normalises)
+
+
+def _conversion(
+    y: InputArray, scaling: Scaling, objective: Objective, backend: Backend, in_user_units: bool
+) -> _Conversion:
+    architecture, loss = objective.architecture, objective.loss
     dtype, is_labelled = architecture.dtype, y.width != architecture.outputs
     target_dtype, output_units = "int32" if is_labelled else dtype, None
     if scaling.targets and (in_user_units or not isinstance(loss, BuiltInLoss)):
         target_dtype = exact_dtype(dtype, scaling.targets) if backend.has_float64 else dtype
         output_units = scale_on(backend, on_logits(scaling, architecture.output.kind).targets, target_dtype)
         scaling = scaling._replace(targets=None)
-    require_scalable(x, scaling.inputs, dtype)
-    require_scalable(y, scaling.targets, dtype)
-    if architecture.output.kind == "exp":
-        _require_reachable(y, scaling.targets, dtype)
     # δ = softmax(z) - y needs rows that sum to exactly 1.
     normalises = not is_labelled and isinstance(loss, Likelihood) and loss.output == "softmax"
+    return _Conversion(scaling, dtype, target_dtype, normalises, output_units)
 
-    gradients, inputs = examples.gradients, None
-    for source in filter(None, (gradients, examples.gradient_weights)):
+
+def _require_convertible(examples: Examples[InputArray], conversion: _Conversion, kind: str | None) -> None:
+    """Refuse values that would overflow the network's dtype, or that an exp output could never reach."""
+    scaling, dtype = conversion.scaling, conversion.dtype
+    require_scalable(examples.x, scaling.inputs, dtype)
+    require_scalable(examples.y, scaling.targets, dtype)
+    if kind == "exp":
+        _require_reachable(examples.y, scaling.targets, dtype)
+    for source in filter(None, (examples.gradients, examples.gradient_weights)):
         source.require_finite(dtype)
-    if x.entries and not gradients:  # those are as large as dense inputs
-        inputs = _sparse_table(x, y, SparseScaler(architecture, backend, scaling.inputs))
-    is_streamed = inputs is None and _must_stream(examples, scaling.inputs, dtype, backend)
-    in_step = is_streamed and backend.has_float64  # it costs next to nothing there
-    units = Scaling(scale_on(backend, scaling.inputs) if in_step else None, output_units)
-    y = y.on_host() if is_streamed else y
-    convert_x = _scaler(x.backend, scaling.inputs, dtype)
-    convert_y = _scaler(y.backend, scaling.targets, target_dtype, normalises)
-    if not is_streamed:
-        if inputs is None:
-            inputs = backend.put(x.array if _is_ready(x, scaling.inputs, dtype) else x.converted(convert_x))
-        targets = backend.put(y.converted(convert_y))
-        target_weights = examples.target_weights and backend.put(examples.target_weights.array, dtype)
-        by_gradients = [
-            each and backend.put(each.converted(_scaler(each.backend, None, dtype)))
-            for each in (gradients, examples.gradient_weights)
-        ]
 
-    def dataset(rows: Rows | None, weights: InputArray | None) -> Dataset:
-        count, streamer = x.rows if rows is None else len(rows), None
-        counts = comm.all_gather("rows", count) if comm.size > 1 else [count]
-        mean_weight = 1.0 if weights is None else _total_weight(weights, rows, comm) / sum(counts)
 
-        def relative(values: Array) -> Array:
-            return (values.astype(np.float64) / mean_weight).astype(dtype)
+def _load_tables(
+    examples: Examples[InputArray], sparse: SparseRows | None, conversion: _Conversion, backend: Backend
+) -> Examples[Array]:
+    """Put all but the sample weights on the backend, scaled. `sparse` has the inputs, if they stay sparse."""
+    (x, y), dtype, inputs = examples[:2], conversion.dtype, sparse
+    if inputs is None:
+        is_ready = _is_ready(x, conversion.scaling.inputs, dtype)
+        inputs = backend.put(x.array if is_ready else x.converted(conversion.of_inputs(x.backend)))
+    targets = backend.put(y.converted(conversion.of_targets(y.backend)))
+    target_weights = examples.target_weights and backend.put(examples.target_weights.array, dtype)
+    by_gradients = [
+        each and backend.put(each.converted(_scaler(each.backend, None, dtype)))
+        for each in (examples.gradients, examples.gradient_weights)
+    ]
+    return Examples(inputs, targets, None, target_weights, None, *by_gradients)
 
-        if is_streamed:
-            sources = examples._replace(y=y, sample_weights=weights)
-            conversions = Examples(convert_x if scaling.inputs and not in_step else None, convert_y, relative)
-            dtypes = (x.float_dtype if units.inputs else dtype, target_dtype, *[dtype] * len(sources[2:]))
-            streamer = Streamer(sources, conversions, dtypes, rows, backend)
-            tables = streamer.first_row
-        else:
-            table = weights and backend.put(relative(weights.array[0 : weights.rows, :]))
-            tables = Examples(inputs, targets, table, target_weights, None, *by_gradients)
-        passes = 2 * min(x.width, y.width) if gradients else 1
-        return Dataset(backend, comm, tables, units, rows, counts, mean_weight, streamer, passes)
 
-    return [dataset(*subset) for subset in subsets]
+def _streamer(
+    sources: Examples[InputArray],
+    rows: Rows | None,
+    conversion: _Conversion,
+    convert_weights: Convert,
+    scales_in_step: bool,
+    backend: Backend,
+) -> Streamer:
+    """Set host examples up to be read a window at a time."""
+    host, dtype = sources.x.backend, conversion.dtype
+    convert_x, x_dtype = None, dtype
+    if conversion.scaling.inputs and scales_in_step:
+        x_dtype = sources.x.float_dtype
+    elif conversion.scaling.inputs:
+        convert_x = conversion.of_inputs(host)
+    conversions = Examples(convert_x, conversion.of_targets(host), convert_weights)
+    dtypes = (x_dtype, conversion.target_dtype, *[dtype] * len(sources[2:]))
+    return Streamer(sources, conversions, dtypes, rows, backend)
+
+
+def _relative_weights(mean_weight: Any, dtype: str, weights: Array) -> Array:
+    return (weights.astype(np.float64) / mean_weight).astype(dtype)
 
 
 def scale_on(backend: Backend, scale: Scale | None, dtype: str | None = None) -> Scale | None:

@@ -140,7 +140,7 @@ class GradientScaler:
         )
 
     def steepness(
-        self, examples: Examples[InputArray], steps: Floats | float, rows: Rows | None, comm: Communicator
+        self, steps: Floats | float, examples: Examples[InputArray], rows: Rows | None, comm: Communicator
     ) -> Floats:
         """Return each output's root mean square change, as a row, if the inputs move by `steps` at random."""
         (gradients, weights), stretches_at = _tables(examples), self._stretches(examples.x)

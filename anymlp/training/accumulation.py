@@ -172,6 +172,11 @@ def loss_accumulator(
     return Accumulator(engine, objective, data, step, example, max(data.count, 2048), "add loss")
 
 
+def total_loss(objective: Objective, data: Dataset, parameters: Parameters) -> NDArray[np.float64]:
+    """Return each member's E over a dataset. It is needed too seldom to be worth compiling."""
+    return loss_accumulator(Engine(data.backend), objective, data, parameters).on_host(parameters)
+
+
 class Cursor:
     """Cuts one pass over a dataset into portions of any length."""
 

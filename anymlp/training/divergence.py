@@ -7,12 +7,10 @@ from .. import backends, trees
 from ..backends import Backend, nan_unless_finite
 from ..data.dataset import Dataset
 from ..data.statistics import Flags
-from ..engines import Engine
 from ..formulas.layers import Parameters
 from ..formulas.losses import BuiltInLoss
 from ..formulas.objective import Objective, gather
 from ..state import State
-from .accumulation import loss_accumulator
 from .history import DivergenceError, History
 
 _SAMPLE_ROWS = 512
@@ -52,11 +50,6 @@ def with_runaways(objective: Objective, data: Dataset, state: State) -> State:
 
 def _with_diverged(state: State, flags: Flags) -> State:
     return state._replace(diverged=tuple(sorted({*state.diverged, *np.flatnonzero(flags).tolist()})))
-
-
-def total_loss(objective: Objective, data: Dataset, state: State) -> NDArray[np.float64]:
-    """Return each member's E over a dataset. It is needed too seldom to be worth compiling."""
-    return loss_accumulator(Engine(data.backend), objective, data, state.parameters).on_host(state.parameters)
 
 
 def error(

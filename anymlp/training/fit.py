@@ -1,6 +1,5 @@
 """One call of `fit`, from top to bottom: check the data, scale it, and train epoch after epoch."""
 
-import time
 import warnings
 from collections.abc import Generator
 from typing import Any, Protocol
@@ -8,9 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..backends import to_host
-from ..data.checks import check_fit_data
+from ..data.checks import Validation, check_fit_data
 from ..data.dataset import Dataset, make_datasets, split
 from ..data.derivatives import GradientScaler
+from ..data.inputs import InputArray
 from ..distributed import Communicator
 from ..engines import Scan
 from ..formulas.fingerprints import is_alike
@@ -19,22 +19,21 @@ from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scaling
 from ..solvers.base import Problem, SearchSolver
 from ..state import Model, State
-from . import balance, divergence
-from .callbacks import Callback
+from . import divergence, online
+from .accumulation import total_loss
 from .checkpoints import Checkpoints, FitState
 from .fullbatch import FullBatchTrainer
 from .history import DivergenceError, DivergenceWarning, History
 from .identity import rank_identity
 from .loss_scale import with_loss_scale
 from .minibatch import Chunk, make_minibatch_trainer
-from .monitor import EarlyStopping, Monitor
-from .online import OnlineFit, online_fit
+from .monitor import Callback, EarlyStopping, Monitor, show_progress
 from .optimizer import Losses, SyncResult
 from .options import Options
-from .progress import Progress
-from .scaling import better_start, with_scaling
+from .rescaling import undo_fold_if_untrained, with_updated_scaling
+from .scaling import TrainingRows, gradient_factors, with_first_scaling
 
-_SUSPECT_GROWTH = 100  # of the loss: the last step may then have gone over the edge
+_SUSPECT_GROWTH = 100  # of the loss over its least value: the last step is then checked for divergence
 
 
 def fit(
@@ -44,63 +43,91 @@ def fit(
     validation: Any,
     options: Options,
     comm: Communicator,
-) -> tuple[History, OnlineFit | None]:
-    """Train the model on the user's data. Returns the record of that and, after one step, its set-up."""
-    backend, state = model.backend, model.state
-    examples, validation, columns = check_fit_data(
-        given, validation, objective, backend, (state.columns, state.target_columns)
+) -> History:
+    """Train the model on the user's data, and return the record of that."""
+    model.online_fit = None  # this fit may take over its compiled step
+    examples, validation, names = check_fit_data(
+        given, validation, objective, model.backend, model.state.column_names
     )
-    if comm.size > 1:
-        comm.require_same(rank_identity(objective, backend, options, examples, validation), is_alike)
-        state = comm.broadcast("the start", lambda: model.state.moved(to_host)).moved(backend.put)
+    start, checkpoints = _starting_point(model, objective, examples, validation, options, comm)
+    history = start.history
+    if history.stop_reason:  # the checkpoint is that of a finished fit
+        model.state = start.state
+        return history
 
-    checkpoints = resumed = None
-    if options.checkpoint is not None:
-        checkpoints = Checkpoints(objective, backend, state, examples, validation, options, comm)
-        resumed = checkpoints.resume()
-    if resumed and resumed.history.stop_reason:
-        model.state = resumed.state
-        return resumed.history, None
-    run = checkpoints.run if checkpoints else None
-    if not resumed and (state.diverged or state.is_unseeded or state.is_drawn or state.run != run):
-        state = state._replace(diverged=(), is_unseeded=False, is_drawn=False, run=run)
-    before, history, stopping = resumed or FitState(state, History(), None)
+    objective, datasets, state = _scale(model, objective, examples, validation, start, options, comm)
+    del examples, validation  # on a GPU they can hold an unscaled copy of the data
+    if names != state.column_names:
+        state = state._replace(columns=names[0], target_columns=names[1])
 
-    # The scaling learns from the training rows alone. A resumed fit's has seen them already.
-    subsets = split(examples, validation, before.seed, backend)
-    training = examples._replace(sample_weights=subsets[0][1]), subsets[0][0], comm
-    state = before if resumed else with_scaling(before, model, *training, options.rescale)
-    if examples.gradients and before.scaling is None:
-        state = balance.with_room_for_slopes(state, model.architecture, *training)
-    if not isinstance(objective.loss, BuiltInLoss):
-        rescale = None if resumed else options.rescale
-        objective, state = with_loss_scale(objective, state, backend, *training, rescale)
-    scaling = state.scaling or Scaling()
-    if examples.gradients:
-        factors = balance.gradient_factors(scaling, model.architecture, *training) * objective.loss_scale
-        scaler = GradientScaler(model.architecture, scaling)
-        examples = scaler(examples, factors)
-        if isinstance(validation, Examples) and validation.gradients:
-            validation = scaler(validation, factors)
-    preparing = (scaling, objective, backend, comm)
-    datasets = make_datasets(examples, subsets, *preparing)
-    if isinstance(validation, Examples):
-        datasets += make_datasets(validation, [(None, validation.sample_weights)], *preparing)
-    del examples, validation, training  # on a GPU they can hold an unscaled copy of the data
-    state = better_start(objective, datasets[0], options.solver, before, state)
-    if columns != (state.columns, state.target_columns):
-        state = state._replace(columns=columns[0], target_columns=columns[1])
-
-    loop = _TrainingLoop(model, objective, options, datasets, FitState(state, history, stopping), checkpoints)
+    loop = _TrainingLoop(model, objective, options, datasets, start._replace(state=state), checkpoints)
     loop.run()
     if history.diverged:
         message = f"members {history.diverged} diverged, and predict leaves them out of its average"
-        warnings.warn(message, DivergenceWarning, stacklevel=4)
-    # While a stream's scaling keeps changing, the next call would only find that it needs a whole fit.
-    is_steady = before.scaling is None or state.scaling is before.scaling
-    if options.epochs == 1 and is_steady and loop.trainer.scan.idle:
-        return history, online_fit(objective, options, loop.trainer, datasets[0], model.state)
-    return history, None
+        warnings.warn(message, DivergenceWarning, stacklevel=6)
+    online.keep_set_up(model, objective, options, loop.trainer, datasets[0], start.state)
+    return history
+
+
+def _starting_point(
+    model: Model,
+    objective: Objective,
+    examples: Examples[InputArray],
+    validation: Validation,
+    options: Options,
+    comm: Communicator,
+) -> tuple[FitState, Checkpoints | None]:
+    """Return where the fit starts: at the model's state, which is rank 0's under MPI, or at a checkpoint."""
+    backend, state = model.backend, model.state
+    if comm.size > 1:
+        comm.require_same(rank_identity(objective, backend, options, examples, validation), is_alike)
+        state = comm.broadcast("the start", lambda: model.state.moved(to_host)).moved(backend.put)
+    checkpoints = run = None
+    if options.checkpoint is not None:
+        checkpoints = Checkpoints(objective, backend, state, examples, validation, options, comm)
+        if resumed := checkpoints.resume():
+            return resumed, checkpoints
+        run = checkpoints.run
+    state = state._replace(diverged=(), is_unseeded=False, is_drawn=False, run=run)
+    return FitState(state, History(), None), checkpoints
+
+
+def _scale(
+    model: Model,
+    objective: Objective,
+    examples: Examples[InputArray],
+    validation: Validation,
+    start: FitState,
+    options: Options,
+    comm: Communicator,
+) -> tuple[Objective, list[Dataset], State]:
+    """Learn the scaling from the training rows. The datasets are the training set and any validation set."""
+    backend, architecture, state = model.backend, model.architecture, start.state
+    subsets = split(examples, validation, state.seed, backend)
+    rows, weights = subsets[0]
+    training = TrainingRows(examples._replace(sample_weights=weights), rows, comm)
+    resumed = bool(start.history.loss)  # its scaling has then seen these rows already
+    if state.scaling is None:
+        state = with_first_scaling(state, model, training, is_stream=options.rescale)
+    elif not resumed:
+        state = with_updated_scaling(state, model, training, options.rescale)
+    if not isinstance(objective.loss, BuiltInLoss):
+        rescale = None if resumed else options.rescale
+        objective, state = with_loss_scale(objective, state, backend, *training, rescale)
+
+    scaling, sets = state.scaling or Scaling(), [(examples, subsets)]
+    if isinstance(validation, Examples):
+        sets.append((validation, [(None, validation.sample_weights)]))
+    if examples.gradients:
+        factors = gradient_factors(scaling, architecture, training) * objective.loss_scale
+        scale_gradients = GradientScaler(architecture, scaling)
+        sets = [(scale_gradients(each, factors) if each.gradients else each, parts) for each, parts in sets]
+    datasets = [data for each in sets for data in make_datasets(*each, scaling, objective, backend, comm)]
+    return (
+        objective,
+        datasets,
+        undo_fold_if_untrained(objective, datasets[0], options.solver, start.state, state),
+    )
 
 
 def minimize(
@@ -171,12 +198,22 @@ class _TrainingLoop:
         self._start_trainer(start.state)
         has_callback = options.callback or comm.size > 1  # another rank may have one
         self._callback = Callback(model, objective, options, comm) if has_callback else None
-        shows_bar = options.progress_delay is not None and not comm.rank
-        self._progress = Progress(options, start.history) if shows_bar else None
+        self._first_epoch = len(start.history.loss)
         self._looks_at_each_epoch = bool(self._callback or checkpoints or options.patience or datasets[1:])
 
     def run(self) -> None:
         """Train epoch after epoch, until there is a reason to stop."""
+        with self._options.budget.running(lambda: self._history):
+            self._run_epochs()
+        self.trainer.close()
+        self._monitor.close()
+        final = self._final(self._state, self._monitor.stopping)
+        if self._data.comm.size > 1:
+            failed = self._data.comm.broadcast("failed members", lambda: final.diverged)
+            final = final._replace(diverged=failed)
+        self._adopt(final)
+
+    def _run_epochs(self) -> None:
         history, checkpoints = self._history, self._checkpoints
         try:
             while history.stop_reason is None:
@@ -184,8 +221,7 @@ class _TrainingLoop:
                 losses, is_whole = self._train(self._epochs_at_once())
                 judged = before if self.trainer.loss_precedes_step else self._state
                 self._monitor.record(losses, judged, self._state)
-                if self._progress:
-                    self._progress.show(len(history.loss))
+                self._show_progress()
                 history.stop_reason = self._stop_reason(is_whole)
                 if history.stop_reason:
                     self._check_last_step(before)
@@ -199,17 +235,13 @@ class _TrainingLoop:
                 self._adopt(self._final(self._state, self._monitor.stopping))
             raise
         finally:
-            if self._progress:
-                self._progress.close()
             if checkpoints:
                 checkpoints.flush()
-        self.trainer.close()
-        self._monitor.close()
-        final = self._final(self._state, self._monitor.stopping)
-        if self._data.comm.size > 1:
-            failed = self._data.comm.broadcast("failed members", lambda: final.diverged)
-            final = final._replace(diverged=failed)
-        self._adopt(final)
+
+    def _show_progress(self, share_of_epoch: float = 0.0) -> None:
+        if self._options.budget.shows_bar and not self._data.comm.rank:
+            done = len(self._history.loss) + share_of_epoch
+            show_progress(self._options, self._history, self._first_epoch, done)
 
     def _epochs_at_once(self) -> int:
         """Return how many epochs to run without a sync: several if nothing reads them, but the last alone."""
@@ -232,8 +264,7 @@ class _TrainingLoop:
                 wait_for_device()
                 if self._is_out_of_time():
                     break
-                if self._progress:
-                    self._progress.show(len(self._history.loss) + rows / all_rows)
+                self._show_progress(rows / all_rows)
                 if trainer.needs_sync:
                     total = total + self._take_in(trainer.sync())
         except KeyboardInterrupt:  # keep the steps that have finished
@@ -288,17 +319,15 @@ class _TrainingLoop:
         return "time_limit" if not is_whole or self._is_out_of_time() else None
 
     def _is_out_of_time(self) -> bool:
-        limit = self._options.time_limit
-        return limit is not None and any(
-            self._data.comm.all_gather("the time", time.monotonic() - self._options.started >= limit)
-        )
+        options, comm = self._options, self._data.comm
+        return options.time_limit is not None and any(comm.all_gather("the time", options.budget.is_spent))
 
     def _check_last_step(self, before: State) -> None:
         """If the loss is soaring, see whether the last step has ruined the network: no batch has shown it."""
         losses = self._history.loss
         if self._objective.architecture.members or losses[-1] <= _SUSPECT_GROWTH * abs(min(losses)):
             return
-        if not np.isfinite(divergence.total_loss(self._objective, self._data, self._state)).all():
+        if not np.isfinite(total_loss(self._objective, self._data, self._state.parameters)).all():
             self._history.stop_reason = None
             self._adopt(before)
             raise self._divergence_error(len(losses))

@@ -22,7 +22,7 @@ from ..state import Model, State
 from .accumulation import gradient_accumulator, require_set_in_one_piece
 from .history import DivergenceError
 from .optimizer import BatchScalars, Optimizer
-from .options import check_solver, find_solver
+from .options import find_solver
 
 _FLOAT32_UNITS = 1e9  # targets whose deviation lies further from 1 have losses that float32 may not hold
 
@@ -90,11 +90,10 @@ def require_no_overflow(model: Model, objective: Objective, x: InputArray, loss:
 
 
 def find_gradient_solver(solver: Any) -> GradientSolver:
-    if not isinstance(found := find_solver(solver), GradientSolver):
+    if not isinstance(found := find_solver(solver, None), GradientSolver):
         raise TypeError(
             f"solver must be one that follows the gradient, such as anymlp.Adam(), not {solver!r}"
         )
-    check_solver(found, None)
     if found.average:
         raise ValueError(
             "a step of backward cannot have average=True: your gradient would be that of the lagging "
@@ -103,10 +102,9 @@ def find_gradient_solver(solver: Any) -> GradientSolver:
     return found
 
 
-def descend(
-    model: Model, engine: Engine, state: State, gradient: Parameters, solver: GradientSolver
-) -> State:
+def descend(model: Model, engine: Engine, gradient: Parameters, solver: GradientSolver) -> State:
     """Take one step down a gradient. A schedule counts the steps that this kind of solver has taken."""
+    state = model.state
     done = known.steps if (known := state.solver_of_kind(solver._kind)) else 0
     objective, scalars = Objective(model.architecture, squared_error()), BatchScalars(GradientScalars(1.0))
     optimizer = Optimizer(solver, engine, objective, state, scalars, (done, None))

@@ -4,15 +4,18 @@ Setting up a fit takes longer than one step of a small network. So a fit of one 
 the model, and the same call with other rows only checks those, scales them and takes the step.
 """
 
-import time
-from collections.abc import Hashable
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
 
+import numpy as np
+
+from .. import budget
 from ..data.checks import check_fit_data
 from ..data.dataset import Dataset, make_datasets
 from ..distributed import ALONE
 from ..engines import next_power_of_two
-from ..formulas.losses import BuiltInLoss
+from ..formulas.losses import BuiltInLoss, Likelihood
 from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scaling
 from ..solvers.base import GradientSolver
@@ -21,11 +24,58 @@ from .history import History
 from .minibatch import MinibatchTrainer
 from .monitor import as_reported
 from .options import Options, check_solver
-from .scaling import with_scaling
+from .rescaling import with_updated_scaling
+from .scaling import TrainingRows
+
+Fit = TypeVar("Fit", bound=Callable[..., History])
+
+# The arguments of `MLP.fit` that `OnlineFit.again` reads anew in each call.
+_READ_AGAIN = frozenset({"sample_weight", "target_weight", "solver"})
+# Those that it takes from the set-up. With any other argument that is not None, the call is a whole fit.
+_SET_UP = frozenset(
+    {"loss", "epochs", "batch_size", "shuffle", "reduction", "l2", "dropout", "rescale", "progress", "engine"}
+)
+_IMMUTABLE = frozenset({bool, int, float, np.float64, str, BuiltInLoss, Likelihood, type(None)})
+
+
+def with_shortcut(whole_fit: Fit) -> Fit:
+    """Decorate `MLP.fit`, so that a call like the last one takes its step with that call's set-up."""
+
+    @functools.wraps(whole_fit)
+    def fit(network: Any, X: Any, y: Any, **keywords: Any) -> History:
+        model, call = network._model, _describe_call(keywords)
+        if call and (kept := model.online_fit) and kept.call == call:
+            given = Examples(X, y, keywords.get("sample_weight"), keywords.get("target_weight"))
+            with model.backend.computing(waits=True):
+                if history := kept.again(model, given, keywords.get("solver")):
+                    return history
+        history = whole_fit(network, X, y, **keywords)
+        if call and model.online_fit:
+            model.online_fit.call = call
+        else:
+            model.online_fit = None
+        return history
+
+    fit.__kwdefaults__ = whole_fit.__kwdefaults__  # type: ignore[attr-defined]
+    return cast(Fit, fit)
+
+
+def _describe_call(keywords: dict[str, Any]) -> dict[str, Any] | None:
+    """Describe a call's settings, so that equal ones need the same set-up. None if it needs a whole fit."""
+    solver = keywords.get("solver")
+    call: dict[str, Any] = {"solver": solver if isinstance(solver, str) else type(solver)}
+    for name, value in keywords.items():
+        if name in _SET_UP and type(value) in _IMMUTABLE:
+            call[name] = type(value), value  # True equals 1, but is no number of epochs
+        elif value is not None and name not in _READ_AGAIN:
+            return None
+    return call
 
 
 class OnlineFit:
     """The set-up of a fit that took one step, and led to `state`."""
+
+    call: dict[str, Any] | None = None  # as `_describe_call` gives it
 
     def __init__(
         self, objective: Objective, options: Options, trainer: MinibatchTrainer, data: Dataset, state: State
@@ -37,15 +87,17 @@ class OnlineFit:
         self._form, self._rows = _form(data), data.count
 
     def again(self, model: Model, given: Examples[Any], solver: Any) -> History | None:
-        """Repeat the fit on these examples. None says that only a whole fit will do, and changes nothing."""
-        started, state, objective, backend = time.monotonic(), model.state, self._objective, model.backend
-        if state is not self._state or not self._takes(solver):
+        """Repeat the fit on these examples. If they need a whole fit, change nothing and return None."""
+        started, state, objective, backend = budget.clock(), model.state, self._objective, model.backend
+        if state is not self._state or not self._adopt_solver(solver):
             return None
-        known = state.columns, state.target_columns
-        examples, _, columns = check_fit_data(given, None, objective, backend, known)
-        if examples.x.rows > self._rows or columns != known:
+        known = state.column_names
+        examples, _, names = check_fit_data(given, None, objective, backend, known)
+        if examples.x.rows > self._rows or names != known:
             return None
-        scaled = with_scaling(state, model, examples, None, ALONE, self._options.rescale)
+        scaled = with_updated_scaling(
+            state, model, TrainingRows(examples, None, ALONE), self._options.rescale
+        )
         if scaled.scaling is not state.scaling:
             return None
         (data,) = make_datasets(
@@ -62,31 +114,34 @@ class OnlineFit:
         )
         loss = as_reported(losses.item() / data.count, data, self._options)
         return History(
-            [float(loss)], stop_reason="epochs", engine="compiled", seconds=time.monotonic() - started
+            [float(loss)], stop_reason="epochs", engine="compiled", seconds=budget.clock() - started
         )
 
-    def _takes(self, solver: Any) -> bool:
-        """Take up this call's solver, if it needs the same code. A name is the same as before."""
+    def _adopt_solver(self, solver: Any) -> bool:
+        """Take this call's solver, which is of the same kind. Returns whether the compiled step suits it."""
         if solver is None or isinstance(solver, str):
             return True
-        if type(solver) is not type(self._solver):
-            return False
         check_solver(solver, None)
         self._solver = solver
         return isinstance(solver.rate, float) and solver.average == self._averages
 
 
-def online_fit(
-    objective: Objective, options: Options, trainer: Any, data: Dataset, state: State
-) -> OnlineFit | None:
-    """Keep a finished fit's set-up, if it took one compiled step that reads nothing but its inputs."""
+def keep_set_up(
+    model: Model, objective: Objective, options: Options, trainer: Any, data: Dataset, start: State
+) -> None:
+    """Leave a finished fit's set-up with the model, if it took one compiled step with built-in formulas."""
     architecture, solver = objective.architecture, options.solver
-    is_one_step = type(trainer) is MinibatchTrainer and trainer.steps_per_epoch == 1 and not data.streamer
-    if not (is_one_step and isinstance(getattr(solver, "rate", None), float)):
-        return None
+    if options.epochs > 1 or options.progress or type(trainer) is not MinibatchTrainer or data.streamer:
+        return
+    is_one_compiled_step = trainer.steps_per_epoch == 1 and trainer.scan.idle
+    # While a stream's scaling keeps changing, the next call would only find that it needs a whole fit.
+    is_steady = start.scaling is None or model.state.scaling is start.scaling
+    if not (is_one_compiled_step and is_steady and isinstance(getattr(solver, "rate", None), float)):
+        return
     if architecture.members or architecture.has_own_formulas or not isinstance(objective.loss, BuiltInLoss):
-        return None
-    return OnlineFit(objective, options, trainer, data, state) if solver._is_built_in else None
+        return
+    if solver._is_built_in:
+        model.online_fit = OnlineFit(objective, options, trainer, data, model.state)
 
 
 def _form(data: Dataset) -> Hashable:

@@ -1,15 +1,17 @@
 """The settings of one fit, checked."""
 
+import operator
 import os
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import InitVar, dataclass, fields
 from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import arguments, backends
+from ..budget import Budget
 from ..data.inputs import require_no_mask
 from ..engines import EngineName
 from ..files.container import PathLike
@@ -36,72 +38,82 @@ _SOLVERS: dict[str, Callable[[], Solver]] = {
 _QUIET_SECONDS = 2.0  # before a progress bar that nobody has asked for
 
 
+@dataclass(eq=False)
 class Options:
-    """The checked settings of `MLP.fit`. Those that a resumed fit must keep are in `identity.SETTINGS`."""
+    """The settings of one fit, under the names of `MLP.fit`'s arguments.
 
-    def __init__(
-        self,
-        objective: Objective,
-        *,
-        solver: str | Solver | None,
-        epochs: int,
-        batch_size: int | None,
-        shuffle: bool,
-        reduction: Reduction,
-        l2: float | Sequence[float],
-        dropout: float | Sequence[float],
-        input_rates: Any,
-        rescale: bool,
-        patience: int | None,
-        min_improvement: float,
-        time_limit: float | None,
-        callback: Callable[[History], Any] | None,
-        progress: bool | None,
-        engine: EngineName,
-        checkpoint: PathLike | None,
-    ) -> None:
-        architecture, self.started = objective.architecture, time.monotonic()
-        self.solver = find_solver("adam" if solver is None else solver)
-        if self.solver is solver:  # it may have changed since it was made
-            check_solver(self.solver, architecture.members)
-        self.epochs = arguments.integer("epochs", epochs)
-        self.batch_size = None if batch_size is None else arguments.integer("batch_size", batch_size)
-        self.shuffle = arguments.flag("shuffle", shuffle)
-        self.reduction = arguments.choice("reduction", reduction, REDUCTIONS)
-        self.l2: float | tuple[float, ...] = arguments.each(l2, _check_l2)
+    It takes them as the user gave them, and converts them to the types below. Those that a resumed fit must
+    keep are in `identity.SETTINGS`.
+    """
+
+    objective: InitVar[Objective]
+    solver: Solver
+    epochs: int
+    batch_size: int | None
+    shuffle: bool
+    reduction: str
+    l2: float | tuple[float, ...]  # a tuple has one for each member
+    dropout: tuple[float, ...]  # one for each `Dropout` layer
+    input_rates: NDArray[np.float64] | None
+    rescale: bool
+    patience: int | None
+    min_improvement: float
+    time_limit: float | None
+    callback: Callable[[History], Any] | None
+    progress: bool | None
+    engine: str
+    checkpoint: PathLike | None
+
+    @classmethod
+    def from_arguments(cls, objective: Objective, given: Mapping[str, Any]) -> "Options":
+        """Pick the settings out of all arguments of `MLP.fit`."""
+        return cls(objective, *_pick_settings(given))
+
+    def __post_init__(self, objective: Objective) -> None:
+        architecture, self.budget = objective.architecture, Budget(self.time_limit, self.progress)
+        self.solver = find_solver("adam" if self.solver is None else self.solver, architecture.members)
+        self.epochs = arguments.integer("epochs", self.epochs)
+        if self.batch_size is not None:
+            self.batch_size = arguments.integer("batch_size", self.batch_size)
+        self.shuffle = arguments.flag("shuffle", self.shuffle)
+        arguments.choice("reduction", self.reduction, REDUCTIONS)
+        self.l2 = arguments.each(self.l2, _check_l2)
         require_one_for_each_member("l2", self.l2, architecture.members)
         self.has_penalty = any(self.l2) if isinstance(self.l2, tuple) else self.l2 > 0
-        self.dropout = _dropout_rates(dropout, architecture)
-        self.input_rates = None if input_rates is None else _input_rates(input_rates, architecture)
-        self.rescale = arguments.flag("rescale", rescale)
-        self.patience = None if patience is None else arguments.integer("patience", patience)
-        self.min_improvement = arguments.real("min_improvement", min_improvement, at_least=0)
-        self.time_limit = None if time_limit is None else arguments.real("time_limit", time_limit, above=0)
-        if callback is not None:
-            arguments.function("callback", callback)
-        self.callback = callback
-        self.progress_delay = progress_delay(progress)  # in seconds; None for no bar
-        self.engine = arguments.choice("engine", engine, ENGINES)
-        if checkpoint is not None and not isinstance(checkpoint, str | os.PathLike):
-            raise TypeError(f"checkpoint must be a path, not {checkpoint!r}")
-        self.checkpoint = checkpoint
+        self.dropout = _dropout_rates(self.dropout, architecture)
+        if self.input_rates is not None:
+            self.input_rates = _input_rates(self.input_rates, architecture)
+        self.rescale = arguments.flag("rescale", self.rescale)
+        if self.patience is not None:
+            self.patience = arguments.integer("patience", self.patience)
+        self.min_improvement = arguments.real("min_improvement", self.min_improvement, at_least=0)
+        if self.callback is not None:
+            arguments.function("callback", self.callback)
+        arguments.choice("engine", self.engine, ENGINES)
+        if self.checkpoint is not None and not isinstance(self.checkpoint, str | os.PathLike):
+            raise TypeError(f"checkpoint must be a path, not {self.checkpoint!r}")
         if isinstance(self.solver, SearchSolver):
-            if architecture.members:
-                raise ValueError(f"{self.solver._kind} cannot train members: use Adam, SGD or Muon")
-            if any(self.dropout) or self.input_rates is not None:
-                raise ValueError(
-                    f"{self.solver._kind} cannot use dropout or input_rates: use Adam, SGD or Muon"
-                )
-            assert isinstance(self.l2, float)
-            self.solver.check_task(architecture, objective.loss, self.l2)
+            self._check_search(self.solver, objective)
+
+    def _check_search(self, solver: SearchSolver, objective: Objective) -> None:
+        if objective.architecture.members:
+            raise ValueError(f"{solver._kind} cannot train members: use Adam, SGD or Muon")
+        if any(self.dropout) or self.input_rates is not None:
+            raise ValueError(f"{solver._kind} cannot use dropout or input_rates: use Adam, SGD or Muon")
+        assert isinstance(self.l2, float)
+        solver.check_task(objective.architecture, objective.loss, self.l2)
 
 
-def find_solver(solver: Any) -> Solver:
-    """Return the solver. A name stands for that solver with its defaults."""
+_pick_settings = operator.itemgetter(*(field.name for field in fields(Options)))
+
+
+def find_solver(solver: Any, members: int | None) -> Solver:
+    """Return the checked solver. A name stands for that solver with its defaults."""
     if isinstance(solver, str):
         return _SOLVERS[arguments.choice("solver", solver, _SOLVERS)]()
     if not isinstance(solver, (GradientSolver, SearchSolver)):
         raise TypeError(f"solver must be a name, or a solver such as anymlp.Adam(1e-3), not {solver!r}")
+    check_solver(solver, members)  # it may have changed since it was made
     return solver
 
 

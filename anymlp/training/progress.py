@@ -5,9 +5,6 @@ import time
 import warnings
 from typing import Any
 
-from .history import History
-from .options import Options
-
 
 class Bar:
     """A share from 0 to 1 beside a line of text. It `is_due` after `delay` seconds, or never for None."""
@@ -33,31 +30,3 @@ class Bar:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-
-
-class Progress:
-    """The bar of a fit."""
-
-    def __init__(self, options: Options, history: History) -> None:
-        self._options, self._history, self._first_epoch = options, history, len(history.loss)
-        self._bar = Bar(options.progress_delay)
-
-    def show(self, epochs_done: float) -> None:
-        if not self._bar.is_due:
-            return
-        from tqdm import tqdm
-
-        options, elapsed = self._options, time.monotonic() - self._options.started
-        # The fit ends with its epochs or with its time, whichever comes first.
-        share = (epochs_done - self._first_epoch) / (options.epochs - self._first_epoch)
-        share = min(1.0, max(share, elapsed / (options.time_limit or math.inf)))
-        remaining = tqdm.format_interval(elapsed / share - elapsed) if share else "?"
-        curves = {"loss": self._history.loss, "validation": self._history.validation_loss}
-        losses = "".join(f", {name}={curve[-1]:.4g}" for name, curve in curves.items() if curve)
-        text = (
-            f"{epochs_done:.1f}/{options.epochs} epochs [{tqdm.format_interval(elapsed)}<{remaining}{losses}]"
-        )
-        self._bar.show(share, text)
-
-    def close(self) -> None:
-        self._bar.close()

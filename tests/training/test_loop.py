@@ -201,9 +201,9 @@ def test_the_bar_shows_only_when_wanted(linear, capsys, monkeypatch):
 
     assert "3.0/3 epochs" in bar(progress=True)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setattr("anymlp.training.options._QUIET_SECONDS", 60)
+    monkeypatch.setattr("anymlp.budget._QUIET_SECONDS", 60)
     assert bar() == ""
-    monkeypatch.setattr("anymlp.training.options._QUIET_SECONDS", 0)
+    monkeypatch.setattr("anymlp.budget._QUIET_SECONDS", 0)
     assert "loss=" in bar()
     assert bar(progress=False) == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: False)
