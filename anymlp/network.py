@@ -55,7 +55,6 @@ def _changes_network(method: Method) -> Method:
     def locked(self: "MLP", *given: Any, **keywords: Any) -> Any:
         return self._model.lock.run(method, self, *given, **keywords)
 
-    locked.__kwdefaults__ = method.__kwdefaults__  # type: ignore[attr-defined]
     return cast(Method, locked)
 
 
@@ -1063,9 +1062,7 @@ class MLP:
         >>> anymlp.MLP.from_dict(anymlp.MLP([3, 8, 1]).to_dict()).sizes
         (3, 8, 1)
         """
-        content, tensors = self._contents(solver_state)
-        copies = {name: np.array(array) for name, array in tensors.items()}
-        return {"version": container.VERSION, "content": content, "tensors": copies}
+        return container.to_dict(self._contents(solver_state))
 
     @classmethod
     def from_dict(
@@ -1098,8 +1095,8 @@ class MLP:
         --------
         See `to_dict`.
         """
-        found = backends.find(backend, device)
-        return cls._assemble(*_read(saved, found, *check_own_formulas(activations, layers)))
+        found, own = backends.find(backend, device), check_own_formulas(activations, layers)
+        return cls._assemble(*_read(container.from_dict(saved), found, *own))
 
     def to_onnx(self, path: PathLike, *, input_dtype: FloatName | Any = None) -> None:
         """Write `predict` as an ONNX model from "X" to "y", for any number of rows, scaling included.
@@ -1178,21 +1175,17 @@ class MLP:
         return duplicate
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds what a saved file holds, so that it too opens in later releases."""
-        architecture, (content, tensors) = self._model.architecture, self._contents(solver_state=True)
-        return {
-            "version": container.VERSION,
-            "content": content,
-            "tensors": tensors,
-            "activations": [activation for activation, _ in architecture.own_activations],
-            "layers": [guarded.layer for guarded in architecture.own_layers],
-            "backend": self._model.backend.address(),
-        }
+        """Pickle what a saved file holds, so that a pickle too opens in later releases."""
+        architecture, address = self._model.architecture, self._model.backend.address()
+        activations = [activation for activation, _ in architecture.own_activations]
+        layers = [guarded.layer for guarded in architecture.own_layers]
+        contents = self._contents(solver_state=True)
+        return container.to_pickle(container.Pickled(contents, address, activations, layers))
 
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        container.require_known_version(saved["version"])
-        backend = backends.find_again(saved["backend"], saved["content"]["network"]["dtype"])
-        self._set_up(*_read(saved, backend, saved["activations"], saved.get("layers", [])))
+    def __setstate__(self, envelope: dict[str, Any]) -> None:
+        contents, address, activations, layers = container.from_pickle(envelope)
+        backend = backends.find_again(address, contents.content["network"]["dtype"])
+        self._set_up(*_read(contents, backend, activations, layers))
 
 
 def _new_state(architecture: Architecture, backend: Backend, standardize: bool, seed: int | None) -> State:
@@ -1213,14 +1206,11 @@ def _new_state(architecture: Architecture, backend: Backend, standardize: bool, 
 
 
 def _read(
-    saved: Mapping[str, Any], backend: Backend, activations: list[Activation], layers: list[OwnLayer]
+    contents: Contents, backend: Backend, activations: Sequence[Activation], layers: Sequence[OwnLayer]
 ) -> tuple[Architecture, Backend, State]:
-    container.require_known_version(saved["version"])
-    architecture, state = read_network(
-        Contents(saved["content"], saved["tensors"]), activations, layers, backend
-    )
+    architecture, state = read_network(contents, activations, layers, backend)
     backend.float_name(architecture.dtype)
-    return architecture, backend, state.moved(backend.copy)
+    return architecture, backend, state.moved(backend.put)
 
 
 def _seed(seed: int | None) -> int:

@@ -17,7 +17,7 @@ from ..formulas.fingerprints import is_alike
 from ..formulas.losses import BuiltInLoss
 from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scaling
-from ..solvers.base import Problem, SearchSolver
+from ..solvers.base import SearchSolver
 from ..state import Model, State
 from . import divergence, online
 from .accumulation import total_loss
@@ -130,15 +130,6 @@ def _scale(
     )
 
 
-def minimize(
-    model: Model, objective: Objective, options: Options, data: Dataset, problem: Problem
-) -> History:
-    """Run a search solver on a problem of the caller's own, whose rows are those of `data`."""
-    start = FitState(model.state, History(), None)
-    _TrainingLoop(model, objective, options, [data], start, None, problem).run()
-    return start.history
-
-
 class Trainer(Protocol):
     """Takes a solver's steps on an engine. They run ahead of the host, until `sync` reads them back."""
 
@@ -189,9 +180,7 @@ class _TrainingLoop:
         datasets: list[Dataset],
         start: FitState,
         checkpoints: Checkpoints | None,
-        problem: Problem | None = None,
     ) -> None:
-        self._problem = problem
         self._model, self._objective, self._options, self._data = model, objective, options, datasets[0]
         self._history, self._checkpoints, comm = start.history, checkpoints, datasets[0].comm
         self._monitor = Monitor(objective, options, datasets, start.history, start.stopping)
@@ -348,7 +337,7 @@ class _TrainingLoop:
         engine, solver = self._model.engines[options.engine], options.solver
         task = (engine, self._objective, options, self._data, state, len(history.loss))
         self.trainer: Trainer = (
-            FullBatchTrainer(solver, *task, self._problem)
+            FullBatchTrainer(solver, *task)
             if isinstance(solver, SearchSolver)
             else make_minibatch_trainer(solver, *task)
         )

@@ -15,7 +15,7 @@ from ..formulas.activations import Activation, may_have_kink
 from ..formulas.layers import Parameters
 from ..formulas.least_squares import GradientResiduals, Residuals, ValueResiduals
 from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective, Scalar, gather
-from ..solvers.base import Point, Problem, SearchSolver
+from ..solvers.base import Point, SearchSolver
 from ..state import EVALUATIONS, SolverState, State
 from ..trees import Flattener
 from .accumulation import Accumulator, gradient_accumulator, loss_accumulator, require_set_in_one_piece
@@ -121,17 +121,14 @@ class FullBatchTrainer:
         data: Dataset,
         state: State,
         epochs_done: int,
-        given: Problem | None = None,
     ) -> None:
-        """A `given` problem is minimised in place of the objective's loss on the data."""
         assert isinstance(options.l2, float)
         if objective.architecture.precision:  # a search compares losses that differ by less than rounding
             exact = objective.architecture.replace(tf32=False, bf16=False)
             objective = objective._replace(architecture=exact)
         self._solver, self._objective, self._iterations = solver, objective, 0
-        self._fitted = fitted = FullBatchProblem(engine, objective, data, state.parameters, options.l2)
-        self._problem = problem = given or fitted
-        self.scan = fitted.gradients.scan if solver.uses_gradient else fitted.losses.scan
+        self._problem = problem = FullBatchProblem(engine, objective, data, state.parameters, options.l2)
+        self.scan = problem.gradients.scan if solver.uses_gradient else problem.losses.scan
         known = state.solver_of_kind(solver._kind)
         self._known = known or SolverState(
             solver._kind, 0, dict.fromkeys(objective.architecture.trained, ()), scalars={EVALUATIONS: 0.0}
@@ -154,7 +151,7 @@ class FullBatchTrainer:
 
     def _guarded_step(self) -> Point:
         """Hand a user's solver copies, which it may change in place, and check what it returns."""
-        problem, point, kind = self._fitted, self._point, self._solver._kind
+        problem, point, kind = self._problem, self._point, self._solver._kind
         w, *memory = map(problem.backend.copy, (point.w, *point.memory))
         found = self._solver.step(
             problem, point._replace(w=w, memory=tuple(memory), scalars={**point.scalars})

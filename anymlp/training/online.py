@@ -56,7 +56,6 @@ def with_shortcut(whole_fit: Fit) -> Fit:
             model.online_fit = None
         return history
 
-    fit.__kwdefaults__ = whole_fit.__kwdefaults__  # type: ignore[attr-defined]
     return cast(Fit, fit)
 
 
