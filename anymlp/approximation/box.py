@@ -1,8 +1,4 @@
-"""The box-shaped domain of the function, and ways to sample it.
-
-Throughout the package, `points` are rows in unit coordinates, from -1 to 1, and `x` are rows in the user's
-units. Both have the shape (count, inputs).
-"""
+"""The domain of `approximate`: a box whose inputs may be logarithmic, and the ways to sample it."""
 
 import itertools
 from dataclasses import dataclass
@@ -13,12 +9,12 @@ from numpy.typing import NDArray
 
 from .. import arguments
 from ..formulas.layers import Logarithm
-from ..formulas.scaling import Scale, to_scaled, to_user
+from ..formulas.scaling import Scale, to_scaled
 from ..schemas import Saved, Schema
+from ..surrogates.box import Box, Floats
 
-Floats = NDArray[np.float64]
 _MAX_INPUTS = 64
-_LOG_SCALE_RATIO = 100  # of a range's ends, from which it is also checked on a log scale
+_LOG_SCALE_RATIO = 100  # a range whose magnitudes differ by this factor is also sampled on a log scale
 
 
 @dataclass(frozen=True)
@@ -52,27 +48,16 @@ class Log(Saved):
         object.__setattr__(self, "high", arguments.real("the high end of Log", self.high, above=self.low))
 
 
-def evenly_spread(start: Floats, indices: NDArray[Any]) -> Floats:
-    """Rows of a sequence that fills the cube from 0 to 1 evenly, however many are taken.
-
-    It is the additive recurrence on the generalised golden ratio, the root of x^(d+1) = x + 1.
-    """
-    root = 2.0
-    for _ in range(60):
-        root = (1 + root) ** (1 / (len(start) + 1))
-    return (start + root ** -np.arange(1.0, len(start) + 1) * indices[:, None]) % 1
-
-
 def _smallest_magnitude(low: float, high: float) -> float:
-    """The magnitude at which a log scale for this range starts. A range that holds 0 needs a cut-off."""
+    """Return the magnitude at which a log scale for this range starts. A range that holds 0 needs a cut-off."""
     largest = max(-low, high)
     if low < 0 < high:  # not too near 0, where formulas such as (1 - cos x) / x² are all rounding
         return 1e-3 if largest >= _LOG_SCALE_RATIO else largest
     return min(abs(low), abs(high)) or min(1e-9 * largest, 1e-3)
 
 
-class Box:
-    """A range (low, high) for each input, with the random generator that samples it."""
+class Domain(Box):
+    """The box that a user gives to `approximate`. The unit coordinate of a `Log` input is logarithmic."""
 
     def __init__(self, domain: Any, random: np.random.Generator) -> None:
         ranges = list(domain) if isinstance(domain, list | tuple) else [domain] * isinstance(domain, Log)
@@ -83,70 +68,62 @@ class Box:
         for index, (low, high) in enumerate(pairs):
             low = arguments.real(f"the low end of domain[{index}]", low)
             arguments.real(f"the high end of domain[{index}]", high, above=low)
-        self._low, self._high = pairs.astype(float).T[:, None, :]
-        self.inputs, self.random = len(pairs), random
+        lows, highs = pairs.astype(float).T
+        super().__init__(lows, highs, random)
         self._is_log = np.array([i < len(ranges) and isinstance(ranges[i], Log) for i in range(self.inputs)])
-        smallest = [*map(_smallest_magnitude, self._low[0], self._high[0])]
-        self._logs = np.log([smallest, np.maximum(-self._low[0], self._high[0])])
+        smallest = np.array([*map(_smallest_magnitude, lows, highs)])
+        self._logs = np.log(np.stack([smallest, np.maximum(-lows, highs)]))  # the ends of each log scale
         lengths = self._logs[1] - self._logs[0]
         # For each input, whether it spans decades without being a `Log`.
         self.spans_decades = (lengths >= np.log(_LOG_SCALE_RATIO)) & ~self._is_log
         # A network divides a `Log` input by the geometric middle of its range, and then takes the logarithm.
         self.scale = Scale(
-            np.where(self._is_log, 0, self._low / 2 + self._high / 2),
-            np.where(self._is_log, np.exp(self._logs.mean(axis=0)), self._high / 2 - self._low / 2),
+            np.where(self._is_log, 0, self.scale.mean),
+            np.where(self._is_log, np.exp(self._logs.mean(axis=0)), self.scale.deviation),
         )
         self._log_factors = np.divide(2, lengths, out=np.zeros(self.inputs), where=self._is_log)
-        self._start, self._drawn = random.random(self.inputs), 0
 
     @property
     def encoding(self) -> Logarithm | None:
         """The layer, if one is needed, that leads from x on `scale` to unit coordinates."""
         return Logarithm(self._log_factors.tolist()) if self._is_log.any() else None
 
-    def to_user(self, points: Floats) -> Floats:
-        """Map unit coordinates to the user's units, so that -1 and 1 give the edges exactly."""
+    def _decoded(self, points: Floats) -> Floats:
         scaled = points.clip(-1, 1)
         scaled[..., self._is_log] = np.exp(scaled[..., self._is_log] / self._log_factors[self._is_log])
-        inside = np.clip(to_user(np, scaled, self.scale, float), self._low, self._high)
-        return np.where(abs(points) < 1, inside, np.where(points < 0, self._low, self._high))
+        return scaled
 
     def to_unit(self, x: Floats) -> Floats:
         scaled, layer = to_scaled(np, x, self.scale, float), self.encoding
         return layer.forward(np, {"log_factors": self._log_factors}, scaled) if layer else scaled
 
     def holds(self, x: Floats) -> NDArray[np.bool_]:
-        return np.asarray(((self._low <= x) & (x <= self._high)).all(axis=1))
-
-    def quasi_random(self, count: int) -> Floats:
-        """The next points of a low-discrepancy sequence, denser near the edges, as Chebyshev's are."""
-        self._drawn += count
-        return -np.cos(np.pi * evenly_spread(self._start, np.arange(self._drawn - count, self._drawn)))
+        return np.asarray(((self.low <= x) & (x <= self.high)).all(axis=1))
 
     def _latin_hypercube(self, count: int) -> Floats:
-        """Random rows from 0 to 1. Each column has one entry in each of `count` equal parts."""
+        """Return random rows from 0 to 1. Each column has one entry in each of `count` equal parts."""
         shape = (count, self.inputs)
         return (self.random.permuted(np.indices(shape)[0], axis=0) + self.random.random(shape)) / count
 
     def random_points(self, count: int) -> Floats:
-        """Random points: half uniform, half denser near the boundary, and some of those on it."""
+        """Return random points: half uniform, half denser near the boundary, and some of those on it."""
         points = np.empty((count, self.inputs))
         points[::2] = -np.cos(np.pi * self._latin_hypercube(len(points[::2])))
         points[1::2] = 2 * self._latin_hypercube(count // 2) - 1
-        if self.inputs > 1:  # one coordinate stays, so that no point is a corner, which is known already
+        if self.inputs > 1:  # one coordinate stays inside, since the corners have been sampled already
             is_moved = np.arange(self.inputs) != self.random.integers(self.inputs, size=(len(points[::4]), 1))
             points[::4] = np.where(is_moved, np.clip(1.5 * points[::4], -1, 1), points[::4])
         return points
 
     def log_uniform(self, count: int) -> Floats:
-        """Rows of x in which the inputs that span decades are a Latin hypercube on a log scale.
+        """Return rows of x in which the inputs that span decades are a Latin hypercube on a log scale.
 
         They are in the user's units, because unit coordinates would round the small values away.
         """
         random, shape = self.random, (count, self.inputs)
         magnitudes = np.exp(self._logs[0] + np.diff(self._logs, axis=0) * self._latin_hypercube(count))
-        is_negative = (self._high <= 0) | ((self._low < 0) & (random.random(shape) < 0.5))
-        x = np.where(is_negative, -magnitudes, magnitudes).clip(self._low, self._high)
+        is_negative = (self.high <= 0) | ((self.low < 0) & (random.random(shape) < 0.5))
+        x = np.where(is_negative, -magnitudes, magnitudes).clip(self.low, self.high)
         # A feature can be narrow in only some of the inputs that span decades.
         is_logarithmic = self.spans_decades & (random.random(shape) < 0.5 + 0.5 / self.spans_decades.sum())
         return np.where(is_logarithmic, x, self.to_user(self.random_points(count)))
@@ -158,11 +135,11 @@ class Box:
             return stepped
         with np.errstate(over="ignore"):
             factors = np.exp((offsets * np.diff(self._logs, axis=0) / 2).clip(-50, 50))
-            scaled = (x * factors).clip(self._low, self._high)
+            scaled = (x * factors).clip(self.low, self.high)
         return np.where(self.spans_decades & (self.random.random(offsets.shape) < 0.5), scaled, stepped)
 
     def corners(self, max_count: int) -> Floats:
-        """All corners of the box, or `max_count` random ones if there are more."""
+        """Return all corners of the box, or `max_count` random ones if there are more."""
         if 2**self.inputs <= max_count:
             return np.array(list(itertools.product((-1.0, 1.0), repeat=self.inputs)))
         return self.random.choice((-1.0, 1.0), (max_count, self.inputs))

@@ -1,54 +1,60 @@
-"""Looks for a network's largest error, at random points and by hill climbing. All it finds become samples."""
+"""Searches for a network's largest error. Each point at which it evaluates f becomes a sample."""
 
 import math
 
 import numpy as np
 
-from .box import Floats
-from .fitted import Fitted
-from .function import Rows, SampledFunction
+from ..surrogates.box import Floats
+from ..surrogates.network import ScaledNetwork
+from .approximant import Approximant
+from .box import Domain
+from .function import SampledFunction, SampleIds
 from .goal import Goal
-from .suspects import curvature_peaks, steepest_points, well_separated
 
 SAFETY_FACTOR = 2.0  # by which the true error may exceed what a check finds
 POINTS_PER_SQUARED_INPUT = 100  # the default size of a check
-_CHEAP_SECONDS, _SWEEP_PER_INPUT = 3e-6, 10_000  # of a point; and the points that such an f is swept with
-_POINTS_PER_UNKNOWN = 2
-_MAX_SEARCH_PER_INPUT = 2000
-_KINK_SHARE, _RIPPLE_SHARE = 0.25, 0.25  # of a search
-_LOG_UNIFORM_SHARE = 0.25
-_STEPS_PER_INPUT, _MAX_STEPS, _CANDIDATES = 7, 40, 2000
-_RIPPLE_RADII = (0.01, 0.3)  # in unit coordinates
+_CHEAP_SECONDS, _SWEEP_PER_INPUT = 3e-6, 10_000  # an f that is quicker for each point gets a dense sweep
+_POINTS_PER_UNKNOWN = 2  # the least number of random points, for each fitted parameter of an output
+_LOG_UNIFORM_SHARE = 0.25  # of the random points, where an input spans decades
+_MAX_SEARCH_PER_INPUT = 2000  # the evaluations of the local search that follows the random points
+_KINK_SHARE, _RIPPLE_SHARE = 0.25, 0.25  # of those: at curvature peaks, and around the worst points
+_RIPPLE_RADII = (0.01, 0.3)  # the distances from the worst points, in unit coordinates
+_STEPS_PER_INPUT, _MAX_STEPS = 7, 40  # of one hill climb
+_STARTS = 2000  # the points from which the starts of hill climbs are chosen
+_MAX_BRACKET_POINTS, _BISECTIONS = 1000, 52  # to find where a unit is steepest
+_TRIES, _CLIMB_STEPS = 8, 10  # to find a curvature peak: the random moves in each step, and the steps
+_DIFFERENCE_STEP, _PEAK_DISTANCE = 1e-4, 0.1  # in unit coordinates
 
 
 class Checker:
     """Searches for the largest error: at `points` or more random points, and then by hill climbing."""
 
     def __init__(self, f: SampledFunction, points: int | None) -> None:
-        """Without `points` or a budget, the check is small, and a cheap f gets one dense sweep on top."""
+        """Without `points` or `max_evaluations`, the check is small, and a cheap f also gets one sweep."""
         self._f, self._points = f, points or POINTS_PER_SQUARED_INPUT * f.box.inputs**2
         self._may_sweep = points is None and f.max_evaluations == math.inf
 
     def _sizes(self, unknowns: float) -> tuple[int, int]:
-        """The random points and the evaluations of the search, for a fit of this size."""
+        """Return a check's random points and its evaluations for local search, for a fit of this size."""
         search = min(max(self._points, unknowns), _MAX_SEARCH_PER_INPUT * self._f.box.inputs)
         return int(max(self._points, _POINTS_PER_UNKNOWN * unknowns)), int(search)
 
     def spare(self, unknowns: float) -> float:
-        """The evaluations that a fit of this size may spend, so that enough are left for its check."""
+        """Return the evaluations that a fit of this size may spend, leaving enough for its check."""
         f, cost = self._f, sum(self._sizes(unknowns))
         if cost <= min(f.left, 0.85 * f.max_evaluations):
             return f.left - cost
-        return max(0, f.left - f.max_evaluations // 8)  # too few to converge, but `max_error` needs some
+        # A whole check is out of reach, but some points are still needed to estimate `max_error`.
+        return max(0, f.left - f.max_evaluations // 8)
 
-    def quick_check(self, fitted: Fitted, goal: Goal, budget: float) -> Rows:
-        """Climb from the worst samples. Return the peaks."""
-        f, budget = self._f, int(min(budget, self.spare(fitted.unknowns) / 4))
-        steep = self._steepest(fitted)[: budget // 2]
+    def quick_check(self, fitted: Approximant, goal: Goal, allowance: float) -> SampleIds:
+        """Climb from the worst samples with few evaluations, and return the peaks of the error."""
+        f, allowance = self._f, int(min(allowance, self.spare(fitted.unknowns) / 4))
+        steep = self._steepest(fitted)[: allowance // 2]
         f(steep)
-        return self._climb_from_worst(fitted, goal, budget - len(steep))
+        return self._climb_from_worst(fitted, goal, allowance - len(steep))
 
-    def full_check(self, fitted: Fitted, goal: Goal, ends_early: bool) -> bool:
+    def full_check(self, fitted: Approximant, goal: Goal, ends_early: bool) -> bool:
         """Check on new points, and return whether all were taken. `ends_early` stops at a clear miss."""
         f, box, (size, search) = self._f, self._f.box, self._sizes(fitted.unknowns)
         is_whole, share = size + search <= f.left, min(1.0, f.left / (size + search))
@@ -62,7 +68,7 @@ class Checker:
             return False
         logarithmic = int(_LOG_UNIFORM_SHARE * size) * bool(box.spans_decades.any())
         found = len(f.valid(f.at(box.log_uniform(logarithmic)))) if logarithmic else 0
-        for _ in range(20):  # a point that fails is made up for
+        for _ in range(20):  # replace the points at which f fails
             if found < size:
                 before = f.evaluations
                 found += (new := f.spread_over(box.random_points(size - found)))
@@ -80,49 +86,54 @@ class Checker:
             self._climb_from_worst(fitted, goal, search // 2)
         return is_whole and found >= size and not f.is_cut_short
 
-    def _steepest(self, fitted: Fitted) -> Floats:
-        """Return the points where trained units are steepest: a jump of f can hide there."""
+    def _steepest(self, fitted: Approximant) -> Floats:
+        """Return the points where trained units are steepest, in random order."""
         f = self._f
         if not fitted.is_trained:
             return f.x[:0]
-        return f.box.random.permutation(steepest_points(fitted.plain, f.box.to_unit(f.x), f.box.random))
+        return f.box.random.permutation(_steepest_points(fitted.scaled, f.box.to_unit(f.x), f.box.random))
 
-    def _climb_from_worst(self, fitted: Fitted, goal: Goal, budget: int, closeness: int = 1) -> Rows:
+    def _climb_from_worst(
+        self, fitted: Approximant, goal: Goal, allowance: int, closeness: int = 1
+    ) -> SampleIds:
+        """Climb from the worst samples that lie apart. `closeness` divides the distance between them."""
         f, inputs = self._f, self._f.box.inputs
-        steps = min(_STEPS_PER_INPUT * inputs, _MAX_STEPS, budget // 2)
-        points, worst = f.box.to_unit(f.x), np.argsort(-fitted.errors(goal))[:_CANDIDATES]
+        steps = min(_STEPS_PER_INPUT * inputs, _MAX_STEPS, allowance // 2)
+        points, worst = f.box.to_unit(f.x), np.argsort(-fitted.errors(goal))[:_STARTS]
         spacing = min(0.5, 2 * fitted.unknowns ** (-1 / inputs)) / closeness
-        starts = worst[well_separated(points[worst], spacing, budget // (2 * steps) if steps > 0 else 1)]
+        starts = worst[_well_separated(points[worst], spacing, allowance // (2 * steps) if steps > 0 else 1)]
         # The first step is about as long as the gaps between the samples there.
         rank = min(2 * inputs, len(points) - 1)
         radii = [np.partition(abs(points - start).max(axis=1), rank)[rank] for start in points[starts]]
         return self._hill_climb(fitted, goal, starts, np.array(radii) / 2, steps)
 
-    def _at_curvature_peaks(self, fitted: Fitted, goal: Goal, budget: int) -> Rows:
+    def _at_curvature_peaks(self, fitted: Approximant, goal: Goal, allowance: int) -> SampleIds:
         """Search near the network's curvature peaks, and return the worst rows.
 
         A few random points would miss a kink of f, such as the tip of a cone, but the network's curvature
         shows where it is.
         """
         f, box = self._f, self._f.box
-        count = min(budget, 2 * box.inputs, 8, 1 + budget // (2 * _STEPS_PER_INPUT * box.inputs))
+        count = min(allowance, 2 * box.inputs, 8, 1 + allowance // (2 * _STEPS_PER_INPUT * box.inputs))
         if not count:
             return f.spread[:0]
-        points, curvatures = curvature_peaks(fitted.plain, box, box.to_unit(f.x), count)
+        points, curvatures = _curvature_peaks(fitted.scaled, box, box.to_unit(f.x), count)
         rows = f(points)
         # A tip that the network misses by e lies within about √(e / curvature) of the curvature's peak.
         error = fitted.errors(goal).max() * goal.scaled_tolerance
         radii = np.sqrt(error / np.maximum(curvatures, 16 * error + np.finfo(float).tiny))
-        steps = min(_MAX_STEPS, (budget - len(rows)) // (2 * len(rows)))
+        steps = min(_MAX_STEPS, (allowance - len(rows)) // (2 * len(rows)))
         return self._hill_climb(fitted, goal, rows[rows >= 0], radii[rows >= 0], steps)
 
-    def _around(self, centres: Rows, count: int) -> None:
+    def _around(self, centres: SampleIds, count: int) -> None:
         """Sample at many distances from the centres, since the error oscillates beside a sharp feature."""
         f, radii = self._f, np.geomspace(*_RIPPLE_RADII, count)[:, None]
         x = f.x[centres[np.arange(count) % len(centres)]]
         f.at(f.box.perturbed(x, radii * f.box.random.normal(size=x.shape)))
 
-    def _hill_climb(self, fitted: Fitted, goal: Goal, peaks: Rows, radii: Floats, steps: int) -> Rows:
+    def _hill_climb(
+        self, fitted: Approximant, goal: Goal, peaks: SampleIds, radii: Floats, steps: int
+    ) -> SampleIds:
         """Move each point to the worse of two opposite neighbours, or shrink its radius if neither is."""
         f, box, count = self._f, self._f.box, len(peaks)
         for step in range(steps if count else 0):
@@ -136,3 +147,65 @@ class Checker:
             peaks = options[best, np.arange(count)]
             radii = np.where(best > 0, radii, radii / 2 ** (1 / box.inputs))
         return peaks
+
+
+def _steepest_points(network: ScaledNetwork, x: Floats, random: np.random.Generator) -> Floats:
+    """For each hidden unit, find a point where its z is 0, by bisection between rows of x.
+
+    A steep unit can hide a jump of f that lies between all the sampled points.
+    """
+    x, found = x[random.permutation(len(x))[:_MAX_BRACKET_POINTS]], []
+    for layer in range(1, len(network.sizes) - 1):
+        front = network._replace(weights=network.weights[:layer], biases=network.biases[:layer]).to_mlp()
+        signs = front.predict(x, engine="array") > 0
+        units = np.flatnonzero(signs.any(axis=0) & ~signs.all(axis=0))
+        below, above = x[signs.argmin(axis=0)[units]], x[signs.argmax(axis=0)[units]]
+        for _ in range(_BISECTIONS if len(units) else 0):
+            middle = below / 2 + above / 2
+            is_above = (front.predict(middle, engine="array")[np.arange(len(units)), units] > 0)[:, None]
+            below, above = np.where(is_above, below, middle), np.where(is_above, middle, above)
+        found.append(below)
+    return np.concatenate(found)
+
+
+def _curvature_peaks(
+    network: ScaledNetwork, box: Domain, samples: Floats, max_count: int
+) -> tuple[Floats, Floats]:
+    """Return local maxima of the network's curvature, and the curvature there, largest first.
+
+    A smooth network rounds off a kink of f at such a place. The search starts from random points and from the
+    latest `samples`, which are dense there. It takes central differences, and does not call f.
+    """
+    mlp = network.to_mlp()
+    steps = _DIFFERENCE_STEP * np.concatenate(
+        [np.zeros((1, box.inputs)), np.eye(box.inputs), -np.eye(box.inputs)]
+    )
+
+    def curvature(points: Floats) -> Floats:
+        x = (points + steps[:, None]).reshape(-1, box.inputs)
+        y = mlp.predict(x, engine="array").reshape(len(steps), len(points), -1)
+        ahead, behind = np.split(y[1:] - y[0], 2)
+        return abs(ahead + behind).sum(axis=0).max(axis=1) / _DIFFERENCE_STEP**2
+
+    count = _STARTS // box.inputs  # each takes two passes for each input
+    points = np.concatenate([samples[-count:], box.random_points(count)])
+    points = points[np.argsort(-curvature(points))]
+    points = points[_well_separated(points, _PEAK_DISTANCE, 2 * max_count)]
+    for radius in _PEAK_DISTANCE / 2.0 ** np.arange(_CLIMB_STEPS):
+        tried = (points + radius * box.random.normal(size=(_TRIES, *points.shape))).clip(-1, 1)
+        options = np.concatenate([points[None], tried])
+        found = curvature(options.reshape(-1, box.inputs)).reshape(options.shape[:2])
+        points, peaks = options[found.argmax(axis=0), np.arange(len(points))], found.max(axis=0)
+    order = np.argsort(-peaks)
+    chosen = order[_well_separated(points[order], _PEAK_DISTANCE / 2, max_count)]
+    return points[chosen], peaks[chosen]
+
+
+def _well_separated(points: Floats, distance: float, max_count: int) -> list[int]:
+    """Choose points that are over `distance` apart, greedily and in order, and return their indices."""
+    chosen: list[int] = []
+    free = np.ones(len(points), bool)
+    while free.any() and len(chosen) < max_count:
+        chosen.append(int(free.argmax()))
+        free &= abs(points - points[chosen[-1]]).max(axis=1) > distance
+    return chosen

@@ -1,7 +1,6 @@
 """Calls the user's function within its budgets, checks what it returns, and keeps every sample."""
 
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import backends
+from ..budget import Budget
 from ..data.inputs import open_array
-from .box import Box, Floats
+from ..surrogates.box import Floats
+from .box import Domain
 
-Rows = NDArray[np.intp]  # indices of samples
+SampleIds = NDArray[np.intp]  # row numbers in a `SampledFunction`'s x and y
 NOT_EVALUATED = -1
 _FIRST_BATCH, _BATCH_SHARE = 64, 8  # a call gets at most 64 points, or an eighth of all so far
-_POINTS_PER_LOGARITHMIC = 8
+_POINTS_PER_LOGARITHMIC = 8  # where an input spans decades, one log-uniform point is added for every 8
 _ADVICE = "If f takes single numbers, pass numpy.vectorize(f)."
 
 
@@ -41,26 +42,30 @@ class SampledFunction:
     def __init__(
         self,
         f: Callable[..., Any],
-        box: Box,
+        box: Domain,
         given: tuple[Floats, Floats],
         max_evaluations: float,
-        deadline: float,
+        budget: Budget,
         skips_failures: bool,
         on_progress: Callable[[], None],
     ) -> None:
-        self._f, self.box, self.max_evaluations, self.deadline = f, box, max_evaluations, deadline
+        self._f, self.box, self.max_evaluations, self._budget = f, box, max_evaluations, budget
         self._skips_failures, self._on_progress = skips_failures, on_progress
-        self.evaluations, self.is_cut_short = 0, False  # by the deadline
+        self.evaluations = 0
+        self.is_cut_short = False  # whether the time limit has left a point unevaluated
         self.seconds_per_point = math.inf  # in f's quickest call
         self.last_failure: Exception | None = None  # once f has raised one, it gets its points one by one
         self._outputs: int | None = None  # once f has answered
-        self._outputs_first: bool | None = None
+        self._outputs_first: bool | None = None  # whether f returns the shape (outputs, points)
         self._constants: dict[int, float] = {}  # the outputs that came as one number for all points
         x, y = self._given = tuple(side[np.isfinite(given[1]).all(axis=1) | skips_failures] for side in given)
-        inside = box.random.permutation(np.flatnonzero(box.holds(x)))  # so that the first few are spread
+        inside = box.random.permutation(
+            np.flatnonzero(box.holds(x))
+        )  # shuffled, so that any prefix is spread out
         self.x, self.y = x[inside], y[inside]
         self._first_new, self._rows = len(inside), {row.tobytes(): i for i, row in enumerate(self.x)}
-        self.spread = np.flatnonzero(self.is_valid)  # the rows that cover the box; others crowd at errors
+        # The rows that cover the box evenly. The others cluster where some network's error was large.
+        self.spread = np.flatnonzero(self.is_valid)
 
     @property
     def is_valid(self) -> NDArray[np.bool_]:
@@ -68,6 +73,7 @@ class SampledFunction:
 
     @property
     def left(self) -> float:
+        """The evaluations that the user still allows."""
         return self.max_evaluations - self.evaluations
 
     @property
@@ -76,16 +82,16 @@ class SampledFunction:
         (x, y), new = self._given, slice(self._first_new, None)
         return np.concatenate([x, self.x[new]]), np.concatenate([self._as_wide(y, self.y), self.y[new]])
 
-    def cover(self, count: int, budget: float) -> None:
-        """Add up to `budget` points, to have `count` rows in `spread`."""
+    def cover(self, count: int, allowance: float) -> None:
+        """Spend up to `allowance` evaluations, to have `count` rows in `spread`."""
         box = self.box
         for _ in range(10):  # some points may fail
-            wanted = int(max(0, min(count - len(self.spread), budget)))
+            wanted = int(max(0, min(count - len(self.spread), allowance)))
             self.spread_over(box.quasi_random(wanted))
-            extra = int(min(wanted // _POINTS_PER_LOGARITHMIC * box.spans_decades.any(), budget - wanted))
+            extra = int(min(wanted // _POINTS_PER_LOGARITHMIC * box.spans_decades.any(), allowance - wanted))
             if extra > 0:
                 self.at(box.log_uniform(extra))
-            budget -= wanted + extra
+            allowance -= wanted + extra
 
     def spread_over(self, points: Floats) -> int:
         """Evaluate f at points that cover the box. Return how many did not fail."""
@@ -95,25 +101,27 @@ class SampledFunction:
         return len(rows)
 
     def count_new(self, points: Floats) -> int:
+        """Count the points at which f is not yet known."""
         return sum(row.tobytes() not in self._rows for row in self.box.to_user(points))
 
-    def valid(self, rows: Rows) -> Rows:
+    def valid(self, rows: SampleIds) -> SampleIds:
+        """Return those of the rows that were evaluated and did not fail."""
         return rows[np.append(self.is_valid, False)[rows]]
 
-    def __call__(self, points: Floats) -> Rows:
+    def __call__(self, points: Floats) -> SampleIds:
         """Evaluate f at points in unit coordinates."""
         return self.at(self.box.to_user(points))
 
-    def at(self, x: Floats) -> Rows:
+    def at(self, x: Floats) -> SampleIds:
         """Evaluate f at points in the user's units. Return their rows, or NOT_EVALUATED past a budget."""
         keys = [row.tobytes() for row in x]
         new = x[list({key: i for i, key in enumerate(keys) if key not in self._rows}.values())]
         new = new[: int(min(len(new), self.left))]
         while len(new):
-            if len(self.x) and time.monotonic() >= self.deadline:
+            if len(self.x) and self._budget.is_spent:
                 self.is_cut_short = True
                 break
-            # Modest batches lose little to an exception, and overrun the deadline by little.
+            # Modest batches lose little to an exception, and overrun the time limit by little.
             count = 1 if self.last_failure else max(_FIRST_BATCH, self.evaluations // _BATCH_SHARE)
             new = new[self._evaluate(new[: int(min(count, self.left))]) :] if self.left else new[:0]
             self._on_progress()
@@ -123,9 +131,9 @@ class SampledFunction:
         """Call f on one batch. Return how many of its first rows are now known."""
         self.evaluations += len(x)
         try:
-            started = time.perf_counter()
+            started = self._budget.elapsed
             answer = self._f(*x.T.copy())
-            self.seconds_per_point = min(self.seconds_per_point, (time.perf_counter() - started) / len(x))
+            self.seconds_per_point = min(self.seconds_per_point, (self._budget.elapsed - started) / len(x))
         except Exception as error:
             if self._skips_failures:
                 self.last_failure = error
@@ -149,7 +157,7 @@ class SampledFunction:
         return len(x)
 
     def _keep(self, x: Floats, y: Floats) -> int:
-        self._as_wide(self._given[1], y)
+        self._as_wide(self._given[1], y)  # raises if the user's samples have another number of outputs
         known = len(self.x)
         self.x, self.y = np.concatenate([self.x, x]), np.concatenate([self._as_wide(self.y, y), y])
         self._rows |= {row.tobytes(): i for i, row in enumerate(x, known)}
@@ -157,7 +165,7 @@ class SampledFunction:
 
     @staticmethod
     def _as_wide(y: Floats, new: Floats) -> Floats:
-        """Give y the outputs of `new`. Their number is unknown for as long as all points have failed."""
+        """Give y as many columns as `new`. The number of outputs is unknown while all points have failed."""
         if y.shape[1] == new.shape[1]:
             return y
         if np.isfinite(y).any():

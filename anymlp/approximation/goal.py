@@ -1,4 +1,4 @@
-"""The error that each output is allowed, and the targets on which a least-squares fit aims at that."""
+"""The error that each output is allowed, and the scaled targets and weights of a least-squares fit."""
 
 from typing import Any, NamedTuple
 
@@ -6,11 +6,11 @@ import numpy as np
 
 from .. import arguments
 from ..formulas.scaling import Scale, to_scaled
-from .box import Floats
+from ..surrogates.box import Floats, unit_scale
 
 _DEFAULT_TOLERANCE = 1e-6  # of each output's size
 _TINY = np.finfo(float).tiny
-_MAX_WEIGHT = 1e12  # on an error, over the least weight
+_MAX_WEIGHT = 1e12  # the largest factor on a sample's error, relative to the least
 
 
 class Tolerance(NamedTuple):
@@ -37,7 +37,7 @@ def _for_each_output(name: str, value: float | tuple[float, ...], outputs: int) 
 
 
 class Goal:
-    """A tolerance, made definite by the values y of f that are known so far."""
+    """A tolerance with its defaults filled in, and the scale of the outputs, from the samples y so far."""
 
     def __init__(self, tolerance: Tolerance, y: Floats) -> None:
         low, high, self.outputs = y.min(axis=0), y.max(axis=0), y.shape[1]
@@ -56,23 +56,25 @@ class Goal:
         self.is_logarithmic = bool((low > 0).all() and spans_decades.any())
         low, high = np.log([low, high]) if self.is_logarithmic else (low, high)
         # The outputs are scaled so that each is allowed the same typical error, `scaled_tolerance`.
-        slack = self._slack(y)
-        self._typical = slack.min(axis=0) / np.sqrt(np.mean((slack.min(axis=0) / slack) ** 2, axis=0))
-        size = max(float(((high / 2 - low / 2) / self._typical).max()), 1.0)
+        allowed = self._allowed_in_fit(y)
+        self._typical = allowed.min(axis=0) / np.sqrt(np.mean((allowed.min(axis=0) / allowed) ** 2, axis=0))
+        middle, half_range = unit_scale(low, high)
+        size = max(float((half_range / self._typical).max()), 1.0)
         self.scaled_tolerance = 1 / size
-        self.scale = Scale((low / 2 + high / 2)[None], size * self._typical[None])
+        self.scale = Scale(middle, size * self._typical[None])
 
     def allowed(self, y: Floats) -> Floats:
+        """Return the error that is allowed at each value of f."""
         return np.maximum(self.absolute + self._relative * abs(y), _TINY)
 
-    def _slack(self, y: Floats) -> Floats:
-        """The error that is allowed in what the network fits, which is y or its logarithm."""
+    def _allowed_in_fit(self, y: Floats) -> Floats:
+        """Return the error that is allowed in what the network fits, which is y or its logarithm."""
         if self.is_logarithmic:
             return np.logaddexp(0, np.log(self.allowed(y)) - np.log(np.maximum(y, _TINY)))
         return np.maximum(self.allowed(y), self.allowed(self.largest + (self.largest == 0)) / _MAX_WEIGHT)
 
     def targets(self, y: Floats) -> tuple[Floats, Floats | None]:
-        """The scaled targets and, with a relative tolerance, the factor on each one's error."""
+        """Return the scaled targets and, with a relative tolerance, the factor on each one's error."""
         fitted = np.log(np.maximum(y, _TINY)) if self.is_logarithmic else y
-        factors = self._typical / self._slack(y)
+        factors = self._typical / self._allowed_in_fit(y)
         return to_scaled(np, fitted, self.scale, float), None if np.allclose(factors, 1) else factors

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 from ..network import MLP
 from ..schemas import Saved, Schema
-from .box import Floats
+from ..surrogates.box import Floats
 
 
 # Pickles hold the fields in order, so a new one needs a default.

@@ -8,25 +8,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import trees
-from ..approximation.box import Floats
-from ..approximation.growth import LayerWeights
 from ..backends import Array, Backend, Namespace, to_host
-from ..engines import Arrays, Engine, Operands, StepKey
+from ..budget import Budget
+from ..engines import Engine, Operands, StepKey
 from ..formulas.architecture import make_architecture, stack_of_layers
 from ..formulas.duals import jvp
 from ..formulas.layers import Parameters
 from ..formulas.least_squares import joined_rows
 from ..formulas.scaling import Scale, to_scaled, to_user
-from ..network import MLP
+from ..surrogates.box import Floats
+from ..surrogates.network import ScaledNetwork, parameter_count
 from .derivatives import Derivatives, dense_jacobian, derivatives, derivatives_step, factors_step, with_lower
 from .equation import Term
 
-_COEFFICIENTS = "coefficients"  # among the parameters, as multiples of their magnitudes
+_COEFFICIENTS = "coefficients"  # their name among the parameters, each divided by its magnitude at the start
 _BATCH_ELEMENTS = 2**22
-_ENGINE_ROWS = 512  # at a time. Fewer do not repay a compilation
+_ENGINE_ROWS = 512  # in one step of the engine. A batch of fewer rows does not repay a compilation
+LEAST_DATA_WEIGHT = 1e-3  # the factor on the residuals of noisy data, beside 1 for the other equations
 
 
-class Setting(NamedTuple):
+class SolveContext(NamedTuple):
     """What stays the same throughout one call of `solve`."""
 
     terms: Sequence[Term]
@@ -34,50 +35,38 @@ class Setting(NamedTuple):
     names: Sequence[str]  # of the unknown coefficients
     backend: Backend
     engine: Engine  # for the derivatives of deep networks
+    budget: Budget
+    random: np.random.Generator
 
 
-class Guess(NamedTuple):
-    """A candidate solution, on the host: a tanh network for scaled units, and the unknown coefficients."""
+class Candidate(NamedTuple):
+    """A candidate solution: a tanh network, and the values of the unknown coefficients."""
 
-    layers: LayerWeights
-    targets: Scale
+    network: ScaledNetwork
     coefficients: Floats
 
     @property
-    def sizes(self) -> list[int]:
-        return [self.layers.weights[0].shape[1], *map(len, self.layers.biases)]
-
-    @property
     def is_deep(self) -> bool:
-        """Whether all its layers are trained. A single hidden layer stays as it is."""
-        return len(self.layers.weights) > 2
+        """Whether it has several hidden layers, which are all trained. A single hidden layer is fixed."""
+        return len(self.network.weights) > 2
 
     @property
     def trained_count(self) -> int:
-        return sum(w.size + len(w) for w in self.layers.weights[0 if self.is_deep else -1 :])
+        """The number of weights and biases that a fit changes."""
+        return parameter_count(self.network.sizes[0 if self.is_deep else -2 :])
 
-    def rescaled(self, new: Scale) -> "Guess":
-        """Return the same function, with another scale of its outputs."""
-        (*weights, last), (*biases, bias), old = *self.layers, self.targets
-        ratio, shift = (old.deviation / new.deviation)[0], ((old.mean - new.mean) / new.deviation)[0]
-        layers = LayerWeights([*weights, last * ratio[:, None]], [*biases, bias * ratio + shift])
-        return Guess(layers, new, self.coefficients)
-
-    def network(self, inputs: Scale) -> MLP:
-        given, found = ((scale.mean[0], scale.deviation[0]) for scale in (inputs, self.targets))
-        return MLP.from_weights(
-            *self.layers, activation="tanh", input_scale=given, target_scale=found, seed=0
-        )
+    def rescaled(self, targets: Scale) -> "Candidate":
+        return self._replace(network=self.network.rescaled(targets))
 
 
 class Check(NamedTuple):
-    """How well a guess meets one equation at some rows."""
+    """How well a candidate meets one equation at some rows."""
 
     rows: Floats
     residuals: Floats
-    size: float  # of the residual's terms, so that their ratio has no units
+    size: float  # of the equation's terms. A residual divided by it has no units
     values: Floats  # the outputs, in the user's units
-    steepness: Floats  # the length of each row's derivatives
+    steepness: Floats  # the norm of each row's scaled value and derivatives
 
     @property
     def rms(self) -> float:
@@ -85,12 +74,39 @@ class Check(NamedTuple):
 
     @property
     def relative(self) -> float:
+        """The RMS of the relative residuals, or infinity if any is not finite."""
         found = math.sqrt(np.mean((self.residuals / self.size) ** 2))
         return found if math.isfinite(found) else math.inf
 
 
+class CheckedCandidate(NamedTuple):
+    """A candidate, with a check of each equation on new points."""
+
+    candidate: Candidate
+    checks: dict[Term, Check]
+
+    def worst(self, *, is_measured: bool) -> float:
+        """Return the largest relative residual of the equations with data, or of the others."""
+        return max((c.relative for t, c in self.checks.items() if t.is_measured == is_measured), default=0.0)
+
+    @property
+    def score(self) -> float:
+        """The relative residual by which candidates are ranked. Data count little, since they are noisy."""
+        return math.hypot(self.worst(is_measured=False), LEAST_DATA_WEIGHT * self.worst(is_measured=True))
+
+    def output_scale(self) -> Scale:
+        """Return each output's mean, and its largest deviation in an equation or else its magnitude."""
+        values = [check.values for check in self.checks.values()]
+        mean = np.mean([each.mean(axis=0, keepdims=True) for each in values], axis=0)
+        deviation = np.sqrt(
+            np.max([((each - mean) ** 2).mean(axis=0, keepdims=True) for each in values], axis=0)
+        )
+        deviation = np.where(deviation > 1e-7 * abs(mean), deviation, abs(mean))
+        return Scale(mean, np.where(deviation > 0, deviation, self.candidate.network.targets.deviation))
+
+
 class Batch:
-    """Some rows of one equation, on the backend."""
+    """Some rows of one equation on the backend, with their unit coordinates x and their weights."""
 
     def __init__(self, term: Term, rows: Array, x: Array, weights: Array) -> None:
         self.term, self.rows, self.x, self.weights = term, rows, x, weights
@@ -98,28 +114,33 @@ class Batch:
 
 
 class Collocation:
-    """The weighted residuals of equations around a guess. These are the `Residuals` of a `_Problem`."""
+    """The weighted residuals of equations, as a function of the parameters of a candidate.
+
+    It has the form of `Residuals`, which is how Levenberg-Marquardt asks for them and their Jacobian.
+    """
 
     per_row, is_linear_in_output_layer, uses_cholesky = 1, False, True
 
-    def __init__(self, setting: Setting, guess: Guess) -> None:
-        self._setting, self._guess, self._trains_hidden = setting, guess, guess.is_deep
-        self.backend, self.xp = setting.backend, setting.backend.xp
-        sizes, put = guess.sizes, setting.backend.put
+    def __init__(self, context: SolveContext, candidate: Candidate) -> None:
+        self._context, self._candidate, self._trains_hidden = context, candidate, candidate.is_deep
+        self.backend, self.xp = context.backend, context.backend.xp
+        network, sizes, put = candidate.network, candidate.network.sizes, context.backend.put
         self.architecture = make_architecture(sizes[0], stack_of_layers(sizes, "tanh"), "identity", "float64")
-        self._magnitudes = np.where(guess.coefficients == 0, 1.0, abs(guess.coefficients))
-        start = {_COEFFICIENTS: guess.coefficients / self._magnitudes}
-        for (matrix, row), weights, biases in zip(self.architecture.dense, *guess.layers, strict=True):
+        self._magnitudes = np.where(candidate.coefficients == 0, 1.0, abs(candidate.coefficients))
+        start = {_COEFFICIENTS: candidate.coefficients / self._magnitudes}
+        layers = zip(self.architecture.dense, network.weights, network.biases, strict=True)
+        for (matrix, row), weights, biases in layers:
             start |= {matrix: weights.T, row: biases[None, :]}
         self.start = trees.map_leaves(put, start)
-        self._dense = self.architecture.dense[0 if guess.is_deep else -1 :]
+        self._dense = self.architecture.dense[0 if candidate.is_deep else -1 :]
         self.trained = [name for layer in self._dense for name in layer]
-        self.trained += [_COEFFICIENTS] if setting.names else []
+        self.trained += [_COEFFICIENTS] if context.names else []
         self.flattener = trees.Flattener(self.xp, {name: self.start[name] for name in self.trained})
-        self._mean = put(guess.targets.mean)
+        self._mean = put(network.targets.mean)
+        # The factor that takes each derivative from scaled units to the user's.
         self._units = {
-            partial: put(guess.targets.deviation / setting.inputs.deviation[0, list(partial)].prod())
-            for term in setting.terms
+            partial: put(network.targets.deviation / context.inputs.deviation[0, list(partial)].prod())
+            for term in context.terms
             for partial in term.partials
         }
 
@@ -127,7 +148,7 @@ class Collocation:
         size = max(256, _BATCH_ELEMENTS // self.architecture.unit_count // 4)
         for span in (slice(start, start + size) for start in range(0, len(rows), size)):
             piece = rows[span]
-            x = to_scaled(np, piece[:, : term.inputs], self._setting.inputs, float)
+            x = to_scaled(np, piece[:, : term.inputs], self._context.inputs, float)
             yield Batch(term, self.backend.put(piece), self.backend.put(x), self.backend.put(weights[span]))
 
     def _derivatives(self, parameters: Parameters, batch: Batch) -> Derivatives:
@@ -141,12 +162,12 @@ class Collocation:
         weights, biases = (parameters[name] for name in self._dense[-1])
         return {part: each @ weights + (0.0 if part else biases) for part, each in batch.features.items()}
 
-    def _run(self, step: Any, parameters: Parameters, batch: Batch, *more: Array) -> Arrays:
+    def _run(self, step: Any, parameters: Parameters, batch: Batch, *more: Array) -> Sequence[Array]:
         """Run a step on the batch. Compiling pays only where there are derivatives."""
         partials, rows = tuple(batch.term.partials), [batch.x, *more]
         constants = {name: parameters[name] for name in self.architecture.specs}
         compiles = batch.term.has_derivatives and batch.x.shape[0] >= _ENGINE_ROWS
-        engine = self._setting.engine if compiles else Engine(self.backend)
+        engine = self._context.engine if compiles else Engine(self.backend)
         scan = engine.scan(
             functools.partial(step, self.architecture, partials),
             lambda: Operands((), constants, None, rows, None),
@@ -160,9 +181,10 @@ class Collocation:
         return found
 
     def _residuals(self, xp: Namespace, batch: Batch, scaled: Derivatives, multiples: Array) -> Array:
+        """Return a batch's weighted residuals, from the scaled derivatives and the scaled coefficients."""
         found = {part: each * self._units[part] for part, each in scaled.items()}
         found[()] = found[()] + self._mean
-        magnitudes = zip(self._setting.names, self._magnitudes.tolist(), strict=True)
+        magnitudes = zip(self._context.names, self._magnitudes.tolist(), strict=True)
         coefficients = {name: multiples[index] * size for index, (name, size) in enumerate(magnitudes)}
         return batch.term(xp, batch.rows, found, coefficients) * batch.weights
 
@@ -185,7 +207,7 @@ class Collocation:
         return r, {part: slopes[span, :].mT for part, span in spans.items()}, slopes[count:, :].mT
 
     def check(self, term: Term, rows: Floats) -> Check:
-        """Evaluate an equation at the guess. Where its slope is not finite, the residual counts as NaN."""
+        """Evaluate an equation for the candidate. A residual whose slope is not finite counts as NaN."""
         pieces = []
         for batch in self.batches(term, rows, np.ones(len(rows))):
             found = self._derivatives(self.start, batch)
@@ -197,15 +219,19 @@ class Collocation:
         # The size is the change in r if each derivative changed by its own typical magnitude, or at least 1.
         changes = slopes[np.isfinite(r)] * np.sqrt(1 + np.mean(scaled**2, axis=0))
         size = _norm(changes) or _norm(r[np.isfinite(r)]) or 1.0
-        values = to_user(np, values, self._guess.targets, float)
+        values = to_user(np, values, self._candidate.network.targets, float)
         return Check(rows, r, size, values, np.linalg.norm(scaled, axis=1))
 
-    def guess(self, parameters: Parameters) -> Guess:
+    def candidate(self, parameters: Parameters) -> Candidate:
+        """Return the candidate that has these parameters."""
         found, dense = trees.map_leaves(to_host, dict(parameters)), self.architecture.dense
-        layers = LayerWeights([found[matrix].T for matrix, _ in dense], [found[row][0] for _, row in dense])
-        return Guess(layers, self._guess.targets, found[_COEFFICIENTS] * self._magnitudes)
+        network = self._candidate.network._replace(
+            weights=[found[matrix].T for matrix, _ in dense], biases=[found[row][0] for _, row in dense]
+        )
+        return Candidate(network, found[_COEFFICIENTS] * self._magnitudes)
 
     def _rows(self, xp: Namespace, parameters: Parameters, batch: Batch) -> Array:
+        """Return [J r] for one batch."""
         scaled = self._derivatives(parameters, batch)
         r, slopes, by_coefficients = self._linearized(batch, scaled, parameters[_COEFFICIENTS])
         factors: Sequence[tuple[Derivatives, Derivatives]] = [(batch.features or {}, slopes)]
@@ -216,7 +242,7 @@ class Collocation:
         columns = [each for pair in factors for each in dense_jacobian(xp, *pair)] + [by_coefficients]
         return joined_rows(xp, r, dict(zip(self.trained, columns, strict=False)))
 
-    # The solver takes all batches at once, since it would spend a factorisation on each.
+    # The solver gets all batches as one, since it would spend a factorisation on each.
 
     def values(self, parameters: Parameters, batches: Sequence[Batch]) -> Array:
         return self.xp.concat([self._value(parameters, batch) for batch in batches])

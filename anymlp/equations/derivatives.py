@@ -2,13 +2,12 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from array_api_compat import device
 
 from ..backends import Array, Namespace
-from ..engines import Arrays
 from ..formulas.architecture import Architecture
 from ..formulas.duals import jvp
 from ..formulas.layers import Dense, Parameters
@@ -27,12 +26,12 @@ def _parts(partial: Partial) -> list[Partial]:
 
 
 def with_lower(partials: Collection[Partial]) -> list[Partial]:
-    """Return these derivatives and the lower ones on the way to them."""
+    """Return these derivatives, with the lower ones that their passes also give."""
     return sorted({part for partial in partials for part in _parts(partial)})
 
 
 def _passes(partials: Collection[Partial]) -> list[Partial]:
-    """Return those of the derivatives that do not come for free with another."""
+    """Return the derivatives that need a pass of their own. The others are parts of those passes."""
     return [p for p in partials if not any(p != other and p in _parts(other) for other in partials)]
 
 
@@ -45,8 +44,8 @@ def _nested(xp: Namespace, function: Callable[[Namespace, Any], Any], parts: tup
     return (*values, *tangents)
 
 
-def _moving(xp: Namespace, x: Array, part: Partial) -> Array:
-    """Return a derivative of the inputs by themselves."""
+def _input_derivative(xp: Namespace, x: Array, part: Partial) -> Array:
+    """Return a derivative of x by itself: x, a unit row for the first order, and None for 0."""
     if len(part) != 1:
         return None if part else x
     return xp.astype(xp.arange(x.shape[1], device=device(x)) == part[0], x.dtype)[None, :]
@@ -67,7 +66,9 @@ def derivatives(
 
     found: dict[Partial, Array] = {}
     for parts in map(_parts, _passes(partials)):
-        found |= zip(parts, _nested(xp, values, tuple(_moving(xp, x, p) for p in parts)), strict=True)
+        found |= zip(
+            parts, _nested(xp, values, tuple(_input_derivative(xp, x, p) for p in parts)), strict=True
+        )
     return {partial: found[partial] for partial in partials}
 
 
@@ -80,7 +81,7 @@ def dense_factors(
     """
     places = [index for index, placed in enumerate(architecture.placed) if type(placed.layer) is Dense]
 
-    def both_ways(xp: Namespace, given: tuple[Array, Array]) -> tuple[tuple[Array, Array], ...]:
+    def forward_and_backward(xp: Namespace, given: tuple[Array, Array]) -> tuple[tuple[Array, Array], ...]:
         values = forward(xp, architecture, parameters, given[0])
         grads = backward(xp, architecture, parameters, values, given[1])
         return tuple((values[index], grads[index + 1]) for index in places)
@@ -91,9 +92,13 @@ def dense_factors(
     shares = {part: slopes.get(part, zeros) / count for part, count in uses.items()}
     factors: list[Any] = [({}, {}) for _ in places]
     for parts in passes:
-        # By the product rule, the last part of seed · output pairs each part with its complement.
+        # By the product rule, the highest derivative of a product pairs each part with its complement.
         pairs = list(zip(parts, reversed(parts), strict=True))
-        found = _nested(xp, both_ways, tuple((_moving(xp, x, part), shares[other]) for part, other in pairs))
+        found = _nested(
+            xp,
+            forward_and_backward,
+            tuple((_input_derivative(xp, x, part), shares[other]) for part, other in pairs),
+        )
         for (part, other), layers in zip(pairs, found, strict=True):
             for (inputs, deltas), (value, grad) in zip(factors, layers, strict=True):
                 inputs[part] = value
@@ -110,7 +115,7 @@ def dense_jacobian(xp: Namespace, inputs: Derivatives, deltas: Derivatives) -> t
     return x.mT @ grad, deltas[()]
 
 
-# The same as steps for an engine, once their first two arguments are bound.
+# `derivatives` and `dense_factors` in the form of an engine's step, once the first two arguments are bound.
 
 
 def derivatives_step(
@@ -120,9 +125,9 @@ def derivatives_step(
     carry: Any,
     parameters: Parameters,
     tables: Any,
-    rows: Arrays,
+    rows: Sequence[Array],
     scalars: None,
-) -> tuple[Any, Arrays]:
+) -> tuple[Any, Sequence[Array]]:
     return carry, [*derivatives(xp, architecture, parameters, rows[0], partials).values()]
 
 
@@ -133,8 +138,8 @@ def factors_step(
     carry: Any,
     parameters: Parameters,
     tables: Any,
-    rows: Arrays,
+    rows: Sequence[Array],
     scalars: None,
-) -> tuple[Any, Arrays]:
+) -> tuple[Any, Sequence[Array]]:
     factors = dense_factors(xp, architecture, parameters, rows[0], dict(zip(partials, rows[1:], strict=True)))
     return carry, [side[part] for pair in factors for side in pair for part in with_lower(partials)]

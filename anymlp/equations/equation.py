@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from .. import arguments, backends
-from ..approximation.box import Box, Floats
 from ..backends import Array, Namespace
 from ..data.inputs import open_array
+from ..surrogates.box import Box, Floats
 from .derivatives import Derivatives, Partial
 
 _MAX_INPUTS = 16
@@ -167,8 +167,8 @@ def _read_table(name: str, given: Any) -> Floats:
     return np.array(backends.to_host(table.array[0 : table.rows, :]), float)
 
 
-class _Coefficients(Mapping[str, Array]):
-    """Notes which of the coefficients are read."""
+class _TrackedCoefficients(Mapping[str, Array]):
+    """The coefficients by name. It adds each name that a residual reads to a set."""
 
     def __init__(self, values: Mapping[str, Array], read: set[str]) -> None:
         self._values, self._read = values, read
@@ -194,15 +194,15 @@ class Term:
         self.name = f"equations[{index}]"
         self.is_measured = equation._is_measured
         self.table = equation._table
-        self.partials: list[Partial] = [()]  # the derivatives that it asks for
-        self.coefficients: set[str] = set()  # likewise
-        self._place(equation._low, equation._high)
+        self.partials: list[Partial] = [()]  # the derivatives that the residual reads
+        self.coefficients: set[str] = set()  # the coefficients that it reads
+        self._set_box(equation._low, equation._high)
 
-    def _place(self, low: Floats, high: Floats) -> None:
+    def _set_box(self, low: Floats, high: Floats) -> None:
         self.low, self.high, self.inputs, self._free = low, high, len(low), low < high
-        self.dimensions = int(self._free.sum())
+        self.dimensions = int(self._free.sum())  # the inputs that vary: 0 for a point
         if self.table is None and self.dimensions:
-            self._box = Box(np.stack([self.low, self.high], axis=1)[self._free], self._random)
+            self._box = Box(low[self._free], high[self._free], self._random)
 
     @property
     def has_derivatives(self) -> bool:
@@ -217,11 +217,11 @@ class Term:
             part.table = self.table[(start <= self.table[:, 0]) & (self.table[:, 0] <= stop)]
         if low[0] > high[0] or (part.table is not None and not len(part.table)):
             return None
-        part._place(low, high)
+        part._set_box(low, high)
         return part
 
     def probe(self, xp: Namespace, rows: Array, coefficients: Mapping[str, Array]) -> set[int]:
-        """Learn the derivatives that the residual asks for. Returns the outputs that it reads."""
+        """Call the residual to learn the derivatives that it reads. Return the outputs that it reads."""
         asked: set[tuple[Partial, int]] = set()
 
         def residuals(values: Array) -> Array:
@@ -261,7 +261,7 @@ class Term:
         coefficients: Mapping[str, Array],
     ) -> Array:
         columns = [rows[:, index] * 1.0 for index in range(rows.shape[1])]
-        named = _Coefficients(coefficients, self.coefficients)
+        named = _TrackedCoefficients(coefficients, self.coefficients)
         try:
             found = self._residual(
                 xp, Unknown(columns[: self.inputs], lookup, range(self._outputs), named), *columns
@@ -284,7 +284,7 @@ class Term:
         return found
 
     def sample(self, count: int, *, is_uniform: bool = False) -> Floats:
-        """Return new rows in the box, which is evenly filled and denser near its edges, or else uniform."""
+        """Return the given points, or else new ones in the box: denser near its edges unless `is_uniform`."""
         if self.table is not None:
             return self.table
         if not self.dimensions:

@@ -1,27 +1,71 @@
-"""Fits a guess to equations at given points, by Levenberg-Marquardt."""
+"""Fits a candidate to equations: chooses their points and weights, and runs Levenberg-Marquardt."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, cast
+from typing import cast
 
-from ..approximation.box import Floats
+import numpy as np
+from numpy.typing import NDArray
+
 from ..backends import Array
+from ..budget import has_levelled_off
 from ..distributed import ALONE
 from ..formulas.layers import Parameters
 from ..solvers.base import Point, Problem
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
-from .collocation import Batch, Collocation, Guess
+from ..surrogates.box import Floats
+from .collocation import Batch, Candidate, Check, CheckedCandidate, Collocation, SolveContext
 from .equation import Term
 
-Samples = Mapping[Term, tuple[Floats, Floats]]  # each equation's rows, and the factor on each one's residual
+_WeightedRows = Mapping[Term, tuple[Floats, Floats]]  # each equation's rows, and the factor on each residual
+_POINTS_PER_WEIGHT = (3, 4)  # for a fixed layer, and for a deep network
+_FACE_DENSITY = 3  # a face gets 3 times the points that a grid over the whole box would put on it
 
 
-class _Problem:
+class CollocationFit:
+    """One run of Levenberg-Marquardt on the equations that were checked, at points chosen from that check.
+
+    Its attributes are those of the last whole iteration, so they hold after Ctrl-C too.
+    """
+
+    def __init__(
+        self, context: SolveContext, start: CheckedCandidate, data_weight: float, damping: float
+    ) -> None:
+        self._budget, self._samples = context.budget, _choose_rows(context, start, data_weight)
+        self._residuals = Collocation(context, start.candidate)
+        self._solver = LevenbergMarquardt(damping=damping)
+        self.candidate, self.damping = start.candidate, damping  # the next fit can start from both
+        self.has_run_out = False  # whether it took all its iterations and was still gaining
+        self.iteration_seconds = 0.0  # on average
+
+    def run(self, iterations: int, goal: float, on_progress: Callable[[], None]) -> None:
+        """Iterate until the relative residuals reach the goal or level off, or iterations or time run out."""
+        if not self._samples:
+            return
+        problem = _CollocationProblem(self._residuals, self._samples)
+        point, losses = Point(problem.flatten(self._residuals.start)), list[float]()
+        started, span = self._budget.elapsed, max(1, iterations // 10)
+        for _ in range(iterations):
+            point = self._solver.step(cast(Problem, problem), point)
+            if not math.isfinite(point.loss):  # the Jacobian was not finite
+                return
+            losses.append(point.loss)
+            self.candidate = self._residuals.candidate(problem.unflatten(point.w))
+            self.damping = point.scalars.get("damping", self._solver.damping)
+            self.iteration_seconds = (self._budget.elapsed - started) / len(losses)
+            on_progress()
+            is_level = not self.candidate.is_deep and has_levelled_off(losses, span, 0.9)
+            if is_level or 2 * point.loss < goal**2 or point.stop_reason or self._budget.is_spent:
+                return
+        self.has_run_out = True
+
+
+class _CollocationProblem:
     """A `Problem` whose loss is half the sum, over the equations, of their weighted mean squares."""
 
     comm, l2 = ALONE, 0.0
 
-    def __init__(self, residuals: Collocation, samples: Samples) -> None:
+    def __init__(self, residuals: Collocation, samples: _WeightedRows) -> None:
         self.residuals, self.architecture, self.evaluations = residuals, residuals.architecture, 0
         self.backend, self.xp = residuals.backend, residuals.xp
         self.rows = sum(len(rows) for rows, _ in samples.values())
@@ -45,34 +89,61 @@ class _Problem:
         return float(self.xp.mean(self.residuals.values(self.unflatten(w), self._batches) ** 2)) / 2
 
 
-class Fitted(NamedTuple):
-    guess: Guess
-    damping: float  # for the next fit to start from
-    has_run_out: bool  # of iterations
-    is_interrupted: bool
+def point_count(term: Term, candidate: Candidate) -> int:
+    """Return the number of points at which to fit an equation on a box."""
+    points = _POINTS_PER_WEIGHT[candidate.is_deep] * candidate.trained_count / candidate.network.sizes[-1]
+    return math.ceil(min(points, _FACE_DENSITY * points ** (term.dimensions / term.inputs)))
 
 
-def fit_guess(
-    residuals: Collocation,
-    samples: Samples,
-    damping: float,
-    iterations: int,
-    is_done: Callable[[list[float]], bool],
-    is_out_of_time: Callable[[], bool],
-) -> Fitted:
-    """Take some iterations. Ctrl-C, or a Jacobian that is not finite, leaves the last whole one."""
-    problem, solver = _Problem(residuals, samples), LevenbergMarquardt(damping=damping)
-    point, losses = Point(problem.flatten(residuals.start)), list[float]()
-    has_run_out = is_interrupted = False
-    try:
-        while math.isfinite((new := solver.step(cast(Problem, problem), point)).loss):
-            point = new
-            losses.append(point.loss)
-            if is_done(losses) or point.stop_reason:
-                break
-            if (has_run_out := len(losses) == iterations) or is_out_of_time():
-                break
-    except KeyboardInterrupt:
-        is_interrupted = True
-    guess = residuals.guess(problem.unflatten(point.w))
-    return Fitted(guess, point.scalars.get("damping", damping), has_run_out, is_interrupted)
+def _choose_rows(context: SolveContext, checked: CheckedCandidate, data_weight: float) -> _WeightedRows:
+    """Choose each equation's rows from those of its check, with weights that take away its units."""
+    samples, shares = {}, _data_shares({t: check for t, check in checked.checks.items() if t.is_measured})
+    for term, check in checked.checks.items():
+        is_finite, count = np.isfinite(check.residuals), point_count(term, checked.candidate)
+        rows = check.rows[is_finite]
+        weights = np.full(len(rows), (data_weight * shares[term] if term.is_measured else 1.0) / check.size)
+        if term.table is None and len(rows) > count:
+            # More points go where the residual is large or the solution steep, and get smaller weights.
+            needs = ((check.residuals[is_finite] / check.size) ** 2, check.steepness[is_finite])
+            chances = _chances(1 + np.sum([each / (each.mean() or 1.0) for each in needs], axis=0), count)
+            picked = _evenly_picked(rows, chances, context.random)
+            rows, weights = rows[picked], (weights * (chances.min() / chances) ** 0.4)[picked]
+        if len(rows):
+            samples[term] = rows, weights
+    return samples
+
+
+def _data_shares(checks: Mapping[Term, Check]) -> dict[Term, float]:
+    """Weigh sets of measurements as a likelihood does, by their rows and their noise. The largest gets 1."""
+    counts = np.array([len(check.rows) for check in checks.values()])
+    squares = counts * np.array([check.relative for check in checks.values()]) ** 2
+    if not 0 < squares.sum() < math.inf:
+        return dict.fromkeys(checks, 1.0)
+    # Each set gets one more row with the mean noise of all, or a set of one row would claim to have none.
+    variances = (squares + squares.sum() / counts.sum()) / (counts + 1)
+    shares = np.sqrt(counts / variances)
+    return dict(zip(checks, (shares / shares.max()).tolist(), strict=True))
+
+
+def _chances(shares: Floats, count: int) -> Floats:
+    """Return chances in proportion to the shares, but at most 1, that add up to about `count`."""
+    for _ in range(20):
+        shares = np.minimum(shares * count / shares.sum(), 1.0)
+    return shares
+
+
+def _evenly_picked(rows: Floats, chances: Floats, random: np.random.Generator) -> NDArray[np.intp]:
+    """Pick each row with its chance, without clumps or gaps.
+
+    The picks are evenly spaced along a Z-order curve, which keeps neighbours together.
+    """
+    inputs = rows.shape[1]
+    bits = min(60 // inputs, 12)
+    cells = (
+        (rows - rows.min(axis=0)) / (np.ptp(rows, axis=0) + np.finfo(float).tiny) * (2**bits - 1)
+    ).astype(np.int64)
+    codes = np.sum(
+        [(cells >> bit & 1) << (bit * inputs + np.arange(inputs)) for bit in range(bits)], axis=(0, 2)
+    )
+    order = np.argsort(codes, kind="stable")
+    return order[np.diff(np.floor(np.cumsum(chances[order]) + random.random()), prepend=0) > 0]

@@ -1,239 +1,130 @@
-"""One round of `solve`: choose the equations' points and weights, fit, and check on fresh points."""
+"""One round of `solve`: fit a candidate, check it on new points, and keep it if it is the best."""
 
 import math
-import time
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..approximation.box import Floats
-from ..formulas.scaling import Scale
-from ..training.progress import Bar
-from .collocation import Check, Collocation, Guess, Setting
+from .collocation import LEAST_DATA_WEIGHT, Candidate, Check, CheckedCandidate, Collocation, SolveContext
 from .equation import Term
-from .fitting import Fitted, Samples, fit_guess
+from .fitting import CollocationFit, point_count
 
-_POINTS_PER_WEIGHT = (3, 4)  # of a laid-out layer, and of a deep network
-_CHECKED_PER_FITTED = 16  # points, for a deep network
-_FACE_DENSITY = 3  # times that of a grid with as many points as the whole box has
+WARM_START_RESIDUAL = 3e-2  # a candidate with a smaller relative residual is a better start than a new one
+UNMET = 1e-3  # an equation is far from met above this relative residual, or this share of its source
+_CHECKED_PER_FITTED = 16  # a deep network is checked on 16 times the points that it is fitted to
 _MAX_GIVEN_ROWS = 10_000  # of an equation, in one round
 _MAX_RESCALINGS = 6  # an output that is 0 everywhere would shrink for ever
-_LEAST_DATA_WEIGHT = 1e-3
-NEAR = 3e-2  # the relative residual of a guess that is a better start than a new one
-UNMET = 1e-3  # a relative residual, or a share of a source
-_LEAST_SOURCE = 1e-6  # the relative residual that an inexact constant may cause
-_MAIN_SOURCE = 0.1  # of the largest. Far smaller ones may drown in the solution's own error
-_BELOW_NOISE = 1e-4  # times the data's residual: the other equations need not be met more closely
-
-
-class Judged(NamedTuple):
-    """A guess, with a check of each equation on fresh points."""
-
-    guess: Guess
-    checks: dict[Term, Check]
-
-    def worst(self, *, is_measured: bool) -> float:
-        """Return the largest relative residual of the measured equations, or of the others."""
-        return max((c.relative for t, c in self.checks.items() if t.is_measured == is_measured), default=0.0)
-
-    @property
-    def score(self) -> float:
-        return math.hypot(self.worst(is_measured=False), _LEAST_DATA_WEIGHT * self.worst(is_measured=True))
-
-    def scale(self) -> Scale:
-        """Return each output's mean, and its largest deviation in an equation or else its magnitude."""
-        values = [check.values for check in self.checks.values()]
-        mean = np.mean([each.mean(axis=0, keepdims=True) for each in values], axis=0)
-        deviation = np.sqrt(
-            np.max([((each - mean) ** 2).mean(axis=0, keepdims=True) for each in values], axis=0)
-        )
-        deviation = np.where(deviation > 1e-7 * abs(mean), deviation, abs(mean))
-        return Scale(mean, np.where(deviation > 0, deviation, self.guess.targets.deviation))
-
-
-class Finished(Exception):
-    """Ends the search from any depth. Its text is the stop reason."""
+_LEAST_SOURCE = 1e-6  # a smaller relative residual is no source: the constant's own error may cause it
+_MAIN_SOURCE = 0.1  # a source must be this share of the largest, or the solution's own error may hide it
+_BELOW_NOISE = 1e-4  # with noisy data, the other equations are met at this share of the data's residual
 
 
 class Rounds:
-    """Runs the rounds of one call, and keeps the best guess. It raises `Finished` when the call is over."""
+    """Runs the rounds of one call, and holds what passes from one to the next.
 
-    def __init__(
-        self,
-        setting: Setting,
-        tolerance: float,
-        started: float,
-        seconds: float,
-        random: np.random.Generator,
-        bar: Bar,
-    ) -> None:
-        self.setting, self.tolerance, self.random = setting, tolerance, random
-        self._started, self._seconds, self._bar = started, seconds, bar
+    That is the best candidate, the weight of the data, and the sources: the residuals of a constant u, such
+    as a forcing or a boundary value, which drive the solution.
+    """
+
+    def __init__(self, context: SolveContext, tolerance: float) -> None:
+        self.context, self.tolerance = context, tolerance
+        self.best: CheckedCandidate | None = None
         self.data_weight, self._rescalings_left = 1.0, _MAX_RESCALINGS
-        self.iteration_seconds = 0.0  # on average, in the last round
-        self.best: Judged | None = None
+        self.iteration_seconds = 0.0  # on average, in the last fit
         self._sources: dict[Term, float] = {}
+        self._is_solved = False
 
     @property
-    def seconds_left(self) -> float:
-        return self._started + self._seconds - time.monotonic()
+    def stop_reason(self) -> str | None:
+        """The reason why no further round may start, if there is one."""
+        return "tolerance" if self._is_solved else "time_limit" if self.context.budget.is_spent else None
 
-    def judge(self, guess: Guess, terms: Sequence[Term] = ()) -> Judged:
-        """Check these equations, or all, on fresh points. The next round picks its points from those."""
-        residuals, terms = Collocation(self.setting, guess), terms or self.setting.terms
-        checks = {}
-        for term in terms:
-            count = self._count(term, guess) * (_CHECKED_PER_FITTED if guess.is_deep else 1)
-            rows = term.sample(int(count), is_uniform=guess.is_deep)
+    def check(self, candidate: Candidate, terms: Sequence[Term] = ()) -> CheckedCandidate:
+        """Evaluate these equations, or all, on new points. The next fit chooses its points from those."""
+        residuals, checks = Collocation(self.context, candidate), {}
+        for term in terms or self.context.terms:
+            count = point_count(term, candidate) * (_CHECKED_PER_FITTED if candidate.is_deep else 1)
+            rows = term.sample(count, is_uniform=candidate.is_deep)
             if term.table is not None and len(rows) > _MAX_GIVEN_ROWS:
-                rows = self.random.choice(rows, _MAX_GIVEN_ROWS, replace=False)
+                rows = self.context.random.choice(rows, _MAX_GIVEN_ROWS, replace=False)
             checks[term] = residuals.check(term, rows)
-        return Judged(guess, checks)
+        return CheckedCandidate(candidate, checks)
 
-    def find_sources(self, constant: Guess) -> None:
-        """Note the main residuals that a constant leaves, such as a forcing. They drive the solution."""
-        if not any(term.is_measured for term in self.setting.terms):  # data hold its scale anyway
-            checks = {
-                t: check for t, check in self.judge(constant).checks.items() if check.relative < math.inf
-            }
-            least = max(
-                _LEAST_SOURCE if constant.targets.mean.any() else 0.0,
-                _MAIN_SOURCE * max((check.relative for check in checks.values()), default=0.0),
-            )
-            self._sources = {term: check.rms for term, check in checks.items() if check.relative > least}
+    def run(
+        self, start: CheckedCandidate, damping: float, iterations: int, *, sets_scale: bool = False
+    ) -> tuple[CheckedCandidate, CollocationFit]:
+        """Run a round on all equations. Return its result, and the fit that led there.
+
+        The outputs are rescaled to suit the result if that is near the solution, or if `sets_scale`.
+        """
+        fit = CollocationFit(self.context, start, self.data_weight, damping)
+        try:
+            fit.run(iterations, 0.03 * self.tolerance * self.data_weight, self._show)
+        except KeyboardInterrupt:  # the iterations that have finished may have given the best candidate
+            self._keep_if_best(self.check(fit.candidate))
+            raise
+        found, self.iteration_seconds = self.check(fit.candidate), fit.iteration_seconds
+        if sets_scale or found.score < WARM_START_RESIDUAL:
+            found = self._rescaled(found)
+        self._is_solved = self._meets_tolerance(found, start)
+        self._keep_if_best(found)
+        error, misfit = found.worst(is_measured=False), found.worst(is_measured=True)
+        if 0 < misfit < math.inf:  # as in a likelihood, each kind of residual is weighed against its own size
+            self.data_weight = min(1.0, max(error / misfit, self.data_weight / 10, LEAST_DATA_WEIGHT))
+        return found, fit
+
+    def fit_part(
+        self, candidate: Candidate, terms: Sequence[Term], damping: float, iterations: int, goal: float = 0.0
+    ) -> CheckedCandidate:
+        """Fit only a part of the problem. The result can start a round, but is never kept as the best."""
+        fit = CollocationFit(self.context, self.check(candidate, terms), self.data_weight, damping)
+        fit.run(iterations, goal, self._show)
+        self.iteration_seconds = fit.iteration_seconds
+        return self.check(fit.candidate, terms)
+
+    def find_sources(self, constant: Candidate) -> None:
+        """Record each equation's residual for a constant u. A solution must reduce the largest of these."""
+        if any(term.is_measured for term in self.context.terms):  # data fix the size of the solution anyway
+            return
+        checks = {t: check for t, check in self.check(constant).checks.items() if check.relative < math.inf}
+        least = max(
+            _LEAST_SOURCE if constant.network.targets.mean.any() else 0.0,
+            _MAIN_SOURCE * max((check.relative for check in checks.values()), default=0.0),
+        )
+        self._sources = {term: check.rms for term, check in checks.items() if check.relative > least}
 
     def missed_source(self, checks: Mapping[Term, Check]) -> tuple[float, str] | None:
-        """If a guess misses a source, return the share that is left of it, and the equation's name.
+        """If a candidate leaves too much of a source, return the share that is left and the equation's name.
 
         Relative residuals cannot tell: a huge solution of the equations without sources makes them all small.
         """
         shares = [(checks[term].rms / source, term.name) for term, source in self._sources.items()]
         return max(shares) if shares and max(shares)[0] > max(UNMET, math.sqrt(self.tolerance)) else None
 
-    def _rescaled(self, judged: Judged) -> Judged:
-        """Give the outputs a new scale, if the solution turns out to have quite another."""
-        guess, new = judged.guess, judged.scale()
-        is_off = (abs(np.log(new.deviation / guess.targets.deviation)) > math.log(3)).any()
-        if not (is_off and self._rescalings_left):
-            return judged
-        self._rescalings_left -= 1
-        self.best = self.best and self.judge(self.best.guess.rescaled(new))  # so that the scores compare
-        return self.judge(guess.rescaled(new))
-
-    def improve(
-        self, judged: Judged, damping: float, iterations: int, *, is_pilot: bool = False
-    ) -> tuple[Judged, Fitted]:
-        """Run a round on all equations, and end the search if they are met.
-
-        The outputs take the scale of the result, if that is near the solution or the first of all (a pilot).
-        """
-        fitted = self.fit(judged, damping, iterations, 0.03 * self.tolerance * self.data_weight)
-        found = self.judge(fitted.guess)
-        found = self._rescaled(found) if is_pilot or found.score < NEAR else found
-        error, misfit = (found.worst(is_measured=kind) for kind in (False, True))
-        is_noise = (
-            self.data_weight == _LEAST_DATA_WEIGHT
-            and 0.9 * judged.worst(is_measured=True) < misfit < math.inf
-        )
+    def _meets_tolerance(self, found: CheckedCandidate, before: CheckedCandidate) -> bool:
+        """Return whether all equations are met, but for data whose residual has settled at their noise."""
+        error, misfit = found.worst(is_measured=False), found.worst(is_measured=True)
+        has_settled = 0.9 * before.worst(is_measured=True) < misfit < math.inf
+        is_noise = has_settled and self.data_weight == LEAST_DATA_WEIGHT
         is_met = max(error, misfit) <= self.tolerance or (is_noise and error <= _BELOW_NOISE * misfit)
-        is_met = is_met and not self.missed_source(found.checks)
-        if is_met or not self.best or found.score < self.best.score:
+        return is_met and not self.missed_source(found.checks)
+
+    def _keep_if_best(self, found: CheckedCandidate) -> None:
+        if self._is_solved or not self.best or found.score < self.best.score:
             self.best = found
-        if is_met or fitted.is_interrupted:
-            raise Finished("interrupted" if fitted.is_interrupted else "tolerance")
-        if 0 < misfit < math.inf:  # as in a likelihood, each kind of residual is weighed against its own size
-            self.data_weight = min(1.0, max(error / misfit, self.data_weight / 10, _LEAST_DATA_WEIGHT))
-        return found, fitted
 
-    def attempt(self, judged: Judged, damping: float, iterations: int, goal: float) -> Judged:
-        """Run a round on the equations that were judged. They need not be all, so it is never the result."""
-        fitted = self.fit(judged, damping, iterations, goal)
-        if fitted.is_interrupted:
-            raise KeyboardInterrupt
-        return self.judge(fitted.guess, list(judged.checks))
-
-    def fit(self, judged: Judged, damping: float, iterations: int, goal: float) -> Fitted:
-        """Take up to so many iterations, until the relative residuals reach the goal."""
-        if self.best and self.seconds_left <= 0:
-            raise Finished("time_limit")
-        guess, span = judged.guess, max(1, iterations // 10)
-
-        def is_done(loss: list[float]) -> bool:
-            self._show()
-            self.iteration_seconds = (time.monotonic() - started) / len(loss)
-            is_level = not guess.is_deep and len(loss) > span and loss[-1] > 0.9 * loss[-1 - span]
-            return is_level or 2 * loss[-1] < goal**2
-
-        samples = self._samples(guess, judged.checks)
-        if not samples:
-            return Fitted(guess, damping, False, False)
-        residuals, started = Collocation(self.setting, guess), time.monotonic()
-        return fit_guess(residuals, samples, damping, iterations, is_done, lambda: self.seconds_left <= 0)
-
-    def _count(self, term: Term, guess: Guess) -> int:
-        """Return the number of points at which to fit an equation on a box."""
-        points = _POINTS_PER_WEIGHT[guess.is_deep] * guess.trained_count / guess.sizes[-1]
-        return math.ceil(min(points, _FACE_DENSITY * points ** (term.dimensions / term.inputs)))
-
-    def _samples(self, guess: Guess, checks: Mapping[Term, Check]) -> Samples:
-        """Choose each equation's rows, with weights that take away its units."""
-        samples, shares = {}, _data_shares({t: check for t, check in checks.items() if t.is_measured})
-        for term, check in checks.items():
-            is_finite, count = np.isfinite(check.residuals), self._count(term, guess)
-            rows = check.rows[is_finite]
-            weights = np.full(
-                len(rows), (self.data_weight * shares[term] if term.is_measured else 1.0) / check.size
-            )
-            if term.table is None and len(rows) > count:
-                # Points go where the residual is large or the solution steep. Their weights partly undo that.
-                signs = ((check.residuals[is_finite] / check.size) ** 2, check.steepness[is_finite])
-                chances = _capped(1 + np.sum([each / (each.mean() or 1.0) for each in signs], axis=0), count)
-                picked = _evenly_picked(rows, chances, self.random)
-                rows, weights = rows[picked], (weights * (chances.min() / chances) ** 0.4)[picked]
-            if len(rows):
-                samples[term] = rows, weights
-        return samples
+    def _rescaled(self, found: CheckedCandidate) -> CheckedCandidate:
+        """Give the outputs the scale of the candidate's own values, if theirs is far from that."""
+        old, new = found.candidate.network.targets, found.output_scale()
+        is_off = (abs(np.log(new.deviation / old.deviation)) > math.log(3)).any()
+        if not (is_off and self._rescalings_left):
+            return found
+        self._rescalings_left -= 1
+        self.best = self.best and self.check(self.best.candidate.rescaled(new))  # scores depend on the scale
+        return self.check(found.candidate.rescaled(new))
 
     def _show(self) -> None:
-        if self._bar.is_due:
-            seconds = self._seconds - self.seconds_left
+        budget = self.context.budget
+        if budget.shows_bar:
             best = f", relative residual={self.best.worst(is_measured=False):.2g}" if self.best else ""
-            self._bar.show(min(seconds / self._seconds, 1.0), f"[{seconds:.0f} s{best}]")
-
-
-def _data_shares(checks: Mapping[Term, Check]) -> dict[Term, float]:
-    """Weigh sets of measurements as a likelihood does, by their rows and their noise. The largest gets 1."""
-    counts = np.array([len(check.rows) for check in checks.values()])
-    squares = counts * np.array([check.relative for check in checks.values()]) ** 2
-    if not 0 < squares.sum() < math.inf:
-        return dict.fromkeys(checks, 1.0)
-    # Each set gets one more row with the mean noise of all, or a set of one row would claim to have none.
-    variances = (squares + squares.sum() / counts.sum()) / (counts + 1)
-    shares = np.sqrt(counts / variances)
-    return dict(zip(checks, (shares / shares.max()).tolist(), strict=True))
-
-
-def _capped(shares: Floats, count: int) -> Floats:
-    """Return chances in proportion to the shares, but at most 1, that add up to about `count`."""
-    for _ in range(20):
-        shares = np.minimum(shares * count / shares.sum(), 1.0)
-    return shares
-
-
-def _evenly_picked(rows: Floats, chances: Floats, random: np.random.Generator) -> NDArray[np.intp]:
-    """Pick each row with its chance, without clumps or gaps.
-
-    The picks are evenly spaced along a Z-order curve, which keeps neighbours together.
-    """
-    inputs = rows.shape[1]
-    bits = min(60 // inputs, 12)
-    cells = (
-        (rows - rows.min(axis=0)) / (np.ptp(rows, axis=0) + np.finfo(float).tiny) * (2**bits - 1)
-    ).astype(np.int64)
-    codes = np.sum(
-        [(cells >> bit & 1) << (bit * inputs + np.arange(inputs)) for bit in range(bits)], axis=(0, 2)
-    )
-    order = np.argsort(codes, kind="stable")
-    return order[np.diff(np.floor(np.cumsum(chances[order]) + random.random()), prepend=0) > 0]
+            budget.show(0.0, f"[{budget.elapsed:.0f} s{best}]")

@@ -1,7 +1,5 @@
 """`solve` and its result."""
 
-import contextlib
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,19 +8,19 @@ import numpy as np
 
 from .. import arguments, backends
 from ..backends import Backend, Namespace
+from ..budget import Budget
 from ..engines import make_engines
 from ..formulas.scaling import Scale
 from ..network import MLP
 from ..schemas import Saved, Schema
-from ..training.options import progress_delay
-from ..training.progress import Bar
-from .collocation import Setting
+from ..surrogates.box import unit_scale
+from .collocation import SolveContext
 from .equation import Equation, Term
 from .rounds import UNMET, Rounds
 from .search import search
 
 _MAX_OUTPUTS = 16
-_ROUNDED_END = 1e-3  # of a range, as when a box starts just beside a singular point
+_MAX_GAP = 1e-3  # a condition may lie this share of a range outside a box, which may avoid a singular point
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,8 @@ class Solution(Saved):
         The same, each divided by the size of the equation's terms, so that they have no units.
     stop_reason : {"tolerance", "stalled", "unmet", "time_limit", "interrupted"}
         Why the search ended. "stalled" means that more units no longer help, and "unmet" that this happened
-        while an equation was still far from being met. "interrupted" stands for Ctrl-C.
+        while an equation was still far from being met. "interrupted" marks the ``result`` of a
+        `KeyboardInterrupt`.
     coefficients : dict of float
         The fitted value of each unknown coefficient, by name.
     seconds : float
@@ -83,7 +82,7 @@ def solve(
     """Find a network that solves differential equations, with their initial and boundary conditions.
 
     It chooses the network, the points and the weight of each equation itself, whatever their units, and
-    minimises the residuals by Levenberg-Marquardt. Ctrl-C ends it with the best network so far.
+    minimises the residuals by Levenberg-Marquardt.
 
     Parameters
     ----------
@@ -118,6 +117,8 @@ def solve(
         out, or a residual has the wrong shape or is not finite for any first guess.
     TypeError
         If an argument has the wrong type, or a residual cannot be differentiated.
+    KeyboardInterrupt
+        On Ctrl-C. Its attribute ``result`` is the `Solution` so far, or None before the first network.
 
     Examples
     --------
@@ -131,24 +132,31 @@ def solve(
     >>> result.network.predict([[1.0]]).round(6)
     array([[0.367879]])
     """
-    started = time.monotonic()
+    budget = Budget(arguments.real("time_limit", time_limit, above=0), progress)
     outputs, guesses = arguments.integer("outputs", outputs), _read_coefficients(coefficients)
     if outputs > _MAX_OUTPUTS:
         raise ValueError(f"outputs must be at most {_MAX_OUTPUTS}, not {outputs}")
     tolerance = arguments.real("tolerance", tolerance, above=0)
-    time_limit = arguments.real("time_limit", time_limit, above=0)
     random, found = np.random.default_rng(arguments.integer("seed", seed, at_least=0)), backends.find(backend)
     found.float_name("float64")
-    bar = Bar(progress_delay(progress))
-    with found.computing(waits=True):
-        terms = _make_terms(equations, outputs, guesses, found, random)
-        setting = Setting(terms, _input_scale(terms), list(guesses), found, make_engines(found)["auto"])
-        with contextlib.closing(bar):
-            rounds = Rounds(setting, tolerance, started, time_limit, random, bar)
-            (guess, checks), reason = search(rounds, outputs, np.array(list(guesses.values())))
+    rounds: Rounds | None = None
+    with budget.running(lambda: rounds and rounds.best and _solution(rounds, "interrupted")):
+        with found.computing(waits=True):
+            terms = _make_terms(equations, outputs, guesses, found, random)
+            engine = make_engines(found)["auto"]
+            context = SolveContext(terms, _input_scale(terms), list(guesses), found, engine, budget, random)
+            rounds = Rounds(context, tolerance)
+            search(rounds, outputs, np.array(list(guesses.values())))
+        return _solution(rounds, rounds.stop_reason or "stalled")
+
+
+def _solution(rounds: Rounds, reason: str) -> Solution:
+    """Make the result from the best candidate, and name any equation that it is far from meeting."""
+    assert rounds.best
+    (candidate, checks), context = rounds.best, rounds.context
     relative, worst = max((0.0 if t.is_measured else check.relative, t.name) for t, check in checks.items())
     message = None
-    if relative > max(UNMET, tolerance):
+    if relative > max(UNMET, rounds.tolerance):
         message = f"{worst} is not met: its relative residual is {relative:.1g}"
         cause = "the solution may be too rough"
     elif missed := rounds.missed_source(checks):
@@ -157,12 +165,12 @@ def solve(
     if message and reason == "stalled":
         reason, message = "unmet", f"{message}. The equations may contradict each other, or {cause}"
     return Solution(
-        guess.network(setting.inputs).to(backend),
+        candidate.network.in_user_units(context.inputs).to(context.backend.xp, context.backend.device),
         tuple(check.rms for check in checks.values()),
         tuple(check.relative for check in checks.values()),
         reason,
-        dict(zip(guesses, guess.coefficients.tolist(), strict=True)),
-        time.monotonic() - started,
+        dict(zip(context.names, candidate.coefficients.tolist(), strict=True)),
+        context.budget.elapsed,
         message,
     )
 
@@ -176,7 +184,7 @@ def _read_coefficients(given: Any) -> dict[str, float]:
 def _make_terms(
     equations: Any, outputs: int, guesses: dict[str, float], backend: Backend, random: np.random.Generator
 ) -> list[Term]:
-    """Check the equations against each other, and call each residual once."""
+    """Check the equations against each other, and probe each residual."""
     if not isinstance(equations, list | tuple) or not all(isinstance(each, Equation) for each in equations):
         raise TypeError(f"equations must be a list of anymlp.Equation, not {equations!r}")
     if not equations:
@@ -202,21 +210,22 @@ def _make_terms(
 def _require_contact(terms: list[Term]) -> None:
     """Refuse a condition outside every differential equation's box: nothing would tie it to the solution."""
     domains = [term for term in terms if term.has_derivatives and term.dimensions == term.inputs]
-    if not domains or any(term.table is not None for term in domains):  # points do not show where they end
+    if not domains or any(term.table is not None for term in domains):  # given points have no known boundary
         return
     for term in terms:
         gaps = (
             np.maximum(box.low - term.high, term.low - box.high) / (box.high - box.low) for box in domains
         )
-        if min(gap.max() for gap in gaps) > _ROUNDED_END:
+        if min(gap.max() for gap in gaps) > _MAX_GAP:
             raise ValueError(
                 f"{term.name} lies outside the box of every differential equation: extend one to reach it"
             )
 
 
 def _input_scale(terms: list[Term]) -> Scale:
-    low = np.min([term.low for term in terms], axis=0, keepdims=True)
-    high = np.max([term.high for term in terms], axis=0, keepdims=True)
+    """Return the scale that maps the box around all equations to unit coordinates."""
+    low = np.min([term.low for term in terms], axis=0)
+    high = np.max([term.high for term in terms], axis=0)
     if (low == high).any():
         raise ValueError(f"input {np.argmax(low == high)} is fixed in every equation: give it a range in one")
-    return Scale(low / 2 + high / 2, high / 2 - low / 2)
+    return unit_scale(low, high)

@@ -1,6 +1,5 @@
 import math
 import pickle
-import time
 
 import numpy as np
 import pytest
@@ -75,7 +74,7 @@ def test_each_budget_ends_it_with_the_best_network():
         points.append(len(x))
         return np.sin(9 * x)
 
-    for budget in ({"max_evaluations": 300}, {"max_units": 6}):
+    for budget in ({"max_evaluations": 100}, {"max_units": 6}):
         points.clear()
         result = anymlp.approximate(f, [(-1, 1)], tolerance=1e-12, **budget)
         assert (result.converged, result.stop_reason) == (False, *budget)
@@ -84,9 +83,9 @@ def test_each_budget_ends_it_with_the_best_network():
         assert result.max_error < 0.5
 
 
-def test_a_slow_function_keeps_to_the_time_limit():
+def test_a_slow_function_keeps_to_the_time_limit(clock):
     def slow(x, z):
-        time.sleep(1e-3 * len(x))
+        clock.now += 1e-3 * len(x)
         return np.sin(5 * x * z)
 
     result = anymlp.approximate(slow, [(-1, 1)] * 2, time_limit=1)

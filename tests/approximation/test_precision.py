@@ -3,8 +3,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import anymlp
-from anymlp.approximation import layout
+from anymlp.approximation.search import prefers_fixed_layer
 from anymlp.backends import to_host
+from anymlp.surrogates import layout
 
 
 def points(domain, count=20_000):
@@ -49,8 +50,26 @@ def test_a_small_network_is_preferred_and_can_be_demanded():
     assert len(hidden(1e-12, hidden_layers=2, max_evaluations=100)) == 2
 
 
-def test_a_laid_out_row_spans_a_smooth_function():
-    (weights, biases), x = layout.laid_out(1, 60), np.cos(np.linspace(0, np.pi, 180))[:, None]
+@pytest.mark.parametrize(
+    ("trained", "fixed", "inputs", "size_ratio", "expected"),
+    [
+        pytest.param([], [], 1, 1, False, id="training begins"),
+        pytest.param([1e3, 100], [], 1, 1, False, id="within reach of the quick rounds"),
+        pytest.param([1e9], [], 1, 1, True, id="beyond them"),
+        pytest.param([100] * 5, [], 2, 9, True, id="they are over"),
+        pytest.param([100] * 5, [900, 90, 9], 2, 9, True, id="smooth"),
+        pytest.param([100] * 5, [90, 60, 40], 2, 9, False, id="a kink"),
+        pytest.param([100] * 5, [90, 60, 40], 1, 9, True, id="a kink that patches can resolve"),
+        pytest.param([100] * 5, [90, 60, 40], 2, 1, True, id="the fixed layer is still small"),
+        pytest.param([900] * 5, [900, 800, 700], 2, 9, True, id="nothing is resolved yet"),
+    ],
+)
+def test_the_choice_of_the_next_round(trained, fixed, inputs, size_ratio, expected):
+    assert prefers_fixed_layer(trained, fixed, inputs, 1e-3, size_ratio) == expected
+
+
+def test_a_fixed_layer_spans_a_smooth_function():
+    (weights, biases), x = layout.even_layer(1, 60), np.cos(np.linspace(0, np.pi, 180))[:, None]
     w = layout.ridge_solution(np, np.tanh(x @ weights.T + biases), np.exp(x))
     x = np.linspace(-1, 1, 1001)[:, None]
     assert_allclose(np.tanh(x @ weights.T + biases) @ w, np.exp(x), rtol=0, atol=1e-12)

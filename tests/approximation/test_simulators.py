@@ -1,7 +1,5 @@
 """What a costly or fragile f needs: tolerances that suit it, few evaluations, and no lost work."""
 
-import time
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -50,9 +48,9 @@ def test_a_relative_tolerance_holds_where_f_is_small(f, absolute, output):
     assert_allclose(predict(result, T)[:, 0], f(T), rtol=1e-4, atol=absolute)
 
 
-def test_an_easy_function_is_asked_little_if_it_is_slow_or_has_a_budget():
+def test_an_easy_function_is_asked_little_if_it_is_slow_or_has_a_budget(clock):
     def slow(x):
-        time.sleep(2e-4 * len(x))
+        clock.now += 2e-4 * len(x)
         return np.sin(x)
 
     calls = []
@@ -91,6 +89,7 @@ def test_the_work_survives_a_failure_and_is_taken_up(failure):
     with pytest.raises(failure or ValueError) as caught:
         anymlp.approximate(recording(fragile, before), [(0, 1)], tolerance=1e-11)
     partial, (X, y) = caught.value.approximation, caught.value.samples
+    assert caught.value.result is partial
     assert (partial.converged, partial.stop_reason) == (False, "interrupted")
     assert abs(predict(partial, T)[:, 0] - wave(T)).max() < 2 * partial.max_error < 1e-3
     assert_array_equal(X[:, 0], np.concatenate(before[:-1] if failure else before))
@@ -127,7 +126,34 @@ def test_skipping_does_not_hide_an_f_that_always_fails():
     with pytest.raises(ValueError, match="failed at nearly all") as caught:
         anymlp.approximate(lambda x: 1 / 0, [(0, 1)], skip_failures=True)
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
-    assert caught.value.approximation is None
+    assert caught.value.approximation is caught.value.result is None
+
+
+def test_an_exception_keeps_a_result_of_its_own():
+    def f(x):
+        error = RuntimeError("the job has failed")
+        error.result = "its log"
+        raise error
+
+    with pytest.raises(RuntimeError) as caught:
+        anymlp.approximate(f, [(0, 1)])
+    assert (caught.value.result, caught.value.approximation) == ("its log", None)
+
+
+def test_ctrl_c_during_training_carries_the_approximation(monkeypatch):
+    step = anymlp.LevenbergMarquardt.step
+
+    def interrupted_in_a_later_round(solver, problem, point):
+        if len(point.w) > 16:
+            raise KeyboardInterrupt
+        return step(solver, problem, point)
+
+    monkeypatch.setattr(anymlp.LevenbergMarquardt, "step", interrupted_in_a_later_round)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        anymlp.approximate(np.arctan, [(-4, 4)], tolerance=1e-6)
+    result = caught.value.result
+    assert (result.stop_reason, result.network.sizes) == ("interrupted", (1, 5, 1))
+    assert_allclose(predict(result, T)[:, 0], np.arctan(T), atol=1e-2)
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from anymlp import Equation, backends
-from anymlp.approximation.growth import LayerWeights
+from anymlp.budget import Budget
 from anymlp.distributed import ALONE
 from anymlp.engines import make_engines
-from anymlp.equations.collocation import Collocation, Guess, Setting
+from anymlp.equations.collocation import Candidate, Collocation, SolveContext
 from anymlp.equations.equation import Term
 from anymlp.formulas.scaling import Scale
 from anymlp.solvers.linear_least_squares import CholeskyEquations
+from anymlp.surrogates.network import ScaledNetwork
 
 
 def mixed(xp, u, x, y):
@@ -25,14 +26,16 @@ def only_second(xp, u, x, y):
 def collocation(setup, residual, hidden, count):
     random, backend = np.random.default_rng(0), backends.find(setup.backend, setup.device)
     shapes = list(zip([*hidden, 2], [2, *hidden], strict=True))
-    layers = LayerWeights([random.normal(size=s) for s in shapes], [random.normal(size=s[0]) for s in shapes])
+    layers = [random.normal(size=s) for s in shapes], [random.normal(size=s[0]) for s in shapes]
     inputs, targets = (Scale(np.array([[1.0, -2.0]]), np.array([d])) for d in ([1.0, 3.0], [2.0, 0.5]))
     term = Term(Equation(residual, [(0, 2), (-5, 1)]), 0, 2, random)
-    rows, guess = term.sample(count), Guess(layers, targets, np.array([0.7]))
+    rows, network = term.sample(count), ScaledNetwork(*layers, "tanh", targets)
     term.probe(np, rows, {"k": 1.0})
-    setting = Setting([term], inputs, ["k"], backend, make_engines(backend)[setup.engine])
-    residuals = Collocation(setting, guess)
-    return residuals, list(residuals.batches(term, rows, np.ones(count))), guess.network(inputs), rows
+    context = SolveContext(
+        [term], inputs, ["k"], backend, make_engines(backend)[setup.engine], Budget(), random
+    )
+    residuals = Collocation(context, Candidate(network, np.array([0.7])))
+    return residuals, list(residuals.batches(term, rows, np.ones(count))), network.in_user_units(inputs), rows
 
 
 @pytest.mark.parametrize(("residual", "hidden"), [(mixed, [3, 2]), (mixed, [4]), (only_second, [2, 2])])

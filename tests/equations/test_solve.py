@@ -139,7 +139,7 @@ def test_a_result_repeats_and_pickles():
 
 
 def test_equations_that_contradict_each_other_are_unmet(monkeypatch):
-    for name, smaller in {"_LAID_OUT_UNITS": {1: (40,)}, "_WIDTHS": (2,), "_ITERATIONS": 2}.items():
+    for name, smaller in {"_FIXED_UNITS": {1: (40,)}, "_WIDTHS": (2,), "_ITERATIONS": 2}.items():
         monkeypatch.setattr(search, name, smaller)
     result = solve([*DECAY, Equation(lambda xp, u, t: u.value - 2, [0])])
     assert result.stop_reason == "unmet"
@@ -152,17 +152,48 @@ def test_the_time_limit_leaves_a_network():
     assert result.network.predict([0.0]).item() == pytest.approx(1, abs=1e-3)
 
 
-def test_ctrl_c_leaves_the_best_network():
+def interrupted_decay(call):
+    """Press Ctrl-C in this call of the residual, and return the exception's result."""
     calls = itertools.count()
 
     def decay(xp, u, t):
-        if next(calls) == 20:
+        if next(calls) == call:
             raise KeyboardInterrupt
         return u.d(t) + u.value
 
-    result = solve([Equation(decay, [(0, 2)]), DECAY[1]], tolerance=1e-30)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        solve([Equation(decay, [(0, 2)]), DECAY[1]], tolerance=1e-30)
+    return caught.value.result
+
+
+@pytest.mark.parametrize("call", [12, 20, 60])
+def test_ctrl_c_raises_with_the_best_network(call):
+    result = interrupted_decay(call)
     assert result.stop_reason == "interrupted"
     assert largest_error(result, lambda t: np.exp(-t), (0, 2)) < 1e-2
+
+
+@pytest.mark.parametrize("call", [0, 2])
+def test_ctrl_c_before_the_first_network_has_no_result(call):
+    assert interrupted_decay(call) is None
+
+
+@pytest.mark.parametrize(
+    ("units", "limit"),
+    [((40, 80), 10), ((40, 80), 300), ((40,), 300)],
+    ids=["a fixed layer", "marching", "a deep network"],
+)
+def test_each_stage_keeps_to_the_time_limit(clock, monkeypatch, units, limit):
+    monkeypatch.setattr(search, "_FIXED_UNITS", {1: units})
+
+    def pendulum(xp, u, t):
+        clock.now += 1
+        return u.d(t, t) + xp.sin(u.value)
+
+    starts = [Equation(lambda xp, u, t: u.value, [0]), Equation(lambda xp, u, t: u.d(t) - 1.8, [0])]
+    result = solve([Equation(pendulum, [(0, 25)]), *starts], time_limit=limit)
+    assert result.stop_reason == "time_limit"
+    assert limit <= result.seconds < limit + 15  # the calls of one iteration, and of the check after it
 
 
 def test_progress(capsys):
@@ -223,7 +254,7 @@ def test_bad_arguments_are_refused(call, words):
 @pytest.mark.parametrize("size", [1, 1e-12])
 @pytest.mark.parametrize("kind", ["flux", "resonance"])
 def test_a_huge_free_mode_does_not_hide_that_there_is_no_solution(monkeypatch, kind, size, tolerance):
-    monkeypatch.setattr(search, "_train", lambda *_: None)  # it would only take longer to give up
+    monkeypatch.setattr(search, "_train_deep_network", lambda *_, **__: None)  # it would only give up later
     inside, left, right = {
         "flux": (lambda xp, u, x: u.d(x, x) - size, lambda xp, u, x: u.d(x), lambda xp, u, x: u.d(x)),
         "resonance": (
@@ -239,7 +270,8 @@ def test_a_huge_free_mode_does_not_hide_that_there_is_no_solution(monkeypatch, k
 
 
 @pytest.mark.parametrize("end", [10, 25, 40])
-def test_steep_growth_is_right_or_said_to_be_unmet(end):
+def test_steep_growth_is_right_or_said_to_be_unmet(clock, end):
+    clock.tick = 0.01
     result = solve([Equation(lambda xp, u, t: u.d(t) - u.value, [(0, end)]), DECAY[1]], time_limit=2)
     is_right = result.network.predict([[1.0]]).item() == pytest.approx(np.e, rel=1e-2)
     assert is_right or (end > 10 and result.stop_reason != "tolerance" and "not met" in result.message)

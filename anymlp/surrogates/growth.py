@@ -1,45 +1,29 @@
 """Adds hidden units where the error is large, without changing the network's function."""
 
-import itertools
-from typing import NamedTuple
-
 import numpy as np
 
-from ..formulas.activations import Activation
+from ..formulas.layers import Activate
 from ..network import MLP
 from .box import Floats
+from .network import ScaledNetwork
 
-_SLOPES = (0.3, 1.5)
+_SLOPES = (0.3, 1.5)  # the range of a random factor on a new unit's weights
 _GENTLE_UNITS = 10  # up to this width no unit is steep: the first ones must fit the overall shape
-_STEEP_SHARE, _STEEPER, _NEIGHBOURS = 0.3, 10.0, 8
-
-
-class LayerWeights(NamedTuple):
-    """Each layer's weights and biases for scaled data, as `MLP.from_weights` takes them."""
-
-    weights: list[Floats]
-    biases: list[Floats]
-
-    @classmethod
-    def empty(cls, inputs: int, hidden_layers: int, outputs: int) -> "LayerWeights":
-        sizes = [inputs, *[0] * hidden_layers, outputs]
-        return cls([np.zeros((n, m)) for m, n in itertools.pairwise(sizes)], [*map(np.zeros, sizes[1:])])
+_STEEP_SHARE = 0.3  # of the new units in a wider first layer
+_STEEPER = 10.0  # the largest factor on a steep unit's weights, unless dense points allow a larger one
+_NEIGHBOURS = 8  # the nearest points, whose distance measures that density
 
 
 def grow(
-    layers: LayerWeights,
-    width: int,
-    activation: Activation,
-    x: Floats,
-    errors: Floats,
-    random: np.random.Generator,
-) -> LayerWeights:
+    network: ScaledNetwork, width: int, x: Floats, errors: Floats, random: np.random.Generator
+) -> ScaledNetwork:
     """Widen each hidden layer to `width` units.
 
-    A new unit is centred on a row of x, drawn with a probability in proportion to its error. Its outgoing
-    weights are 0.
+    A new unit is centred on a row of x, which is in unit coordinates. The row is drawn with a probability in
+    proportion to its error. The unit's outgoing weights are 0.
     """
-    weights, biases = list(layers.weights), list(layers.biases)
+    weights, biases = list(network.weights), list(network.biases)
+    activation = Activate(network.activation).activation
     probabilities = errors + errors.mean() * 1e-3 + np.finfo(float).tiny
     for layer in range(len(weights) - 1):
         added = width - len(biases[layer])
@@ -54,11 +38,11 @@ def grow(
         biases[layer] = np.concatenate([biases[layer], -(slopes * centres).sum(axis=1)])
         weights[layer + 1] = np.pad(weights[layer + 1], ((0, 0), (0, added)))
         x = MLP.from_weights([weights[layer]], [biases[layer]], output=activation).predict(x, engine="array")
-    return LayerWeights(weights, biases)
+    return network._replace(weights=weights, biases=biases)
 
 
 def _steepness(x: Floats, centres: Floats, width: int, random: np.random.Generator) -> Floats:
-    """The norm of each new first-layer unit's weights.
+    """Return the norm of each new first-layer unit's weights.
 
     Most suit an even division of the box. Some are larger, the more so where the training points are dense.
     """

@@ -1,28 +1,29 @@
-"""The rounds of the laid-out layer: each makes it finer, and solves for the output weights."""
+"""The rounds of the fixed hidden layer: each makes it finer, and solves for the output weights."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..backends import Backend, to_host
-from ..formulas.activations import Activation
-from . import layout
-from .box import Floats
-from .fitted import Fitted
+from ..budget import has_levelled_off
+from ..surrogates import layout
+from ..surrogates.box import Floats
+from ..surrogates.network import ScaledNetwork
+from .approximant import Approximant
 from .function import SampledFunction
 from .goal import Goal
-from .growth import LayerWeights
 
 _MAX_UNITS = (2100, 4000, 4000)  # for one, two and three inputs: time grows with the cube
-_GROWTH, _ROUNDS = 1.5, 12  # of the units, for several inputs
-_HELD_OUT = 0.1  # new points after a solve, as a share of those it needs. The next one has them too
-_MAX_POINTS_PER_UNIT, _CHEAP_POINTS = 4, 4000
-_STALLED_ROUNDS = 16  # without halving the error, as at a jump
+_POINTS_PER_UNIT = (3, 2, 2)  # likewise: the Chebyshev points that a solve needs
+_GROWTH, _ROUNDS = 1.5, 12  # with several inputs: the factor on the units in a round, and the rounds
+_HELD_OUT = 0.1  # the new points that test a solve, as a share of those it needed. The next one fits them
+_MAX_POINTS_PER_UNIT, _CHEAP_POINTS = 4, 4000  # a solve takes about this many samples at most, by the larger
+_STALLED_ROUNDS = 16  # without halving the error, as at a jump, end the refinement
 _FIRST_LEVEL, _LAST_LEVEL = 3, 40  # on level l, centres are 2⁻ˡ apart
 _PATCH = np.arange(-12, 13)  # the centres that go around a point with a large error
 
 
-class EvenLayer:
-    """Ever more units, evenly over a box of several inputs."""
+class _EvenLayer:
+    """A layer for several inputs. Its units cover the box evenly, and each round has more of them."""
 
     def __init__(self, inputs: int) -> None:
         self._inputs, self._rounds_left = inputs, _ROUNDS - 1
@@ -35,19 +36,19 @@ class EvenLayer:
     even_units = units
 
     def weights(self) -> tuple[Floats, Floats]:
-        return layout.laid_out(self._inputs, self.units)
+        return layout.even_layer(self._inputs, self.units)
 
     def refine(self, points: Floats, errors: Floats) -> bool:
         self._rounds_left -= 1
         return True
 
 
-class PatchedRow:
-    """An even row of units on one input, and finer patches where the error is large, as at a narrow peak."""
+class _PatchedLayer:
+    """A layer for one input: evenly spaced units, and patches of finer ones where the error is large."""
 
     def __init__(self) -> None:
         self._level, self._patches = _FIRST_LEVEL, np.empty((0, 2), np.int64)  # rows of (level, index)
-        self.local_points = np.empty((0, 1))  # those that the newest patches need
+        self.local_points = np.empty((0, 1))  # the points at which the patches need samples
 
     @property
     def even_units(self) -> int:
@@ -58,7 +59,7 @@ class PatchedRow:
         return self.even_units + len(self._patches)
 
     def _centres(self, units: NDArray[np.int64] | None = None) -> tuple[Floats, Floats]:
-        """The centres and the spacings of these units, or of all."""
+        """Return the centres and the spacings of these units, or of all."""
         if units is None:
             indices = np.arange(self.even_units) - self.even_units // 2
             units = np.concatenate([np.c_[np.full_like(indices, self._level), indices], self._patches])
@@ -66,10 +67,10 @@ class PatchedRow:
         return positions * 0.5**levels, 0.5**levels
 
     def weights(self) -> tuple[Floats, Floats]:
-        return layout.row(*self._centres())
+        return layout.units_on_line(*self._centres())
 
     def refine(self, points: Floats, errors: Floats) -> bool:
-        """Halve the spacing where the errors are large, or everywhere. Return False if that cannot be."""
+        """Halve the spacing where the errors are large, or everywhere. Return whether units were added."""
         worst = points[errors > max(errors.max() / 4, min(errors.max() / 2, 0.2)), 0]
         levels = np.full(len(worst), self._level + 1)
         for level in np.unique(self._patches[:, 0]):
@@ -83,23 +84,21 @@ class PatchedRow:
         self._patches = patches[patches[:, 0] > self._level]
         centres, spacings = self._centres(self._patches)
         around = (centres[:, None] + spacings[:, None] * [-0.3, 0.2]).reshape(-1, 1)
-        # Those past an end crowd inside it, as Chebyshev's points do.
+        # Points beyond an end are folded back, and so cluster near it as Chebyshev's points do.
         self.local_points = np.where(abs(around) > 1, np.sign(around) * (1 - (abs(around) - 1) / 8), around)
         return self.units != before
 
 
-class Refinement:
-    """Fits a laid-out layer of growing size. It `is_over` once it cannot grow, or may not."""
+class FixedRounds:
+    """Fits fixed layers of growing size. It `is_over` once the layer cannot grow, or a budget forbids it."""
 
-    def __init__(
-        self, f: SampledFunction, activation: Activation, backend: Backend, max_units: float
-    ) -> None:
+    def __init__(self, f: SampledFunction, activation: str, backend: Backend, max_units: float) -> None:
         self._f, self._activation, self._backend, inputs = f, activation, backend, f.box.inputs
-        self._layer = PatchedRow() if inputs == 1 else EvenLayer(inputs)
+        self._layer = _PatchedLayer() if inputs == 1 else _EvenLayer(inputs)
         self._max_units = max_units
         self.is_over = self.units > self._max_units
-        self.has_done_all = False  # whether it is over for another reason than the user's budgets
-        self.errors: list[float] = []  # of each round, in tolerances
+        self.is_exhausted = False  # whether the layer has its largest size, or has long stopped gaining
+        self.errors: list[float] = []  # the largest of each round, as a multiple of the allowed error
         self._local_rows = f.spread[:0]
 
     @property
@@ -109,11 +108,12 @@ class Refinement:
 
     def is_flat(self, rounds: int) -> bool:
         """Whether the last rounds have failed to halve the error."""
-        return len(self.errors) > rounds and min(self.errors[-rounds:]) > self.errors[-rounds - 1] / 2
+        return has_levelled_off(self.errors, rounds, 0.5, best_of=rounds)
 
     @property
     def _wanted(self) -> int:
-        return layout.POINTS_PER_UNIT[self._f.box.inputs - 1] * self._layer.even_units
+        """The evenly spread points that the next solve needs."""
+        return _POINTS_PER_UNIT[self._f.box.inputs - 1] * self._layer.even_units
 
     @property
     def cost(self) -> float:
@@ -121,16 +121,18 @@ class Refinement:
         missing = max(0, self._wanted - len(self._f.spread)) + _HELD_OUT * self._wanted
         return missing + self._f.count_new(self._layer.local_points)
 
-    def sample(self, budget: float) -> None:
+    def sample(self, allowance: float) -> None:
         """Evaluate f where the next solve needs it."""
-        f, end = self._f, self._f.evaluations + budget
+        f, end = self._f, self._f.evaluations + allowance
         self._local_rows = f.valid(f(self._layer.local_points))
         f.cover(self._wanted, end - f.evaluations)
 
-    def sample_held_out(self, budget: float) -> None:
-        self._f.cover(len(self._f.spread) + int(_HELD_OUT * self._wanted), budget)
+    def sample_held_out(self, allowance: float) -> None:
+        """Evaluate f at new points, which test the last solve."""
+        self._f.cover(len(self._f.spread) + int(_HELD_OUT * self._wanted), allowance)
 
-    def fit(self, goal: Goal) -> Fitted:
+    def fit(self, goal: Goal) -> Approximant:
+        """Solve for the output weights, on the evenly spread samples and the latest others."""
         f, backend, xp = self._f, self._backend, self._backend.xp
         valid, most = np.flatnonzero(f.is_valid), max(_MAX_POINTS_PER_UNIT * self.units, _CHEAP_POINTS)
         rows = np.unique(
@@ -146,15 +148,15 @@ class Refinement:
                 sides = ((backend.put(factors[:, [i]]), y[:, i : i + 1]) for i in range(goal.outputs))
                 solution = np.hstack([to_host(layout.ridge_solution(xp, k * a, k * t)) for k, t in sides])
         last, offsets = solution[:-1].T, solution[-1]
-        if self._activation.name == "sigmoid":  # tanh z = 2 sigmoid 2z - 1
+        if self._activation == "sigmoid":  # tanh z = 2 sigmoid 2z - 1
             weights, biases, last, offsets = 2 * weights, 2 * biases, 2 * last, offsets - last.sum(axis=1)
-        layers = LayerWeights([weights, last], [biases, offsets])
-        return Fitted(layers, self._activation, f, goal, len(rows), is_trained=False)
+        network = ScaledNetwork([weights, last], [biases, offsets], self._activation, goal.scale)
+        return Approximant(network, f, goal, len(rows), is_trained=False)
 
     def refine(self, errors: Floats) -> None:
         """Choose the next round's layer, from the last one's errors at the samples."""
         self.errors.append(errors.max())
         has_grown = self._layer.refine(self._f.box.to_unit(self._f.x), errors)
         is_full = not has_grown or self.units > _MAX_UNITS[self._f.box.inputs - 1]
-        self.has_done_all = is_full or self.is_flat(_STALLED_ROUNDS)
-        self.is_over = self.has_done_all or self.units > self._max_units
+        self.is_exhausted = is_full or self.is_flat(_STALLED_ROUNDS)
+        self.is_over = self.is_exhausted or self.units > self._max_units

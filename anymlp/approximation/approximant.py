@@ -1,0 +1,50 @@
+"""A fitted network in the user's units, with its errors at the samples."""
+
+import math
+
+import numpy as np
+
+from ..surrogates.box import Floats
+from ..surrogates.network import ScaledNetwork, parameter_count
+from .function import SampledFunction
+from .goal import Goal
+
+EPSILON = float(np.finfo(float).eps)
+
+
+class Approximant:
+    """One round's network, with its errors at all samples of f, later ones included.
+
+    It was fitted to the goal's targets at `points` samples. Unless it `is_trained`, it has a fixed layer.
+    """
+
+    def __init__(
+        self, scaled: ScaledNetwork, f: SampledFunction, goal: Goal, points: int, is_trained: bool
+    ) -> None:
+        self.scaled, self.points, self.is_trained = scaled, points, is_trained
+        self._f, self._is_logarithmic, sizes = f, goal.is_logarithmic, scaled.sizes
+        output = "exp" if goal.is_logarithmic else "identity"
+        self.network = scaled.in_user_units(f.box.scale, f.box.encoding, output)
+        # The parameters that were fitted, for each output.
+        self.unknowns = parameter_count(sizes) // sizes[-1] if is_trained else sizes[1]
+        # Other engines and exported code sum the last layer in another order, and so round differently.
+        largest = abs(goal.targets(f.y[f.is_valid])[0]).max(axis=0)
+        terms = abs(scaled.weights[-1]).sum(axis=1) + math.sqrt(sizes[-2]) * largest
+        self._rounding = EPSILON * terms * goal.scale.deviation
+        self._differences = np.empty((0, sizes[-1]))
+
+    def differences(self) -> Floats:
+        """Return the absolute errors, (samples, outputs), with a margin for rounding: 0 where f failed."""
+        x, y = self._f.x[len(self._differences) :], self._f.y[len(self._differences) :]
+        if len(x):
+            rounding = self._rounding * (abs(y) if self._is_logarithmic else 1) + EPSILON * abs(y)
+            with np.errstate(all="ignore"):
+                found = np.nan_to_num(abs(self.network.predict(x, engine="array") - y) + rounding, nan=np.inf)
+            found[~np.isfinite(y).all(axis=1)] = 0
+            self._differences = np.concatenate([self._differences, found])
+        return self._differences
+
+    def errors(self, goal: Goal) -> Floats:
+        """Return each sample's largest error over the outputs, as a multiple of the error that is allowed."""
+        with np.errstate(over="ignore"):
+            return (self.differences() / goal.allowed(np.nan_to_num(self._f.y))).max(axis=1).clip(max=1e100)

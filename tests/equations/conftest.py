@@ -1,0 +1,1 @@
+from tests.approximation.conftest import clock  # noqa: F401
