@@ -49,7 +49,7 @@ class Log(Saved):
 
 
 def _smallest_magnitude(low: float, high: float) -> float:
-    """Return the magnitude at which a log scale for this range starts. A range that holds 0 needs a cut-off."""
+    """Return the magnitude at which this range's log scale starts. A range that holds 0 needs a cut-off."""
     largest = max(-low, high)
     if low < 0 < high:  # not too near 0, where formulas such as (1 - cos x) / x² are all rounding
         return 1e-3 if largest >= _LOG_SCALE_RATIO else largest

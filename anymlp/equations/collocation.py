@@ -11,10 +11,9 @@ from .. import trees
 from ..backends import Array, Backend, Namespace, to_host
 from ..budget import Budget
 from ..engines import Engine, Operands, StepKey
-from ..formulas.architecture import make_architecture, stack_of_layers
+from ..formulas.architecture import make_architecture
 from ..formulas.duals import jvp
-from ..formulas.layers import Parameters
-from ..formulas.least_squares import joined_rows
+from ..formulas.layers import Activate, Dense, Parameters
 from ..formulas.scaling import Scale, to_scaled, to_user
 from ..surrogates.box import Floats
 from ..surrogates.network import ScaledNetwork, parameter_count
@@ -125,7 +124,8 @@ class Collocation:
         self._context, self._candidate, self._trains_hidden = context, candidate, candidate.is_deep
         self.backend, self.xp = context.backend, context.backend.xp
         network, sizes, put = candidate.network, candidate.network.sizes, context.backend.put
-        self.architecture = make_architecture(sizes[0], stack_of_layers(sizes, "tanh"), "identity", "float64")
+        hidden = [layer for units in sizes[1:-1] for layer in (Dense(units), Activate(network.activation))]
+        self.architecture = make_architecture(sizes[0], [*hidden, Dense(sizes[-1])], "identity", "float64")
         self._magnitudes = np.where(candidate.coefficients == 0, 1.0, abs(candidate.coefficients))
         start = {_COEFFICIENTS: candidate.coefficients / self._magnitudes}
         layers = zip(self.architecture.dense, network.weights, network.biases, strict=True)
@@ -239,8 +239,9 @@ class Collocation:
             found = self._run(factors_step, parameters, batch, *map(self.backend.put, slopes.values()))
             form = dict.fromkeys(with_lower(slopes), 0)
             factors = trees.with_leaves(((form, form),) * len(self._dense), found)
-        columns = [each for pair in factors for each in dense_jacobian(xp, *pair)] + [by_coefficients]
-        return joined_rows(xp, r, dict(zip(self.trained, columns, strict=False)))
+        columns = [each for pair in factors for each in dense_jacobian(xp, *pair)]
+        columns += [by_coefficients, r] if self._context.names else [r]
+        return xp.concat([xp.reshape(each, (r.shape[0], -1)) for each in columns], axis=1)
 
     # The solver gets all batches as one, since it would spend a factorisation on each.
 

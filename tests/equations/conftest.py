@@ -1,1 +1,1 @@
-from tests.approximation.conftest import clock  # noqa: F401
+from tests.approximation.conftest import clock, single_threaded  # noqa: F401
