@@ -4,6 +4,7 @@ The array engine runs each operation at once. The compiled engine records the fu
 compiler's code for it. Either gives a `Scan`, a loop like `jax.lax.scan`.
 """
 
+import functools
 import itertools
 import operator
 import warnings
@@ -16,6 +17,7 @@ import numpy as np
 
 from . import backends, trees
 from .backends import Array, Backend, Namespace, nan_unless_finite
+from .compiler.cpu.lock import using_llvm
 from .compiler.executable import Executable
 from .compiler.graph import DynamicDim, Graph, NotCompilable, Role
 from .compiler.namespace import make_graph
@@ -433,13 +435,21 @@ def make_engines(backend: Backend) -> dict[str, Engine]:
     }
 
 
+@functools.cache
+def _load_cpu_target() -> Callable[[Graph, int], Executable]:
+    """Import the CPU target and LLVM. A fork in mid-import would leave the child waiting for the module."""
+    try:
+        with using_llvm():
+            from .compiler.cpu.executable import CpuExecutable
+    except (ImportError, OSError, MemoryError) as error:  # the last is how ctypes reports a ban on code
+        raise NotCompilable(f"llvmlite cannot be loaded: {error!r}") from error
+    return CpuExecutable
+
+
 def make_executable(graph: Graph, backend: Backend) -> Executable:
+    """Compile a graph for the backend's processor or GPU."""
     if backend.is_numpy:
-        try:
-            from .compiler.cpu.executable import CpuExecutable  # loads LLVM
-        except (ImportError, OSError, MemoryError) as error:  # the last is how ctypes reports a ban on code
-            raise NotCompilable(f"llvmlite cannot be loaded: {error!r}") from error
-        return CpuExecutable(graph, MAX_STEPS)
+        return _load_cpu_target()(graph, MAX_STEPS)
     from .compiler.cuda.device import open_device
     from .compiler.cuda.executable import CudaExecutable
 

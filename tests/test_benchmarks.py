@@ -48,6 +48,7 @@ SCRIPTS = {
     "streaming": (["resource"], ["% of the speed"]),
     "table_costs": (["sklearn", "pandas", "resource"], ["anymlp"] * 2),
     "tables": (["sklearn", "pandas"], ["anymlp, s"]),
+    "thread_pool": ([], ["Executor / native"]),
     "uci": (["sklearn", "pandas"], ["RMSE"]),
 }
 WITH_OWN_TESTS = {"measure", "schedules", "speed"}

@@ -39,6 +39,12 @@ _FILE = """\
 #include <math.h>
 #include <stdbool.h>
 
+/* The code relies on infinity, on NaN and on the order of its operations. */
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(_M_FP_FAST) \\
+    || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
+#error "fast math gives wrong predictions: compile this file with -fno-fast-math last (MSVC: /fp:precise)"
+#endif
+
 /* With this, GCC keeps a short loop's sums in vector registers. Clang needs no hint. */
 #if defined(__GNUC__) && __GNUC__ >= 8 && !defined(__clang__)
 #define {name}_PRAGMA(text) _Pragma(#text)

@@ -2,9 +2,11 @@
 
 import dataclasses
 
+import llvmlite.binding as llvm
 import numpy as np
 
 import anymlp
+from anymlp.compiler.cpu import jit
 from anymlp.compiler.cpu.executable import CpuExecutable
 from anymlp.compiler.cuda.schedules import Limits
 from anymlp.compiler.graph import ELEMENTWISE, Role
@@ -32,6 +34,13 @@ def compiled(function, *arrays, precision=None):
     executable.bind(arrays)
     executable.run([np.zeros(1, np.int32)])
     return executable.snapshot()[0]
+
+
+def assembly(text, target):
+    """Compile LLVM IR for any processor, and return the assembly code."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return jit.target_machine(target).emit_assembly(jit.parse(text, target, llvm.get_global_context()))
 
 
 _AWKWARD = np.array([0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -3, 40, np.inf, -np.inf, np.nan])

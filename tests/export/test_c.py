@@ -77,6 +77,14 @@ def test_a_column_that_was_constant_is_ignored(path, linear):
     assert "INFINITY" in path.read_text()
 
 
+@pytest.mark.parametrize("flag", ["-ffast-math", "-Ofast", "-ffinite-math-only"])
+def test_fast_math_stops_the_build_with_advice_that_works(path, flag):
+    anymlp.MLP([3, 8, 1]).to_c(path)
+    with pytest.raises(AssertionError, match=r"error.*-fno-fast-math"):
+        cc("-fsyntax-only", flag, path)
+    cc("-fsyntax-only", flag, "-fno-fast-math", path)
+
+
 def test_a_users_activation_is_exported_and_a_users_text_is_not(path, linear):
     def value(xp, z):
         return xp.atan2(z, xp.trunc(z[..., ::-1])) - xp.mean(z, axis=-1, keepdims=True)

@@ -17,7 +17,7 @@ from .target import Target
 
 # Every entry point takes a table of 64-bit words. It starts with these, and goes on with the addresses of
 # the inputs, the results and the constants.
-PASS_ROWS, PASSES, MEMORY, COUNTERS = range(HEADER_WORDS := 4)
+PASS_ROWS, PASSES, OWN_MEMORY, THREAD_MEMORY, COUNTERS = range(HEADER_WORDS := 5)
 COUNTER_SPACING = 16  # in words, so that no two counters share a cache line
 _SPINS_BEFORE_STEALING = 64
 _SPINS_BEFORE_YIELD = 2000
@@ -49,12 +49,12 @@ class StepCode(NamedTuple):
 class _Entry:
     """An entry point `f(table, ...)` that is being written."""
 
-    def __init__(self, module: Module, step: StepCode) -> None:
+    def __init__(self, module: Module, step: StepCode, memory_word: int) -> None:
         self.code = code = FunctionBuilder(module, optimised=step.optimised)
         self.table, self._capacity = code.pointer_parameter("i64"), step.capacity
         self.pass_rows, self.passes = (self.table + PASS_ROWS).load(), (self.table + PASSES).load()
         self.pass_steps = (self.pass_rows + (step.capacity - 1)) // step.capacity
-        self.memory = (self.table + MEMORY).load_pointer("i8")
+        self.memory = (self.table + memory_word).load_pointer("i8")
 
     def counter(self, number: Value | int) -> Pointer:
         """One of the counters that the threads share. Each is 0 at the start of a run."""
@@ -73,7 +73,7 @@ class _Entry:
 
 def emit_run_alone(module: Module, target: Target, step: StepCode) -> None:
     """Define `run_alone(table)`. Its memory is the working buffers and then the scratch."""
-    entry = _Entry(module, step)
+    entry = _Entry(module, step, OWN_MEMORY)
     with _subnormals_flushed(entry.code, target), entry.each_step(entry.memory + step.working_bytes) as frame:
         for stage in step.stages:
             entry.code.invoke(stage, *frame, 0, 1)
@@ -85,7 +85,7 @@ def emit_share_stages(module: Module, target: Target, step: StepCode) -> None:
 
     Counter 0 counts the finished parts, and counter 1 + p the stages in which part p has been claimed.
     """
-    entry = _Entry(module, step)
+    entry = _Entry(module, step, THREAD_MEMORY)
     code, finished = entry.code, entry.counter(0)
     thread, threads = code.index_parameter(), code.index_parameter()
     scratch = entry.memory + step.working_bytes + thread * step.scratch_bytes
@@ -123,7 +123,7 @@ def emit_share_steps(module: Module, target: Target, step: StepCode) -> None:
     has run a step's independent stages posts that in the next counters, which form a ring. Any waiting
     thread then finishes the step when its turn comes, so none waits for another that has lost its core.
     """
-    entry = _Entry(module, step)
+    entry = _Entry(module, step, THREAD_MEMORY)
     code, claimed, finished = entry.code, entry.counter(0), entry.counter(1)
     thread, threads = code.index_parameter(), code.index_parameter()
     size = step.working_bytes + step.scratch_bytes

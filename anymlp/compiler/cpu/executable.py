@@ -1,5 +1,6 @@
 """Runs a compiled graph on the CPU, on as many threads as pay."""
 
+import collections
 import ctypes
 import functools
 import math
@@ -11,9 +12,9 @@ from numpy.typing import NDArray
 
 from ...threads import core_count, thread_limit
 from ..executable import Executable, lay_out
-from ..graph import Graph, Role
+from ..graph import Graph, NotCompilable, Role
 from ..kernels import Gather, Plan
-from .entries import COUNTER_SPACING, COUNTERS, HEADER_WORDS, MEMORY, PASS_ROWS, PASSES
+from .entries import COUNTER_SPACING, COUNTERS, HEADER_WORDS, OWN_MEMORY, PASS_ROWS, PASSES, THREAD_MEMORY
 from .jit import compile_graph
 from .pool import run_on_threads
 from .sparse import find_sparse_tables
@@ -22,6 +23,8 @@ from .target import CACHE_LINE
 _LONE_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # In NumPy's C ABI the data pointer follows the object's header. `array.ctypes.data` takes a microsecond.
 _DATA_FIELD = object.__basicsize__
+# The threads' memory of the last shared run. It grows with the cores, so all executables share one block.
+_spare_memory: collections.deque[NDArray[np.uint8]] = collections.deque(maxlen=1)
 
 
 class _Lookup(NamedTuple):
@@ -54,6 +57,8 @@ class CpuExecutable(Executable):
     """A graph compiled for this processor. It takes NumPy arrays."""
 
     def __init__(self, graph: Graph, max_steps: int = 1) -> None:
+        if _address(probe := np.empty(1)) != probe.ctypes.data:
+            raise NotCompilable("this NumPy keeps an array's data pointer in an unknown place")
         self._program = plan, code, native = compile_graph(graph, core_count())
         own = [(buffer, buffer.nbytes) for buffer in code.buffers if buffer.data]
         own += [(buffer, buffer.nbytes * max_steps) for buffer in plan.inputs[Role.SCALAR]]
@@ -76,19 +81,20 @@ class CpuExecutable(Executable):
             _LONE_ENTRY(self._entries["run_alone"]), ctypes.byref(ctypes.c_char.from_buffer(table.data))
         )
         self._rows_to_share = code.sharing.min_rows()
-        self._thread_memory = self._counters = np.empty(0, np.uint8)
-        self._reserve(code.sharing.memory_bytes("run_alone", 1), 0)
+        self._own_memory = self._allocate(code.sharing.memory_bytes("run_alone", 1))
+        self._table[OWN_MEMORY] = _address(self._own_memory)
 
     @property
     def nbytes(self) -> int:
-        return super().nbytes + self._thread_memory.nbytes + self._counters.nbytes
+        return super().nbytes + self._own_memory.nbytes
 
-    def _reserve(self, nbytes: int, counters: int) -> None:
-        """Make room for the threads of a run. Nothing in it lasts from one run to the next."""
-        if nbytes > len(self._thread_memory):
-            self._table[MEMORY], self._thread_memory = _address(memory := self._allocate(nbytes)), memory
-        if (nbytes := 8 * COUNTER_SPACING * counters) > len(self._counters):
-            self._table[COUNTERS], self._counters = _address(memory := self._allocate(nbytes)), memory
+    def _borrow(self, nbytes: int) -> NDArray[np.uint8]:
+        """Take the spare memory, or new memory if that is too small or another run has it."""
+        try:
+            memory = _spare_memory.pop()
+        except IndexError:
+            return self._allocate(nbytes)
+        return memory if len(memory) >= nbytes else self._allocate(nbytes)
 
     def _allocate(self, nbytes: int) -> NDArray[np.uint8]:
         memory = np.empty(nbytes + CACHE_LINE, np.uint8)
@@ -139,9 +145,13 @@ class CpuExecutable(Executable):
         if threads == 1:
             self._run_alone()
             return
-        self._reserve(self._sharing.memory_bytes(entry, threads), threads + 2)
-        self._counters.fill(0)
+        counter_bytes = 8 * COUNTER_SPACING * (threads + 2)
+        memory = self._borrow(counter_bytes + self._sharing.memory_bytes(entry, threads))
+        memory[:counter_bytes].fill(0)
+        self._table[COUNTERS] = start = _address(memory)
+        self._table[THREAD_MEMORY] = start + counter_bytes
         run_on_threads(self._entries[entry], self._table_address, threads, limit)
+        _spare_memory.append(memory)
 
     def _verify_indices(self, arrays: Sequence[NDArray[Any]]) -> None:
         """Raise if an index lies outside its table. `arrays` are the fixed inputs and then the streams."""

@@ -5,6 +5,7 @@ calls, and stop before a fork. A caller takes only workers that are free, so cal
 other. Their code is generated too, and sleeps on the locks of Python's C API, which every platform has.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -12,9 +13,11 @@ import threading
 import time
 from typing import Any
 
+from ..graph import NotCompilable
 from .entries import pause, spin_until
 from .ir import FunctionBuilder, Module, Pointer
-from .jit import compile_module
+from .jit import NativeCode
+from .lock import is_busy
 from .target import Target, host
 
 # A worker's mailbox, in 64-bit words. Mailboxes form a list that only grows.
@@ -28,6 +31,7 @@ _AFFINITY_WORDS = 16
 _MAILBOXES = _AFFINITY + _AFFINITY_WORDS
 _SPINS_BEFORE_SLEEP = 4096  # about 0.1 ms: no longer than it takes to sleep and be woken
 _SECONDS_TO_STOP = 0.1
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
 def _emit_offer(module: Module) -> str:
@@ -143,7 +147,7 @@ class _Pool:
     """The workers of this process, with their code."""
 
     def __init__(self) -> None:
-        native = compile_module(generate(host()), host())
+        native = NativeCode(generate(host()), host())
         self._head, self._mailboxes = _Mailbox(), list[Any]()
         # Workers still use the code and the mailboxes while Python shuts down, so these are never freed.
         _python_api("Py_IncRef", None, ctypes.py_object)((native, self))
@@ -198,19 +202,26 @@ def run_on_threads(function: int, argument: int, threads: int, limit: int) -> No
     The caller is thread 0. Any other thread may start late or never. `limit` bounds all callers together.
     """
     pool = _pool if _pool and _pool.workers >= threads - 1 else _grown(threads - 1)
+    if not pool:
+        _ENTRY(function)(argument, 0, 1)
+        return
     job = (ctypes.c_uint64 * (_MAILBOXES + threads))(function, argument, threads, 1)
     pool.run(job)
     if (missing := threads - job[_THREADS]) and pool.workers < limit - 1:  # other callers had the rest
         _grown(min(pool.workers + missing, limit - 1))
 
 
-def _grown(workers: int) -> _Pool:
+def _grown(workers: int) -> _Pool | None:
+    """Start the pool or add workers, unless that means waiting: a run is right on any number of threads."""
     global _pool
-    pool = _pool or _Pool()  # outside the lock: compiling has its own, and a fork takes both
-    with _growing:
-        _pool = _pool or pool
-        _pool.grow(workers)
+    if _growing.locked() or (not _pool and is_busy()):  # a signal handler would wait for its own thread
         return _pool
+    with contextlib.suppress(NotCompilable):
+        pool = _pool or _Pool()  # outside the lock: compiling has its own, and a fork takes both
+        with _growing:
+            _pool = _pool or pool
+            _pool.grow(workers)
+    return _pool
 
 
 def _before_fork() -> None:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from .lock import using_llvm
+
 CACHE_LINE = 64
 
 
@@ -56,8 +58,10 @@ class Target(NamedTuple):
 
 @functools.cache
 def host() -> Target:
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # on some systems LLVM knows the processor only by name
-        features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    """Describe the processor that this process runs on."""
+    with using_llvm():
+        try:
+            features = llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # on some systems LLVM knows the processor only by name
+            features = ""
+        return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

@@ -12,7 +12,7 @@ import anymlp
 from anymlp.compiler.cpu import bfloat16, codegen, executable, jit
 from anymlp.compiler.cpu.target import Target, host
 from anymlp.compiler.plan import make_plan
-from tests.compiler.support import compiled, record
+from tests.compiler.support import assembly, compiled, record
 from tests.support import assert_step_rounds_to_bf16, parameters, to_bf16
 
 ZEN_4 = Target("x86_64-unknown-linux-gnu", "x86-64", "+avx,+avx2,+avx512f,+avx512bw,+avx512vl,+avx512bf16")
@@ -60,10 +60,10 @@ def with_bfloat16(monkeypatch):
         return
     link = jit._link
 
-    def emulated(text, target):
+    def emulated(text, target, owned):
         text = re.sub(r"declare .*@llvm\.x86\.avx512bf16.*", "", text)
         text = text.replace(bfloat16.ROUND, "emulated.round").replace(bfloat16.DOT, "emulated.dot")
-        return link(text + EMULATION, host())
+        return link(text + EMULATION, host(), owned)
 
     monkeypatch.setattr(jit, "host", lambda: host()._replace(features=ZEN_4.features))
     monkeypatch.setattr(jit, "_link", emulated)
@@ -110,7 +110,7 @@ def test_the_number_of_cores_changes_no_bit(with_bfloat16, monkeypatch):
 def dots(target, rows=64, precision="bf16", dtype="float32"):
     arrays = np.zeros((rows, 512), dtype), np.zeros((512, 512), dtype)
     plan = make_plan(record(matmul((False, False)), *arrays, precision=precision))
-    return jit.assembly(codegen.generate(plan, target, cores=1).text, target).count("vdpbf16ps")
+    return assembly(codegen.generate(plan, target, cores=1).text, target).count("vdpbf16ps")
 
 
 def test_only_a_large_matmul_that_allows_it_rounds_and_only_where_that_is_quicker():

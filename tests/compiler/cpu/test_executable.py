@@ -5,11 +5,12 @@ import pytest
 
 import anymlp
 from anymlp import engines
-from anymlp.compiler.cpu import codegen, executable, jit, pool
+from anymlp.compiler.cpu import codegen, executable, pool
 from anymlp.compiler.cpu.target import Target
 from anymlp.compiler.graph import DynamicDim, Role
 from anymlp.compiler.plan import make_plan
 from anymlp.compiler.record import Recorder, take
+from tests.compiler.support import assembly
 from tests.support import run_python
 
 X = np.random.default_rng(0).standard_normal((1500, 67)).astype(np.float32)
@@ -32,8 +33,8 @@ def test_a_step_and_the_pool_compile_for_other_processors(monkeypatch, target, s
     )
     net = anymlp.MLP([67, 90, 70, 3], activation=["sine", "gelu"], output="softmax")
     net.fit(X, X[:, :3].argmax(axis=1), epochs=1, dropout=0.1)
-    assert sign in jit.assembly(codegen.generate(make_plan(graphs[0]), target, cores=2).text, target)
-    assert "PyThread_acquire_lock" in jit.assembly(pool.generate(target), target)
+    assert sign in assembly(codegen.generate(make_plan(graphs[0]), target, cores=2).text, target)
+    assert "PyThread_acquire_lock" in assembly(pool.generate(target), target)
 
 
 @pytest.mark.parametrize(
@@ -72,8 +73,9 @@ def test_a_program_that_left_the_cache_can_be_collected_in_a_cycle():
         gc.disable()
         cycle = [anymlp.MLP([1, 1])]
         cycle += [cycle, cycle[0].predict([1])]
+        jit._find_or_compile.cache_clear()
         jit._compile.cache_clear()
         del cycle
-        print(gc.collect() > 0)
+        print(gc.collect() > 0, len(jit._unused), anymlp.MLP([1, 2]).predict([1]).size, len(jit._unused))
     """
-    assert run_python(code) == "True"
+    assert run_python(code) == "True 1 2 0"

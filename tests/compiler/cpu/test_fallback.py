@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from anymlp.compiler.cpu import jit
+from anymlp.compiler.cpu import executable, jit
 from anymlp.compiler.graph import NotCompilable
 from tests.compiler.support import compiled
 from tests.support import run_python
@@ -81,7 +81,13 @@ def test_the_array_engine_takes_over_and_says_why(obstacle, reason):
 def test_the_c_functions_that_llvm_itself_may_call_are_checked_too(monkeypatch):
     known = jit.llvm.address_of_symbol
     monkeypatch.setattr(jit.llvm, "address_of_symbol", lambda name: None if name == "floorf" else known(name))
-    monkeypatch.setattr(jit, "_compile", jit._compile.__wrapped__)  # the refusal must not stay in the cache
+    monkeypatch.setattr(jit, "_find_or_compile", jit._compile.__wrapped__)  # no cache may keep the refusal
     with pytest.raises(NotCompilable, match="has no floorf"):
         compiled(lambda xp, x: xp.floor(x), np.float32([1.5]))
     assert compiled(lambda xp, x: xp.floor(x), np.float64([1.5])) == [1]
+
+
+def test_an_unknown_layout_of_numpys_arrays_is_refused(monkeypatch):
+    monkeypatch.setattr(executable, "_DATA_FIELD", executable._DATA_FIELD + 8)
+    with pytest.raises(NotCompilable, match="data pointer"):
+        compiled(lambda xp, x: -x, np.ones(1))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
 from anymlp import threads
-from anymlp.compiler.cpu import executable, jit
+from anymlp.compiler.cpu import executable
 from anymlp.compiler.graph import DynamicDim, Role
 from anymlp.compiler.namespace import make_graph
 from tests.compiler.support import compiled
@@ -154,16 +155,20 @@ def test_a_forked_child_runs_old_programs_and_compiles_new_ones():
     assert run_python(code) == "True"
 
 
-def test_llvm_is_called_only_under_the_lock_that_a_fork_waits_for(cores, monkeypatch):
-    cores(2)
-    is_locked, look_up = [], jit.llvm.ExecutionEngine.get_function_address
-    monkeypatch.setattr(
-        jit.llvm.ExecutionEngine,
-        "get_function_address",
-        lambda *args: is_locked.append(jit._compiling.locked()) or look_up(*args),
-    )
-    layer(99, 7, learns=False).run([random_rows(50_000, 7)])
-    assert set(is_locked) == {True}
+def test_idle_networks_keep_no_memory_for_their_threads(cores, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    used, rows = cores(64), np.zeros((60_000, 20), np.float32)
+    nets = [anymlp.MLP([20, 256, 256, 1], seed=seed) for seed in range(3)]
+    nets[0].predict(rows)
+    tracemalloc.start()
+    try:
+        for net in nets[1:]:
+            net.predict(rows)
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert max(used) >= 16
+    assert kept < 5e6  # the threads of one run take 0.8 MB each
 
 
 POOL = """
