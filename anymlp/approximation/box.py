@@ -97,7 +97,7 @@ class Domain(Box):
         scaled, layer = to_scaled(np, x, self.scale, float), self.encoding
         return layer.forward(np, {"log_factors": self._log_factors}, scaled) if layer else scaled
 
-    def holds(self, x: Floats) -> NDArray[np.bool_]:
+    def contains(self, x: Floats) -> NDArray[np.bool_]:
         return np.asarray(((self.low <= x) & (x <= self.high)).all(axis=1))
 
     def _latin_hypercube(self, count: int) -> Floats:

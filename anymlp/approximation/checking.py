@@ -76,7 +76,7 @@ class Checker:
         if has_missed():
             return False
         f(self._steepest(fitted)[: search // 4])
-        self._around(np.append(kinks[:1], fitted.errors(goal).argmax()), int(_RIPPLE_SHARE * search))
+        self._sample_around(np.append(kinks[:1], fitted.errors(goal).argmax()), int(_RIPPLE_SHARE * search))
         self._climb_from_worst(fitted, goal, int(end - f.evaluations) // 2)
         # Beside a sharp feature, peaks lie closer together.
         self._climb_from_worst(fitted, goal, int(end - f.evaluations), closeness=5)
@@ -125,7 +125,7 @@ class Checker:
         steps = min(_MAX_STEPS, (allowance - len(rows)) // (2 * len(rows)))
         return self._hill_climb(fitted, goal, rows[rows >= 0], radii[rows >= 0], steps)
 
-    def _around(self, centres: SampleIds, count: int) -> None:
+    def _sample_around(self, centres: SampleIds, count: int) -> None:
         """Sample at many distances from the centres, since the error oscillates beside a sharp feature."""
         f, radii = self._f, np.geomspace(*_RIPPLE_RADII, count)[:, None]
         x = f.x[centres[np.arange(count) % len(centres)]]
@@ -138,12 +138,12 @@ class Checker:
         f, box, count = self._f, self._f.box, len(peaks)
         for step in range(steps if count else 0):
             directions = box.random.normal(size=(count, box.inputs))
-            if step % 2:  # along an axis, a point stays on its face of the box
+            if step % 2:  # a step along an axis lets a point on a face of the box stay there
                 directions = np.eye(box.inputs)[np.full(count, step // 2 % box.inputs)]
             offsets = radii[:, None] * directions / np.linalg.norm(directions, axis=1, keepdims=True)
             tried = f.at(box.perturbed(np.tile(f.x[peaks], (2, 1)), np.concatenate([offsets, -offsets])))
             options = np.concatenate([peaks, tried]).reshape(3, count)
-            best = np.append(fitted.errors(goal), -1)[options].argmax(axis=0)  # -1 for those not evaluated
+            best = np.append(fitted.errors(goal), -1)[options].argmax(axis=0)  # NOT_EVALUATED picks the -1
             peaks = options[best, np.arange(count)]
             radii = np.where(best > 0, radii, radii / 2 ** (1 / box.inputs))
         return peaks

@@ -47,10 +47,10 @@ class SampledFunction:
         max_evaluations: float,
         budget: Budget,
         skips_failures: bool,
-        on_progress: Callable[[], None],
     ) -> None:
         self._f, self.box, self.max_evaluations, self._budget = f, box, max_evaluations, budget
-        self._skips_failures, self._on_progress = skips_failures, on_progress
+        self._skips_failures = skips_failures
+        self.on_progress: Callable[[], None] = lambda: None  # called after each batch
         self.evaluations = 0
         self.is_cut_short = False  # whether the time limit has left a point unevaluated
         self.seconds_per_point = math.inf  # in f's quickest call
@@ -60,7 +60,7 @@ class SampledFunction:
         self._constants: dict[int, float] = {}  # the outputs that came as one number for all points
         x, y = self._given = tuple(side[np.isfinite(given[1]).all(axis=1) | skips_failures] for side in given)
         inside = box.random.permutation(
-            np.flatnonzero(box.holds(x))
+            np.flatnonzero(box.contains(x))
         )  # shuffled, so that any prefix is spread out
         self.x, self.y = x[inside], y[inside]
         self._first_new, self._rows = len(inside), {row.tobytes(): i for i, row in enumerate(self.x)}
@@ -124,7 +124,7 @@ class SampledFunction:
             # Modest batches lose little to an exception, and overrun the time limit by little.
             count = 1 if self.last_failure else max(_FIRST_BATCH, self.evaluations // _BATCH_SHARE)
             new = new[self._evaluate(new[: int(min(count, self.left))]) :] if self.left else new[:0]
-            self._on_progress()
+            self.on_progress()
         return np.array([self._rows.get(key, NOT_EVALUATED) for key in keys], np.intp)
 
     def _evaluate(self, x: Floats) -> int:

@@ -11,6 +11,7 @@ from .. import arguments, backends
 from ..backends import Backend, Namespace
 from ..budget import Budget
 from ..surrogates import layout
+from ..surrogates.box import Floats
 from .approximant import EPSILON, Approximant
 from .box import Domain
 from .checking import POINTS_PER_SQUARED_INPUT, SAFETY_FACTOR, Checker
@@ -130,11 +131,29 @@ def approximate(
     >>> result.network.predict([[1.0]]).round(8)
     array([[0.84147098]])
     """
+    budget = Budget(arguments.real("time_limit", time_limit, above=0), progress)
+    search: _Search | None = None
+    with budget.running(lambda: search and search.result_so_far):
+        wanted, found = Tolerance.checked(tolerance, relative_tolerance), backends.find(backend)
+        found.float_name("float64")
+        activation = arguments.choice("activation", activation, ("tanh", "sigmoid"))
+        box, given = _read_problem(f, domain, samples, arguments.integer("seed", seed, at_least=0))
+        depths = [1, 2][: box.inputs]
+        if hidden_layers is not None:
+            depths = [arguments.integer("hidden_layers", hidden_layers)]
+        unit_limit = _limit("max_units", max_units, depths[0])
+        evaluation_limit = _limit("max_evaluations", max_evaluations, _MIN_EVALUATIONS)
+        if check_points is not None:
+            check_points = arguments.integer("check_points", check_points, at_least=_MIN_EVALUATIONS)
+        skips = arguments.flag("skip_failures", skip_failures)
+        function = SampledFunction(f, box, given, evaluation_limit, budget, skips)
+        search = _Search(function, Checker(function, check_points), wanted, found, budget)
+        return search.run(activation, depths, unit_limit)
+
+
+def _read_problem(f: Any, domain: Any, samples: Any, seed: int) -> tuple[Domain, tuple[Floats, Floats]]:
+    """Check f, its domain and the user's samples against each other. Return the last two."""
     arguments.function("f", f)
-    wanted, found = Tolerance.checked(tolerance, relative_tolerance), backends.find(backend)
-    found.float_name("float64")
-    activation = arguments.choice("activation", activation, ("tanh", "sigmoid"))
-    seed = arguments.integer("seed", seed, at_least=0)
     box = Domain(domain, np.random.default_rng(seed))
     if isinstance(f, np.ufunc) and f.nin < box.inputs:
         raise TypeError(
@@ -144,17 +163,7 @@ def approximate(
     given = read_samples(([], []) if samples is None else samples, box.inputs)
     if len(given[0]):  # the same seed would check on the very points that it now trains on
         box = Domain(domain, np.random.default_rng([seed, len(given[0])]))
-    depths = (
-        [1, 2][: box.inputs] if hidden_layers is None else [arguments.integer("hidden_layers", hidden_layers)]
-    )
-    unit_limit = _limit("max_units", max_units, depths[0])
-    evaluation_limit = _limit("max_evaluations", max_evaluations, _MIN_EVALUATIONS)
-    if check_points is not None:
-        check_points = arguments.integer("check_points", check_points, at_least=_MIN_EVALUATIONS)
-    budget = Budget(arguments.real("time_limit", time_limit, above=0), progress)
-    search, skips = _Search(wanted, found, budget), arguments.flag("skip_failures", skip_failures)
-    function = SampledFunction(f, box, given, evaluation_limit, budget, skips, search.show)
-    return search.run(function, Checker(function, check_points), activation, depths, unit_limit)
+    return box, given
 
 
 def _limit(name: str, given: int | None, least: int) -> float:
@@ -189,30 +198,31 @@ class _Search:
     The methods that run or assess a round return the reason to stop, or None to go on.
     """
 
-    _f: SampledFunction
-    _checker: Checker
-
-    def __init__(self, tolerance: Tolerance, backend: Backend, budget: Budget) -> None:
+    def __init__(
+        self, f: SampledFunction, checker: Checker, tolerance: Tolerance, backend: Backend, budget: Budget
+    ) -> None:
+        self._f, self._checker, f.on_progress = f, checker, self._show
         self._tolerance, self._backend, self._budget = tolerance, backend, budget
         self._rounds: list[Round] = []
         self._best: Approximant | None = None
         self._seconds_per_cubed_unit = 0.0  # of the last fixed layer's solve
 
-    def run(
-        self, f: SampledFunction, checker: Checker, activation: str, depths: list[int], max_units: float
-    ) -> Approximation:
+    @functools.cached_property
+    def result_so_far(self) -> Approximation | None:
+        """The result of a search that an exception has ended, if it has a network."""
+        return self._result("interrupted") if self._best else None
+
+    def run(self, activation: str, depths: list[int], max_units: float) -> Approximation:
         """Search, and return the result. An exception takes along the samples and the result so far."""
-        self._f, self._checker = f, checker
-        result_so_far = functools.cache(lambda: self._best and self._result("interrupted"))
+        f = self._f
         try:
-            with self._budget.running(result_so_far):
-                self._take_first_samples()
-                return self._result(self._run_rounds(activation, depths, max_units))
+            self._take_first_samples()
+            return self._result(self._run_rounds(activation, depths, max_units))
         except BaseException as error:
             # An exception of f's may have a `result` of its own, which is not ours to replace.
             if "approximation" in vars(error) or not hasattr(error, "result"):
-                vars(error)["result"] = result_so_far()
-            vars(error).update(samples=f.samples, approximation=result_so_far())
+                vars(error)["result"] = self.result_so_far
+            vars(error).update(samples=f.samples, approximation=self.result_so_far)
             if f.is_valid.any():
                 error.add_note(
                     f"approximate has kept {len(f.samples[0]):,} samples as this exception's `samples`, and "
@@ -258,7 +268,7 @@ class _Search:
         """Grow, train and assess the network of each depth."""
         trained.begin_round()
         for network in trained.networks:
-            fitted = trained.fit(network, self._seconds_to_fit, self.show)
+            fitted = trained.fit(network, self._seconds_to_fit, self._show)
             if reason := self._assess(fitted):
                 return reason
             trained.add_worst_samples(fitted.errors(self._goal()))
@@ -357,7 +367,7 @@ class _Search:
             self._f.samples,
         )
 
-    def show(self) -> None:
+    def _show(self) -> None:
         """Draw the progress bar, if it is due."""
         if self._budget.shows_bar:
             f, seconds = self._f, self._budget.elapsed

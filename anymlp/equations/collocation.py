@@ -21,7 +21,7 @@ from .derivatives import Derivatives, dense_jacobian, derivatives, derivatives_s
 from .equation import Term
 
 _COEFFICIENTS = "coefficients"  # their name among the parameters, each divided by its magnitude at the start
-_BATCH_ELEMENTS = 2**22
+_BATCH_ELEMENTS = 2**22  # the values and derivatives of all units, in one batch
 _ENGINE_ROWS = 512  # in one step of the engine. A batch of fewer rows does not repay a compilation
 LEAST_DATA_WEIGHT = 1e-3  # the factor on the residuals of noisy data, beside 1 for the other equations
 
@@ -63,7 +63,7 @@ class Check(NamedTuple):
 
     rows: Floats
     residuals: Floats
-    size: float  # of the equation's terms. A residual divided by it has no units
+    size: float  # the magnitude of the equation's terms. A residual divided by it has no units
     values: Floats  # the outputs, in the user's units
     steepness: Floats  # the norm of each row's scaled value and derivatives
 
@@ -109,7 +109,7 @@ class Batch:
 
     def __init__(self, term: Term, rows: Array, x: Array, weights: Array) -> None:
         self.term, self.rows, self.x, self.weights = term, rows, x, weights
-        self.features: Derivatives | None = None  # of the last hidden layer, if that is fixed
+        self.features: Derivatives | None = None  # a fixed layer's outputs and their derivatives, once known
 
 
 class Collocation:
@@ -145,6 +145,7 @@ class Collocation:
         }
 
     def batches(self, term: Term, rows: Floats, weights: Floats) -> Iterator[Batch]:
+        """Cut an equation's rows into batches, and put them on the backend."""
         size = max(256, _BATCH_ELEMENTS // self.architecture.unit_count // 4)
         for span in (slice(start, start + size) for start in range(0, len(rows), size)):
             piece = rows[span]
@@ -163,7 +164,7 @@ class Collocation:
         return {part: each @ weights + (0.0 if part else biases) for part, each in batch.features.items()}
 
     def _run(self, step: Any, parameters: Parameters, batch: Batch, *more: Array) -> Sequence[Array]:
-        """Run a step on the batch. Compiling pays only where there are derivatives."""
+        """Run `derivatives_step` or `factors_step` on a batch. Compiling pays only with derivatives."""
         partials, rows = tuple(batch.term.partials), [batch.x, *more]
         constants = {name: parameters[name] for name in self.architecture.specs}
         compiles = batch.term.has_derivatives and batch.x.shape[0] >= _ENGINE_ROWS
@@ -249,13 +250,13 @@ class Collocation:
         return self.xp.concat([self._value(parameters, batch) for batch in batches])
 
     def rows(self, xp: Namespace, parameters: Parameters, batches: Sequence[Batch]) -> Array:
-        self._linear = xp.concat([self._rows(xp, parameters, batch) for batch in batches])
-        return self._linear
+        self._last_rows = xp.concat([self._rows(xp, parameters, batch) for batch in batches])
+        return self._last_rows
 
     def geodesic_rhs(self, xp: Namespace, path: Sequence[Parameters], batches: Sequence[Batch]) -> Parameters:
         """Return Jᵀ (r₋ - 2 r + r₊). `rows` must last have been called at the middle of the path."""
-        bend = self.values(path[0], batches) - 2 * self._linear[:, -1] + self.values(path[2], batches)
-        return self.flattener.unflatten((bend @ self._linear)[:-1])
+        bend = self.values(path[0], batches) - 2 * self._last_rows[:, -1] + self.values(path[2], batches)
+        return self.flattener.unflatten((bend @ self._last_rows)[:-1])
 
 
 def _norm(rows: Floats) -> float:

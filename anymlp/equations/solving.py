@@ -133,14 +133,14 @@ def solve(
     array([[0.367879]])
     """
     budget = Budget(arguments.real("time_limit", time_limit, above=0), progress)
-    outputs, guesses = arguments.integer("outputs", outputs), _read_coefficients(coefficients)
-    if outputs > _MAX_OUTPUTS:
-        raise ValueError(f"outputs must be at most {_MAX_OUTPUTS}, not {outputs}")
-    tolerance = arguments.real("tolerance", tolerance, above=0)
-    random, found = np.random.default_rng(arguments.integer("seed", seed, at_least=0)), backends.find(backend)
-    found.float_name("float64")
     rounds: Rounds | None = None
     with budget.running(lambda: rounds and rounds.best and _solution(rounds, "interrupted")):
+        outputs, guesses = arguments.integer("outputs", outputs), _read_coefficients(coefficients)
+        if outputs > _MAX_OUTPUTS:
+            raise ValueError(f"outputs must be at most {_MAX_OUTPUTS}, not {outputs}")
+        tolerance = arguments.real("tolerance", tolerance, above=0)
+        random = np.random.default_rng(arguments.integer("seed", seed, at_least=0))
+        (found := backends.find(backend)).float_name("float64")
         with found.computing(waits=True):
             terms = _make_terms(equations, outputs, guesses, found, random)
             engine = make_engines(found)["auto"]
