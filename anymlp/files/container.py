@@ -20,9 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .migrations import VERSION as VERSION
-from .migrations import migrated, migrated_envelope
-from .migrations import require_known_version as require_known_version
+from .migrations import VERSION, migrated, migrated_envelope, require_known_version
 
 FORMAT = "anymlp"
 PathLike = str | os.PathLike[str]

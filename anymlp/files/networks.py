@@ -34,11 +34,6 @@ def network_contents(architecture: Architecture, backend: Backend, state: State)
     return Contents({"network": describe_architecture(architecture, backend) | {"state": content}}, tensors)
 
 
-def network_section(contents: Contents) -> dict[str, Any]:
-    """Return a file's description of its network, with what an older format means by leaving a field out."""
-    return {"layers": None, "bf16": False, **contents.content["network"]}
-
-
 def describe_architecture(architecture: Architecture, backend: Backend, like: Any = None) -> dict[str, Any]:
     """Describe a network's form. With a saved one as `like`, the user's activations take their form there."""
     forms = itertools.chain([*like["activations"], like["output"]] if like else [], itertools.repeat(()))
@@ -141,7 +136,7 @@ def read_network(
 def _read_architecture(
     contents: Contents, activations: Sequence[Activation], layers: Sequence[OwnLayer], backend: Backend
 ) -> Architecture:
-    saved, counted = network_section(contents), itertools.count(1)
+    saved, counted = contents.content["network"], itertools.count(1)
     sizes = [arguments.integer("a size", size) for size in saved["sizes"]]
     largest = max(tensor.size for tensor in contents.tensors.values())
 
@@ -274,7 +269,6 @@ def _read_parameters(
 
 
 def read_state(contents: Contents, saved: dict[str, Any], prefix: str, architecture: Architecture) -> State:
-    contents, saved = _upgraded(contents, saved, prefix)
     parameters = _read_parameters(contents, prefix, architecture.specs, architecture)
     sizes = architecture.sizes
     solver = (
@@ -297,19 +291,6 @@ def read_state(contents: Contents, saved: dict[str, Any], prefix: str, architect
         diverged=diverged,
         run=None if saved["run"] is None else _text(saved["run"]),
     )
-
-
-def _upgraded(contents: Contents, saved: dict[str, Any], prefix: str) -> tuple[Contents, dict[str, Any]]:
-    """Convert a state of format 1, whose summaries had one weight for all columns, and no counts."""
-    if "target_columns" in saved:
-        return contents, saved
-    tensors = dict(contents.tensors)
-    for start in (f"{prefix}summaries.inputs.", f"{prefix}summaries.targets."):
-        if start + "mean" in tensors:
-            ones = np.ones_like(tensors[start + "mean"])
-            weight = tensors[start + "weight"] * ones
-            tensors |= {start + "weight": weight, start + "rows": weight, start + "nonzero": ones}
-    return contents._replace(tensors=tensors), saved | {"target_columns": None, "loss": None}
 
 
 def _read_scaling(

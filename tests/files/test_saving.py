@@ -244,7 +244,9 @@ def test_a_dict_shares_nothing_with_either_network(linear):
     twin = anymlp.MLP.from_dict(given)
     for array in given["tensors"].values():
         array *= 2
-    np.testing.assert_equal(twin.to_dict(), expected)
+    given["content"]["network"]["activations"][0]["settings"].clear()
+    for each in (net, twin):
+        np.testing.assert_equal(each.to_dict(), expected)
 
 
 @pytest.mark.parametrize("name", ["模" * 78 + ".safetensors", "a" * 255], ids=["wide letters", "255 bytes"])

@@ -1,7 +1,9 @@
 """Files that released versions wrote. They are kept for good, and never made again."""
 
+import copy
 import dataclasses
 import inspect
+import json
 import pickle
 import shutil
 
@@ -15,6 +17,7 @@ from sklearn.base import clone
 
 import anymlp
 from anymlp import network, schemas
+from anymlp.files import migrations
 from anymlp.sklearn import MLPClassifier, MLPRegressor, TabularClassifier, TabularRegressor
 from anymlp.training import identity
 from anymlp.training.options import Options
@@ -180,3 +183,18 @@ def test_an_old_checkpoint_resumes_on_its_data_as_a_sparse_matrix(version, recor
     net, history = frozen.run("adam", 6, path)
     assert history.loss[:3] == recorded["adam: losses"].tolist()
     assert_allclose(net.predict(X), recorded["adam: resumed"], rtol=1e-7)
+
+
+def test_the_version_number_alone_decides_on_a_migration():
+    with safetensors.safe_open(FOLDER / "model.safetensors", "numpy") as file:
+        content = json.loads(file.metadata()["content"])
+    old = {
+        "version": 1,
+        "content": content,
+        "tensors": safetensors.numpy.load_file(FOLDER / "model.safetensors"),
+    }
+    before = copy.deepcopy(old)
+    assert_allclose(anymlp.MLP.from_dict(old).predict(X), expected("model"), rtol=1e-6)
+    np.testing.assert_equal(old, before)
+    with pytest.raises(ValueError, match="malformed"):
+        anymlp.MLP.from_dict(old | {"version": migrations.VERSION})
