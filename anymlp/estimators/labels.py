@@ -9,7 +9,7 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 
 from .. import backends
 from ..backends import Array, Namespace
-from ..formulas.losses import cross_entropy
+from ..formulas.losses import loss_with_output
 
 
 def find_classes(y: NDArray[Any]) -> NDArray[Any]:
@@ -51,7 +51,7 @@ def with_class_weights(class_weight: Any, y: NDArray[Any], classes: NDArray[Any]
 
 def log_softmax(xp: Namespace, z: Array) -> Array:
     """Each class's log-probability, which is minus the cross-entropy if that class is the target."""
-    return -cross_entropy().value(xp, z, 1.0)
+    return -loss_with_output("cross_entropy")[0].value(xp, z, 1.0)
 
 
 def labels_at(classes: NDArray[Any], indices: Array) -> Array:

@@ -42,7 +42,7 @@ def migrated_envelope(saved: Any) -> Json:
 
 
 def _networks(content: Json) -> Iterator[tuple[str, Json]]:
-    """Yield the description of each network in a file, after the prefix of its tensors' names."""
+    """Yield the tensors' prefix and the description of each network, in the layout of versions 2 to 5."""
     if "table" not in content:
         yield "", content["network"]
         return
@@ -175,6 +175,8 @@ def _from_4(content: Json, tensors: Tensors) -> None:
 def _from_5(content: Json, tensors: Tensors) -> None:
     if "run" in content:
         content["run"]["sparse"] = False
+    if "table" in content:
+        content["table"] |= content["table"].pop("answer")
 
 
 _STEPS: tuple[Callable[[Json, Tensors], None], ...] = (_from_1, _from_2, _from_3, _from_4, _from_5)

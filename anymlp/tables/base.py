@@ -1,8 +1,6 @@
 """What TabularClassifier and TabularRegressor share: the steps of a fit, the fitted attributes, and files."""
 
-import contextlib
 import copy
-import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -13,23 +11,21 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from .. import backends
-from ..estimators.inputs import Random, check_weights, draw_seed, random_source, rollback_on_error
+from ..budget import Budget
+from ..estimators.inputs import Random, check_weights, draw_seed, random_source
 from ..files import container
-from ..files.container import Contents, PathLike
 from ..network import MLP
 from ..schemas import Saved
-from ..training.options import progress_delay
-from ..training.progress import Bar
 from . import saving
 from .columns import Table
 from .encoding import Features
-from .ensemble import Trainer
+from .ensemble import NetworkTrainer
 from .entities import Ids
-from .features import Floats
+from .features import FloatArray
 from .folds import TEST, TRAIN, Splits, assign_folds, check_splits
 from .model import Classification, Regression
 from .privacy import RowIds
-from .rows import Rows, check_groups, deduplicate
+from .rows import TableRows, check_groups, deduplicate
 from .settings import check_settings, describe_settings, read_settings, without_rows
 
 _MIN_ROWS = 4
@@ -47,13 +43,13 @@ T = TypeVar("T")
 M = TypeVar("M", Classification, Regression)
 
 
-class Data(NamedTuple):
+class FitArguments(NamedTuple):
     """The checked arguments of a fit."""
 
-    rows: Rows  # to fit: with duplicates merged, and without those of no weight
+    rows: TableRows  # those to fit: duplicates are merged, and rows of weight 0 are dropped
     splits: Splits
-    given: Rows
-    places: Ids  # each given row's index among `rows`, or -1
+    given: TableRows  # as the user passed them
+    row_indices: Ids  # each given row's index among `rows`, or -1
 
 
 @dataclass
@@ -61,8 +57,8 @@ class SplitModel(Generic[M]):
     """A model fitted to one split's training rows, with the test rows on which it is judged."""
 
     model: M
-    train: Rows
-    test: Rows
+    train: TableRows
+    test: TableRows
 
     @property
     def features(self) -> Features:
@@ -87,16 +83,16 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         return tags
 
     @abstractmethod
-    def _targets(self, y: Any, rows: int, weights: Floats | None) -> NDArray[Any]:
+    def _targets(self, y: Any, rows: int, weights: FloatArray | None) -> NDArray[Any]:
         """Check y, and return it as floats or as class indices."""
 
     @abstractmethod
-    def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> tuple[M, Floats]:
+    def _fit(self, rows: TableRows, folds: Ids, trainer: NetworkTrainer) -> tuple[M, FloatArray]:
         """Fit a model to these rows, with a member for each fold. Also return its out-of-fold predictions."""
 
     @abstractmethod
-    def _score(self, y: NDArray[Any], predictions: Floats, weights: Floats | None) -> float | None:
-        """What `score` makes of such predictions, or None if the rows are too few."""
+    def _score(self, y: NDArray[Any], predictions: FloatArray, weights: FloatArray | None) -> float | None:
+        """Score out-of-fold predictions as `score` would. Returns None if the rows are too few."""
 
     @abstractmethod
     def _calibrated(self, model: M, holdouts: list[SplitModel[M]]) -> M:
@@ -131,22 +127,32 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         TypeError
             If a setting has the wrong type, or a cell holds something other than a number, a text or a time.
         KeyboardInterrupt
-            On Ctrl-C. The estimator keeps the networks that had finished or, if none had, its earlier model.
+            On Ctrl-C. The estimator is left as it was. The exception's `result` is a copy that is fitted with
+            the networks that had finished, or None if none had.
         """
-        with rollback_on_error(self, always=True):
-            started, limit = time.monotonic(), check_settings(self.get_params(deep=False))
-            backend, bar = backends.find(self.backend), Bar(progress_delay(self.progress))
-            data, random = self._read(X, y, sample_weight, groups), random_source(self.random_state)
-            trainer = Trainer(backend, draw_seed(random), self.effort, (started, limit), bar)
-            with contextlib.closing(bar):
-                model, predictions = self._train(data.rows, data.splits, trainer, random)
-                trainer.finish()
-            self._assess(model, predictions, data)
-        if trainer.interruption:
-            raise trainer.interruption
+        check_settings(self.get_params(deep=False))
+        backend, budget = backends.find(self.backend), Budget(self.time_limit, self.progress)
+        # A copy is fitted, so that the estimator changes all at once or not at all.
+        fitted = self._with_attributes(self._unfitted_attributes())
+        with budget.running(lambda: fitted if hasattr(fitted, "_oof_prediction") else None):
+            data, random = fitted._read(X, y, sample_weight, groups), random_source(self.random_state)
+            trainer = NetworkTrainer(backend, draw_seed(random), self.effort, budget)
+            fitted._assess(*fitted._train(data.rows, data.splits, trainer, random), data)
+            if trainer.interruption:
+                raise trainer.interruption
+            budget.show(1, f"done [{budget.elapsed:.0f} s]")
+        self.__dict__ = fitted.__dict__
         return self
 
-    def _read(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Data:
+    def _unfitted_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _FITTED}
+
+    def _with_attributes(self, attributes: dict[str, Any]) -> Self:
+        twin = type(self).__new__(type(self))
+        twin.__dict__.update(attributes)
+        return twin
+
+    def _read(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> FitArguments:
         """Check the data, merge duplicates, and parse `cv`."""
         table = Table(X)
         if table.rows < _MIN_ROWS:
@@ -154,23 +160,25 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         weights, groups = check_weights(sample_weight, table.rows), check_groups(groups, table.rows)
         y = self._targets(y, table.rows, weights)
         splits = check_splits(self.cv, self.members, X, y, groups)
-        columns, alone = [table.column(index) for index in range(table.width)], np.arange(table.rows)
-        given = Rows(table.names, columns, y, weights, RowIds(alone, alone))
-        rows, indices, places = deduplicate(given, groups, splits.roles)
+        columns, separate = [table.column(index) for index in range(table.width)], np.arange(table.rows)
+        given = TableRows(table.names, columns, y, weights, RowIds(separate, separate))
+        rows, indices, row_indices = deduplicate(given, groups, splits.roles)
         splits = splits.take(indices)
         if not (rows.row_ids.entities if splits.folds is None else splits.folds).any():
             raise ValueError(
                 "the rows that have weight are all one row, group or fold, so none can be held out"
             )
-        return Data(rows, splits, given, places)
+        return FitArguments(rows, splits, given, row_indices)
 
-    def _train(self, rows: Rows, splits: Splits, trainer: Trainer, random: Random) -> tuple[M, Floats]:
+    def _train(
+        self, rows: TableRows, splits: Splits, trainer: NetworkTrainer, random: Random
+    ) -> tuple[M, FloatArray]:
         """Fit the model to all rows, and return it with their out-of-fold predictions.
 
         If `cv` is no partition, a model for each split calibrates it, and predicts that split's test rows.
         """
 
-        def fit_to(rows: Rows, folds: Ids | None = None) -> tuple[M, Floats]:
+        def fit_to(rows: TableRows, folds: Ids | None = None) -> tuple[M, FloatArray]:
             return self._fit(
                 rows, assign_folds(rows, splits.members, random) if folds is None else folds, trainer
             )
@@ -184,20 +192,15 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         ]
         if not usable:
             raise ValueError("no split of cv has two rows or groups to train on and a row to test")
-        deadline, ends = trainer.deadline, np.linspace(0, 1, len(usable) + 2)
-        trainer.deadline, trainer.span = (time.monotonic() + deadline) / 2, ends[:2]
+        trainer.start_stage(0, len(usable) + 1)
         model, predictions = fit_to(rows)
-        predictions[:] = np.nan  # of random folds, which are too easy
+        predictions[:] = np.nan  # they come from random folds, which would overstate the score
         holdouts: list[SplitModel[M]] = []
         try:
-            for done, roles in enumerate(usable):
-                now = time.monotonic()
-                if trainer.interruption or (holdouts and now > deadline):
+            for stage, roles in enumerate(usable, 1):
+                if trainer.interruption or (holdouts and trainer.seconds_left < 0):
                     break
-                trainer.deadline, trainer.span = (
-                    now + (deadline - now) / min(2, len(usable) - done),
-                    ends[done + 1 :][:2],
-                )
+                trainer.start_stage(stage, len(usable) + 1)
                 train, test = rows.take(roles == TRAIN), rows.take(roles == TEST)
                 holdouts.append(split := SplitModel(fit_to(train)[0], train, test))
                 predictions[roles == TEST] = split.model.predict(split.features)
@@ -205,9 +208,9 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
             trainer.interruption = interruption
         return self._calibrated(model, holdouts) if holdouts else model, predictions
 
-    def _assess(self, model: M, predictions: Floats, data: Data) -> None:
+    def _assess(self, model: M, predictions: FloatArray, data: FitArguments) -> None:
         """Keep a new model, with the out-of-fold predictions of the given rows and their score."""
-        given, predictions, was_fitted = data.given, predictions[data.places], data.places >= 0
+        given, predictions, was_fitted = data.given, predictions[data.row_indices], data.row_indices >= 0
         if not was_fitted.all():  # rows of no weight are new to all members
             others = given.take(~was_fitted)
             predictions[~was_fitted] = model.predict(
@@ -220,7 +223,7 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         self._oof_prediction = predictions
 
     @property
-    def oof_prediction_(self) -> Floats:
+    def oof_prediction_(self) -> FloatArray:
         """The out-of-fold prediction of each row of the fit."""
         check_is_fitted(self)
         reason = "files and pickles hold no data on single rows"
@@ -233,7 +236,7 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         return _required(self._model.assessment.score, "oof_score_", f"{_TOO_OLD}, or cv tested too few rows")
 
     @property
-    def feature_importances_(self) -> Floats:
+    def feature_importances_(self) -> FloatArray:
         """Each column's permutation importance on held-out rows."""
         check_is_fitted(self)
         return _required(self._model.assessment.importances, "feature_importances_", _TOO_OLD).copy()
@@ -247,7 +250,6 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         kinds = [encoder.kind if encoder.width else "unused" for encoder in model.encoding.columns]
         self.n_features_in_: int = len(kinds)
         self.columns_: dict[Any, str] = dict(enumerate(kinds))
-        self.__dict__.pop("feature_names_in_", None)
         if model.encoding.names not in (None, [*map(str, self.columns_)]):
             self.feature_names_in_ = np.array(model.encoding.names, object)
             self.columns_ = dict(zip(model.encoding.names, kinds, strict=True))
@@ -264,7 +266,7 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
             )
         return encoding.features(table)
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: container.PathLike) -> None:
         """Write the model, with its preprocessing, to one safetensors file.
 
         The file holds no pickle, and no single row's data.
@@ -281,10 +283,10 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         """
         check_is_fitted(self)
         settings = describe_settings(self.get_params(deep=False), self._schema)
-        container.write(path, saving.to_file(self._model, settings))
+        container.write(path, saving.to_contents(self._schema.kind, self._model, settings))
 
     @classmethod
-    def load(cls, path: PathLike, backend: str = "numpy") -> Self:
+    def load(cls, path: container.PathLike, backend: str = "numpy") -> Self:
         """Read a model that `save` wrote. `anymlp.load` opens the same files.
 
         Parameters
@@ -306,17 +308,17 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         """
         contents, place = container.read(path), backends.find(backend)
         with container.wrap_load_errors(path):
-            model, settings = saving.from_file(cls._schema.kind, contents, place)
+            model, settings = saving.from_contents(cls._schema.kind, contents, place)
             estimator = cls(**read_settings(settings, cls._schema), backend=backend)
         estimator._set_model(model)
         return estimator
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the fitted model in the file format, so that later releases can open it."""
-        state = {name: value for name, value in vars(self).items() if name not in _FITTED}
+        state = self._unfitted_attributes()
         if hasattr(self, "_model"):
             state["cv"] = without_rows(self.cv)
-            contents: Contents = saving.to_file(self._model, {})
+            contents = saving.to_contents(self._schema.kind, self._model, {})
             state["_saved"] = container.to_pickle(
                 container.Pickled(contents, (self.networks_[0].backend, ""))
             )
@@ -327,13 +329,11 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         if saved := self.__dict__.pop("_saved", None):
             contents, address, _, _ = container.from_pickle(saved)
             place = backends.find_again(address, "float32")
-            self._set_model(saving.from_file(self._schema.kind, contents, place)[0])
+            self._set_model(saving.from_contents(self._schema.kind, contents, place)[0])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copy all attributes. The default would go through `__getstate__`, which may drop `cv`."""
-        twin = type(self).__new__(type(self))
-        twin.__dict__.update(copy.deepcopy(vars(self), memo))
-        return twin
+        return self._with_attributes(copy.deepcopy(self.__dict__, memo))
 
 
 def _required(value: T | None, name: str, reason: str) -> T:

@@ -12,20 +12,20 @@ from sklearn.utils import column_or_1d
 from ..estimators.inputs import check_targets, check_weights
 from ..estimators.labels import class_indices, find_classes, with_class_weights
 from ..estimators.scoring import Classifier
-from ..formulas.losses import cross_entropy
+from ..formulas.losses import loss_with_output
 from ..schemas import Schema
 from .base import BaseTabular, SplitModel
+from .blend import Blend
 from .docstrings import with_shared_text
 from .encoding import MAX_ENCODED_TARGETS, Encoding
-from .ensemble import Trainer
+from .ensemble import NetworkTrainer
 from .entities import Ids, effective_rows
-from .features import Floats
+from .features import FloatArray
 from .importances import permutation_importances
-from .model import Assessment, Blend, Classification
-from .rows import Rows
+from .model import Assessment, Classification
+from .rows import TableRows
 from .saving import CLASSIFIER
-from .storage import stored
-from .task import Task, log_losses
+from .task import LearningTask, log_losses, stored
 
 _MAX_CLASSES = 1000
 
@@ -73,7 +73,7 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
         CLASSIFIER, "time_limit members cv backend random_state class_weight", effort=1.0, progress=None
     )
 
-    def _targets(self, y: Any, rows: int, weights: Floats | None) -> NDArray[Any]:
+    def _targets(self, y: Any, rows: int, weights: FloatArray | None) -> NDArray[Any]:
         y = column_or_1d(check_targets(self, y, rows, None))
         self.classes_ = find_classes(y)
         if len(self.classes_) > _MAX_CLASSES:
@@ -81,7 +81,7 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
         check_weights(with_class_weights(self.class_weight, y, self.classes_, weights), rows, "class_weight")
         return class_indices(y, self.classes_)
 
-    def _weights(self, rows: Rows) -> Floats | None:
+    def _weights(self, rows: TableRows) -> FloatArray | None:
         """The sample weights times the class weights."""
         weights = rows.weights
         if self.class_weight == "balanced":
@@ -93,14 +93,16 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
             weights = with_class_weights(self.class_weight, self.classes_[rows.y], self.classes_, weights)
         return None if weights is None else np.maximum(weights, 1e-12 * (weights.max() or 1))  # no empty fold
 
-    def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> tuple[Classification, Floats]:
+    def _fit(self, rows: TableRows, folds: Ids, trainer: NetworkTrainer) -> tuple[Classification, FloatArray]:
         labels, weights = rows.y, self._weights(rows)
         totals = np.bincount(labels, weights, minlength=max(2, len(self.classes_)))
         commonest = np.argsort(-totals)[: min(len(totals) - 1, MAX_ENCODED_TARGETS)]
         encoding, features = Encoding.fit(rows, labels[:, None] == commonest, folds)
         baseline = np.log(np.maximum(totals / totals.sum(), 1e-9))
         inputs = stored(features, trainer.backend)
-        task = Task(inputs, encoding.layout, labels, weights, folds, cross_entropy(), "softmax", baseline)
+        task = LearningTask(
+            inputs, encoding.layout, labels, weights, folds, *loss_with_output("cross_entropy"), baseline
+        )
         blend, logits = Blend.fit(task, trainer)
         independent = effective_rows(rows.row_ids.entities, task.losses(logits))
         inverse_temperature = _fit_inverse_temperature(logits, labels, weights, independent)
@@ -111,7 +113,7 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
         model = Classification(encoding, blend, self.classes_, inverse_temperature, Assessment(importances))
         return model, model.probabilities(logits)
 
-    def _score(self, y: NDArray[Any], predictions: Floats, weights: Floats | None) -> float:
+    def _score(self, y: NDArray[Any], predictions: FloatArray, weights: FloatArray | None) -> float:
         return float(accuracy_score(y, predictions.argmax(axis=1), sample_weight=weights))
 
     def _calibrated(
@@ -164,7 +166,7 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
 
 
 def _fit_inverse_temperature(
-    logits: Floats, labels: NDArray[Any], weights: Floats | None, independent: float
+    logits: FloatArray, labels: NDArray[Any], weights: FloatArray | None, independent: float
 ) -> float:
     """Temperature scaling: the factor on the logits that minimises the log loss.
 

@@ -16,7 +16,7 @@ from ..data.inputs import LazyMatrix
 from . import privacy, text
 from .columns import CATEGORIES, EMPTY, NUMBERS, TIMES, ZONED_TIMES, Column, Table, as_codes
 from .features import (
-    Floats,
+    FloatArray,
     NumericEncoder,
     PiecewiseLinear,
     calendar,
@@ -24,14 +24,15 @@ from .features import (
     frequency_encode,
     target_encode,
 )
-from .rows import Rows
+from .rows import TableRows
 
 MAX_ENCODED_TARGETS = 8  # for the target encoding of one column
 _MAX_BINS, _MAX_RAMPS = 48, 512  # in a column, and in all together
 _MAX_ONE_HOT = 64
 _ONE_HOT_ROWS = 16  # that a level needs for an input of its own, in a column with more levels than that
 _SAMPLE_ROWS = 2**12
-_BLOCK_ELEMENTS = 2**18  # of the inputs that are made at a time: they stay in the cache
+_CACHED_ELEMENTS = 2**18  # inputs are encoded in blocks of this size, which stay in the CPU's cache
+_ROW_BLOCK_ELEMENTS = 2**19
 _MANY_ROWS, _UNLIKELY = 20, 1e-3  # a warning needs more rows than this, and a smaller p-value
 _WHOLE = re.compile(r"0|-?[1-9]\d{0,14}", re.ASCII)
 _NO_ENCODINGS = np.zeros((1, 0))
@@ -44,7 +45,9 @@ class ColumnEncoder(NamedTuple):
     numerics: Sequence[NumericEncoder] = ()
     levels: Sequence[str | None] = ()  # the most frequent first
     one_hot_count: int = 0  # so many of the first levels get an input each
-    target_encodings: Floats = _NO_ENCODINGS  # (levels + 1, numerics). The last numeric may be the frequency
+    target_encodings: FloatArray = (
+        _NO_ENCODINGS  # (levels + 1, numerics). The last numeric may be the frequency
+    )
     has_infrequent: bool = False  # whether enough rows had no one-hot level to learn from them
     unknown_share: float = 0.0  # of the fit's rows that were missing, or had a level that is not kept
 
@@ -57,7 +60,7 @@ class ColumnEncoder(NamedTuple):
 class ColumnValues(NamedTuple):
     """One column, ready to encode: the numbers for each `NumericEncoder`, and a category's codes."""
 
-    numbers: list[Floats]
+    numbers: list[FloatArray]
     codes: NDArray[np.int32] | None = None
 
 
@@ -88,7 +91,7 @@ class Layout:
         self._places, self._categories, *codes = np.array(one_hot, np.intp).reshape(-1, 4).T
         self._levels, self._limits = (each[:, None].astype(np.int32) for each in codes)
 
-    def encode(self, numbers: Floats, codes: NDArray[np.int32], means: Floats) -> Floats:
+    def encode(self, numbers: FloatArray, codes: NDArray[np.int32], means: FloatArray) -> FloatArray:
         """Make the centred inputs from the numerics' and the categories' values. Rows are the last axis."""
         inputs, codes = np.zeros((self.width, numbers.shape[1]), np.float32), codes[self._categories]
         self.piecewise_linear.write(numbers, inputs)
@@ -98,6 +101,12 @@ class Layout:
         inputs -= means[:, None]
         inputs[np.isnan(inputs)] = 0
         return inputs
+
+
+def row_blocks(rows: int, inputs: int) -> Iterator[slice]:
+    """Cut rows into blocks that take a few MB once they are encoded."""
+    step = max(1, _ROW_BLOCK_ELEMENTS // inputs)
+    return (slice(start, start + step) for start in range(0, rows, step))
 
 
 class Features(LazyMatrix):
@@ -112,10 +121,10 @@ class Features(LazyMatrix):
         codes = [column.codes for column in values if column.codes is not None]
         self._codes = np.array(codes, np.int32).reshape(-1, rows)
 
-    def __getitem__(self, rows: slice | NDArray[np.intp]) -> Floats:
+    def __getitem__(self, rows: slice | NDArray[np.intp]) -> FloatArray:
         numbers, codes = self.numbers[:, rows], self._codes[:, rows]
         found = np.empty((numbers.shape[1], self.shape[1]), np.float32)
-        step = max(16, _BLOCK_ELEMENTS // self.shape[1])
+        step = max(16, _CACHED_ELEMENTS // self.shape[1])
         for start in range(0, len(found), step):
             part = slice(start, start + step)
             found[part] = self.layout.encode(numbers[:, part], codes[:, part], self.means).T
@@ -129,7 +138,7 @@ class Encoding:
         self,
         names: list[str] | None,
         columns: list[ColumnEncoder],
-        means: Floats | None,
+        means: FloatArray | None,
         is_strict: bool = False,
     ) -> None:
         """`is_strict` says whether a level must be spelled exactly as in the fit."""
@@ -138,7 +147,7 @@ class Encoding:
         self._indices = [LevelIndex(each.levels, () if is_strict else _SPELLINGS) for each in columns]
 
     @classmethod
-    def fit(cls, rows: Rows, targets: Floats, folds: NDArray[Any]) -> tuple["Encoding", Features]:
+    def fit(cls, rows: TableRows, targets: FloatArray, folds: NDArray[Any]) -> tuple["Encoding", Features]:
         """Fit the encoders, and encode these rows. `targets`, (rows, count), are for target encoding."""
         weights, count = privacy.capped_weights(rows.weights, len(folds)), len(folds)
         most = min(_MAX_RAMPS // len(rows.columns), count // 8, _MAX_BINS)
@@ -203,7 +212,7 @@ class Encoding:
         return ColumnValues([*encoder.target_encodings[codes].T] if encoder.numerics else [], codes)
 
 
-def _numbers(kind: str, values: Floats) -> list[Floats]:
+def _numbers(kind: str, values: FloatArray) -> list[FloatArray]:
     """The arrays of numbers that stand for a column: five for times, none for categories, else one."""
     return (
         calendar(values) if kind in (TIMES, ZONED_TIMES) else [] if kind in (CATEGORIES, EMPTY) else [values]
@@ -238,10 +247,10 @@ def _fit_levels(column: Column, row_ids: privacy.RowIds) -> tuple[ColumnEncoder,
 def _add_target_encodings(
     columns: list[ColumnEncoder],
     values: list[ColumnValues],
-    targets: Floats,
-    weights: Floats,
+    targets: FloatArray,
+    weights: FloatArray,
     folds: NDArray[Any],
-    table: Rows,
+    table: TableRows,
 ) -> None:
     """Give each category that has too many levels for one-hot a target and a frequency encoding, in place."""
     chosen = [index for index, each in enumerate(columns) if len(each.levels) > each.one_hot_count]
@@ -251,7 +260,7 @@ def _add_target_encodings(
 
     min_rows = {index: _rows_to_be_known(table.columns[index]) for index in chosen}
 
-    def encode_from(rows: Any) -> Iterator[Floats]:
+    def encode_from(rows: Any) -> Iterator[FloatArray]:
         """For each column, a row for each level: its target encodings, and then its frequency."""
         own = [each[rows] for each in codes]
         all_effects = target_encode(own, levels, targets[rows], weights[rows])

@@ -5,24 +5,23 @@ learning rate. Member k takes them only from the earlier member k, so that its f
 """
 
 import math
-import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import backends
 from ..backends import Array, Backend
+from ..budget import Budget
 from ..formulas.activations import find_activation
 from ..formulas.initialization import first_layer_factor
 from ..network import MLP
 from ..threads import one_blas_thread
 from ..training.history import History
-from ..training.progress import Bar
 from . import recipe
-from .features import Floats
+from .features import FloatArray
 from .recipe import NetworkConfig
-from .task import Task
+from .task import LearningTask
 
 _INPUT_WEIGHT_SCALE = 0.1  # the first layer starts small, so that useless inputs stay out of it
 _FULL_RATE_INPUTS = 4096  # with more inputs the learning rate falls, or one step would move z too far
@@ -41,16 +40,16 @@ class Trained(NamedTuple):
     """A network at its best epoch, with its out-of-fold logits and their mean loss."""
 
     network: MLP
-    logits: Floats
+    logits: FloatArray
     loss: float
     # Each fold's logits at the epoch that is best on the other folds. The choice does not flatter these.
-    nested_logits: Floats
+    nested_logits: FloatArray
 
 
 class BestEpoch:
     """Checks a network as it trains, and keeps the epoch with the lowest held-out loss."""
 
-    def __init__(self, network: MLP, task: Task, activation: str) -> None:
+    def __init__(self, network: MLP, task: LearningTask, activation: str) -> None:
         self._network, self._task, self._activation = network, task, activation
         self._lowest_of_others = np.full(task.members, math.inf)
         self._nested = task.baseline_logits().copy()
@@ -76,20 +75,30 @@ class BestEpoch:
         return self.best
 
 
-class Trainer:
-    """Trains networks until its `deadline`. After Ctrl-C it trains no more, and keeps what has finished."""
+class NetworkTrainer:
+    """Trains a fit's networks within its budget.
 
-    def __init__(
-        self, backend: Backend, seed: int, effort: float, clock: tuple[float, float], bar: Bar
-    ) -> None:
-        """`clock` is the time at which the fit started, and its limit in seconds."""
+    After Ctrl-C it trains no more, and keeps the exception as `interruption`, so that the fit can make a
+    model of the finished networks before it raises.
+    """
+
+    def __init__(self, backend: Backend, seed: int, effort: float, budget: Budget) -> None:
         self.backend, self.random, self._effort = backend, np.random.default_rng(seed), effort
-        self._bar, (self._started, self._limit) = bar, clock
-        self.deadline = self._started + _TRAINING_SHARE * self._limit
-        self.span: Any = (0.0, 1.0)  # the part of the bar that the next ensemble fills
+        self._budget = budget
         self.interruption: KeyboardInterrupt | None = None
+        self._deadline, self._bar_span = _TRAINING_SHARE * budget.limit, (0.0, 1.0)
 
-    def train_all(self, task: Task) -> list[Trained]:
+    @property
+    def seconds_left(self) -> float:
+        """The time that the fit has left for training."""
+        return self._budget.remaining(_TRAINING_SHARE)
+
+    def start_stage(self, index: int, count: int) -> None:
+        """Begin one of several models in a fit. It gets half the time that is left, or the last one all."""
+        self._deadline = self._budget.elapsed + self.seconds_left / min(2, count - index)
+        self._bar_span = index / count, (index + 1) / count
+
+    def train_all(self, task: LearningTask) -> list[Trained]:
         """Train each network of the recipe that time allows."""
         finished: list[Trained] = []
         try:
@@ -100,7 +109,7 @@ class Trainer:
             self.interruption = interruption
         return finished
 
-    def _train_in_turn(self, task: Task) -> Iterator[Trained]:
+    def _train_in_turn(self, task: LearningTask) -> Iterator[Trained]:
         (rows, inputs), sample = task.features.shape, task.sample(_SAMPLE_ROWS)
         configs, rates = recipe.network_configs(rows, self._effort), np.ones((task.members, inputs))
         baseline, lowest, first_seconds = task.fold_losses(task.baseline_logits()).sum(), math.inf, 0.0
@@ -111,8 +120,8 @@ class Trainer:
             self._show(np.interp(index + share, range(len(ends)), ends / ends[-1]), text)
 
         for index, config in enumerate(configs):
-            started = time.monotonic()
-            seconds = self.deadline - started
+            started = self._budget.elapsed
+            seconds = self._deadline - started
             if index and (seconds <= first_seconds or lowest > config.max_loss * baseline):
                 break
             if config.is_probe and index and _PROBE_TIME_SHARE * seconds < first_seconds:
@@ -123,16 +132,16 @@ class Trainer:
             yield trained
             if config.focus == 1 and index < len(configs) - 1:
                 rates = _importance(trained.network, sample)
-            taken = time.monotonic() - started
+            taken = self._budget.elapsed - started
             lowest, first_seconds = min(lowest, trained.loss), first_seconds or taken
             if config.is_probe and self._effort > 1:  # large networks that are cut short lose to small ones
-                affordable = (self.deadline - time.monotonic()) / (_PROBES_IN_A_FIT * taken + 1e-9)
+                affordable = (self._deadline - self._budget.elapsed) / (_PROBES_IN_A_FIT * taken + 1e-9)
                 effort = min(self._effort, max(1, affordable))
                 configs[index + 1 :] = recipe.network_configs(rows, effort)[index + 1 :]
 
-    def train_one(self, task: Task, config: NetworkConfig, rates: Floats) -> Trained:
+    def train_one(self, task: LearningTask, config: NetworkConfig, rates: FloatArray) -> Trained:
         """Train one network in the time that is left. With none left, it predicts the baseline."""
-        seconds = self.deadline - time.monotonic()
+        seconds = self._deadline - self._budget.elapsed
         config = _narrowed_to_fit(config, rates.size, seconds)
         if seconds > 0 and not self.interruption:
             try:
@@ -141,19 +150,13 @@ class Trainer:
                 self.interruption = interruption
         return BestEpoch(self._new_network(task, config, rates), task, config.activation).check()
 
-    def finish(self) -> None:
-        self.span = (0.0, 1.0)
-        if not self.interruption:
-            self._show(1, "done")
-
     def _show(self, share: float, text: str) -> None:
-        """Move the progress bar to this share of its `span`. A time limit may have moved it further."""
-        if self._bar.is_due:
-            elapsed = time.monotonic() - self._started
-            share = min(1.0, max(float(np.interp(share, (0, 1), self.span)), elapsed / self._limit))
-            self._bar.show(share, f"{text} [{elapsed:.0f} s]")
+        """Move the progress bar to this share of the current stage."""
+        if self._budget.shows_bar:
+            work = float(np.interp(share, (0, 1), self._bar_span))
+            self._budget.show(work, f"{text} [{self._budget.elapsed:.0f} s]")
 
-    def _new_network(self, task: Task, config: NetworkConfig, rates: Floats) -> MLP:
+    def _new_network(self, task: LearningTask, config: NetworkConfig, rates: FloatArray) -> MLP:
         """A network that predicts the baseline, with its input weights scaled by the inputs' `rates`."""
         inputs, seed = task.features.shape[1], int(self.random.integers(2**62))
         baseline = task.baseline if task.with_auxiliary is None else np.zeros(task.with_auxiliary.shape[1])
@@ -173,7 +176,12 @@ class Trainer:
         return network.to(self.backend.xp, self.backend.device)
 
     def _train(
-        self, task: Task, config: NetworkConfig, rates: Floats, seconds: float, show: Callable[[float], None]
+        self,
+        task: LearningTask,
+        config: NetworkConfig,
+        rates: FloatArray,
+        seconds: float,
+        show: Callable[[float], None],
     ) -> Trained:
         """Fit each member outside its fold. All keep one epoch: the best on all their folds together."""
         (rows, inputs), members = task.features.shape, np.arange(task.members)
@@ -224,7 +232,7 @@ def _narrowed_to_fit(config: NetworkConfig, inputs: int, seconds: float) -> Netw
     return config._replace(hidden=(units, *config.hidden[1:]))
 
 
-def _importance(network: MLP, sample: Array) -> Floats:
+def _importance(network: MLP, sample: Array) -> FloatArray:
     """Each input's importance to each member, (members, inputs): the RMS of the Jacobian.
 
     It is normalised so that inputs multiplied by it keep their total variance.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from . import privacy
 from .privacy import RowIds
 
-Floats = NDArray[Any]
+FloatArray = NDArray[Any]
 _PRIOR_ROWS = 5.0  # a level's mean is shrunk as if it had so many more rows at the overall mean
 _BACKFITTING_ROUNDS = 3
 _SQUASH = 3.0  # no scaled number lies further from 0
@@ -25,7 +25,7 @@ class NumericEncoder(NamedTuple):
     soft clipping, and a missing-value indicator.
     """
 
-    edges: Floats
+    edges: FloatArray
     centre: float
     spread: float
     has_missing: bool
@@ -36,7 +36,7 @@ class NumericEncoder(NamedTuple):
         return ramps + (ramps > 1) + self.has_missing
 
 
-def fit_numerics(columns: Sequence[Floats], bins: int, row_ids: RowIds) -> list[NumericEncoder]:
+def fit_numerics(columns: Sequence[FloatArray], bins: int, row_ids: RowIds) -> list[NumericEncoder]:
     """Fit an encoder to each column of numbers, many columns at a time."""
     found: list[NumericEncoder] = []
     step = max(1, _BLOCK_ELEMENTS // len(row_ids.duplicates))
@@ -74,7 +74,7 @@ class PiecewiseLinear:
         self._squash_inputs = (first + ramps)[self._squashed]
         self._missing_inputs = (first + ramps + (ramps > 1))[self._with_missing]
 
-    def write(self, numbers: Floats, inputs: Floats) -> None:
+    def write(self, numbers: FloatArray, inputs: FloatArray) -> None:
         """Fill in `inputs`, (inputs, rows), for `numbers`, (numerics, rows)."""
         is_missing, centres = np.isnan(numbers), self.centres[:, None]
         x = np.where(is_missing, centres, numbers)
@@ -86,14 +86,14 @@ class PiecewiseLinear:
         inputs[self._missing_inputs] = is_missing[self._with_missing]
 
 
-def encode(numeric: NumericEncoder, values: Floats) -> Floats:
+def encode(numeric: NumericEncoder, values: FloatArray) -> FloatArray:
     """Encode one column of numbers as inputs of the shape (rows, width)."""
     inputs = np.empty((numeric.width, len(values)), np.float32)
     PiecewiseLinear([numeric], [0]).write(values[None], inputs)
     return inputs.T
 
 
-def calendar(seconds: Floats) -> list[Floats]:
+def calendar(seconds: FloatArray) -> list[FloatArray]:
     """Split times into the time itself, time of day, weekday, day of the month and day of the year."""
     days = np.floor(np.nan_to_num(seconds) / _DAY).astype("M8[D]")
     days_elapsed = [(days - days.astype(f"M8[{unit}]")).astype(float) + 0 * seconds for unit in "MY"]
@@ -101,8 +101,8 @@ def calendar(seconds: Floats) -> list[Floats]:
 
 
 def target_encode(
-    columns: Sequence[NDArray[Any]], levels: Sequence[int], targets: Floats, weights: Floats
-) -> list[Floats]:
+    columns: Sequence[NDArray[Any]], levels: Sequence[int], targets: FloatArray, weights: FloatArray
+) -> list[FloatArray]:
     """Smoothed target encoding (Micci-Barreca 2001): each level's mean target, shrunk towards 0.
 
     `columns` are the codes of categories with so many `levels`. They are fitted together, by backfitting, so
@@ -126,6 +126,6 @@ def target_encode(
     return [privacy.rounded(effect.T, 2.0) for effect in effects]
 
 
-def frequency_encode(codes: NDArray[Any], levels: int) -> Floats:
+def frequency_encode(codes: NDArray[Any], levels: int) -> FloatArray:
     """The logarithm of each level's number of rows, to half an octave, and then 0 for unknown levels."""
     return np.r_[np.rint(2 * np.log2(np.bincount(codes, minlength=levels + 1)[:levels])) / 2, 0.0]

@@ -12,7 +12,7 @@ from .. import arguments
 from ..estimators.inputs import Random
 from .entities import Ids
 from .recipe import default_members
-from .rows import Rows
+from .rows import TableRows
 
 _MAX_SPLITS, _MAX_FOLDS, _MAX_HOLDOUTS = 1000, 16, 5
 
@@ -68,7 +68,7 @@ def check_splits(cv: Any, members: int | None, X: Any, y: NDArray[Any], groups: 
     return Splits(members, holdouts=np.array(holdouts))
 
 
-def assign_folds(rows: Rows, count: int | None, random: Random) -> Ids:
+def assign_folds(rows: TableRows, count: int | None, random: Random) -> Ids:
     """Each row's fold, by stratified group k-fold: an entity stays in one, and y is spread evenly."""
     _, firsts, entities = np.unique(rows.row_ids.entities, return_index=True, return_inverse=True)
     order, folds = random.permutation(len(firsts)), np.empty(len(firsts), np.intp)

@@ -8,8 +8,8 @@ import numpy as np
 from ..formulas.activations import find_activation
 from ..network import MLP
 from .encoding import Features
-from .features import Floats
-from .task import Task
+from .features import FloatArray
+from .task import LearningTask
 
 _CELLS, _MIN_ROWS, _MAX_ROWS = 2**16, 32, 2**13  # of the sample: rows times columns, and rows
 _MODEL_STANDARD_ERRORS, _COLUMN_STANDARD_ERRORS = 1.5, 1.0
@@ -20,12 +20,12 @@ Spans = Sequence[slice]  # each column's inputs
 
 def permutation_importances(
     networks: Sequence[MLP],
-    shares: Floats,
-    out_of_fold: Floats,
-    task: Task,
+    shares: FloatArray,
+    out_of_fold: FloatArray,
+    task: LearningTask,
     features: Features,
     random: np.random.Generator,
-) -> Floats:
+) -> FloatArray:
     """Each column's share of all rises in the loss, (columns,).
 
     A rise that could be chance counts as 0, and so do all if the `out_of_fold` logits do not clearly beat a
@@ -68,7 +68,7 @@ def _is_clear(mean: Any, mean_square: Any, rows: int, standard_errors: float) ->
     return mean > standard_errors * np.sqrt(np.maximum(mean_square - mean**2, 0) / rows)
 
 
-def _shuffled_logits(member: MLP, x: Floats, changes: Floats) -> Callable[[Spans], Floats]:
+def _shuffled_logits(member: MLP, x: FloatArray, changes: FloatArray) -> Callable[[Spans], FloatArray]:
     """Make a function that gives the logits of all rows with each span of inputs changed, span after span.
 
     The first layer is linear, and most of the work. So it runs once, and each span adds its own change.
@@ -80,7 +80,7 @@ def _shuffled_logits(member: MLP, x: Floats, changes: Floats) -> Callable[[Spans
     )
     z, rest = x @ first.T + bias, MLP.from_weights(weights, biases, activation=later)
 
-    def logits(spans: Spans) -> Floats:
+    def logits(spans: Spans) -> FloatArray:
         shuffled = np.concatenate([z + changes[:, span] @ first[:, span].T for span in spans])
         return rest.logits(find_activation(activation).value(np, shuffled), engine="array")
 

@@ -17,14 +17,14 @@ from ..estimators.inputs import take_rows
 from ..formulas.losses import Loss
 from ..network import MLP
 from . import privacy, recipe
+from .blend import block_logits
 from .columns import EMPTY
-from .encoding import ColumnEncoder, Features
-from .ensemble import Trainer
+from .encoding import ColumnEncoder, Features, row_blocks
+from .ensemble import NetworkTrainer
 from .entities import effective_rows
-from .features import Floats, NumericEncoder, encode, fit_numerics
-from .prediction import Predictor, row_blocks
+from .features import FloatArray, NumericEncoder, encode, fit_numerics
 from .privacy import MIN_ROWS, RowIds
-from .task import Task
+from .task import LearningTask
 
 _MAX_ELEMENTS = 2**21  # of the features that it learns from
 _MIN_QUANTILES, _MAX_QUANTILES = 4, 999
@@ -49,14 +49,16 @@ _LAPLACE = Loss("Laplace", lambda xp, a, y: y / a + xp.log(a), lambda xp, a, y: 
 class NoiseModel(NamedTuple):
     """Heteroscedastic noise: a network for each row's error scale, and quantiles of the scaled errors."""
 
-    predictor: Predictor  # from the features and the prediction to the logarithm of a row's scale
+    network: MLP  # from the features and the prediction to the logarithm of a row's scale
     prediction: NumericEncoder
-    quantiles: Floats  # of held-out errors over their scales: the kth of n has k / (n + 1) below it
+    quantiles: FloatArray  # of held-out errors over their scales: the kth of n has k / (n + 1) below it
     deviation: float  # those errors' root mean square
     shrinkage: float  # multiplies the log scales, since few rows say little about how the noise varies
 
     @classmethod
-    def fit(cls, task: Task, predicted: Floats, trainer: Trainer, row_ids: RowIds) -> "NoiseModel":
+    def fit(
+        cls, task: LearningTask, predicted: FloatArray, trainer: NetworkTrainer, row_ids: RowIds
+    ) -> "NoiseModel":
         """Fit the noise to the errors of the out-of-fold predictions, (rows,)."""
         rows, inputs = task.features.shape
         independent = effective_rows(row_ids.entities, task.y - predicted)
@@ -72,7 +74,7 @@ class NoiseModel(NamedTuple):
         folds = np.unique(task.folds[picked] % _MEMBERS, return_inverse=True)[1]
         folds = folds if folds.any() else np.arange(len(folds)) % _MEMBERS
         is_prediction = np.arange(features.shape[1]) >= inputs
-        task = Task(features, task.layout, sizes, weights, folds, _LAPLACE, "exp", np.zeros(1))
+        task = LearningTask(features, task.layout, sizes, weights, folds, _LAPLACE, "exp", np.zeros(1))
         # The prediction itself says most about the noise. The other inputs get a lower learning rate.
         rates = np.tile(np.where(is_prediction, 1.0, _OTHER_RATES), (task.members, 1))
         network, _, _, logits = trainer.train_one(task, recipe.noise_config(len(errors)), rates)
@@ -83,16 +85,16 @@ class NoiseModel(NamedTuple):
         deviation = float(privacy.rounded(np.sqrt(np.average(relative**2, weights=weights))))
         count = min(int(min(len(errors), independent)) // MIN_ROWS, _MAX_QUANTILES)
         quantiles = _smooth_quantiles(relative, weights, count)
-        return cls(Predictor(network), prediction, quantiles, deviation, shrinkage)
+        return cls(network, prediction, quantiles, deviation, shrinkage)
 
-    def scales(self, features: Any, predicted: Floats) -> Floats:
+    def scales(self, features: Any, predicted: FloatArray) -> FloatArray:
         """Each row's error scale, (rows,)."""
         slices = row_blocks(*features.shape)
         blocks = (np.hstack([features[rows], encode(self.prediction, predicted[rows])]) for rows in slices)
-        logits = np.concatenate([self.predictor.logits(block, len(predicted)) for block in blocks])
+        logits = np.concatenate([block_logits(self.network, block, len(predicted)) for block in blocks])
         return _scale(self.shrinkage * logits)
 
-    def error_bounds(self, coverage: float) -> Floats:
+    def error_bounds(self, coverage: float) -> FloatArray:
         """The lower and upper scaled error between which this share of new errors falls."""
         ends = np.quantile(self.quantiles, [0.5 - coverage / 2, 0.5 + coverage / 2], method="weibull")
         stretch = stdtrit(_TAIL_DEGREES, 0.5 + coverage / 2) / stdtrit(
@@ -101,11 +103,11 @@ class NoiseModel(NamedTuple):
         return ends.mean() + (ends - ends.mean()) * max(1.0, stretch)
 
 
-def _scale(logits: Floats) -> Floats:
+def _scale(logits: FloatArray) -> FloatArray:
     return np.exp(np.clip(logits[:, 0], -_MAX_LOG_SCALE, _MAX_LOG_SCALE))
 
 
-def _smooth_quantiles(errors: Floats, weights: Floats, count: int) -> Floats:
+def _smooth_quantiles(errors: FloatArray, weights: FloatArray, count: int) -> FloatArray:
     """Quantiles as rounded means of the errors around them, so that none is a single row's.
 
     With too few errors they are those of a t distribution.
@@ -124,11 +126,11 @@ def _smooth_quantiles(errors: Floats, weights: Floats, count: int) -> Floats:
 class Extrapolation(NamedTuple):
     """The added standard deviation, in scaled units, for inputs outside the training data."""
 
-    slopes: Floats  # (numerics, 2): per length of a number's range, below that range and above it
-    unknowns: Floats  # (columns,): for a missing value or a new level, where the fit had next to none
+    slopes: FloatArray  # (numerics, 2): per length of a number's range, below that range and above it
+    unknowns: FloatArray  # (columns,): for a missing value or a new level, where the fit had next to none
 
     @classmethod
-    def fit(cls, networks: Sequence[MLP], shares: Floats, features: Features) -> "Extrapolation":
+    def fit(cls, networks: Sequence[MLP], shares: FloatArray, features: Features) -> "Extrapolation":
         """Measure by the Jacobian how much each column moves the prediction. An idle one adds nothing."""
         rows, inputs = features.shape
         sample = features[:: math.ceil(rows / np.clip(_SAMPLE_ELEMENTS // inputs, 8, _SAMPLE_ROWS))]
@@ -137,7 +139,7 @@ class Extrapolation(NamedTuple):
             for share, network in zip(shares, networks, strict=True)
         )
 
-        def effect(changes: Floats, starts: Sequence[int], ends: Sequence[int]) -> Floats:
+        def effect(changes: FloatArray, starts: Sequence[int], ends: Sequence[int]) -> FloatArray:
             """The typical change of the prediction, for these changes of each span of inputs."""
             sums = np.cumsum(np.c_[np.zeros(len(sample)), gradients * changes], axis=1)
             return np.sqrt(np.mean((sums[:, ends] - sums[:, starts]) ** 2, axis=0))
@@ -161,7 +163,7 @@ class Extrapolation(NamedTuple):
         unknowns[[*map(_saw_unknowns, features.columns)]] = 0
         return cls(privacy.rounded(_SLOPE_MARGIN * np.transpose(slopes)), privacy.rounded(unknowns))
 
-    def deviations(self, features: Features) -> Floats:
+    def deviations(self, features: Features) -> FloatArray:
         """Each row's added standard deviation, (rows,)."""
         variances = np.zeros(features.shape[0])
         for values, (low, high), slopes in zip(
@@ -195,7 +197,7 @@ class Drift(NamedTuple):
     horizon: float = 1.0  # how far past, on average. Further on, the error grows as a random walk does
 
     @classmethod
-    def fit(cls, splits: Sequence[tuple[Floats, ...]], train: Features, test: Features) -> "Drift":
+    def fit(cls, splits: Sequence[tuple[FloatArray, ...]], train: Features, test: Features) -> "Drift":
         """Find the added error that gives the worst split its coverage.
 
         Each split has its targets, their weights, and the bounds of their intervals for the noise alone. The
@@ -228,7 +230,7 @@ class Drift(NamedTuple):
             float(privacy.rounded(past[time_feature, is_past[time_feature]].mean())),
         )
 
-    def widths(self, features: Features, noise: Floats, deviations: float) -> Floats:
+    def widths(self, features: Features, noise: FloatArray, deviations: float) -> FloatArray:
         """The drift's width in each row, at so many standard `deviations`. `noise` is the noise's width."""
         widths = np.maximum(self.relative * noise, self.absolute * deviations)
         if self.time_feature is None:
@@ -240,7 +242,7 @@ class Drift(NamedTuple):
         return widths * np.sqrt(np.clip(np.nan_to_num(past), 1, _MAX_DISTANCE))
 
 
-def _ranges(numerics: Sequence[NumericEncoder]) -> Floats:
+def _ranges(numerics: Sequence[NumericEncoder]) -> FloatArray:
     """The lowest and highest bin edge of each number, (numerics, 2)."""
     return np.array([(n.edges[0], n.edges[-1]) if len(n.edges) else (0, 0) for n in numerics], float).reshape(
         -1, 2

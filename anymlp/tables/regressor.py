@@ -16,18 +16,18 @@ from ..formulas.losses import Likelihood, loss_with_output
 from ..schemas import Schema
 from . import privacy
 from .base import BaseTabular, SplitModel
+from .blend import Blend
 from .docstrings import with_shared_text
 from .encoding import Encoding
-from .ensemble import Trainer
+from .ensemble import NetworkTrainer
 from .entities import Ids
-from .features import Floats
+from .features import FloatArray
 from .importances import permutation_importances
 from .intervals import CHECKED_COVERAGE, Drift, Extrapolation, NoiseModel
-from .model import Assessment, Blend, Regression
-from .rows import Rows
+from .model import Assessment, Regression
+from .rows import TableRows
 from .saving import REGRESSOR
-from .storage import stored
-from .task import Task
+from .task import LearningTask, stored
 
 _AUXILIARY_TARGETS, _AUXILIARY_WEIGHT = 15, 0.7  # their deviation, all together
 
@@ -75,14 +75,14 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
         REGRESSOR, "time_limit members cv backend random_state loss", effort=1.0, progress=None
     )
 
-    def _targets(self, y: Any, rows: int, weights: Floats | None) -> NDArray[Any]:
+    def _targets(self, y: Any, rows: int, weights: FloatArray | None) -> NDArray[Any]:
         y = column_or_1d(check_targets(self, y, rows, "float64"))
         if isinstance(loss := loss_with_output(self.loss)[0], Likelihood):
             counted = y if weights is None else np.where(weights > 0, y, 1.0)
             open_array("y", counted, backends.host()).refuse_any(loss.refuses, loss.requirement)
         return y
 
-    def _fit(self, rows: Rows, folds: Ids, trainer: Trainer) -> tuple[Regression, Floats]:
+    def _fit(self, rows: TableRows, folds: Ids, trainer: NetworkTrainer) -> tuple[Regression, FloatArray]:
         loss, output = loss_with_output(self.loss)
         # Under a robust loss, an outlier must not set the scale of the targets.
         usual = rows.y if loss.name == "squared_error" or output == "exp" else _winsorized(rows.y)
@@ -91,7 +91,9 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
         encoding, features = Encoding.fit(rows, (usual[:, None] - offset) / (unit or 1.0), folds)
         inputs = stored(features, trainer.backend)
         targets = _with_auxiliary_targets(scaled) if loss.name == "squared_error" else None
-        task = Task(inputs, encoding.layout, scaled, rows.weights, folds, loss, output, np.zeros(1), targets)
+        task = LearningTask(
+            inputs, encoding.layout, scaled, rows.weights, folds, loss, output, np.zeros(1), targets
+        )
         blend, logits = Blend.fit(task, trainer)
         predicted, blended = blend.values(logits), (blend.networks, blend.shares)
         noise = NoiseModel.fit(task, predicted, trainer, rows.row_ids)
@@ -100,7 +102,7 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
         model = Regression(encoding, blend, offset, unit, noise, extrapolation, Drift(), assessment)
         return model, offset + unit * predicted
 
-    def _score(self, y: NDArray[Any], predictions: Floats, weights: Floats | None) -> float | None:
+    def _score(self, y: NDArray[Any], predictions: FloatArray, weights: FloatArray | None) -> float | None:
         return float(r2_score(y, predictions, sample_weight=weights)) if len(y) > 1 else None
 
     def _calibrated(self, model: Regression, split_models: list[SplitModel[Regression]]) -> Regression:
@@ -142,7 +144,7 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
         return self._model.with_deviation(features) if return_std else self._model.predict(features)
 
     @with_shared_text
-    def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[Floats, Floats]:
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[FloatArray, FloatArray]:
         """Predict an interval for the target of each row.
 
         It widens for numbers outside the range of the fit, and for unseen levels.
@@ -167,7 +169,7 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
         return (np.maximum(low, 0), np.maximum(high, 0)) if self._model.blend.output == "exp" else (low, high)
 
 
-def _units(y: Floats, weights: Floats, output: str) -> tuple[float, float]:
+def _units(y: FloatArray, weights: FloatArray, output: str) -> tuple[float, float]:
     """The offset and scale that standardize the targets. Counts are only divided by their mean."""
     mean = np.average(y, weights=weights)
     if output == "exp":
@@ -178,7 +180,7 @@ def _units(y: Floats, weights: Floats, output: str) -> tuple[float, float]:
     return float(privacy.rounded(mean, deviation)), float(privacy.rounded(deviation))
 
 
-def _with_auxiliary_targets(y: Floats) -> Floats:
+def _with_auxiliary_targets(y: FloatArray) -> FloatArray:
     """y, and a ramp across each of its quantile bins. A network that learns those too heeds outliers less."""
     edges = np.quantile(y, np.linspace(0, 1, _AUXILIARY_TARGETS + 1))
     ramps = np.zeros((len(y), _AUXILIARY_TARGETS), np.float32)
@@ -190,7 +192,7 @@ def _with_auxiliary_targets(y: Floats) -> Floats:
     return np.c_[y.astype(np.float32), ramps]
 
 
-def _winsorized(y: Floats) -> Floats:
+def _winsorized(y: FloatArray) -> FloatArray:
     """Clip outliers that lie beyond the 5th or 95th percentile by more than the range between the two."""
     low, high = np.quantile(y, [0.05, 0.95], method="nearest")
     return np.clip(y, 2 * low - high, 2 * high - low) if high > low else y

@@ -20,7 +20,7 @@ from .entities import (
 from .privacy import RowIds
 
 
-class Rows(NamedTuple):
+class TableRows(NamedTuple):
     """A table's columns, targets and sample weights, with the ids of its duplicates and entities."""
 
     names: list[str] | None
@@ -29,8 +29,8 @@ class Rows(NamedTuple):
     weights: NDArray[np.float64] | None
     row_ids: RowIds
 
-    def take(self, chosen: NDArray[Any]) -> "Rows":
-        return Rows(
+    def take(self, chosen: NDArray[Any]) -> "TableRows":
+        return TableRows(
             self.names,
             [column._replace(values=column.values[chosen]) for column in self.columns],
             self.y[chosen],
@@ -61,7 +61,7 @@ def check_groups(groups: Any, rows: int) -> Ids | None:
     return found
 
 
-def deduplicate(rows: Rows, groups: Ids | None, splits: Ids | None) -> tuple[Rows, Ids, Ids]:
+def deduplicate(rows: TableRows, groups: Ids | None, splits: Ids | None) -> tuple[TableRows, Ids, Ids]:
     """Merge duplicates and find entities.
 
     Returns the rows to fit, their indices among the given rows, and each given row's index among them, or -1.

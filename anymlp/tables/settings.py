@@ -1,7 +1,6 @@
 """Checks a table estimator's constructor arguments, and converts them to JSON and back."""
 
 import inspect
-import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -10,12 +9,12 @@ import numpy as np
 from sklearn import model_selection
 
 from .. import arguments
+from ..budget import Budget
 from ..formulas.losses import LOSSES, BuiltInLoss, loss_with_output
 from ..schemas import Schema
-from ..training.options import progress_delay
 
 _MAX_EFFORT = 100
-# A file can name only these.
+# The only splitters that a file can name, so that loading makes no other object.
 _SPLITTERS = {
     name: getattr(model_selection, name)
     for name in (
@@ -25,12 +24,12 @@ _SPLITTERS = {
 }
 
 
-def check_settings(settings: Mapping[str, Any]) -> float:
-    """Check the settings that are given, and return the time limit in seconds, or infinity."""
+def check_settings(settings: Mapping[str, Any]) -> None:
+    """Check those of an estimator's settings that are given."""
+    Budget(settings.get("time_limit"), settings.get("progress"))
     if settings.get("members") is not None:
         arguments.integer("members", settings["members"], at_least=2)
     arguments.real("effort", settings.get("effort", 1), above=0, at_most=_MAX_EFFORT)
-    progress_delay(settings.get("progress"))
     cv = settings.get("cv")
     if isinstance(cv, numbers.Number):
         arguments.integer("cv", cv, at_least=2)
@@ -47,43 +46,44 @@ def check_settings(settings: Mapping[str, Any]) -> float:
             arguments.real("a weight in class_weight", weight, at_least=0)
     elif weights is not None:
         arguments.choice("class_weight, unless a dict,", weights, ["balanced"])
-    limit = settings.get("time_limit")
-    return math.inf if limit is None else arguments.real("time_limit", limit, above=0)
 
 
 def without_rows(cv: Any) -> Any:
     """Return `cv`, or None if it may hold data on single rows, as index lists and `PredefinedSplit` do."""
 
-    def is_plain(value: Any) -> bool:
+    def holds_no_rows(value: Any) -> bool:
         if isinstance(value, dict):
             return all(
-                isinstance(key, str) and key.isidentifier() and is_plain(each) for key, each in value.items()
+                isinstance(key, str) and key.isidentifier() and holds_no_rows(each)
+                for key, each in value.items()
             )
         return value is None or isinstance(
             value, numbers.Number | np.bool_ | str | type | np.random.RandomState
         )
 
     fields = getattr(cv, "__dict__", None) if hasattr(cv, "split") else None
-    return cv if isinstance(cv, numbers.Integral) or (fields is not None and is_plain(fields)) else None
+    return cv if isinstance(cv, numbers.Integral) or (fields is not None and holds_no_rows(fields)) else None
 
 
 def describe_settings(settings: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
     """The settings as JSON, under their saved names. The backend is left to whoever loads the file."""
     check_settings(settings)
-    found = {name: _plain(settings[name]) for name in schema.attributes.values() if name in settings}
+    found = {name: _json_scalar(settings[name]) for name in schema.attributes.values() if name in settings}
     found.pop("backend", None)
     cv, loss, weights = (settings.get(name) for name in ("cv", "loss", "class_weight"))
     if type(cv) in _SPLITTERS.values():
-        own = {name: _plain(getattr(cv, name)) for name in inspect.signature(type(cv)).parameters}
+        own = {name: _json_scalar(getattr(cv, name)) for name in inspect.signature(type(cv)).parameters}
         found["cv"] = {"name": type(cv).__name__, "settings": own}
     if isinstance(loss, BuiltInLoss):
         found["loss"] = {"name": loss.name, "settings": loss.settings}
     if isinstance(weights, dict):
-        found["class_weight"] = [[_plain(label), _plain(weight)] for label, weight in weights.items()]
+        found["class_weight"] = [
+            [_json_scalar(label), _json_scalar(weight)] for label, weight in weights.items()
+        ]
     return schema.saved(found)
 
 
-def _plain(value: Any) -> Any:
+def _json_scalar(value: Any) -> Any:
     """Return a number or a text as JSON takes it, and None for anything else, such as a random generator."""
     value = value.item() if isinstance(value, np.generic) else value
     return value if isinstance(value, int | float | str) else None
@@ -97,7 +97,7 @@ def read_settings(saved: dict[str, Any], schema: Schema) -> dict[str, Any]:
     for name, makers in (("cv", _SPLITTERS), ("loss", LOSSES)):
         if isinstance(found.get(name), dict):
             own = found[name]["settings"]
-            if any(value != _plain(value) for value in own.values()):
+            if any(value != _json_scalar(value) for value in own.values()):
                 raise ValueError(f"its {name} has the settings {own}")
             found[name] = makers[found[name]["name"]](**own)
     if isinstance(found.get("class_weight"), list):

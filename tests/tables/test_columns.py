@@ -13,7 +13,7 @@ from anymlp.tables.columns import Table
 from anymlp.tables.encoding import Encoding
 from anymlp.tables.features import calendar, encode, fit_numerics
 from anymlp.tables.privacy import RowIds
-from anymlp.tables.rows import Rows
+from anymlp.tables.rows import TableRows
 
 DAY, NOON = dt.date(1970, 1, 2), dt.datetime(1970, 1, 1, 12)
 ZONED = NOON.replace(tzinfo=dt.timezone(dt.timedelta(hours=2)))
@@ -174,7 +174,7 @@ def test_an_id_leaks_no_target_and_takes_little_room():
     )
     tracemalloc.start()
     alone = np.arange(200_000)
-    rows = Rows(["id"], [Table(X).column(0)], y[:, 0], None, RowIds(alone, alone))
+    rows = TableRows(["id"], [Table(X).column(0)], y[:, 0], None, RowIds(alone, alone))
     features = Encoding.fit(rows, y, alone % 8)[1]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -1,6 +1,5 @@
 import copy
 import pickle
-import time
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,7 @@ import anymlp
 from anymlp import backends
 from anymlp.data import dataset, streaming
 from anymlp.sklearn import TabularClassifier, TabularRegressor
-from anymlp.tables import recipe, storage
+from anymlp.tables import recipe, task
 from anymlp.tables.features import target_encode
 
 
@@ -202,7 +201,7 @@ def test_thirty_rows(linear):
 
 def test_a_spent_time_limit_ends_the_stages(linear, monkeypatch):
     ticks = iter(range(10**6))
-    monkeypatch.setattr(time, "monotonic", lambda: next(ticks))
+    monkeypatch.setattr("anymlp.budget.clock", lambda: next(ticks))
     assert len(TabularClassifier(time_limit=20, random_state=0).fit(linear[0], linear[2]).networks_) == 1
     assert next(ticks) < 40
 
@@ -233,7 +232,7 @@ def test_a_short_limit_on_a_wide_table_keeps_the_work_small(monkeypatch):
         now[0] += 1
         return history
 
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr("anymlp.budget.clock", lambda: now[0])
     monkeypatch.setattr(anymlp.MLP, "fit", counted)
     model = TabularRegressor(time_limit=1, random_state=0).fit(X, X[:, 0])
     assert len(trained) == 1
@@ -242,7 +241,7 @@ def test_a_short_limit_on_a_wide_table_keeps_the_work_small(monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "finished"), [(TabularRegressor, 1), (TabularClassifier, 2)])
-def test_ctrl_c_leaves_the_stages_that_had_finished(kind, finished, linear, monkeypatch):
+def test_ctrl_c_carries_a_model_of_the_networks_that_had_finished(kind, finished, linear, monkeypatch):
     X, y, calls, fit = linear[0], linear[2], [], anymlp.MLP.fit
 
     def interrupted(*given, **options):
@@ -253,8 +252,10 @@ def test_ctrl_c_leaves_the_stages_that_had_finished(kind, finished, linear, monk
 
     monkeypatch.setattr(anymlp.MLP, "fit", interrupted)
     model = kind(members=3, random_state=0)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as raised:
         model.fit(X, y)
+    assert vars(model) == model.get_params()
+    model = raised.value.result
     assert len(calls) == finished + 1
     assert pickle.loads(pickle.dumps(model)).score(X, y) > 0.6
     if kind is TabularRegressor:
@@ -270,8 +271,9 @@ def test_ctrl_c_leaves_the_earlier_model(regressor, monkeypatch):
     X = table(20, 1)[0]
     expected = regressor.predict(X)
     monkeypatch.setattr(anymlp.MLP, "fit", interrupt)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as raised:
         regressor.fit(X, np.arange(20))
+    assert raised.value.result is None
     assert_array_equal(regressor.predict(X), expected)
 
 
@@ -338,15 +340,15 @@ def test_ids_with_many_levels_are_corrected_for_each_other():
 def test_packed_and_lazy_inputs_train_as_whole_ones_do(quick, monkeypatch, has_room):
     X, mean, _ = table(600, 0)
     expected, kinds = TabularRegressor(members=2, random_state=0).fit(X, mean), set()
-    monkeypatch.setattr(storage, "_MAX_HOST_ELEMENTS", 0)
-    monkeypatch.setattr(storage, "_MIN_SAVING", 1 if has_room else 100)
-    monkeypatch.setattr(storage, "fits_in_memory", lambda *_: has_room)
+    monkeypatch.setattr(task, "_MAX_HOST_ELEMENTS", 0)
+    monkeypatch.setattr(task, "_MIN_SAVING", 1 if has_room else 100)
+    monkeypatch.setattr(task, "fits_in_memory", lambda *_: has_room)
     monkeypatch.setattr(dataset, "_MAX_ELEMENTS_TO_LOAD", 0)
     monkeypatch.setitem(streaming._WINDOW_ELEMENTS, "random", 30_000)
     fit = anymlp.MLP.fit
     monkeypatch.setattr(anymlp.MLP, "fit", lambda net, X, *y, **o: kinds.add(type(X)) or fit(net, X, *y, **o))
     model = TabularRegressor(members=2, random_state=0).fit(X, mean)
-    assert (storage.PackedFeatures if has_room else storage.Features) in kinds
+    assert (task.PackedFeatures if has_room else task.Features) in kinds
     assert_allclose(model.oof_prediction_, expected.oof_prediction_, atol=1e-3)
 
 
@@ -395,7 +397,7 @@ def test_a_time_limit_lowers_a_high_effort(linear, monkeypatch):
         now[0] += 1
         return fit(network, *given, **options | {"epochs": 1, "engine": "array"})
 
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr("anymlp.budget.clock", lambda: now[0])
     monkeypatch.setattr(anymlp.MLP, "fit", timed)
     TabularClassifier(effort=100, time_limit=20, members=2).fit(linear[0], linear[2])
     assert widths[:3] == [32, 32, 48]

@@ -1,0 +1,90 @@
+"""Chooses the weighted average of a table model's networks, and predicts with it."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import backends
+from ..estimators.internals import revision
+from ..formulas.activations import find_output
+from ..network import MLP
+from .encoding import Features, row_blocks
+from .ensemble import NetworkTrainer
+from .features import FloatArray
+from .task import LearningTask
+
+_PICKS, _MAX_PICKS = 6, 16  # greedy selection has a round for each network, but within these limits
+_MANY_ROWS = 20_000  # from here on, a network predicts in its own dtype and on its own backend
+
+# Each network's float64 copy on the host, with the revision that it was made from.
+_copies: "weakref.WeakKeyDictionary[MLP, tuple[object, MLP]]" = weakref.WeakKeyDictionary()
+
+
+def block_logits(network: MLP, block: FloatArray, table_rows: int) -> FloatArray:
+    """Compute the members' mean logits for one block of a table, in float64.
+
+    A small table goes through a float64 copy, so that no row's result depends on the rows around it.
+    """
+    if table_rows >= _MANY_ROWS:
+        return backends.to_host(network.logits(block)).astype(float)
+    known = _copies.get(network)
+    if not known or known[0] is not revision(network):  # users may train `networks_` further
+        known = _copies[network] = revision(network), network.to("numpy", dtype="float64")
+    return known[1].logits(block)
+
+
+class Blend(NamedTuple):
+    """A weighted average of networks' logits."""
+
+    networks: list[MLP]
+    shares: FloatArray  # they add up to 1
+
+    @classmethod
+    def fit(cls, task: LearningTask, trainer: NetworkTrainer) -> tuple["Blend", FloatArray]:
+        """Train the networks, and weight them by greedy ensemble selection (Caruana et al. 2004).
+
+        Returns the blend and its out-of-fold logits. For those, each fold's epochs and shares are chosen on
+        the other folds, so that the choices do not bias them.
+        """
+        networks, logits, _, nested = zip(*trainer.train_all(task), strict=True)
+        (shares,) = _greedy_shares(task, logits, np.ones((1, task.members)))
+        nested_shares = _greedy_shares(task, nested, 1 - np.eye(task.members))
+        out_of_fold = np.zeros_like(logits[0])
+        for by_fold, each in zip(nested_shares.T, nested, strict=True):
+            out_of_fold += by_fold[task.folds, None] * each
+        return cls([networks[i] for i in np.flatnonzero(shares)], shares[shares > 0]), out_of_fold
+
+    def logits(self, features: Features) -> FloatArray:
+        def blended(block: FloatArray) -> FloatArray:
+            pairs = zip(self.shares.tolist(), self.networks, strict=True)
+            return sum(share * block_logits(each, block, features.shape[0]) for share, each in pairs)  # type: ignore[return-value]
+
+        return np.concatenate([blended(features[rows]) for rows in row_blocks(*features.shape)])
+
+    @property
+    def output(self) -> str:
+        return self.networks[0].output
+
+    def values(self, logits: FloatArray) -> FloatArray:
+        """Apply a regressor's output function: from logits, (rows, 1), to scaled predictions, (rows,)."""
+        return find_output(self.output).value(np, logits)[:, 0]
+
+
+def _greedy_shares(task: LearningTask, logits: Sequence[FloatArray], fold_masks: FloatArray) -> FloatArray:
+    """Select the networks' shares once for each row of `fold_masks`, by the loss on its folds of weight 1."""
+    count = len(logits)
+
+    @functools.cache
+    def fold_losses(*picks: int) -> FloatArray:
+        return task.fold_losses(np.asarray(sum(logits[pick] for pick in picks)) / len(picks))
+
+    def shares(folds: FloatArray) -> FloatArray:
+        picks: list[int] = []
+        for _ in range(min(max(_PICKS, count), _MAX_PICKS)):
+            picks.append(int(np.argmin([folds @ fold_losses(*sorted([*picks, i])) for i in range(count)])))
+        return np.bincount(picks, minlength=count) / len(picks)
+
+    return np.array([*map(shares, fold_masks)])
