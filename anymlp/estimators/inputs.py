@@ -1,8 +1,6 @@
 """Checks X, y and sample weights by scikit-learn's conventions."""
 
-import contextlib
 import numbers
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,36 +20,22 @@ from ..data.inputs import (
     require_no_times,
     require_no_tracer,
 )
-from ..training.history import DivergenceError
 
 Random = np.random.Generator | np.random.RandomState
-
-
-@contextlib.contextmanager
-def rollback_on_error(estimator: Any, always: bool = False) -> Iterator[None]:
-    """Restore the estimator's attributes after an error. Divergence and Ctrl-C count only if `always`."""
-    before = dict(vars(estimator))
-    try:
-        yield
-    except BaseException as error:
-        if always or not isinstance(error, DivergenceError | KeyboardInterrupt):
-            vars(estimator).clear()
-            vars(estimator).update(before)
-        raise
 
 
 def check_inputs(estimator: Any, X: Any, reset: bool, name: str = "X") -> Array:
     """Check X's shape and column names. Device arrays stay there, and the network checks the values."""
     is_unnamed = not (reset or hasattr(estimator, "feature_names_in_"))
-    is_plain = _is_numeric_array(X) or (issparse(X) and X.format == "csr" and _is_numeric_array(X.data))
-    if is_unnamed and is_plain and X.shape[1:] == (getattr(estimator, "n_features_in_", None),):
+    is_numeric = _is_numeric_array(X) or (issparse(X) and X.format == "csr" and _is_numeric_array(X.data))
+    if is_unnamed and is_numeric and X.shape[1:] == (getattr(estimator, "n_features_in_", None),):
         return X  # scikit-learn would pass it too, but would take longer than a small batch does
     if backends.is_foreign(X := backends.readable(X)):
         if X.ndim != 2:
             raise ValueError(f"{name} must have the shape (rows, features), not {tuple(X.shape)}")
         require_no_tracer(name, X)
         return validate_data(estimator, X, reset=reset, skip_check_array=True)
-    _require_plain(name, X)
+    _require_real(name, X)
     return validate_data(estimator, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
 
 
@@ -59,7 +43,7 @@ def _is_numeric_array(data: Any) -> bool:
     return type(data) is np.ndarray and data.dtype.kind in "iuf" and data.size > 0
 
 
-def _require_plain(name: str, data: Any) -> None:
+def _require_real(name: str, data: Any) -> None:
     """Refuse masked, complex and time values, which scikit-learn would convert or refuse without advice."""
     require_no_mask(name, data)
     kinds = require_no_times(name, data) if hasattr(data, "columns") else [str(getattr(data, "dtype", ""))]
@@ -99,7 +83,7 @@ def checked_array(name: str, data: Any, are_labels: bool = False) -> NDArray[Any
     if array.dtype == object and (is_list or all(isinstance(v, numbers.Real | np.bool_) for v in array.flat)):
         array = np.array(array.tolist())
     if not are_labels or array.dtype.kind == "c":
-        _require_plain(name, array)
+        _require_real(name, array)
     if array.ndim in (1, 2) and array.size and (array.dtype.kind == "f" or not are_labels):
         open_array(name, array, backends.host()).require_finite("float64")
     return array

@@ -1,7 +1,9 @@
 """The base class of MLPClassifier and MLPRegressor, which turns `fit` into one call of `MLP.fit`."""
 
+import contextlib
 import warnings
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,23 +20,20 @@ from ..estimators.inputs import (
     check_weights,
     draw_seed,
     random_source,
-    rollback_on_error,
     take_rows,
 )
 from ..formulas import fingerprints
 from ..formulas.activations import Activation, find_activation
-from ..formulas.architecture import make_architecture, stack_of_layers
 from ..formulas.losses import Loss
 from ..network import MLP
-from ..training.history import History
+from ..training.history import DivergenceError, History
+from ..training.scaling import ROWS_TO_FIX_SCALE
 from . import settings
-from .coefficients import Coefficients
-from .monitor import Monitor, reset_stopping_rule
+from .coefficients import CoefficientsMixin, expire
 from .settings import Settings
-from .splits import stratified_holdout
+from .stopping import EpochCallback, reset_stopping_rule, stratified_holdout
 
-_ROWS_TO_FIX_SCALING = 100  # after a `fit` on fewer, `partial_fit` goes on learning the scaling
-_SINGLE_CLASS_LOGIT = 30  # a classifier of one class starts this sure, and has nothing left to learn
+_SINGLE_CLASS_LOGIT = 30  # taken off the bias of a one-class classifier, so that its loss starts at 0
 _WARM_START_ATTRIBUTES = ("classes_", "t_", "loss_curve_", "validation_loss_curve_", "validation_scores_")
 # What the pickles of both estimators hold, besides scikit-learn's own fitted attributes.
 PICKLED = (
@@ -46,15 +45,15 @@ PICKLED = (
 )
 
 
-class Data(NamedTuple):
+class CheckedData(NamedTuple):
     """Checked inputs, encoded targets and sample weights."""
 
     X: Array
     y: NDArray[Any]  # as the network takes it
     weights: NDArray[np.float64] | None
 
-    def at(self, rows: NDArray[np.intp]) -> "Data":
-        return Data(
+    def at(self, rows: NDArray[np.intp]) -> "CheckedData":
+        return CheckedData(
             take_rows(self.X, rows), self.y[rows], None if self.weights is None else self.weights[rows]
         )
 
@@ -78,7 +77,7 @@ def _has_activations(network: MLP, activations: list[Activation]) -> bool:
     return fingerprints.is_alike(ours, theirs)
 
 
-class BaseMLP(Settings, Coefficients):
+class BaseMLP(Settings, CoefficientsMixin):
     """Training for both estimators. A subclass says how targets are encoded and scored."""
 
     hidden_layer_sizes: Any
@@ -100,7 +99,7 @@ class BaseMLP(Settings, Coefficients):
         """A label for each row, by which the validation split is stratified."""
 
     @abstractmethod
-    def _validation_score(self, data: Data, outputs: NDArray[Any]) -> float:
+    def _validation_score(self, data: CheckedData, outputs: NDArray[Any]) -> float:
         """The accuracy or R² of these logits, for `validation_scores_`."""
 
     def __sklearn_tags__(self) -> Any:
@@ -149,13 +148,16 @@ class BaseMLP(Settings, Coefficients):
             If a setting has the wrong type, or X holds dates or durations.
         anymlp.DivergenceError
             If the loss stops being finite. It is a ValueError, and the last finite weights remain.
+        KeyboardInterrupt
+            On Ctrl-C. The estimator keeps the last step's weights, and is the exception's `result`.
+            Before training has begun, it is left as it was, and `result` is None.
 
         Warns
         -----
         sklearn.exceptions.ConvergenceWarning
             If `max_iter` or `max_fun` is reached, or the solver stalls.
         """
-        with rollback_on_error(self):
+        with self._fitting():
             settings.check(self)
             is_first = not (self.warm_start and self.__sklearn_is_fitted__())
             random = random_source(self.random_state)
@@ -169,9 +171,8 @@ class BaseMLP(Settings, Coefficients):
             )
             self._prepare_network(data.X, is_first, random)
             reset_stopping_rule(self)
-            self._learns_scaling = (
-                data.X.shape[0] < _ROWS_TO_FIX_SCALING if is_first else self._learns_scaling
-            )
+            if is_first:  # after a fit on few rows, `partial_fit` goes on learning the scaling
+                self._learns_scaling = data.X.shape[0] < ROWS_TO_FIX_SCALE
             history = self._train(data, validation, random, epochs=self.max_iter)
         if (reason := history.stop_reason) == "stalled":
             warnings.warn(f"The solver has stalled: {history.message}.", ConvergenceWarning, stacklevel=2)
@@ -181,6 +182,24 @@ class BaseMLP(Settings, Coefficients):
             )
             warnings.warn(f"{limit} reached before convergence.", ConvergenceWarning, stacklevel=2)
         return self
+
+    @contextlib.contextmanager
+    def _fitting(self) -> Iterator[None]:
+        """Enclose a fit. An error restores the attributes, but divergence and Ctrl-C keep the training."""
+        before, exposed = dict(vars(self)), self._exposed
+        try:
+            yield
+        except BaseException as error:
+            has_begun = self._exposed is not exposed  # `_prepare_network` replaces it as its last act
+            is_kept = has_begun and isinstance(error, DivergenceError | KeyboardInterrupt)
+            if not is_kept:
+                self.__dict__ = before
+            if isinstance(error, KeyboardInterrupt):
+                vars(error)["result"] = self if is_kept else None
+            raise
+        finally:
+            if self._exposed is not exposed:
+                expire(exposed)
 
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any) -> Self:
         settings.check(self)
@@ -199,14 +218,14 @@ class BaseMLP(Settings, Coefficients):
         for name in _WARM_START_ATTRIBUTES:
             self.__dict__.pop(name, None)
 
-    def _check_data(self, X: Any, y: Any, weights: Any, is_first: bool, suffix: str = "") -> Data:
+    def _check_data(self, X: Any, y: Any, weights: Any, is_first: bool, suffix: str = "") -> CheckedData:
         X = check_inputs(self, X, is_first, f"X{suffix}")
         X = backends.plain(X) if backends.is_foreign(X) else X
         names = found if len(found := column_names(y) or ()) > 1 else None
         self._target_columns = names if is_first else self._target_columns or names
         require_same_columns(f"y{suffix}", names, self._target_columns)
         weights = check_weights(weights, X.shape[0], f"sample_weight{suffix}")
-        return Data(X, *self._encode(y, weights, X.shape[0], is_first, f"y{suffix}"))
+        return CheckedData(X, *self._encode(y, weights, X.shape[0], is_first, f"y{suffix}"))
 
     def _prepare_network(self, X: Array, is_first: bool, random: Random) -> None:
         """Build a new network, or check that the fitted one suits the settings, and move it to its device."""
@@ -215,9 +234,8 @@ class BaseMLP(Settings, Coefficients):
         output, origin = self._loss_and_output()[1], backends.of(X)
         if is_first:
             is_float32 = X.dtype == (np.float32 if origin.is_numpy else origin.xp.float32)
-            dtype = "float32" if is_float32 else self._place(origin).widest_float
-            architecture = make_architecture(sizes[0], stack_of_layers(sizes, activations), output, dtype)
-            weights, biases = settings.draw_start(architecture, random)
+            dtype = "float32" if is_float32 else self._training_backend(origin).widest_float
+            weights, biases = settings.draw_start(sizes, activations, dtype, random)
             if len(getattr(self, "classes_", ())) == 1:
                 biases[-1] -= _SINGLE_CLASS_LOGIT
             network = MLP.from_weights(
@@ -238,13 +256,13 @@ class BaseMLP(Settings, Coefficients):
                     "activation or a loss that needs another output: fit with warm_start=False"
                 )
         if self.backend is not None or not origin.is_numpy:
-            place = self._place(origin)
+            place = self._training_backend(origin)
             if (place.name, place.device) != (network.backend, network.device):
                 network = network.to(place.xp, place.device)
-        self._network, self._exposed = network, {}
         self.n_layers_, self.out_activation_ = len(sizes), "logistic" if output == "sigmoid" else output
+        self._network, self._exposed = network, {}
 
-    def _place(self, origin: backends.Backend) -> backends.Backend:
+    def _training_backend(self, origin: backends.Backend) -> backends.Backend:
         """The backend to train on: that of the settings, or else `origin`, which is X's."""
         if self.backend is None:
             return origin
@@ -259,7 +277,7 @@ class BaseMLP(Settings, Coefficients):
         )
 
     def _train(
-        self, data: Data, given: Data | None, random: Random, epochs: int, rescale: bool = False
+        self, data: CheckedData, given: CheckedData | None, random: Random, epochs: int, rescale: bool = False
     ) -> History:
         """Call `MLP.fit`. `given` is the user's validation set, if any."""
         network, solver = self._fitted_network(), settings.make_solver(self)
@@ -279,8 +297,10 @@ class BaseMLP(Settings, Coefficients):
             )
 
         batch_size, l2 = settings.batch_and_penalty(self, len(weights), weights.sum() / len(weights))
-        monitor = Monitor(self, solver, len(weights), given is not None, score if stops_early else None)
-        is_last = epochs == 1 and not stops_early  # nothing then needs the monitor before the fit is over
+        callback = EpochCallback(
+            self, solver, len(weights), given is not None, score if stops_early else None
+        )
+        is_one_epoch = epochs == 1 and not stops_early  # the callback then runs after the fit, for speed
         history = network.fit(
             data.X,
             data.y,
@@ -292,16 +312,16 @@ class BaseMLP(Settings, Coefficients):
             l2=l2,
             dropout=self.dropout,
             validation=validation,
-            patience=self.max_iter + 1 if stops_early else None,  # keeps the best weights; the monitor stops
-            callback=None if is_last else monitor,
+            # This patience never runs out: it only keeps the best weights, and the callback stops the fit.
+            patience=self.max_iter + 1 if stops_early else None,
+            callback=None if is_one_epoch else callback,
             progress=False,
             epochs=epochs,
             rescale=rescale,
             engine=self.engine,
         )
-        if is_last and monitor(history):
+        if is_one_epoch and callback(history):
             history.stop_reason = "callback"
-        self._exposed = {}
         return history
 
     def _network_and_inputs(self, X: Any) -> tuple[MLP, Array]:

@@ -11,14 +11,16 @@ from sklearn.utils.metaestimators import available_if
 
 from .. import backends
 from ..backends import Array, Namespace
-from ..estimators.inputs import check_targets, checked_array, rollback_on_error
+from ..estimators.inputs import check_targets, checked_array
 from ..estimators.labels import class_indices, find_classes, labels_at, log_softmax, with_class_weights
 from ..estimators.scoring import Classifier
-from ..formulas.activations import find_output, log_one_plus_exp, logistic
+from ..formulas.activations import find_activation, find_output
 from ..formulas.losses import Loss, find_loss
 from ..schemas import Schema
-from .base import PICKLED, BaseMLP, Data, has_partial_fit
+from .base import PICKLED, BaseMLP, CheckedData, has_partial_fit
 from .docstrings import with_shared_text
+
+_LOGISTIC, _SOFTPLUS = find_activation("sigmoid").value, find_activation("softplus").value
 
 
 @with_shared_text
@@ -96,7 +98,7 @@ class MLPClassifier(Classifier, BaseMLP):
             If the data is bad, `classes` is absent from the first call or changes later, `early_stopping` is
             set, or `class_weight` is "balanced". The estimator is left as it was.
         """
-        with rollback_on_error(self):
+        with self._fitting():
             if self.class_weight == "balanced":
                 raise ValueError("class_weight='balanced' needs all rows at once: give partial_fit a dict")
             if classes is None and not hasattr(self, "classes_"):
@@ -111,7 +113,7 @@ class MLPClassifier(Classifier, BaseMLP):
     def _encode(self, y: Any, weights: Any, rows: int, is_first: bool, name: str) -> tuple[NDArray[Any], Any]:
         self._has_sparse_labels = issparse(y) if is_first else self._has_sparse_labels
         y = check_targets(self, y, rows, None, name)
-        # Later vectors of labels need only be among the known ones.
+        # After the first call, a vector of labels may lack classes, and `class_indices` checks it.
         present = find_classes(y) if is_first or y.ndim > 1 else self.classes_
         if is_first:
             self.classes_ = getattr(self, "classes_", present)
@@ -137,7 +139,7 @@ class MLPClassifier(Classifier, BaseMLP):
     def _strata(self, y: NDArray[Any]) -> NDArray[Any]:
         return y if y.ndim == 1 else np.zeros(len(y))
 
-    def _validation_score(self, data: Data, outputs: NDArray[Any]) -> float:
+    def _validation_score(self, data: CheckedData, outputs: NDArray[Any]) -> float:
         is_right = (self._predicted_indices(np, outputs) == data.y).reshape(len(outputs), -1).all(axis=1)
         return float(np.average(is_right, weights=data.weights))
 
@@ -166,15 +168,15 @@ class MLPClassifier(Classifier, BaseMLP):
         return network.predict(X, engine=self.engine)
 
     def _binary_probabilities(self, xp: Namespace, z: Array) -> Array:
-        """Each class has a logistic of its own, so that a small probability keeps its digits."""
-        return logistic(xp, xp.concat([-z, z], axis=1)) if len(self.classes_) == 2 else xp.ones_like(z)
+        """Give each class its own logistic, since 1 - p would lose the digits of a small probability."""
+        return _LOGISTIC(xp, xp.concat([-z, z], axis=1)) if len(self.classes_) == 2 else xp.ones_like(z)
 
     def _log_probabilities(self, xp: Namespace, z: Array, probabilities: Array) -> Array:
         if self._is_multilabel:
-            from_logits = -log_one_plus_exp(xp, -z)
+            from_logits = -_SOFTPLUS(xp, -z)
         else:
             from_logits = log_softmax(xp, self._class_logits(xp, z))
-        # Near 1 it is rounded as predict_proba is.
+        # Near 1, take the logarithm of the rounded probability, to agree with `predict_proba` exactly.
         return xp.where(probabilities > 0.5, xp.log(probabilities), from_logits)
 
     @with_shared_text

@@ -10,13 +10,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from .. import backends
-from ..compiler.graph import NotCompilable
-from ..export.graph import prediction_graph
-from ..export.onnx import onnx_model
-from ..formulas.activations import find_output
-from ..formulas.architecture import Architecture
-from ..state import Model
+from ..estimators.internals import as_onnx
 from .classifier import MLPClassifier
 from .regressor import MLPRegressor
 
@@ -34,7 +28,7 @@ def register_with_skl2onnx() -> None:
 
 
 class _RegisterAfterImport:
-    """An import hook that leaves the finding to the others, and acts on no module but skl2onnx."""
+    """An import hook that registers the converters once skl2onnx has loaded. It ignores other modules."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -60,7 +54,7 @@ def _register() -> None:
     register(MLPRegressor, "AnymlpMLPRegressor", _regressor_shapes, _convert_regressor)
     flag: list[Any] = [True, False]
     options = {"zipmap": [*flag, "columns"], "output_class_labels": flag, "nocl": flag}
-    options["raw_scores"] = flag  # a calibration asks for it, since it was fitted to decision_function
+    options["raw_scores"] = flag  # CalibratedClassifierCV needs it, since it was fitted to the logits
     register(MLPClassifier, "AnymlpMLPClassifier", _classifier_shapes, _convert_classifier, options=options)
 
 
@@ -86,15 +80,7 @@ def _set_columns(operator: Any) -> None:
     operator.outputs[0].type.shape = [rows, columns]
 
 
-def _as_converted(model: Model, dtype: str, raw: bool) -> Model:
-    """The same network on the host in this dtype, and with `raw`, without its output function."""
-    host, old = backends.host(), model.architecture
-    output = find_output("identity") if raw else old.output
-    state = model.state._replace(solver=None).moved(lambda array: host.put(array, dtype))
-    return Model(Architecture(old.inputs, old.layers, output, dtype, old.members), host, state)
-
-
-class _Builder:
+class _NodeAdder:
     """Adds an estimator's nodes to skl2onnx's graph, under names that are unique there."""
 
     def __init__(self, scope: Any, operator: Any, container: Any) -> None:
@@ -125,18 +111,17 @@ class _Builder:
         return name
 
     def predictions(self, output: str | None = None, *, raw: bool = False) -> str:
-        """Copy in what `to_onnx` would write for the estimator's network, or with `raw` for its logits."""
+        """Add the nodes of the network's predictions, or with `raw` of its logits. Returns their name."""
         from onnx.helper import get_attribute_value
         from onnx.numpy_helper import to_array
         from skl2onnx.common.data_types import Int64TensorType
 
-        converted = _as_converted(self._estimator.network_._model, self.dtype, raw)
         # Whole numbers such as Unix times may need more digits than float has.
         input_dtype = None if isinstance(self._x.type, Int64TensorType) else self.dtype
+        network, opset = self._estimator.network_, self._container.target_opset_onnx
         try:
-            graph, arrays = prediction_graph(converted, input_dtype)
-            model = onnx_model(graph, arrays, self._container.target_opset_onnx)
-        except NotCompilable as error:
+            model = as_onnx(network, self.dtype, input_dtype, opset, logits=raw)
+        except ValueError as error:
             kind = type(self._estimator).__name__
             raise ValueError(f"this {kind} cannot be exported to ONNX: {error}") from error
         names = {tensor.name: self.constant(to_array(tensor)) for tensor in model.graph.initializer}
@@ -148,24 +133,24 @@ class _Builder:
 
 
 def _convert_regressor(scope: Any, operator: Any, container: Any) -> None:
-    _Builder(scope, operator, container).predictions(operator.outputs[0].full_name)
+    _NodeAdder(scope, operator, container).predictions(operator.outputs[0].full_name)
 
 
 def _convert_classifier(scope: Any, operator: Any, container: Any) -> None:
     from skl2onnx.common.utils_classifier import get_label_classes
 
-    estimator, build = operator.raw_operator, _Builder(scope, operator, container)
+    estimator, nodes = operator.raw_operator, _NodeAdder(scope, operator, container)
     label, probabilities = (variable.full_name for variable in operator.outputs)
     raw = container.get_options(estimator, {"raw_scores": False})["raw_scores"]
-    classes, found = get_label_classes(scope, estimator), build.predictions(raw=raw)
-    tie = np.array(0 if raw else 0.5, build.dtype)  # the value of a logistic unit that cannot decide
-    if estimator.n_outputs_ == 1:  # it stands for the second class, if there is one
-        first = build.op("Sub", build.constant(np.array(2 * tie, build.dtype)), found)
-        found = build.op("Concat", *[first, found][: len(classes)], axis=1)
-    build.op("Identity", found, output=probabilities)
+    classes, found = get_label_classes(scope, estimator), nodes.predictions(raw=raw)
+    tie = np.array(0 if raw else 0.5, nodes.dtype)  # a logistic unit's value at the decision boundary
+    if estimator.n_outputs_ == 1:  # the one output stands for the second class
+        first = nodes.op("Sub", nodes.constant(np.array(2 * tie, nodes.dtype)), found)
+        found = nodes.op("Concat", *[first, found][: len(classes)], axis=1)
+    nodes.op("Identity", found, output=probabilities)
     if estimator._is_multilabel:
-        build.cast(build.op("Greater", found, build.constant(tie)), "int64", label)
+        nodes.cast(nodes.op("Greater", found, nodes.constant(tie)), "int64", label)
     else:
         labels = classes.astype(object if isinstance(classes[0], str) else np.int64)
-        chosen = build.op("ArgMax", found, axis=1, keepdims=0)
-        build.op("Gather", build.constant(labels), chosen, output=label)
+        chosen = nodes.op("ArgMax", found, axis=1, keepdims=0)
+        nodes.op("Gather", nodes.constant(labels), chosen, output=label)

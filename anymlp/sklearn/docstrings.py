@@ -62,7 +62,7 @@ beta_2 : float, default 0.999
 epsilon : float, default 1e-8
     What Adam adds to its denominator.
 n_iter_no_change : int, default 10
-    Training stops after more than so many epochs in a row without an improvement of `tol`.
+    Training stops after more than this many epochs in a row without an improvement of `tol`.
 max_fun : int, default 15000
     The most evaluations of the loss by "lbfgs".
 dropout : float or list of float, default 0.0
@@ -82,7 +82,7 @@ network_ : anymlp.MLP
     The fitted network. It takes unscaled data, and can be saved and exported.
 coefs_ : list of array of shape (inputs, outputs)
     Each layer's weights, in the units of the data. Assigning or editing them changes the network.
-    Read the list again after each fit.
+    After a further fit the old list is read-only, so read the attribute again.
 intercepts_ : list of array of shape (outputs,)
     Each layer's biases, which can be changed likewise.
 loss_ : float

@@ -9,12 +9,12 @@ from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 
 from ..backends import Array
-from ..estimators.inputs import check_targets, rollback_on_error
+from ..estimators.inputs import check_targets
 from ..estimators.scoring import Regressor
 from ..formulas.activations import find_output
 from ..formulas.losses import Loss, loss_with_output
 from ..schemas import Schema
-from .base import PICKLED, BaseMLP, Data, has_partial_fit
+from .base import PICKLED, BaseMLP, CheckedData, has_partial_fit
 from .docstrings import with_shared_text
 
 
@@ -82,7 +82,7 @@ class MLPRegressor(Regressor, BaseMLP):
         ValueError
             If the data is bad, or `early_stopping` is set. The estimator is left as it was.
         """
-        with rollback_on_error(self):
+        with self._fitting():
             return self._partial_fit(X, y, sample_weight)
 
     def _encode(self, y: Any, weights: Any, rows: int, is_first: bool, name: str) -> tuple[NDArray[Any], Any]:
@@ -97,7 +97,7 @@ class MLPRegressor(Regressor, BaseMLP):
     def _strata(self, y: NDArray[Any]) -> NDArray[Any]:
         return np.zeros(len(y))
 
-    def _validation_score(self, data: Data, outputs: NDArray[Any]) -> float:
+    def _validation_score(self, data: CheckedData, outputs: NDArray[Any]) -> float:
         predicted = find_output(self._loss_and_output()[1]).value(np, outputs)
         if not np.isfinite(predicted).all():
             return -np.inf

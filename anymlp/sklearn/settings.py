@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 
 from .. import arguments, backends
-from ..data.checks import require_memory
-from ..engines import EngineName
 from ..estimators.inputs import Random
 from ..formulas.activations import Activation, find_activation
-from ..formulas.architecture import Architecture
 from ..solvers.adam import Adam
 from ..solvers.lbfgs import LBFGS
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
 from ..solvers.sgd import SGD
 
 _AUTO_BATCH = 200
+_COPIES_AT_START = 4  # of the parameters, while they are drawn and the network is made
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -50,7 +48,7 @@ class Settings:
     standardize: bool = True
     backend: Any = None
     device: Any = None
-    engine: EngineName = "auto"
+    engine: Any = "auto"
 
 
 def check(settings: Settings) -> None:
@@ -114,13 +112,17 @@ def hidden_activations(activation: Any, layers: int) -> list[Activation]:
     return list(found) if isinstance(found, tuple) else [found] * layers
 
 
-def draw_start(architecture: Architecture, random: Random) -> tuple[list[Any], list[Any]]:
+def draw_start(
+    sizes: list[int], activations: list[Activation], dtype: str, random: Random
+) -> tuple[list[Any], list[Any]]:
     """Draw initial weights and biases exactly as scikit-learn does, so that a seed gives the same ones."""
-    require_memory(architecture, backends.host(), "hold", copies=4)
-    spread = 2 if {each.name for each in architecture.activations} == {"sigmoid"} else 6
+    count = sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(sizes))
+    if count * np.dtype(dtype).itemsize * _COPIES_AT_START > backends.host_memory():
+        raise ValueError(f"the layer sizes {sizes} make {count:,} parameters, which do not fit in memory")
+    factor = 2 if {each.name for each in activations} == {"sigmoid"} else 6
     weights, biases = [], []
-    for inputs, outputs in itertools.pairwise(architecture.sizes):
-        reach = math.sqrt(spread / (inputs + outputs))
-        weights.append(np.asarray(random.uniform(-reach, reach, (inputs, outputs)), architecture.dtype).T)
-        biases.append(np.asarray(random.uniform(-reach, reach, outputs), architecture.dtype))
+    for inputs, outputs in itertools.pairwise(sizes):
+        bound = math.sqrt(factor / (inputs + outputs))
+        weights.append(np.asarray(random.uniform(-bound, bound, (inputs, outputs)), dtype).T)
+        biases.append(np.asarray(random.uniform(-bound, bound, outputs), dtype))
     return weights, biases

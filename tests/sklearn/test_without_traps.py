@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 from sklearn.datasets import load_iris
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import log_loss
@@ -14,7 +15,7 @@ from sklearn.metrics import log_loss
 import anymlp
 from anymlp import backends
 from anymlp.sklearn import MLPClassifier, MLPRegressor
-from anymlp.sklearn.splits import stratified_holdout
+from anymlp.sklearn.stopping import stratified_holdout
 from tests.support import flat
 
 UNITS = {
@@ -202,3 +203,81 @@ def test_labels_keep_their_type_and_a_gap_is_named(linear):
         assert [*map(repr, model.classes_.tolist())] == sorted(set(map(repr, y.tolist())))
     with pytest.raises(ValueError, match="y has None in row 59"):
         MLPClassifier().fit(X, ["a"] * 59 + [None])
+
+
+def small_regressor(linear):
+    return MLPRegressor(hidden_layer_sizes=4, max_iter=2, engine="array", random_state=0).fit(*linear[:2])
+
+
+CHANGES = {
+    "network_.fit": lambda model, X, y: model.network_.fit(X, y, epochs=1, engine="array"),
+    "set_weights": lambda model, X, y: model.network_.set_weights(
+        [2 * w for w in model.network_.weights], [1 + c for c in model.network_.biases]
+    ),
+    "fit": lambda model, X, y: model.fit(X, -y),
+    "warm start": lambda model, X, y: model.set_params(warm_start=True).fit(X, y),
+    "partial_fit": lambda model, X, y: model.partial_fit(X, y),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_coefficients_follow_the_network_and_old_ones_are_read_only(linear, change):
+    X, y, _ = linear
+    model = small_regressor(linear)
+    old, before = (model.coefs_, model.intercepts_), model.predict(X)
+    CHANGES[change](model, X, y)
+    (first, last), (bias, offset) = model.coefs_, model.intercepts_
+    assert_allclose(np.maximum(X @ first + bias, 0) @ last + offset, model.network_.predict(X), atol=1e-12)
+    assert abs(model.predict(X) - before).max() > 1e-4
+    for arrays in old:
+        with pytest.raises(ValueError, match="read-only"):
+            arrays[0][:] = 0
+        with pytest.raises(ValueError, match="read-only"):
+            arrays[0] = np.zeros_like(arrays[0])
+    model.coefs_, model.intercepts_ = old  # as a program does that keeps its best epoch
+    assert_allclose(model.predict(X), before)
+    assert type(pickle.loads(pickle.dumps(old[0]))) is list
+
+
+def test_a_refused_fit_leaves_the_coefficients_editable_and_a_users_arrays_stay_so(linear):
+    X, y, _ = linear
+    model, own = small_regressor(linear), np.zeros(4)
+    coefs = model.coefs_
+    coefs[0][0] = 0
+    with pytest.raises(ValueError, match="NaN"):
+        model.partial_fit(X * np.nan, y)
+    coefs[1][:] = 0
+    model.intercepts_[0] = own
+    assert_allclose(model.predict(X), model.intercepts_[1][0])
+    model.partial_fit(X, y)
+    assert own.flags.writeable
+
+
+def test_an_edit_that_would_undo_a_fit_of_the_network_is_refused(linear):
+    X, y, _ = linear
+    model = small_regressor(linear)
+    network, coefs = model.network_, model.coefs_
+    network.fit(X, y, epochs=1, engine="array")
+    expected = network.predict(X)[:, 0]
+    coefs[0][0] = 0
+    with pytest.raises(ValueError, match="both coefs_ and network_ were changed"):
+        model.predict(X)
+    assert_allclose(model.predict(X), expected)
+
+
+def test_ctrl_c_keeps_the_weights_and_carries_the_estimator(linear, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("builtins.print", interrupt)
+    model = MLPRegressor(hidden_layer_sizes=4, verbose=True, engine="array", random_state=0)
+    with pytest.raises(KeyboardInterrupt) as raised:
+        model.fit(*linear[:2])
+    assert raised.value.result is model
+    expected = clone(model).set_params(verbose=False, max_iter=1).fit(*linear[:2])
+    assert_array_equal(model.predict(linear[0]), expected.predict(linear[0]))
+
+
+def test_layers_that_cannot_fit_in_memory_are_refused(linear):
+    with pytest.raises(ValueError, match="do not fit in memory"):
+        MLPRegressor(hidden_layer_sizes=(10**7, 10**7)).fit(*linear[:2])

@@ -1,9 +1,13 @@
-"""scikit-learn's work between epochs, as a callback: loss curves, stopping and learning-rate schedules."""
+"""When an MLP estimator stops: scikit-learn's rule as a callback, and the split for early stopping."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ..estimators.inputs import Random
 from ..training.history import History
 from .settings import uses_batches
 
@@ -16,21 +20,23 @@ def reset_stopping_rule(estimator: Any) -> None:
     estimator._best_monitored, estimator._plateau_epochs, estimator._rate_factor = math.inf, 0, 1.0
 
 
-class Monitor:
-    """The callback of `MLP.fit` that updates the estimator's fitted attributes, and returns True to stop.
+class EpochCallback:
+    """The callback of `MLP.fit` that records the loss curves, sets the rate, and returns True to stop.
 
     `score` computes the validation score. It is given only with early stopping.
     """
 
     def __init__(
-        self, estimator: Any, solver: Any, rows: int, validates: bool, score: Callable[[], float] | None
+        self, estimator: Any, solver: Any, rows: int, has_validation: bool, score: Callable[[], float] | None
     ) -> None:
         self._estimator, self._solver, self._rows, self._score = estimator, solver, rows, score
-        kept = vars(estimator)
-        estimator.n_iter_, estimator.t_ = 0, kept.get("t_", 0)
-        estimator.loss_curve_ = kept.get("loss_curve_") or []
-        estimator.validation_loss_curve_ = (kept.get("validation_loss_curve_") or []) if validates else None
-        estimator.validation_scores_ = (kept.get("validation_scores_") or []) if score else None
+        earlier = vars(estimator)
+        estimator.n_iter_, estimator.t_ = 0, earlier.get("t_", 0)
+        estimator.loss_curve_ = earlier.get("loss_curve_") or []
+        estimator.validation_loss_curve_ = (
+            (earlier.get("validation_loss_curve_") or []) if has_validation else None
+        )
+        estimator.validation_scores_ = (earlier.get("validation_scores_") or []) if score else None
         estimator.best_validation_score_ = -math.inf if score else None
         estimator.best_loss_ = None if score else estimator._best_monitored
         self._set_rate(estimator._rate_factor)
@@ -84,3 +90,25 @@ class Monitor:
         estimator = self._estimator
         if estimator.solver == "sgd" and estimator.learning_rate != "constant":
             estimator._rate_factor, self._solver.rate = factor, estimator.learning_rate_init * factor
+
+
+def stratified_holdout(share: float, strata: NDArray[Any], weights: Any, random: Random) -> NDArray[np.bool_]:
+    """A mask of validation rows: about `share` of each stratum, among rows of positive weight.
+
+    Unlike scikit-learn's split, it accepts a stratum of one row, and leaves each a row to train on.
+    """
+    rows = random.permutation(len(strata))
+    rows = rows if weights is None else rows[weights[rows] > 0]
+    rows = rows[np.argsort(strata[rows], kind="stable")]
+    _, starts, sizes = np.unique(strata[rows], return_index=True, return_counts=True)
+    rank, size = np.arange(len(rows)) - np.repeat(starts, sizes), np.repeat(sizes, sizes)
+    is_eligible = rank < size - 1
+    chosen = rows[is_eligible][np.argsort(((rank + 0.5) / size)[is_eligible], kind="stable")]
+    mask = np.zeros(len(strata), bool)
+    mask[chosen[: math.ceil(share * len(rows))]] = True
+    if mask.sum() < 2:
+        raise ValueError(
+            f"The validation set is too small: it has {mask.sum()} of n_samples={len(strata)} rows "
+            "and needs 2. Raise validation_fraction, or turn early_stopping off."
+        )
+    return mask
