@@ -32,6 +32,7 @@ from .formulas.layers import Dense, Parameters
 from .formulas.losses import Likelihood, Loss
 from .formulas.objective import Examples, Objective, gather, in_units, targets_like
 from .formulas.scaling import (
+    Scale,
     Scaling,
     exact_dtype,
     hessian_to_user,
@@ -46,6 +47,10 @@ from .threads import core_count
 
 _SMALL_BLOCK = 2**18  # elements: for fewer, it does not pay to ask a GPU what is free
 _ELEMENTS_FOR_A_CORE, _ELEMENTS_FOR_A_DEVICE = 2**19, 2**28  # of the inputs and results of one block
+
+
+class ResultNotFinite(ValueError):
+    """A row of finite inputs has led to NaN or infinity."""
 
 
 class Network(NamedTuple):
@@ -72,6 +77,7 @@ class Query(NamedTuple):
     by_output: bool = False  # whether it takes a backward pass for each output
     by_input: bool = False  # whether it does all that along each input
     sums_gradient: bool = False
+    refuses_overflow: bool = True  # whether a result that is not finite is an error
     loss: Loss | None = None  # one that the formula calls
 
 
@@ -177,7 +183,14 @@ def trace(
         return []
     if used:
         require_one_piece(objective, ALONE, x.rows, piece_rows(architecture, model.backend), "data sets")
-    query = Query("trace", functools.partial(_trace, loss=used), on_logits=True, by_member=True, loss=used)
+    query = Query(
+        "trace",
+        functools.partial(_trace, loss=used),
+        on_logits=True,
+        by_member=True,
+        refuses_overflow=False,
+        loss=used,
+    )
     results, _ = Evaluator(model, query)(engine, x, *filter(None, [y]))
     arrays, count = [_rows_first(x.caller_backend.xp, each) for each in results], 3 if y else 2
     return [LayerTrace(*arrays[start : start + count]) for start in range(0, len(arrays), count)]
@@ -186,7 +199,7 @@ def trace(
 class Totals(NamedTuple):
     """The carry of a query."""
 
-    probe: Any  # 0 while all inputs were finite, before and after scaling, and NaN otherwise
+    probe: Any  # 0 while all inputs, before and after scaling, and all results were finite, and NaN otherwise
     gradient: Parameters | None
 
 
@@ -216,7 +229,10 @@ def query_step(
                 logs = propagation.forward_through(xp, architecture.placed[0], network.parameters, x)
                 checked = checked + (xp.mean(logs, axis=0) if architecture.members else logs)
             gradient = totals.gradient and gradient and propagation.add_gradients(totals.gradient, gradient)
-            totals = Totals(totals.probe + nan_unless_finite(xp, checked, (-2, -1)), gradient)
+            probe = totals.probe + nan_unless_finite(xp, checked, (-2, -1))
+            if query.refuses_overflow:
+                probe = probe + nan_unless_finite(xp, xp.astype(results[0] * 0, dtype, copy=False))
+            totals = Totals(probe, gradient)
         return totals, results
 
     return step
@@ -231,6 +247,21 @@ def without_diverged(
     kept = backend.put(np.delete(np.arange(architecture.members or 1), state.diverged))
     parameters = trees.map_leaves(lambda array: backend.xp.take(array, kept, axis=0), state.parameters)
     return architecture.replace(members=kept.shape[0]), parameters
+
+
+def _result_dtype(query: Query, dtype: str, scaling: Scaling) -> str:
+    """Return `dtype`, or "float64" if the query's results need it in the user's units."""
+    inputs, targets = scaling
+    if query.to_user is _values_to_user:
+        return exact_dtype(dtype, targets)
+    # A derivative has no offset, and the unit of a target divided by that of an input, once for each order.
+    run = np.max(inputs.deviation, where=np.isfinite(inputs.deviation), initial=0.0) if inputs else 0.0
+    with np.errstate(all="ignore"):
+        unit = (targets.deviation if targets else np.ones(1)) / (run or 1.0) ** (1 + query.by_input)
+        found = exact_dtype(dtype, Scale(np.zeros(1), unit))
+    if found != dtype and query in (BACKWARD, BACKWARD_WITH_GRADIENT):  # they pass user's units through
+        raise ValueError("this network's derivatives are too small for float32: use net.to(dtype='float64')")
+    return found
 
 
 class Evaluator:
@@ -260,8 +291,7 @@ class Evaluator:
         scaling = state.scaling or Scaling()
         self._scaling = on_logits(scaling, architecture.output.kind) if query.on_logits else scaling
         self._network = Network(parameters, Scaling(*(scale_on(backend, scale) for scale in self._scaling)))
-        offsets = self._scaling.targets if query.to_user is _values_to_user else None
-        self._dtype = exact_dtype(architecture.dtype, offsets)
+        self._dtype = _result_dtype(query, architecture.dtype, self._scaling)
         self._kept, self._zero = {}, backend.put(np.zeros((), architecture.dtype))
         backend.finish()  # a call that does not wait may follow on any stream
 
@@ -342,9 +372,12 @@ class Evaluator:
                 rows = next(blocks, None)
 
         joined = x.backend.join_each(results(rows), x.rows)
-        if checks and float(scan.peek().probe) != 0:
+        is_suspect = checks and float(scan.peek().probe) != 0
+        if is_suspect:
             require_scalable(x, self._scaling.inputs, architecture.dtype)
             require_positive_log_inputs(x, architecture)
+        if is_suspect or (checks and on_host):  # the probe does not see the host's scaling
+            self._require_finite(joined[0])
         gradient = scan.carry().gradient if query.sums_gradient else None
         scan.release(stay_bound=True)
         if scan.idle is not None and not architecture.has_own_formulas:
@@ -381,7 +414,20 @@ class Evaluator:
         blocks = (scan.run([order[start : start + rows]], None) for start in range(0, x.rows, rows))
         results = backend.join_each(blocks, x.rows)
         scan.release()
+        if checks:
+            self._require_finite(results[0])
         return results
+
+    def _require_finite(self, result: Array) -> None:
+        """Raise an error that names the first row whose result is NaN or infinite, if there is one."""
+        if not self._query.refuses_overflow or (is_finite := np.isfinite(backends.to_host(result))).all():
+            return
+        if self._query.by_member:  # a member that has diverged must not hide the others
+            is_finite = np.delete(is_finite, self.state.diverged, axis=1)
+        dtype = self._architecture.dtype
+        cure = ": check that row, or call this on net.to(dtype='float64')" if dtype == "float32" else ""
+        for row in np.nonzero(~is_finite)[0][:1]:
+            raise ResultNotFinite(f"the result for row {row} of X overflows {dtype}, or is undefined{cure}")
 
     def _dtype_on(self, backend: Backend) -> str:
         return self._dtype if backend.has_float64 else "float32"

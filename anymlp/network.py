@@ -38,10 +38,10 @@ from .formulas.own_layers import GuardedLayer, require_independent_rows
 from .formulas.scaling import Scaling, exact_dtype
 from .inference import Evaluator, LayerTrace, Query
 from .state import Model, State
-from .training import gradients, online
+from .training import advice, gradients, online
 from .training.fit import fit
-from .training.history import History
-from .training.options import REDUCTIONS, Options, Reduction, Solver
+from .training.history import DivergenceError, History
+from .training.options import DEFAULT_EPOCHS, REDUCTIONS, Options, Reduction, Solver
 
 FloatName = Literal["float32", "float64"]
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -469,16 +469,17 @@ class MLP:
         Raises
         ------
         ValueError
-            If a name or a shape is wrong, or a value is not finite.
+            If a name or shape is wrong, a value is not finite, or the first fit has yet to learn the scaling.
 
         Examples
         --------
         >>> import anymlp
-        >>> net = anymlp.MLP([3, 2, 1], layer_norm=True)
+        >>> net = anymlp.MLP([3, 2, 1], layer_norm=True, standardize=False)
         >>> net.set_parameters({"gains.0": [[0.5, 0.5]]})
         """
         with self._model.backend.computing(waits=True):
             state = parameters.with_parameters(self._model, values)
+        self._require_scaling("set_parameters")
         self._replace_parameters(state)
 
     def _replace_parameters(self, state: State) -> None:
@@ -501,7 +502,7 @@ class MLP:
         *,
         loss: str | Loss | None = None,
         solver: str | Solver | None = None,
-        epochs: int = 100,
+        epochs: int = DEFAULT_EPOCHS,
         batch_size: int | None = 128,
         shuffle: bool = True,
         reduction: Reduction = "mean",
@@ -542,6 +543,7 @@ class MLP:
             The optimizer, by default ``Adam(1e-3)``. "adam", "sgd", "muon", "lbfgs" and "lm" stand for one
             with its defaults. For the last two, an epoch is one iteration over all rows.
         epochs : int, default 100
+            If this default ends a fit of few steps while the loss is still falling, a warning says so.
         batch_size : int or None, default 128
             None takes all rows in each step.
         shuffle : bool, default True
@@ -639,8 +641,8 @@ class MLP:
             An array of another library on the network's GPU is read where it lies.
         engine : {"auto", "compiled", "array"}, default "auto"
         check_finite : bool, default True
-            Whether to refuse NaN and infinity in X. Without the check, the outputs of such a row mean
-            nothing, and a call on a GPU does not wait for its result, so a CUDA graph can capture it.
+            Whether to refuse NaN and infinity, in X and in the outputs. Without the check, the outputs of
+            such a row mean nothing, and a call on a GPU does not wait, so a CUDA graph can capture it.
 
         Returns
         -------
@@ -650,7 +652,8 @@ class MLP:
         Raises
         ------
         TypeError, ValueError
-            If X has a wrong shape, other columns than in the fit, or a value that is not a finite number.
+            If X has a wrong shape, other columns than in the fit, or a value that is not a finite number,
+            or if a row's outputs overflow.
 
         Examples
         --------
@@ -730,7 +733,8 @@ class MLP:
     def hessian(self, X: Any, *, engine: EngineName = "auto", check_finite: bool = True) -> Array:
         """Compute the second derivatives of each of `predict`'s outputs by the inputs.
 
-        They are exact but for rounding. Use a smooth activation: a piecewise linear network has only zeros.
+        They are exact but for rounding. A piecewise linear activation, such as "relu", adds nothing to them,
+        and gives a warning.
 
         Parameters
         ----------
@@ -753,6 +757,8 @@ class MLP:
         >>> anymlp.MLP.from_weights([[[2.0, -1.0]]], [[0.0]], output="exp").hessian([[1, 2]]).tolist()
         [[[[4.0, -2.0], [-2.0, 1.0]]]]
         """
+        if inference.HESSIAN.name not in self._evaluators:  # in the first call only
+            advice.warn_of_piecewise_linear(self._model, "it adds nothing to the Hessian")
         return self._evaluate(inference.HESSIAN, X, engine, check_finite)
 
     def _evaluate(self, query: Query, X: Any, engine: str, check_finite: bool) -> Array:
@@ -999,7 +1005,10 @@ class MLP:
                 raise ValueError("a step of backward needs a network without members")
             self._require_scaling("a step")
             rule = gradients.find_gradient_solver(solver)
-            (by_inputs,), gradient = self._evaluator(inference.BACKWARD_WITH_GRADIENT)(chosen, x, grad)
+            try:
+                (by_inputs,), gradient = self._evaluator(inference.BACKWARD_WITH_GRADIENT)(chosen, x, grad)
+            except inference.ResultNotFinite as error:
+                raise DivergenceError(str(error)) from None
             assert gradient
             model.state = gradients.descend(model, chosen, gradient, rule)
         return by_inputs

@@ -31,7 +31,8 @@ def _placed(model: Model, scaling: Scaling, dtype: str | None = None) -> Scaling
 
 def in_user_units(model: Model) -> Parameters:
     """Fold the scaling into the dense layers next to it, in the widest dtype: large offsets cancel there."""
-    return fold(model.architecture, model.state.parameters, _placed(model, model.state.scaling or Scaling()))
+    state = model.state  # read once, since another thread may replace it
+    return fold(model.architecture, state.parameters, _placed(model, state.scaling or Scaling()))
 
 
 def gradient_in_user_units(model: Model, gradient: Parameters, scaling: Scaling) -> Parameters:
@@ -58,9 +59,8 @@ def _finite(scale: Scale) -> Scale:
 
 def with_finite_scaling(model: Model) -> tuple[Parameters, Scaling]:
     """Restate a network so that a first dense layer ignores constant columns by weights of 0."""
-    architecture = model.architecture
-    parameters = model.state.parameters
-    scaling = model.state.scaling or Scaling()
+    architecture, state = model.architecture, model.state
+    parameters, scaling = state.parameters, state.scaling or Scaling()
     inputs = scaling.inputs and _next_to_dense(architecture, scaling).inputs
     if not inputs or backends.extremes(inputs.deviation)[1] < math.inf:
         return parameters, scaling

@@ -162,6 +162,7 @@ class Model:
 
     def __init__(self, architecture: Architecture, backend: Backend, state: State) -> None:
         self.backend, self.state = backend, state
+        self.repeats: Any = None  # for `training/advice.py`: how many fits in a row had the same schedule
         self._locks: dict[int, ChangeLock] = {}
         self.set_architecture(architecture)
 

@@ -96,7 +96,13 @@ def check_examples(
     x.require_finite(architecture.dtype)
     require_positive_log_inputs(x, architecture)
     examples = Examples(x, y, weights, target_weights)
-    return with_gradients(examples, given, architecture, prefix) if has_gradients else examples
+    if has_gradients:
+        examples = with_gradients(examples, given, architecture, prefix)
+    by_gradients = examples.gradient_weights
+    if target_weights and not (target_weights.array.any() or (by_gradients and by_gradients.extremes[1])):
+        hint = f": to fit the gradients alone, also pass {prefix}gradient_weight=1" if has_gradients else ""
+        raise ValueError(f"{target_weights.name} is zero for every row{hint}")
+    return examples
 
 
 def check_fit_data(
@@ -310,11 +316,15 @@ def _sample_weights(source: InputArray, members: int | None) -> InputArray:
 
 
 def require_weights(source: InputArray, dtype: str) -> None:
-    low, high = source.require_finite(dtype)
-    if low < 0:
-        source.refuse(lambda values: values < 0, "a weight cannot be negative")
-    if high == 0:
+    """Refuse weights that are negative, not finite, or all zero."""
+    _require_not_negative(source, dtype)
+    if source.extremes[1] == 0:
         raise ValueError(f"{source.name} is zero for every row")
+
+
+def _require_not_negative(source: InputArray, dtype: str) -> None:
+    if source.require_finite(dtype)[0] < 0:
+        source.refuse(lambda values: values < 0, "a weight cannot be negative")
 
 
 def _target_weights(
@@ -331,7 +341,7 @@ def _target_weights(
             f"{name} must have the shape ({outputs},) or ({rows}, {outputs}), not {np.shape(data)}"
         )
     require_same_columns(name, source.columns, y.columns if outputs > 1 else None)
-    require_weights(source, architecture.dtype)
+    _require_not_negative(source, architecture.dtype)
     return dataclasses.replace(source, array=np.broadcast_to(source.array[0:rows, :], (rows, outputs)))
 
 

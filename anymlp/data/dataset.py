@@ -1,8 +1,9 @@
 """Examples as training reads them: scaled, on the network's backend, a block at a time."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,12 +14,12 @@ from ..backends import Array, Backend
 from ..distributed import Communicator
 from ..formulas.activations import exp_limit
 from ..formulas.losses import BuiltInLoss, Likelihood
-from ..formulas.objective import Examples, Objective
+from ..formulas.objective import Examples, Objective, gather
 from ..formulas.scaling import Scale, Scaling, exact_dtype, on_logits, to_scaled
 from ..formulas.sparse import SparseRows
 from .checks import Validation, fits_in_memory, require_scalable
 from .inputs import InputArray, Rows, SparseReader, is_on_disk, open_array, row_weights
-from .randomness import Shuffler, Stream, random_stream, row_numbers
+from .randomness import Shuffler, Stream, random_stream, row_numbers, sample_rows
 from .sparse import SparseScaler
 from .streaming import Streamer, row_width
 
@@ -60,6 +61,20 @@ class Dataset:
         else:
             yield self.tables, self.order(shuffler, epoch)
 
+    def batches(self, rows: int) -> Iterator[Examples[Array]]:
+        """Make one pass over the rows in order, in batches of at most this many."""
+        with contextlib.closing(self.blocks()) as blocks:
+            for tables, order in blocks:
+                for start in range(0, order.shape[0], rows):
+                    yield gather(self.backend.xp, tables, order[start : min(start + rows, order.shape[0])])
+
+    def sample(self, rows: int) -> Examples[Array]:
+        """Return a random batch of at most this many rows. If they are streamed, of the first window."""
+        backend, xp = self.backend, self.backend.xp
+        with contextlib.closing(self.blocks()) as blocks:
+            tables, order = next(blocks)
+            return gather(xp, tables, xp.take(order, backend.put(sample_rows(order.shape[0], rows), "int32")))
+
     def order(self, shuffler: Shuffler | None, first: int, epochs: int = 1) -> Array:
         """Return the indices of the rows of so many epochs from `first` on, unless they are streamed."""
         backend = self.backend
@@ -86,8 +101,8 @@ def split(
         return [(_rows_where(mask), examples.sample_weights) for mask in (~validation, validation)]
     # Members share their batches, so each has the weight 0 on the rows that are not its own.
     weights = row_weights(examples.sample_weights, None, slice(0, examples.x.rows))
-    name = "the sample weight, under this validation,"
-    return [(None, open_array(name, weights * mask, backend)) for mask in (~validation, validation)]
+    masks = {"training": ~validation, "validation": validation}
+    return [(None, open_array(f"the {use} weight", weights * mask, backend)) for use, mask in masks.items()]
 
 
 def _draw_mask(
@@ -299,6 +314,7 @@ def _total_weight(weights: InputArray, rows: Rows | None, comm: Communicator) ->
     for member in np.flatnonzero(~((totals > 0) & (totals < np.inf))):
         whose = f" of member {member}" if weights.width > 1 else ""
         raise ValueError(
-            f"{weights.name}{whose} sums to {totals[member]:g} over the rows to train or to validate on"
+            f"{weights.name}{whose} sums to {totals[member]:g}: the training rows and the validation rows "
+            "each need a positive, finite total"
         )
     return totals if weights.width > 1 else totals.item()

@@ -1,8 +1,9 @@
-"""The random streams of one seed, and the order of an epoch's rows."""
+"""The random streams of one seed, the order of an epoch's rows, and samples of rows."""
 
 from enum import IntEnum
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..backends import Array, Backend
 
@@ -18,10 +19,19 @@ class Stream(IntEnum):
     DROPOUT = 2
     VALIDATION = 3
     PATTERN = 4
+    SAMPLE = 5
 
 
 def random_stream(seed: int, stream: Stream, count: int = 0) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(stream, count))))
+
+
+def sample_rows(rows: int, size: int) -> NDArray[np.int64]:
+    """Return the sorted indices of `size` of this many rows, or of all if there are no more.
+
+    They are random, since a stride would fall in step with any periodic data, but the same in every call.
+    """
+    return np.sort(random_stream(0, Stream.SAMPLE).choice(rows, min(size, rows), replace=False))
 
 
 class Shuffler:

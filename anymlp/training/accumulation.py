@@ -27,11 +27,12 @@ from ..engines import (
     piece_rows,
 )
 from ..formulas.layers import Parameters
-from ..formulas.objective import GradientScalars, LossAndGradient, Objective, Scalar, gather
+from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective, Scalar, gather
 from ..formulas.propagation import add_gradients
 from ..formulas.scaling import Scaling
 
 Total = TypeVar("Total")
+_GROUP_ACTIVATIONS = 2**22  # of the members that `batch_loss` takes at once
 
 
 class _Constants(NamedTuple):
@@ -172,9 +173,36 @@ def loss_accumulator(
     return Accumulator(engine, objective, data, step, example, max(data.count, 2048), "add loss")
 
 
-def total_loss(objective: Objective, data: Dataset, parameters: Parameters) -> NDArray[np.float64]:
-    """Return each member's E over a dataset. It is needed too seldom to be worth compiling."""
-    return loss_accumulator(Engine(data.backend), objective, data, parameters).on_host(parameters)
+def batch_loss(
+    objective: Objective, data: Dataset, parameters: Parameters, batch: Examples[Array]
+) -> NDArray[np.float64]:
+    """Return each member's E on one batch, for checks that are too rare to be worth compiling.
+
+    On arrays, every layer's values are in memory at once, so many members are taken a group at a time.
+    """
+    architecture, weights, losses = objective.architecture, batch.sample_weights, []
+    members = architecture.members or 1
+    size = max(1, _GROUP_ACTIVATIONS * members // (batch.y.shape[0] * architecture.unit_count * data.passes))
+    for start in range(0, members, size):
+        group, stop = parameters, min(start + size, members)
+        if size < members:
+            objective = objective._replace(architecture=architecture.replace(members=stop - start))
+            group = {name: array[start:stop, ...] for name, array in parameters.items()}
+            if weights is not None and weights.ndim == 3:
+                batch = batch._replace(sample_weights=weights[start:stop, ...])
+        losses.append(backends.to_host(objective.value(data.backend.xp, group, batch, data.units)))
+    return np.hstack(losses, dtype=np.float64)
+
+
+def local_loss(objective: Objective, data: Dataset, parameters: Parameters) -> NDArray[np.float64]:
+    """Return each member's E over this rank's rows."""
+    batches = data.batches(_piece_rows(objective, data, data.row_entries))
+    return np.sum([batch_loss(objective, data, parameters, batch) for batch in batches], axis=0)
+
+
+def total_loss(objective: Objective, data: Dataset, parameters: Parameters) -> float:
+    """Return E, summed over all ranks and members."""
+    return float(data.comm.sum(local_loss(objective, data, parameters)).sum())
 
 
 class Cursor:

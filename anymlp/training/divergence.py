@@ -7,10 +7,10 @@ from .. import backends, trees
 from ..backends import Backend, nan_unless_finite
 from ..data.dataset import Dataset
 from ..data.statistics import Flags
-from ..formulas.layers import Parameters
 from ..formulas.losses import BuiltInLoss
-from ..formulas.objective import Objective, gather
+from ..formulas.objective import Objective
 from ..state import State
+from .accumulation import batch_loss, local_loss
 from .history import DivergenceError, History
 
 _SAMPLE_ROWS = 512
@@ -33,17 +33,20 @@ def roll_back(
 
 
 def with_runaways(objective: Objective, data: Dataset, state: State) -> State:
-    """Mark the members that are still finite, but far worse than both no model at all and the best member."""
-    xp, blocks = data.backend.xp, data.blocks()
-    tables, order = next(blocks)
-    sample = gather(xp, tables, order[:: max(1, order.shape[0] // _SAMPLE_ROWS)])
+    """Mark the members that are still finite, but far worse than both no model at all and the best member.
 
-    def losses(parameters: Parameters) -> NDArray[np.float64]:
-        return backends.to_host(objective.value(xp, parameters, sample, data.units))
-
-    found, baseline = losses(state.parameters), losses(trees.map_leaves(xp.zeros_like, state.parameters))
-    blocks.close()
-    baseline = np.where(np.isnan(baseline), -0.0, baseline)  # a user's layer may not bear zeros
+    They are compared on a sample of the rows, or on all if some member has no row of its own in the sample.
+    """
+    sample = data.sample(_SAMPLE_ROWS)
+    weights = sample.sample_weights
+    has_all_members = weights is None or backends.to_host(weights).any(axis=-2).all()
+    found, baseline = (
+        batch_loss(objective, data, each, sample) if has_all_members else local_loss(objective, data, each)
+        for each in (state.parameters, trees.map_leaves(data.backend.xp.zeros_like, state.parameters))
+    )
+    baseline = np.where(
+        np.isnan(baseline), -0.0, baseline
+    )  # a user's layer may be undefined at parameters of 0
     best = np.delete(np.where(np.isnan(found), np.inf, found), state.diverged).min()
     return _with_diverged(state, ~(found <= np.maximum(baseline + abs(baseline), best + 9 * abs(best))))
 

@@ -1,6 +1,5 @@
 """One call of `fit`, from top to bottom: check the data, scale it, and train epoch after epoch."""
 
-import warnings
 from collections.abc import Generator
 from typing import Any, Protocol
 
@@ -19,11 +18,11 @@ from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scaling
 from ..solvers.base import SearchSolver
 from ..state import Model, State
-from . import divergence, online
+from . import advice, divergence, online
 from .accumulation import total_loss
 from .checkpoints import Checkpoints, FitState
 from .fullbatch import FullBatchTrainer
-from .history import DivergenceError, DivergenceWarning, History
+from .history import DivergenceError, History
 from .identity import rank_identity
 from .loss_scale import with_loss_scale
 from .minibatch import Chunk, make_minibatch_trainer
@@ -49,6 +48,8 @@ def fit(
     examples, validation, names = check_fit_data(
         given, validation, objective, model.backend, model.state.column_names
     )
+    if examples.gradients:
+        advice.warn_of_piecewise_linear(model, "its Jacobian is made of steps, which fit gradients poorly")
     start, checkpoints = _starting_point(model, objective, examples, validation, options, comm)
     history = start.history
     if history.stop_reason:  # the checkpoint is that of a finished fit
@@ -62,10 +63,10 @@ def fit(
 
     loop = _TrainingLoop(model, objective, options, datasets, start._replace(state=state), checkpoints)
     loop.run()
-    if history.diverged:
-        message = f"members {history.diverged} diverged, and predict leaves them out of its average"
-        warnings.warn(message, DivergenceWarning, stacklevel=6)
     online.keep_set_up(model, objective, options, loop.trainer, datasets[0], start.state)
+    advice.warn_of_diverged_members(history)
+    advice.warn_of_too_few_steps(options, history, model.state.steps)
+    advice.warn_of_stuck_schedule(model, options, loop.trainer.steps_per_epoch)
     return history
 
 
@@ -316,7 +317,7 @@ class _TrainingLoop:
         losses = self._history.loss
         if self._objective.architecture.members or losses[-1] <= _SUSPECT_GROWTH * abs(min(losses)):
             return
-        if not np.isfinite(total_loss(self._objective, self._data, self._state.parameters)).all():
+        if not np.isfinite(total_loss(self._objective, self._data, self._state.parameters)):
             self._history.stop_reason = None
             self._adopt(before)
             raise self._divergence_error(len(losses))

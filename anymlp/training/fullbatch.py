@@ -1,6 +1,5 @@
 """A search solver's training: the training set as its problem, and one iteration as an epoch."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Generator, Iterator
@@ -14,7 +13,7 @@ from ..engines import Engine
 from ..formulas.activations import Activation, may_have_kink
 from ..formulas.layers import Parameters
 from ..formulas.least_squares import GradientResiduals, Residuals, ValueResiduals
-from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective, Scalar, gather
+from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective, Scalar
 from ..solvers.base import Point, SearchSolver
 from ..state import EVALUATIONS, SolverState, State
 from ..trees import Flattener
@@ -84,12 +83,9 @@ class FullBatchProblem:
     def batches(self, rows: int) -> Iterator[Examples[Array]]:
         is_sparse = self._data.row_entries is not None  # solvers are given arrays all the same
         rows = min(rows, math.ceil(_DENSE_ELEMENTS / self.architecture.inputs)) if is_sparse else rows
-        with contextlib.closing(self._data.blocks()) as blocks:
-            for tables, order in blocks:
-                for start in range(0, order.shape[0], rows):
-                    batch = gather(self.xp, tables, order[start : min(start + rows, order.shape[0])])
-                    x = self._objective.inputs(self.xp, batch, self._data.units)
-                    yield batch._replace(x=x.to_scipy().toarray() if is_sparse else x)
+        for batch in self._data.batches(rows):
+            x = self._objective.inputs(self.xp, batch, self._data.units)
+            yield batch._replace(x=x.to_scipy().toarray() if is_sparse else x)
 
     @functools.cached_property
     def target_count(self) -> int:

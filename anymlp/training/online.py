@@ -35,7 +35,7 @@ _READ_AGAIN = frozenset({"sample_weight", "target_weight", "solver"})
 _SET_UP = frozenset(
     {"loss", "epochs", "batch_size", "shuffle", "reduction", "l2", "dropout", "rescale", "progress", "engine"}
 )
-_IMMUTABLE = frozenset({bool, int, float, np.float64, str, BuiltInLoss, Likelihood, type(None)})
+_IMMUTABLE = frozenset({bool, int, float, np.float64, str, BuiltInLoss, Likelihood})
 
 
 def with_shortcut(whole_fit: Fit) -> Fit:
@@ -64,9 +64,9 @@ def _describe_call(keywords: dict[str, Any]) -> dict[str, Any] | None:
     solver = keywords.get("solver")
     call: dict[str, Any] = {"solver": solver if isinstance(solver, str) else type(solver)}
     for name, value in keywords.items():
-        if name in _SET_UP and type(value) in _IMMUTABLE:
+        if value is None or (name in _SET_UP and type(value) in _IMMUTABLE):
             call[name] = type(value), value  # True equals 1, but is no number of epochs
-        elif value is not None and name not in _READ_AGAIN:
+        elif name not in _READ_AGAIN:
             return None
     return call
 

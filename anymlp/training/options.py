@@ -38,6 +38,13 @@ _SOLVERS: dict[str, Callable[[], Solver]] = {
 _QUIET_SECONDS = 2.0  # before a progress bar that nobody has asked for
 
 
+class _Default(int):
+    """A default value, which can be told from the same number given by the user."""
+
+
+DEFAULT_EPOCHS: int = _Default(100)
+
+
 @dataclass(eq=False)
 class Options:
     """The settings of one fit, under the names of `MLP.fit`'s arguments.
@@ -72,6 +79,7 @@ class Options:
     def __post_init__(self, objective: Objective) -> None:
         architecture, self.budget = objective.architecture, Budget(self.time_limit, self.progress)
         self.solver = find_solver("adam" if self.solver is None else self.solver, architecture.members)
+        self.has_default_epochs = self.epochs is DEFAULT_EPOCHS
         self.epochs = arguments.integer("epochs", self.epochs)
         if self.batch_size is not None:
             self.batch_size = arguments.integer("batch_size", self.batch_size)

@@ -207,7 +207,7 @@ def undo_fold_if_untrained(
     is_frozen = all(not callable(rate) and rate < _FROZEN_RATE for rate in rates)
     if is_frozen or not _is_untrained(before.steps, before.summaries):
         return after
-    folded, unfolded = (total_loss(objective, data, each.parameters).sum() for each in (after, before))
+    folded, unfolded = (total_loss(objective, data, each.parameters) for each in (after, before))
     if data.comm.all_gather("the start", folded <= unfolded)[0]:
         return after
     return after._replace(parameters=before.parameters, solver=before.solver)

@@ -4,7 +4,7 @@ from numpy.testing import assert_array_equal
 
 from anymlp import backends
 from anymlp.backends import to_host
-from anymlp.data.randomness import Shuffler
+from anymlp.data.randomness import Shuffler, sample_rows
 
 
 @pytest.mark.parametrize("count", [3000, 8191, 8193, 50_000])
@@ -24,3 +24,10 @@ def test_the_batches_of_sorted_rows_vary_as_random_samples_do(count):
     for size in (16, 512):
         means = orders[:, : count // size * size].reshape(-1, size).mean(axis=1)
         assert means.std() == pytest.approx(np.sqrt((1 - size / count) / (12 * size)), rel=0.15)
+
+
+def test_a_sample_is_repeatable_and_meets_every_phase_of_periodic_rows():
+    sample = sample_rows(2048, 512)
+    assert sample.tolist() == sorted(set(sample_rows(2048, 512)))
+    assert all(np.bincount(sample % period).min() > 256 / period for period in range(2, 9))
+    assert sample_rows(3, 512).tolist() == [0, 1, 2]

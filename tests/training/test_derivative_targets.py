@@ -83,6 +83,7 @@ FOURTH = anymlp.Loss("fourth", lambda xp, a, y: (a - y) ** 4 / 4, lambda xp, a, 
 
 
 @pytest.mark.parametrize("name", [*ACTIVATIONS, OWN, "softmax", "exp"], ids=str)
+@pytest.mark.filterwarnings("ignore:.* is piecewise linear")
 def test_the_gradient_through_each_activation_and_output(name):
     X, y, dy = samples(2, 3)
     net = network(2, 3, activation="tanh" if name in ("softmax", "exp") else name, output=name)
@@ -343,3 +344,17 @@ def test_gradients_in_a_validation_tuple_are_pointed_to_the_dict(outputs):
         net.fit(X, y, validation=(X, y, dy), **options)
     assert "dict" not in str(without_gradients.value)
     assert net.fit(X, y, gradients=dy, validation=(X, y, np.ones(len(X))), **options).validation_loss
+
+
+@pytest.mark.parametrize(("solver", "epochs", "error"), [("lm", 30, 0.01), (anymlp.Adam(0.02), 400, 0.1)])
+@pytest.mark.parametrize("unit", [1, 1e6])
+def test_gradients_alone_give_the_function_up_to_a_constant(solver, epochs, error, unit):
+    X = np.random.default_rng(0).uniform(-1, 1, (60, 2))
+    y, dy, unknown = unit * X.prod(axis=1), unit * X[:, ::-1], np.full(60, np.nan)
+    net = anymlp.MLP([2, 8, 1], activation="tanh", dtype="float64", seed=0)
+    options = {"gradients": dy, "target_weight": [0], "solver": solver, "epochs": epochs, "engine": "array"}
+    for weight in (None, 0):
+        with pytest.raises(ValueError, match=r"zero for every row: .* gradient_weight=1"):
+            net.fit(X, unknown, gradient_weight=weight, **options)
+    net.fit(X, unknown, gradient_weight=1, **options)
+    assert np.std(net.predict(X, engine="array")[:, 0] - y) < error * y.std()

@@ -256,3 +256,15 @@ def test_weights_that_a_callback_sets_take_effect(fast_setup, linear, options):
     assert parameters(net)[0] == pytest.approx(50)
     assert len(history.loss) == 3
     assert "solver" in options or seen[1:] == pytest.approx([50, 50], abs=0.1)
+
+
+def test_ctrl_c_carries_the_history_so_far(linear):
+    def interrupt(history):
+        if len(history.loss) == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        anymlp.MLP([3, 1], seed=0).fit(*linear[:2], callback=interrupt, engine="array")
+    assert (
+        caught.value.result.loss == anymlp.MLP([3, 1], seed=0).fit(*linear[:2], epochs=3, engine="array").loss
+    )

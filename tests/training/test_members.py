@@ -1,5 +1,7 @@
 """Each member must be what it would be alone."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -92,6 +94,45 @@ def test_a_member_that_diverges_spoils_nothing(fast_setup, linear, solver, tmp_p
     for each in (net, anymlp.load(tmp_path / "model", fast_setup.backend)):
         assert_allclose(fast_setup.predict(each, X), expected, atol=1e-5)
     assert r_squared(expected, y) > 0.95
+
+
+@pytest.mark.parametrize("rows", [2048, 2400, 4096])
+def test_a_runaway_is_found_whatever_the_period_of_the_folds(rows):
+    X = np.random.default_rng(0).standard_normal((rows, 3))
+    y, folds = np.sin(X[:, 0]) + X[:, 1] * X[:, 2], np.arange(rows)[:, None] % 4 == np.arange(4)
+    net, solver = anymlp.MLP([3, 32, 1], members=4, seed=0), anymlp.Adam([100.0, 1e-2, 3e-3, 1e-3])
+    with pytest.warns(anymlp.DivergenceWarning, match=r"members \[0\]"):
+        net.fit(X, y, solver=solver, validation=folds, epochs=10)
+    assert r_squared(net.predict(X), y) > 0.8
+
+
+def test_a_runaway_is_found_if_it_has_very_few_rows():
+    X, weights = np.random.default_rng(0).standard_normal((50_000, 1)), np.ones((50_000, 2))
+    weights[2:, 0] = 0
+    net, solver = anymlp.MLP([1, 1], members=2, seed=0), anymlp.Adam([1e3, 0.1])
+    with pytest.warns(anymlp.DivergenceWarning, match=r"members \[0\]"):
+        net.fit(X, X, solver=solver, sample_weight=weights, batch_size=None, epochs=3, engine="array")
+
+
+def test_many_members_are_checked_in_little_memory():
+    X, members = np.random.default_rng(0).standard_normal((500, 3)), 1500
+    net, rates = anymlp.MLP([3, 64, 1], members=members, seed=0), np.full(members, 1e-3)
+    rates[[0, 700, -1]] = 100
+    weights = np.arange(500)[:, None] % 2 == np.arange(members) % 2
+    try:
+        with pytest.warns(anymlp.DivergenceWarning, match=r"members \[0, 700, 1499\]"):
+            net.fit(
+                X,
+                X[:, 0],
+                solver=anymlp.Adam(rates),
+                sample_weight=weights,
+                epochs=1,
+                callback=lambda history: tracemalloc.start(),
+            )
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 500 * members * 64 * 4 / 2  # half of one layer's values for all rows and members
 
 
 def test_if_all_members_diverge_the_fit_has(fast_setup, linear):

@@ -89,6 +89,16 @@ def test_bad_input_and_divergence_change_nothing(net, shortcuts):
     assert_array_equal(parameters(net), before)
 
 
+def test_an_argument_that_the_shortcut_does_not_know_makes_a_whole_fit(net, shortcuts):
+    for _ in range(3):
+        net.fit(X[:16], Y[:16], epochs=1, callback=None)
+    assert len(net.fit(X[:16], Y[:16], epochs=1, validation=0.5).validation_loss) == 1
+    net.fit(X[:16], Y[:16], epochs=1)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'clip'"):
+        net.fit(X[:16], Y[:16], epochs=1, clip=None)
+    assert shortcuts == [True, True]
+
+
 def test_the_shortcut_keeps_no_reference_to_the_data(shortcuts):
     net = anymlp.MLP([3, 8, 2], standardize=False)
     for _ in range(2):
