@@ -2,7 +2,6 @@
 
 import operator
 import os
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import InitVar, dataclass, fields
 from typing import Any, Literal, get_args
@@ -35,7 +34,6 @@ _SOLVERS: dict[str, Callable[[], Solver]] = {
     "lbfgs": LBFGS,
     "lm": LevenbergMarquardt,
 }
-_QUIET_SECONDS = 2.0  # before a progress bar that nobody has asked for
 
 
 class _Default(int):
@@ -142,13 +140,6 @@ def require_one_for_each_member(name: str, value: Any, members: int | None) -> N
 
 def _check_l2(l2: Any) -> float:
     return arguments.real("l2", l2, at_least=0)
-
-
-def progress_delay(progress: bool | None) -> float | None:
-    if progress is not None:
-        return 0.0 if arguments.flag("progress", progress) else None
-    is_watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
-    return _QUIET_SECONDS if is_watched else None
 
 
 def _input_rates(given: Any, architecture: Architecture) -> NDArray[np.float64]:

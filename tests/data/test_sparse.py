@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
 from anymlp import backends
-from anymlp.compiler.cpu import codegen, jit
+from anymlp.compiler.cpu import codegen
 from anymlp.compiler.cpu.executable import CpuExecutable
 from anymlp.compiler.cpu.target import Target
 from anymlp.compiler.graph import DynamicDim, Role
@@ -20,6 +20,7 @@ from anymlp.formulas.objective import Examples
 from anymlp.formulas.sparse import SparseMatrix, SparseRows
 from anymlp.sklearn import MLPClassifier
 from anymlp.training.identity import data_identity
+from tests.compiler.support import assembly
 from tests.support import flat, run_python
 
 ROWS, WIDTH = 90, 400
@@ -365,7 +366,7 @@ def test_compiled_code_gets_no_index_out_of_bounds(table, value):
 
 def test_the_products_compile_for_arm():
     target, plan = Target("aarch64-linux-gnu", "generic"), make_plan(products(50, (50, 70), "float32"))
-    assert "fmla" in jit.assembly(codegen.generate(plan, target, cores=2).text, target)
+    assert "fmla" in assembly(codegen.generate(plan, target, cores=2).text, target)
 
 
 def test_scipy_is_imported_only_by_those_who_use_it():

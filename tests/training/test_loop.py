@@ -211,8 +211,8 @@ def test_the_bar_shows_only_when_wanted(linear, capsys, monkeypatch):
 
 
 def test_the_bar_promises_the_earlier_of_the_two_ends(linear, capsys, monkeypatch):
-    clock = [time.monotonic()]
-    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    clock = [0.0]
+    monkeypatch.setattr("anymlp.budget.clock", lambda: clock[0])
 
     def two_seconds(history):
         clock[0] += 2
