@@ -15,7 +15,7 @@ _QUIET_SECONDS = 2.0  # before a progress bar that nobody has asked for
 
 def clock() -> float:
     """Return the time in seconds. Every budget reads it here, so that a test can replace it."""
-    return time.monotonic()
+    return time.perf_counter()  # unlike `monotonic`, it is fine enough on Windows to time a short call
 
 
 class Budget:
