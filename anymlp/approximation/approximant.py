@@ -39,7 +39,8 @@ class Approximant:
         if len(x):
             rounding = self._rounding * (abs(y) if self._is_logarithmic else 1) + EPSILON * abs(y)
             with np.errstate(all="ignore"):
-                found = np.nan_to_num(abs(self.network.predict(x, engine="array") - y) + rounding, nan=np.inf)
+                predicted = self.network.predict(x, engine="array", check_finite=False)
+                found = np.nan_to_num(abs(predicted - y) + rounding, nan=np.inf)  # overflow is a large error
             found[~np.isfinite(y).all(axis=1)] = 0
             self._differences = np.concatenate([self._differences, found])
         return self._differences

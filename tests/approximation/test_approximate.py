@@ -235,3 +235,13 @@ def test_a_ufunc_never_takes_an_input_as_its_out_argument():
         anymlp.approximate(np.sin, box)
     result = anymlp.approximate(np.subtract, box, tolerance=1e-2)
     assert result.network.predict([[0.9, 0.2]]).item() == pytest.approx(0.7, abs=1e-2)
+
+
+def test_a_network_that_overflows_only_counts_as_a_poor_one():
+    def wave(x):
+        return np.exp(700 * np.sin(5 * x))
+
+    result, x = anymlp.approximate(wave, [(0, 6)], relative_tolerance=1e-2), np.linspace(0, 6, 1001)
+    assert result.converged
+    assert any(each.max_error > np.exp(709) for each in result.rounds)
+    assert_allclose(result.network.predict(x, engine="array")[:, 0], wave(x), rtol=1e-2)
