@@ -1,4 +1,4 @@
-"""Checks of plain arguments, with errors that name the argument."""
+"""Checks of numbers, flags and names given as arguments, with errors that name the argument."""
 
 import math
 import numbers

@@ -1,4 +1,4 @@
-"""Finding a namespace and a device, and moving arrays. The only place that tells array libraries apart."""
+"""Finds an array library and a device, moves arrays, and wraps what the Array API does not cover."""
 
 import contextlib
 import functools
@@ -31,8 +31,8 @@ _MODULES = {
 }
 _NAMES = {module: name for name, module in _MODULES.items()} | {name: name for name in _MODULES}
 _UPLOAD_PIECE_BYTES = 2**22
-_REDUCTION_GROUP = 256  # rows
-_DLPACK_CUDA = (2, 13)  # its device types for a GPU's memory, and for managed memory
+_REDUCTION_GROUP = 256  # rows that `over_rows` reduces together
+_DLPACK_CUDA = (2, 13)  # DLPack's device types for CUDA memory and for managed memory
 _CUPY_ADVICE = (
     "The 'cupy' backend needs an NVIDIA GPU with its driver, and CuPy: install anymlp's 'cuda13' extra "
     "or run pip install 'cupy-cuda13x[ctk]' (for CUDA 12 or a V100, 'cuda12' or 'cupy-cuda12x[ctk]')."
@@ -64,7 +64,7 @@ class Backend:
 
     @property
     def on_host(self) -> bool:
-        """Whether its arrays are known to lie in ordinary memory."""
+        """Whether its arrays are known to lie in the host's memory."""
         if self.name == "torch":
             return bool(self.device.type == "cpu")
         return self.is_numpy or (self.name == "jax" and getattr(self.device, "platform", "") == "cpu")
@@ -85,7 +85,7 @@ class Backend:
         return getattr(self.xp, name)
 
     def float_name(self, dtype: Any) -> str:
-        """The name of a float dtype, however it is spelled, if the device has it."""
+        """Return the name of a float dtype, however it is spelled, if the device has it."""
         names = [name for name in ("float32", "float64") if _is_dtype(dtype, name, self.xp)]
         if not names:
             raise ValueError(f"dtype must be 'float32' or 'float64', not {dtype!r}")
@@ -95,7 +95,7 @@ class Backend:
         return names[0]
 
     def address(self) -> tuple[str, str]:
-        """Text by which `find_again` finds this backend in another process."""
+        """Return text by which `find_again` finds this backend in another process."""
         return self.name, str(self.device.id if self.is_cupy else self.device)
 
     def holds(self, array: Array) -> bool:
@@ -108,8 +108,8 @@ class Backend:
         return type(self.xp.empty(0, device=self.device))
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
-        """The context for computing here. CuPy works on the current device, whatever its arrays' device."""
-        if self.name == "jax":  # it would round float32 products on a GPU
+        """Return a context for computing here: CuPy uses the current device, wherever its arrays are."""
+        if self.name == "jax":  # by default, JAX rounds float32 matmuls on a GPU
             return importlib.import_module("jax").default_matmul_precision("highest")
         return _on_gpu(self.device.id) if self.is_cupy else contextlib.nullcontext()
 
@@ -141,7 +141,7 @@ class Backend:
             if self.is_cupy and isinstance(array, np.ndarray) and array.nbytes > _UPLOAD_PIECE_BYTES:
                 return self._in_pieces(array, dtype)
             # PyTorch refuses negative strides and warns about read-only memory.
-            return self.xp.asarray(_laid_out(array, dtype, ["C", "A", "W"]), device=self.device)
+            return self.xp.asarray(_host_array(array, dtype, ["C", "A", "W"]), device=self.device)
 
     def take_back(self, result: Array, dtype: str | None = None) -> Array:
         """Convert a result to the caller's kind of array, which is this backend's.
@@ -159,7 +159,9 @@ class Backend:
         placed = self.xp.empty(array.shape, dtype=dtype or array.dtype)
         rows = max(1, _UPLOAD_PIECE_BYTES * len(array) // array.nbytes)
         for start in range(0, len(array), rows):
-            placed[start : start + rows].set(_laid_out(array[start : start + rows], placed.dtype, ["C", "A"]))
+            placed[start : start + rows].set(
+                _host_array(array[start : start + rows], placed.dtype, ["C", "A"])
+            )
         return placed
 
     def copy(self, array: Array, dtype: str | None = None) -> Array:
@@ -173,7 +175,7 @@ class Backend:
             return self.put(self.xp.astype(array, wanted, copy=True))
 
     def join(self, blocks: Iterable[Array], rows: int) -> Array:
-        """Concatenate blocks that have so many rows between them."""
+        """Concatenate blocks that have this many rows in total."""
         return self.join_each(([block] for block in blocks), rows)[0]
 
     def join_each(self, groups: Iterable[Iterable[Array]], rows: int) -> list[Array]:
@@ -195,7 +197,7 @@ class Backend:
         return joined
 
     def staging(self, rows: int, like: Array) -> Array:
-        """Host memory for `rows` rows of this table, from which `upload` is quickest."""
+        """Allocate host memory for `rows` rows of this table. For a GPU it is pinned, to upload faster."""
         empty = importlib.import_module("cupyx").empty_pinned if self.is_cupy else np.empty
         return empty((rows, like.shape[1]), to_host(like).dtype)
 
@@ -218,9 +220,9 @@ class Backend:
             self._current_stream().synchronize()
 
     def throttle(self) -> Callable[[], None]:
-        """A function to call after queueing each piece of work. It waits for the piece before that one.
+        """Return a function to call after queueing each piece of work, which waits for the previous piece.
 
-        The device then never runs dry, and the clock and Ctrl-C are at most two pieces ahead of it.
+        The GPU stays busy, and the host, which checks the time and Ctrl-C, is at most two pieces ahead.
         """
         events = []
 
@@ -248,7 +250,7 @@ class Backend:
             )
 
     def keeping_memory(self, kept: list[Any]) -> contextlib.AbstractContextManager[Any]:
-        """A context in which all that CuPy allocates goes into `kept`, since a graph keeps no array alive."""
+        """Return a context that adds CuPy's allocations to `kept`: a CUDA graph keeps no array alive."""
         cuda = sys.modules["cupy"].cuda
         allocate = cuda.get_allocator()
 
@@ -259,13 +261,13 @@ class Backend:
         return cuda.using_allocator(keep)
 
     def memory(self) -> float:
-        """The bytes of memory behind the device, or infinity if that is unknown."""
+        """Return the device's memory in bytes, or infinity if that is unknown."""
         if self.is_cupy:
             return float(self.device.mem_info[1])
         return host_memory() if self.on_host else math.inf
 
     def available_memory(self) -> float:
-        """The bytes that new arrays can take. A GPU has no swap space, so only what is free there counts."""
+        """Return the bytes that new arrays can take. A GPU cannot swap, so only its free memory counts."""
         if not self.is_cupy:
             return self.memory()
         with self.active():
@@ -281,11 +283,11 @@ class QueuedWork:
     """
 
     def __init__(self, *read: Any) -> None:
-        self._events: dict[int, Any] = {}  # the last of each stream
+        self._events: dict[int, Any] = {}  # the latest event of each stream
         weakref.finalize(self, self._wait, self._events, read).atexit = False
 
     def note(self) -> None:
-        """Take note of all that is queued on the current stream."""
+        """Record an event after the work that is queued on the current stream."""
         cuda = sys.modules["cupy"].cuda
         stream = cuda.get_current_stream()
         if stream.ptr not in self._events:
@@ -320,7 +322,7 @@ def _on_gpu(number: int) -> Iterator[None]:
         raise out_of_memory(number, error) from error
 
 
-def _laid_out(array: Array, dtype: Any, flags: Any) -> Array:
+def _host_array(array: Array, dtype: Any, flags: Any) -> Array:
     return np.require(to_host(array), dtype, flags)
 
 
@@ -333,7 +335,7 @@ def _is_dtype(dtype: Any, name: str, xp: Namespace) -> bool:
 
 
 def host_memory() -> float:
-    """The bytes of ordinary memory that this process may take: the machine's, or its container's."""
+    """Return the bytes of RAM that this process may take: the machine's, or its container's."""
     return min(_physical_memory(), cgroups.memory_limit())
 
 
@@ -343,7 +345,7 @@ def _physical_memory() -> float:
 
 
 def find(backend: str | Namespace, device: Any = None) -> Backend:
-    """The backend for a name or a namespace, on `device` or else on the library's current device."""
+    """Return the backend for a name or a namespace, on `device` or else on the library's current device."""
     if isinstance(backend, str) and backend not in _MODULES:
         raise ValueError(
             f"backend must be an Array API namespace or one of {list(_MODULES)}, not {backend!r}"
@@ -365,7 +367,7 @@ def find(backend: str | Namespace, device: Any = None) -> Backend:
 
 
 def find_again(address: Sequence[str], dtype: str) -> Backend:
-    """The backend with this address, or else its default device, or else NumPy."""
+    """Return the backend with this address, or else its default device, or else NumPy."""
     name, device = address
     try:
         backend = find(name if name in _MODULES else importlib.import_module(name))
@@ -446,9 +448,9 @@ def nccl_all_reduce(
 
 
 def over_rows(reduce: Callable[..., Array], x: Array) -> Array:
-    """`reduce(x, axis=-2, keepdims=True)`, for `xp.sum`, `xp.min` or `xp.max`.
+    """Return `reduce(x, axis=-2, keepdims=True)`, for `xp.sum`, `xp.min` or `xp.max`.
 
-    CuPy gives a block to each few columns, however tall they are. Groups of rows keep the whole GPU busy.
+    CuPy parallelises a reduction over the columns only. Reducing groups of rows first keeps the GPU busy.
     """
     while type(x) is not np.ndarray and compat.is_cupy_array(x) and x.shape[-2] > 4 * _REDUCTION_GROUP:
         *leading, rows, columns = x.shape
@@ -473,7 +475,7 @@ def nan_unless_finite(xp: Namespace, x: Array, axis: int | tuple[int, ...] | Non
 
 
 def triangular_factor(xp: Namespace, matrix: Array) -> Array:
-    """The R of a QR decomposition. The standard has no way to leave out Q, which doubles the time."""
+    """Return the R of a QR decomposition. The Array API always computes Q too, which doubles the time."""
     name = _NAMES.get(xp.__name__)
     if name in ("numpy", "cupy"):
         return importlib.import_module(name).linalg.qr(matrix, mode="r")
@@ -519,7 +521,7 @@ def as_cupy(data: Any) -> Any:
 
 
 def _by_array_interface(cupy: Any, data: Any) -> Array:
-    """CuPy's own `asarray` would make the host wait for the array's stream, and copy it across devices."""
+    """View an array by its CUDA array interface. CuPy's `asarray` would wait, and copy across devices."""
     interface, runtime = data.__cuda_array_interface__, cupy.cuda.runtime
     address, stream = interface["data"][0], interface.get("stream")
     with cupy.cuda.Device(runtime.pointerGetAttributes(address).device if address else None):

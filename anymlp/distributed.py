@@ -24,7 +24,7 @@ class Communicator:
     rank, size = 0, 1
 
     def all_gather(self, topic: Any, value: Any = None) -> list[Any]:
-        """Return every rank's value. All ranks must come to the same topic."""
+        """Return every rank's value. `topic` labels the exchange, so that ranks out of step are noticed."""
         return [value]
 
     def expect_all_reduces(self, count: int, like: Array) -> None:
@@ -63,7 +63,7 @@ class _Ranks(Communicator):
 
         self._comm, self._in_place, self._backend = comm, MPI.IN_PLACE, backend
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
-        self._owed, self._has_ended, self.is_interrupted = 0, False, False
+        self._pending, self._has_ended, self.is_interrupted = 0, False, False
         self._like: Array = None
         self.on_device: Callable[[Array], None] | None = None
 
@@ -84,23 +84,24 @@ class _Ranks(Communicator):
 
     def expect_all_reduces(self, count: int, like: Array) -> None:
         self.all_gather(f"{count} sums of {tuple(like.shape)} {like.dtype}")
-        self._owed, self._like = count, like
+        self._pending, self._like = count, like
 
     def all_reduce(self, array: Array) -> Array:
         if self.on_device and self._backend.holds(array):
-            self._owed -= 1
+            self._pending -= 1
             self.on_device(array)
             return array
         on_host = np.require(backends.to_host(array), requirements=["C", "W"])
-        self._owed -= 1
+        self._pending -= 1
         self._comm.Allreduce(self._in_place, on_host)
         return self._backend.put(on_host) if backends.is_foreign(array) else on_host
 
     def report(self, error: BaseException) -> None:
+        """Join the all-reduces that are still declared, and then raise this error on the other ranks."""
         if self._has_ended:
             return
         with self._backend.active():  # or the array would land on another GPU, and go through MPI
-            while self._owed:
+            while self._pending:
                 self.all_reduce(self._like * math.nan)
         kinds = (KeyboardInterrupt, ValueError, TypeError, MemoryError, OSError)
         kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)

@@ -45,7 +45,7 @@ from .formulas.sparse import SparseMatrix
 from .state import Model, State
 from .threads import core_count
 
-_SMALL_BLOCK = 2**18  # elements: for fewer, it does not pay to ask a GPU what is free
+_SMALL_BLOCK = 2**18  # elements: for a smaller block, asking a GPU for its free memory costs too much
 _ELEMENTS_FOR_A_CORE, _ELEMENTS_FOR_A_DEVICE = 2**19, 2**28  # of the inputs and results of one block
 
 
@@ -75,10 +75,10 @@ class Query(NamedTuple):
     on_logits: bool = False  # whether the targets' scale is to apply to the last z
     by_member: bool = False  # whether it keeps the members apart, those that diverged included
     by_output: bool = False  # whether it takes a backward pass for each output
-    by_input: bool = False  # whether it does all that along each input
-    sums_gradient: bool = False
+    by_input: bool = False  # whether it repeats those passes for each input, as a Hessian does
+    sums_gradient: bool = False  # whether it also sums the gradient by the parameters
     refuses_overflow: bool = True  # whether a result that is not finite is an error
-    loss: Loss | None = None  # one that the formula calls
+    loss: Loss | None = None  # the loss that the formula calls, if any
 
 
 def _one_result(function: Callable[[Namespace, Architecture, Parameters, Array], Array]) -> Formula:
@@ -208,8 +208,8 @@ def query_step(
 ) -> Step[Totals | None, Network, None]:
     """Make the step that answers a query: scale, run the network, and return to the user's units.
 
-    With `is_scaled`, its caller does the first and the last. Without a carry, it checks nothing.
-    With tables, its rows are indices into sparse ones, which are scaled already.
+    With `is_scaled`, the caller converts the units. Without a carry, the step checks nothing. With tables,
+    its rows are indices into a sparse table, which is scaled already.
     """
 
     def step(
@@ -241,7 +241,7 @@ def query_step(
 def without_diverged(
     architecture: Architecture, backend: Backend, state: State
 ) -> tuple[Architecture, Parameters]:
-    """Return the members that count in an average."""
+    """Return the network without the members that have diverged."""
     if not state.diverged:
         return architecture, state.parameters
     kept = backend.put(np.delete(np.arange(architecture.members or 1), state.diverged))
@@ -259,7 +259,7 @@ def _result_dtype(query: Query, dtype: str, scaling: Scaling) -> str:
     with np.errstate(all="ignore"):
         unit = (targets.deviation if targets else np.ones(1)) / (run or 1.0) ** (1 + query.by_input)
         found = exact_dtype(dtype, Scale(np.zeros(1), unit))
-    if found != dtype and query in (BACKWARD, BACKWARD_WITH_GRADIENT):  # they pass user's units through
+    if found != dtype and query in (BACKWARD, BACKWARD_WITH_GRADIENT):  # these compute in the user's units
         raise ValueError("this network's derivatives are too small for float32: use net.to(dtype='float64')")
     return found
 
@@ -296,10 +296,10 @@ class Evaluator:
         backend.finish()  # a call that does not wait may follow on any stream
 
     def again(self, X: Array, engine: str, checks: bool) -> Array | None:
-        """Take the fast path for a few rows of the backend's own: run code that an earlier call has left.
+        """Take the fast path for a few rows in the backend's array type: reuse an earlier call's scan.
 
-        That code verifies the shape and finds values that are not finite. None leaves all else, errors
-        included, to the usual call, whose Python takes ten times as long as a small network.
+        That code verifies the shape and finds values that are not finite. In any other case, errors included,
+        it returns None and the caller takes `__call__`, whose overhead is ten times a small network's work.
         """
         try:
             X = X[None] if X.ndim == 1 and self._architecture.inputs > 1 else X
@@ -336,7 +336,7 @@ class Evaluator:
         """
         query, backend, architecture = self._query, self._backend, self._architecture
         may_stay_sparse = isinstance(x.array, SparseReader) and query.to_user is _values_to_user
-        if may_stay_sparse and self._sparse_scaler.pays(entries := x.array.unordered_entries):
+        if may_stay_sparse and self._sparse_scaler.is_faster(entries := x.array.unordered_entries):
             return self._on_sparse_rows(engine, x, entries, checks), None
         # Large offsets need float64. If the backend has none, the host does the scaling.
         on_host = not backend.has_float64 and x.backend.is_numpy

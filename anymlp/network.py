@@ -45,7 +45,7 @@ from .training.options import DEFAULT_EPOCHS, REDUCTIONS, Options, Reduction, So
 
 FloatName = Literal["float32", "float64"]
 Method = TypeVar("Method", bound=Callable[..., Any])
-_STATE_COPIES = 9  # of the parameters, under Adam: the state, the engine's copy of it, and the next state
+_STATE_COPIES = 9  # the parameters and Adam's two moments, in the state, the engine and the next state
 
 
 def _changes_network(method: Method) -> Method:
@@ -82,7 +82,7 @@ class MLP:
     standardize : bool, default True
         Whether the first fit learns to scale the inputs, and the targets of an identity or exp output.
     members : int, optional
-        Makes it an ensemble of so many networks, which train at once and whose outputs are averaged.
+        Makes it an ensemble of this many networks, which train at once and whose outputs are averaged.
     backend : str or namespace, default "numpy"
         "numpy", "cupy", "torch", "jax", or any Array API namespace.
     device : optional
@@ -142,10 +142,10 @@ class MLP:
         self._set_up(architecture, found, _new_state(architecture, found, standardize, seed))
 
     def _set_up(self, architecture: Architecture, backend: Backend, state: State) -> None:
-        backend.finish()  # the network may be used on another stream next
+        backend.finish()  # the network may be used on another CUDA stream next
         self._model = Model(architecture, backend, state)
         self._evaluators: dict[str, Evaluator] = {}
-        self._captured: list[Any] = []  # all that the caller's CUDA graphs of predictions read and write
+        self._captured: list[Any] = []  # keeps alive the memory that the user's CUDA graphs read and write
 
     @classmethod
     def _assemble(cls, architecture: Architecture, backend: Backend, state: State) -> Self:
@@ -219,7 +219,7 @@ class MLP:
         bf16: bool = False,
         seed: int | None = None,
     ) -> Self:
-        """Make a plain network with copies of these weights and biases.
+        """Make a network of dense layers with copies of these weights and biases.
 
         Parameters
         ----------
@@ -576,7 +576,7 @@ class MLP:
             Whether a later fit adds its rows to the scaling's statistics, as a stream of data needs. A
             trained network's function stays the same when its scaling changes.
         patience : int, optional
-            Stop after so many epochs in which the validation loss, or else the training loss, has not
+            Stop after this many epochs in which the validation loss, or else the training loss, has not
             improved, and keep the best epoch's weights.
         min_improvement : float, default 0
             The fall of the loss that counts as an improvement.
@@ -733,7 +733,7 @@ class MLP:
     def hessian(self, X: Any, *, engine: EngineName = "auto", check_finite: bool = True) -> Array:
         """Compute the second derivatives of each of `predict`'s outputs by the inputs.
 
-        They are exact but for rounding. A piecewise linear activation, such as "relu", adds nothing to them,
+        They are exact up to rounding. A piecewise linear activation, such as "relu", adds nothing to them,
         and gives a warning.
 
         Parameters
@@ -764,8 +764,8 @@ class MLP:
     def _evaluate(self, query: Query, X: Any, engine: str, check_finite: bool) -> Array:
         backend = self._model.backend
         checks = check_finite is True or arguments.flag("check_finite", check_finite)
-        is_plain = backend.is_numpy and type(X) is np.ndarray
-        if is_plain and (found := self._evaluator(query).again(X, engine, checks)) is not None:
+        is_numpy = backend.is_numpy and type(X) is np.ndarray
+        if is_numpy and (found := self._evaluator(query).again(X, engine, checks)) is not None:
             return found
         if not query.by_output and backends.tracks_gradient(X):
             raise TypeError(
@@ -811,9 +811,9 @@ class MLP:
     ) -> list[LayerTrace]:
         """Show what each dense layer computes for each row: z, a and, given targets, δ = dE/dz.
 
-        All are in the units of `weights`. So in a plain network the gradient of E by a layer's W is
-        ``delta.T @ x``, where x is the `a` of the layer before. The `a` of the last hidden layer is an
-        embedding of the rows.
+        All are in the units of `weights`. So with only dense layers and activations, the gradient of E by a
+        layer's W is ``delta.T @ x``, where x is the `a` of the layer before. The `a` of the last hidden layer
+        is an embedding of the rows.
 
         Parameters
         ----------
@@ -920,7 +920,7 @@ class MLP:
         -------
         loss : float, or ndarray of shape (members,)
         gradients : dict of arrays
-            With the names and shapes of `parameters`, but for constants.
+            With the names and shapes of `parameters`, except for constants.
 
         Raises
         ------
@@ -1062,7 +1062,7 @@ class MLP:
         Returns
         -------
         dict
-            The format's ``"version"``, the ``"content"`` as plain JSON data, and the ``"tensors"``, a dict
+            The format's ``"version"``, the ``"content"`` as JSON data, and the ``"tensors"``, a dict
             of NumPy arrays.
 
         Examples
@@ -1179,7 +1179,7 @@ class MLP:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         duplicate, architecture = self.to(), self._model.architecture
-        if architecture.own_layers:  # their attributes may change
+        if architecture.own_layers:  # a user's layers are mutable, so the copy needs its own
             duplicate._model.set_architecture(architecture.replace(layers=copy.deepcopy(self.layers, memo)))
         return duplicate
 

@@ -58,7 +58,7 @@ def _finite(scale: Scale) -> Scale:
 
 
 def with_finite_scaling(model: Model) -> tuple[Parameters, Scaling]:
-    """Restate a network so that a first dense layer ignores constant columns by weights of 0."""
+    """Return the same network with constant columns ignored by weights of 0, not infinite deviations."""
     architecture, state = model.architecture, model.state
     parameters, scaling = state.parameters, state.scaling or Scaling()
     inputs = scaling.inputs and _next_to_dense(architecture, scaling).inputs
@@ -85,7 +85,7 @@ def as_lists(
 
 
 def with_weights(model: Model, weights: Sequence[Any], biases: Sequence[Any], description: str) -> State:
-    """Return the state with a user's weights and biases. A constant input counts once it has a weight."""
+    """Return the state with a user's weights and biases. A weight makes a constant input count."""
     architecture, state = model.architecture, model.state
     read, sizes, _, _ = read_weights(weights, biases, is_chain=architecture.is_plain)
     names = [name for column in zip(*architecture.dense, strict=True) for name in column]
@@ -148,7 +148,7 @@ def require_finite(arrays: Any, backend: Backend, what: str) -> None:
 def read_scaling(
     architecture: Architecture, standardize: bool, input_scale: Any, target_scale: Any
 ) -> Scaling | None:
-    """Check the scaling that a user brings with weights. None says that the first fit is to learn one."""
+    """Check the scaling that a user brings with weights. Returns None if the first fit is to learn one."""
 
     def scale(name: str, given: Any, width: int) -> Scale | None:
         if given is None:

@@ -25,10 +25,10 @@ class SolverState(NamedTuple):
     kind: str
     steps: int
     by_parameter: dict[str, ParameterState]  # a gradient solver's, for each trained parameter
-    iterates: Parameters | None = None  # where its steps have led, if the network's parameters are an average
+    iterates: Parameters | None = None  # the unaveraged parameters, if the network's are a running average
     vectors: tuple[Array, ...] = ()  # a search solver's memory
     scalars: Mapping[str, float] = {}
-    is_verified: bool = False  # a solver has stepped with it in this process, so it has that solver's shapes
+    is_verified: bool = False  # whether its shapes are known to be the solver's, having been stepped with
 
     @property
     def arrays(self) -> tuple[dict[str, ParameterState], Parameters | None, tuple[Array, ...]]:
@@ -38,8 +38,8 @@ class SolverState(NamedTuple):
         return SolverState(self.kind, self.steps, *arrays, self.scalars, self.is_verified)
 
 
-# Among a solver's scalars:
-EVALUATIONS = "evaluations"  # of the loss. Only a search solver's state has it, and always does
+# Keys of `SolverState.scalars`:
+EVALUATIONS = "evaluations"  # how often a search solver has evaluated the loss
 AVERAGED_STEPS = "averaged steps"
 
 
@@ -48,8 +48,8 @@ class Summaries(NamedTuple):
 
     inputs: Summary
     targets: Summary | None
-    loss: str | None = None  # names the last loss of the user's own, by its digests
-    loss_gradients: Summary | None = None  # that loss's, by outputs that lie at the targets' mean
+    loss: str | None = None  # the name and digests of the user's loss that was last trained on
+    loss_gradients: Summary | None = None  # of that loss's gradients, for outputs at the targets' mean
     # The rest serves the two shortcuts of `training/rescaling.py`, and is not saved.
     open_columns: tuple[Any, ...] | None = None
     # A stream's last batches, each as (inputs,) or (inputs, targets). They are part of the state so that a
@@ -75,11 +75,11 @@ class State(NamedTuple):
     summaries: Summaries | None = None
     columns: tuple[str, ...] | None = None  # the names of the inputs, if a fit was given a frame
     target_columns: tuple[str, ...] | None = None  # likewise, if there are several outputs
-    epochs: int = 0  # with `steps`, the place in the random streams
+    epochs: int = 0  # these two counts are the position in the random streams
     steps: int = 0
     solver: SolverState | None = None
     diverged: tuple[int, ...] = ()  # members that the average leaves out
-    run: str | None = None  # names the last fit, if that had a checkpoint
+    run: str | None = None  # the digest of the last fit, if that had a checkpoint
     # These two flags let a checkpoint recognise the same initial network. The first fit clears them.
     is_unseeded: bool = False  # the user gave no seed, so each run of the program draws another
     is_drawn: bool = False  # the parameters are those that the seed gave
@@ -114,7 +114,7 @@ class State(NamedTuple):
             chosen = (xp.where(xp.reshape(mask, (-1, *[1] * (a.ndim - 1))), a, b) for a, b in pairs)
             return trees.with_leaves(ours, chosen)
 
-        has_other_solver = trees.form(other.arrays, type) != trees.form(self.arrays, type)  # by a callback
+        has_other_solver = trees.form(other.arrays, type) != trees.form(self.arrays, type)  # after a callback
         if has_other_solver:
             return self._replace(parameters=mixed(other.parameters, self.parameters), solver=None)
         return self.with_arrays(mixed(other.arrays, self.arrays))

@@ -1,4 +1,4 @@
-"""Nested tuples and dicts of arrays, and the flat lists that the compiler takes. None is an empty tree."""
+"""Nested tuples and dicts of arrays, and their flat lists of leaves. None is an empty tree."""
 
 import itertools
 import math

@@ -37,7 +37,7 @@ Validation = Examples[InputArray] | NDArray[np.bool_] | float | None  # other ro
 def open_inputs(
     data: Any, architecture: Architecture, backend: Backend, columns: Columns, name: str = "X"
 ) -> InputArray:
-    """Check all but the values. `columns` are the names that the network was fitted with."""
+    """Open X, and check its shape and names, but not its values. `columns` are the fitted names."""
     x = open_array(name, data, backend)
     inputs = architecture.inputs
     if x.was_vector and inputs > 1:
@@ -130,7 +130,7 @@ def check_fit_data(
         )
         by_output: Any = given.target_weights
         if held_out.target_weights is None and np.shape(by_output) == (architecture.outputs,):
-            held_out = held_out._replace(target_weights=by_output)  # it holds for any rows
+            held_out = held_out._replace(target_weights=by_output)  # one for each output suits any rows
         try:
             validation = check_examples(held_out, objective, backend, columns, "validation ")
         except ValueError as error:
@@ -162,12 +162,12 @@ def _named_examples(validation: dict[str, Any], given: Examples[Any]) -> Example
         raise ValueError("validation has gradients, but the fit has none: pass gradients= too")
     weights: Any = given.gradient_weights
     if held_out.gradient_weights is None and np.ndim(weights) < np.ndim(given.gradients):
-        return held_out._replace(gradient_weights=weights)  # it holds for any rows
+        return held_out._replace(gradient_weights=weights)  # without an axis of rows, it suits any rows
     return held_out
 
 
 def _holds_examples(validation: Any) -> bool:
-    """Whether it is (X, y, ...), and no list of booleans or of rows of them."""
+    """Whether `validation` is (X, y, ...), and not a mask given as a list."""
     if not isinstance(validation, tuple | list) or len(validation) not in (2, 3, 4):
         return False
     rows = [each if isinstance(each, tuple | list) else [each] for each in validation]
@@ -222,7 +222,7 @@ def require_one_piece(objective: Objective, comm: Communicator, rows: int, max_r
 
 
 def require_memory(architecture: Architecture, backend: Backend, purpose: str, copies: int) -> None:
-    """Refuse a network whose parameters, taken so many times, cannot fit in memory."""
+    """Refuse a network if this many copies of its parameters cannot fit in memory."""
     needed = architecture.parameter_count * np.dtype(architecture.dtype).itemsize * copies
     available = min(backend.memory(), backends.host_memory())
     if needed > available:
@@ -238,14 +238,14 @@ def fits_in_memory(elements: int, itemsize: int, backend: Backend) -> bool:
 
 
 def elements_in_a_block(backend: Backend) -> float:
-    """Return the most that a block of host data may bring to a GPU. A few are there at once, as float64."""
+    """Return the most elements to upload to a GPU in one block. It holds a few at once, as float64."""
     if not backend.is_cupy:
         return math.inf
     return 2 ** int(math.log2(max(1, _SHARE_OF_MEMORY * backend.available_memory() / 16)))
 
 
 def _suits_upload(x: InputArray, y: InputArray, backend: Backend, dtype: str) -> bool:
-    """Whether to move the data to the GPU at once, which checks and scales it far sooner than the host."""
+    """Whether to move the data to the GPU at once, which checks and scales it far faster than the host."""
     on_host = [source for source in (x, y) if source.backend.is_numpy]
     if not on_host:
         return False
@@ -256,7 +256,7 @@ def _suits_upload(x: InputArray, y: InputArray, backend: Backend, dtype: str) ->
 
 
 def open_beside(x: InputArray, name: str, data: Any, backend: Backend) -> InputArray:
-    """Open an argument with a row for each of X. Beside a single row, that may be a vector or a number."""
+    """Open an argument with a row for each row of X. For a single row, it may be a vector or a number."""
     source = open_array(name, [data] if x.rows == 1 and np.isscalar(data) else data, backend)
     if source.was_vector and x.rows == 1 < source.rows:
         source = source.as_one_row(data)
@@ -300,8 +300,8 @@ def _is_whole(y: InputArray) -> bool:
 def _require_reachable_labels(y: InputArray, objective: Objective) -> None:
     """Refuse classes called 1 and 2, or -1 and 1: they would train a sigmoid output to always give one."""
     architecture, (low, high) = objective.architecture, y.extremes
-    is_plain_sigmoid = architecture.output.kind == "sigmoid" and isinstance(objective.loss, BuiltInLoss)
-    if is_plain_sigmoid and y.width == architecture.outputs and (low < 0 or high > 1) and _is_whole(y):
+    is_probability = architecture.output.kind == "sigmoid" and isinstance(objective.loss, BuiltInLoss)
+    if is_probability and y.width == architecture.outputs and (low < 0 or high > 1) and _is_whole(y):
         y.refuse(
             lambda v: (v < 0) | (v > 1), "a sigmoid output lies between 0 and 1, so call the classes 0 and 1"
         )
@@ -352,5 +352,5 @@ def _with_gaps_filled(y: InputArray, target_weights: InputArray, loss: Loss) -> 
     y, counts = y.on_host(), target_weights.array > 0
     values = y.array[0 : y.rows, :]
     any_target = int(isinstance(loss, Likelihood) and not loss.allows_zero)
-    stand_ins = np.where(counts.any(axis=0), values[counts.argmax(axis=0), np.arange(y.width)], any_target)
-    return dataclasses.replace(y, array=np.where(counts, values, stand_ins))
+    fillers = np.where(counts.any(axis=0), values[counts.argmax(axis=0), np.arange(y.width)], any_target)
+    return dataclasses.replace(y, array=np.where(counts, values, fillers))

@@ -23,8 +23,8 @@ from .randomness import Shuffler, Stream, random_stream, row_numbers, sample_row
 from .sparse import SparseScaler
 from .streaming import Streamer, row_width
 
-_MAX_ELEMENTS_TO_LOAD = 2**24  # of a file
-_SPLIT_ROWS = 2**20  # a share is drawn from so many rows at a time
+_MAX_ELEMENTS_TO_LOAD = 2**24  # a larger file is streamed
+_SPLIT_ROWS = 2**20  # a validation share is drawn from this many rows at a time
 
 # Each block is tables of examples, and the indices of their rows in the order to visit them.
 Blocks = Generator[tuple[Examples[Array], Array], None, None]
@@ -39,12 +39,12 @@ class Dataset:
     backend: Backend
     comm: Communicator
     tables: Examples[Array]  # all examples or, if they are streamed, one row that shows their form
-    units: Scaling  # the scaling that the tables have not had, on the backend
+    units: Scaling  # the scaling that is left to each step, on the backend
     rows: Rows | None  # those of the tables that belong to this set; None for all
     counts: Sequence[int]  # of each rank's rows
     mean_weight: float | NDArray[np.float64]  # as the user gave them; a vector has one for each member
     streamer: Streamer | None
-    passes: int = 1  # how many times as much work and memory its gradients make of a row, roughly
+    passes: int = 1  # roughly the factor by which a fit to gradients raises a row's work and memory
 
     def __post_init__(self) -> None:
         self.count, self.total = self.counts[self.comm.rank], sum(self.counts)
@@ -76,7 +76,7 @@ class Dataset:
             return gather(xp, tables, xp.take(order, backend.put(sample_rows(order.shape[0], rows), "int32")))
 
     def order(self, shuffler: Shuffler | None, first: int, epochs: int = 1) -> Array:
-        """Return the indices of the rows of so many epochs from `first` on, unless they are streamed."""
+        """Return the indices of the rows for `epochs` epochs from `first` on. Not for streamed rows."""
         backend = self.backend
         if shuffler is not None and self.rows is None:
             return shuffler.order(self.count, first, backend, epochs)
@@ -217,7 +217,7 @@ def _require_convertible(examples: Examples[InputArray], conversion: _Conversion
 def _load_tables(
     examples: Examples[InputArray], sparse: SparseRows | None, conversion: _Conversion, backend: Backend
 ) -> Examples[Array]:
-    """Put all but the sample weights on the backend, scaled. `sparse` has the inputs, if they stay sparse."""
+    """Put the scaled examples on the backend, without sample weights. `sparse` has any sparse inputs."""
     (x, y), dtype, inputs = examples[:2], conversion.dtype, sparse
     if inputs is None:
         is_ready = _is_ready(x, conversion.scaling.inputs, dtype)
@@ -279,9 +279,11 @@ def _is_ready(x: InputArray, scale: Scale | None, dtype: str) -> bool:
 
 
 def _sparse_table(x: InputArray, y: InputArray, scaler: SparseScaler) -> SparseRows | None:
-    """Return sparse inputs scaled, if that pays and there is room for them and the targets."""
+    """Return sparse inputs scaled, if that is faster and there is room for them and the targets."""
     entries, targets = x.entries, y.rows * y.width
-    if not (entries and scaler.pays(entries)) or (is_on_disk(y.array) and targets > _MAX_ELEMENTS_TO_LOAD):
+    if not (entries and scaler.is_faster(entries)) or (
+        is_on_disk(y.array) and targets > _MAX_ELEMENTS_TO_LOAD
+    ):
         return None
     return scaler(entries) if fits_in_memory(2 * scaler.count(entries) + targets, 8, x.backend) else None
 

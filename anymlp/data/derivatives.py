@@ -1,7 +1,7 @@
-"""Targets for a network's derivatives: their checks and their scaling.
+"""Checks and scales the targets for a network's derivatives, which `fit` takes as `gradients`.
 
-They and their weights are tables of (rows, outputs · inputs). Those are worked out as their rows are read, so
-data on disk stays there.
+They and their weights are tables of (rows, outputs · inputs). Each row is computed when it is read, so data
+on disk stays there.
 """
 
 import math
@@ -20,7 +20,7 @@ from .inputs import ChunkReader, DerivedRows, InputArray, Rows, open_array, requ
 from .statistics import Floats
 
 
-class _Table(InputArray):
+class _JacobianRows(InputArray):
     """Rows of flattened Jacobians, whose errors name the output and the input."""
 
     inputs: int
@@ -31,7 +31,7 @@ class _Table(InputArray):
 
 
 def _table(name: str, array: Any, inputs: int) -> InputArray:
-    table = _Table(name, array, backends.host(), backends.host())
+    table = _JacobianRows(name, array, backends.host(), backends.host())
     table.inputs = inputs
     return table
 
@@ -76,7 +76,7 @@ def with_gradients(
 
 
 def _open(name: str, data: Any, shape: tuple[int, int, int]) -> tuple[InputArray, tuple[int, ...]]:
-    """Open it as a matrix on the host. Also returns its own shape, which may leave out axes of length 1."""
+    """Open gradients as a host matrix. Also returns their given shape, which may lack axes of length 1."""
     require_no_tracer(name, data)
     if isinstance(data, np.ma.MaskedArray):
         data = np.ma.filled(data.astype(float), np.nan)
@@ -101,7 +101,7 @@ def _open(name: str, data: Any, shape: tuple[int, int, int]) -> tuple[InputArray
 
 
 def _checked_weights(name: str, data: Any, like: tuple[int, ...], shape: tuple[int, int, int]) -> Array:
-    """Broadcast them to the shape `like`, in which the gradients came, and give that all three axes."""
+    """Broadcast weights to `like`, the gradients' given shape, and then give them all three axes."""
     try:
         weights = np.asarray(backends.to_host(data), np.float64)
         whole = np.broadcast_to(weights, like).reshape(shape)
@@ -118,9 +118,11 @@ class GradientScaler:
 
     def __init__(self, architecture: Architecture, scaling: Scaling) -> None:
         self._architecture, self._scaling = architecture, scaling
-        runs = scaling.inputs.deviation if scaling.inputs else np.ones((1, architecture.inputs))
-        self._runs = np.where(np.isinf(runs), 0.0, runs)  # the network ignores an input that was constant
-        self._rises = scaling.targets.deviation.T if scaling.targets else 1.0
+        deviations = scaling.inputs.deviation if scaling.inputs else np.ones((1, architecture.inputs))
+        self._input_units = np.where(
+            np.isinf(deviations), 0.0, deviations
+        )  # the network ignores an input that was constant
+        self._target_units = scaling.targets.deviation.T if scaling.targets else 1.0
 
     def __call__(self, examples: Examples[InputArray], factors: Floats) -> Examples[InputArray]:
         """Scale the gradients, and multiply their weights by `factors`, of shape (outputs, inputs)."""
@@ -157,7 +159,9 @@ class GradientScaler:
         return np.hypot.reduce(norms / np.sqrt(np.where(totals > 0, totals, 1.0)), axis=1)[None]
 
     def _scaled(self, block: Floats) -> Floats:
-        return block.reshape(len(block), -1, self._architecture.inputs) * self._runs / self._rises
+        return (
+            block.reshape(len(block), -1, self._architecture.inputs) * self._input_units / self._target_units
+        )
 
     def _stretches(self, x: InputArray) -> Callable[[Any], Floats | float]:
         """Make the function that gives, for some rows, dx/du, where u is x or its scaled logarithm."""

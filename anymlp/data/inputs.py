@@ -1,4 +1,4 @@
-"""Opens the user's arrays, lists, frames and files, so that all else reads them alike: in blocks of rows."""
+"""Opens the user's arrays, lists, frames and files, so that all are read alike: in blocks of rows."""
 
 import bisect
 import functools
@@ -50,7 +50,7 @@ class InputArray:
             self.float_dtype = "float32" if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else "float64"
         else:
             self.float_dtype = "float32" if dtype == backend.xp.float32 else backend.widest_float
-        # A small array in memory is a block by itself, and so spares the calls that cut and join blocks.
+        # A small array in memory is used whole, which saves the calls that cut and join blocks.
         self.is_one_block = type(self.array) is np.ndarray and self.array.size <= _HOST_BLOCK
         self._extremes: tuple[float, float] | None = None
 
@@ -60,7 +60,7 @@ class InputArray:
         return self.array.entries if isinstance(self.array, SparseReader) else None
 
     def as_one_row(self, data: Any) -> "InputArray":
-        """A vector, read as a single example. `data`, as the user gave it, may name its entries."""
+        """Return a vector as a single example. `data`, as the user gave it, may name its entries."""
         is_sparse = isinstance(self.array, SparseReader)
         row = SparseReader(self.name, data.reshape(1, -1)) if is_sparse else self.array[0 : self.rows, :].mT
         return replace(self, array=row, columns=entry_names(data), was_vector=False)
@@ -71,7 +71,7 @@ class InputArray:
         return replace(self, array=backends.to_host(self.array), backend=backends.host())
 
     def uploaded(self, gpu: Backend) -> "InputArray":
-        """A host array on the GPU, in the dtype and the order in which it lies, so the host only copies."""
+        """Upload a host array in its own dtype and memory order, so that the host converts nothing."""
         array = self.array
         if not self.backend.is_numpy:
             return self
@@ -82,7 +82,7 @@ class InputArray:
     def blocks(self, rows: int | None = None, skipped: int = 0) -> Iterator[tuple[slice, Array]]:
         """Yield consecutive blocks of rows, as contiguous floats on its backend, each with its span."""
         rows = rows or max(1, (_HOST_BLOCK if self.backend.on_host else _DEVICE_BLOCK) // self.width)
-        # A file is read many blocks at a time. The blocks stay the same, and so do sums over them.
+        # A file is read many blocks at a time, but cut into the usual blocks, so that sums keep their bits.
         at_once = rows
         if hasattr(self.array, "chunk_rows"):
             wanted = int(np.clip(2 * self.array.chunk_rows * self.width, *_STORED_READS))
@@ -103,7 +103,8 @@ class InputArray:
     def refuse_any(self, is_wrong: Callable[[Any], Any], reason: str) -> None:
         """Raise an error about the first entry, if any, for which `is_wrong` holds. It gets NumPy rows.
 
-        If there are several columns, the values that it accepts in each must form one range.
+        With several columns, the valid values of each must form one interval: sparse rows are searched by
+        their extremes.
         """
         for span, block in self.blocks(skipped=self._rows_without(is_wrong)):
             values = backends.to_host(block)
@@ -115,7 +116,7 @@ class InputArray:
                 raise ValueError(f"{self.name} has {_show(values[row, column])} {where}: {reason}")
 
     def _rows_without(self, is_wrong: Callable[[Any], Any]) -> int:
-        """Count a sparse matrix's first rows with no wrong entry. Making them dense could take hours."""
+        """Count a sparse matrix's rows before its first wrong entry, without making them dense."""
         if not (entries := self.entries) or self.width == 1:
             return 0
 
@@ -181,7 +182,7 @@ def open_array(name: str, data: Any, backend: Backend) -> InputArray:
     require_no_tracer(name, data)
     caller = home = backends.of(data)
     if (view := (backends.as_cupy if backend.is_cupy else backends.readable)(data)) is not data:
-        data, caller = view, backends.of(view) if caller.is_numpy else caller  # CuPy stands in for a bare one
+        data, caller = view, backends.of(view) if caller.is_numpy else caller  # results return as CuPy's
     if caller.is_numpy:
         array, shape = _as_matrix_like(name, data)
     else:
@@ -251,7 +252,7 @@ class RowReader:
     """A host matrix that is never whole in memory. `[rows, :]` gives a slice or a list of its rows."""
 
     ndim = 2
-    is_random_access = False  # whether any row is as near as any other
+    is_random_access = False  # whether scattered rows are as quick to read as consecutive ones
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
@@ -279,14 +280,14 @@ class SparseReader(RowReader):
 
 
 class LazyMatrix:
-    """A base for matrices that work out any rows when they are read. Large ones are streamed."""
+    """A base for matrices that compute their rows when those are read. Large ones are streamed."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
 
 class ChunkReader(RowReader):
-    """Reads an HDF5 or Zarr array, by slices, best of whole chunks. It reads a `LazyMatrix` too."""
+    """Reads an HDF5 or Zarr array by slices, which are fastest as whole chunks, or a `LazyMatrix`."""
 
     def __init__(self, array: Any) -> None:
         self._array, self.dtype, self.is_random_access = array, array.dtype, isinstance(array, LazyMatrix)
@@ -301,7 +302,7 @@ class ChunkReader(RowReader):
 
 
 class DerivedRows(RowReader):
-    """A float64 matrix of the shape of `base`, whose rows `compute` works out when they are asked for."""
+    """A float64 matrix of the shape of `base`, whose rows `compute` makes when they are read."""
 
     def __init__(self, base: Any, compute: Callable[[Any], Any]) -> None:
         self.base, self._compute, self.shape, self.dtype = base, compute, base.shape, np.dtype(np.float64)
@@ -336,7 +337,7 @@ def is_missing(value: Any) -> bool:
     """Whether this is None, NaN, NaT, pandas' NA or a masked entry."""
     if hasattr(value, "__len__") and value is not np.ma.masked:
         return False
-    is_self = value == value  # NaN and NaT are not, and the last two will not say
+    is_self = value == value  # False for NaN and NaT, and no boolean for NA and masked entries
     return value is None or not isinstance(is_self, bool | np.bool_) or not is_self
 
 
@@ -375,7 +376,7 @@ def _as_matrix_like(name: str, data: Any) -> tuple[Any, tuple[int, ...]]:
 
 
 def require_no_times(name: str, frame: Any) -> list[str]:
-    """Refuse dates, which a frame would turn into its own ticks in silence. Returns the columns' types."""
+    """Refuse dates, which a frame would silently turn into integers. Returns the columns' types."""
     kinds = [str(kind) for kind in (frame.dtypes if hasattr(frame, "dtypes") else frame.schema.types)]
     for label, kind in zip(column_names(frame) or range(len(kinds)), kinds, strict=True):
         if _TIMES.match(kind):

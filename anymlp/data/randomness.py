@@ -45,12 +45,12 @@ class Shuffler:
         return random_stream(self._seed, Stream.ORDER, epoch)
 
     def order(self, count: int, first: int, backend: Backend, epochs: int = 1) -> Array:
-        """A permutation of `count` numbers for each epoch from `first` on, as int32 on the backend."""
+        """Return a permutation of `count` rows for each epoch from `first` on, as int32 on the backend."""
         streams = map(self.stream, range(first, first + epochs))
         if count <= _MAX_ROWS_TO_SHUFFLE_AFRESH:
             return backend.put(np.concatenate([random.permutation(count) for random in streams]), "int32")
-        # The host shuffles more slowly than a GPU trains. One permutation with its values turned round by
-        # a random amount is as good, and puts a row among new neighbours each time.
+        # The host shuffles more slowly than a GPU trains. One fixed permutation, shifted modulo `count` by
+        # a random amount, is as good, and puts a row among new neighbours each time.
         if self._pattern is None or self._pattern.shape[0] != count:
             self._pattern = _keyed_permutation(count, random_stream(self._seed, Stream.PATTERN), backend)
         amounts = backend.put(np.array([[random.integers(count)] for random in streams]), "int32")
@@ -58,16 +58,16 @@ class Shuffler:
 
 
 def row_numbers(count: int, backend: Backend) -> Array:
-    if backend.is_numpy:  # the wrapper takes longer than a few numbers do
+    if backend.is_numpy:  # array_api_compat's wrapper is slower than a short arange
         return np.arange(count, dtype=np.int32)
     return backend.xp.arange(count, dtype=backend.xp.int32, device=backend.device)
 
 
 def _keyed_permutation(count: int, random: np.random.Generator, backend: Backend) -> Array:
-    """A permutation that the backend works out from a few thousand random numbers: a Feistel network.
+    """Compute a permutation on the backend from a few thousand random numbers, by a Feistel network.
 
     The numbers fill a grid that is about square. Each round moves the entries of each full row by a key of
-    that row's own, and then turns each column round by a key of the column's.
+    that row's own, and then rotates each column by a key of the column's own.
     """
     xp, bits, numbers = backend.xp, count.bit_length() // 2, row_numbers(count, backend)
     width = 1 << bits
@@ -84,6 +84,6 @@ def _keyed_permutation(count: int, random: np.random.Generator, backend: Backend
 
 
 def _rotated(numbers: Array, amount: Array, count: Array | int) -> Array:
-    """(numbers - amount) modulo count, without a division."""
+    """Return (numbers - amount) modulo count, without a division."""
     lowered = numbers - amount
     return lowered + ((lowered >> 31) & count)

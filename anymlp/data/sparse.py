@@ -19,9 +19,9 @@ Indices = NDArray[np.integer[Any]]
 
 
 class Entries(NamedTuple):
-    """Compressed sparse rows. What works by columns needs them `in_order`."""
+    """Compressed sparse rows. The methods that work on columns need them sorted, by `in_order`."""
 
-    starts: Indices  # of each row, and then the end of the last
+    starts: Indices  # where each row's entries begin, and then where the last row's end
     columns: Indices
     values: NDArray[Any]
     width: int
@@ -45,7 +45,7 @@ class Entries(NamedTuple):
         )
 
     def blocks(self) -> Iterator[tuple[slice, "Entries"]]:
-        """Yield blocks of rows, each with its span. They have entries enough to repay work on each column."""
+        """Yield blocks of rows, each with its span. Each has far more entries than there are columns."""
         size = 16 * max(_BLOCK, self.width)
         ends = np.searchsorted(self.starts, np.arange(size, len(self.values), size))
         for start, stop in itertools.pairwise(np.unique([0, *ends, self.rows]).tolist()):
@@ -94,7 +94,7 @@ def entries_of(matrix: Any) -> Entries:
 
 
 def in_order(matrix: Any) -> Any:
-    """Return a CSR matrix, or else a copy in which the columns of each row rise, and duplicates are added."""
+    """Return a CSR matrix with each row's columns sorted and duplicates added: a copy, if need be."""
     starts, columns, values, _ = entries_of(matrix)
     # SciPy's own flag for this is cached, and so is out of date once a user has edited the indices.
     rises = np.ones(len(columns) + 1, bool)
@@ -107,7 +107,7 @@ def in_order(matrix: Any) -> Any:
 
 
 class SparseScaler:
-    """Scales sparse inputs for one network, to the very numbers that dense inputs would have.
+    """Scales sparse inputs for one network, to exactly the numbers that dense inputs would have.
 
     Centring moves a column's zeros, so all rows of such a column are stored. `input_scale` centres only a
     few sparse columns. A correction after the product would be cheaper, but cancels where offsets are large.
@@ -126,12 +126,12 @@ class SparseScaler:
         """Return how many entries there are at most once they are scaled."""
         return len(entries.values) + entries.rows * len(self.centred)
 
-    def pays(self, entries: Entries) -> bool:
-        """Whether the first layer is to take these rows as sparse ones."""
+    def is_faster(self, entries: Entries) -> bool:
+        """Whether the first layer can take these rows as sparse ones, and is faster that way."""
         return self._can_multiply and self.count(entries) <= _MAX_DENSITY * entries.rows * entries.width
 
     def is_in_range(self, entries: Entries) -> bool:
-        """Whether it is plain that no sum of entries overflows, in their own dtype or once it is scaled."""
+        """Whether a quick bound shows that no sum of entries overflows, before or after scaling."""
         values, kind = entries.values, entries.values.dtype.kind
         low, high = extremes(values) if len(values) else (0.0, 0.0)
         largest = 1 if kind == "b" else (np.finfo if kind == "f" else np.iinfo)(values.dtype).max

@@ -14,7 +14,7 @@ from .sparse import Entries
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
-# transform(backend, rows). Those of inputs also take (backend, values, the column of each value).
+# transform(backend, rows), or for sparse entries transform(backend, values, the column of each value).
 Transform = Callable[..., Array]
 
 # A column is constant if it varies by less than this share of its mean: the rest is rounding noise.
@@ -22,31 +22,31 @@ _FLOAT64_DEVIATION, _FLOAT32_RANGE = 1e-11, 5e-7
 # In a column that is nearly always the same, the few other values lie very many deviations out. No value
 # may end up further than this from 0.
 FURTHEST_INPUT = 16.0
-_SPARSE_SHARE = 0.1  # a column with fewer entries that are not 0 is sparse
-_MANY_SPARSE_COLUMNS = 64  # fewer are the flags of a table, and are scaled like its other columns
+_SPARSE_SHARE = 0.1  # a column with a smaller share of nonzero entries is sparse
+_MANY_SPARSE_COLUMNS = 64  # fewer are a table's indicator columns, and are scaled like its others
 
 
 class Summary(NamedTuple):
     """Weighted statistics in float64. Each is a row with an entry for each column."""
 
     weight: Floats
-    rows: Floats  # those whose weight is not 0
+    rows: Floats  # the number of rows whose weight is not 0
     mean: Floats
     deviation: Floats
     low: Floats
     high: Floats
-    nonzero: Floats  # the share of the weight
+    nonzero: Floats  # the weighted share of entries that are not 0
 
 
 def where(flags: Flags, chosen: Any, other: Any) -> Any:
-    """The summary or scale `other`, with the flagged columns of `chosen`."""
+    """Return the summary or scale `other`, with the flagged columns of `chosen`."""
     if flags.all() or not flags.any():
         return chosen if flags.all() else other
     return other._make(np.where(flags, *pair) for pair in zip(chosen, other, strict=True))
 
 
 def merge(summaries: Iterable[Summary | None]) -> Summary | None:
-    """The summary of all their rows together."""
+    """Return the summary of all their rows together."""
     total = None
     for summary in filter(None, summaries):
         total = merge_two(total, summary) if total else summary
@@ -71,7 +71,7 @@ def summarise(
     weights_at: Callable[[slice], Floats] | None = None,
     transform: Transform | None = None,
 ) -> Summary | None:
-    """The statistics of the columns, or of what `transform` makes of each block of rows.
+    """Return the statistics of the columns, or of what `transform` makes of each block of rows.
 
     `weights_at` gives a weight for each row, or for each entry. A weight of 0 has no effect at all.
     """
@@ -120,13 +120,13 @@ def _of_entries(block: Entries, zeros: Floats, weights: Floats) -> Summary:
         return total + np.where(has_zeros, zero_shares * of_zeros, 0)
 
     low, high = block.column_extremes(zeros)
-    reach = high / 2 - low / 2  # as in `_of_block`
-    middle, unit = low + reach, np.where(reach > 0, reach, 1.0)
+    half_range = high / 2 - low / 2  # as in `_of_block`
+    middle, unit = low + half_range, np.where(half_range > 0, half_range, 1.0)
     offsets, zero_offsets = (block.values - middle[columns]) / unit[columns], (zeros - middle) / unit
     shift = mean(offsets, zero_offsets)
-    deviation = reach * np.sqrt(mean((offsets - shift[columns]) ** 2, (zero_offsets - shift) ** 2))
+    deviation = half_range * np.sqrt(mean((offsets - shift[columns]) ** 2, (zero_offsets - shift) ** 2))
     counts = np.full(block.width, weight), np.full(block.width, float(block.rows))
-    found = middle + reach * shift, deviation, low, high, mean(block.values != 0, zeros != 0)
+    found = middle + half_range * shift, deviation, low, high, mean(block.values != 0, zeros != 0)
     return Summary._make(row[None] for row in (*counts, *found))
 
 
@@ -138,7 +138,9 @@ def summarise_rows(rows: Floats) -> Summary:
 
 
 def _of_block(backend: Backend, block: Array, weights: Floats | None) -> Summary | None:
-    xp = np if backend.is_numpy else backend.xp  # the wrappers would take as long as a small batch does
+    xp = (
+        np if backend.is_numpy else backend.xp
+    )  # array_api_compat's wrappers would double a small batch's time
     weight = float(block.shape[0]) if weights is None else weights.sum()
     if not weight:
         return None
@@ -146,21 +148,21 @@ def _of_block(backend: Backend, block: Array, weights: Floats | None) -> Summary
         block, weights = xp.take(block, backend.put(np.flatnonzero(weights)), axis=0), weights[weights > 0]
     low, high = (xp.astype(backends.over_rows(end, block), xp.float64) for end in (xp.min, xp.max))
     # Measured from the middle and in units of the range, no square overflows, vanishes or cancels.
-    reach = high / 2 - low / 2
-    middle = low + reach
+    half_range = high / 2 - low / 2
+    middle = low + half_range
     offsets = block - middle
-    offsets /= xp.where(reach > 0, reach, 1.0)
+    offsets /= xp.where(half_range > 0, half_range, 1.0)
     if weights is None:
         shares = xp.full((1, block.shape[0]), 1 / weight, dtype=xp.float64, device=backend.device)
     else:
         shares = backend.put(weights[None, :] / weight)
     shift = shares @ offsets
     offsets *= offsets
-    deviation = reach * xp.sqrt(xp.maximum(shares @ offsets - shift * shift, 0.0))
+    deviation = half_range * xp.sqrt(xp.maximum(shares @ offsets - shift * shift, 0.0))
     nonzero = xp.astype(xp.astype(shares, xp.float32) @ xp.astype(block != 0, xp.float32), xp.float64)
     found = np.empty((len(Summary._fields), 1, block.shape[1]))
     found[0], found[1] = weight, block.shape[0]
-    found[2:, 0] = backends.to_host(xp.concat([middle + reach * shift, deviation, low, high, nonzero]))
+    found[2:, 0] = backends.to_host(xp.concat([middle + half_range * shift, deviation, low, high, nonzero]))
     return Summary._make(found)
 
 
@@ -186,7 +188,8 @@ def input_scale(summary: Summary) -> Scale:
         largest = np.maximum(summary.high, -summary.low)
         usual = np.quantile(largest[sparse], 0.99, method="lower")
         is_alike = (largest <= FURTHEST_INPUT * usual) & (usual <= FURTHEST_INPUT * largest)
-        if sparse.sum() > (1 - _SPARSE_SHARE) * (~constant).sum():  # the commonest words go with the rest
+        # If over 90% of the columns are sparse, scale the denser ones of similar size in the same way.
+        if sparse.sum() > (1 - _SPARSE_SHARE) * (~constant).sum():
             sparse |= is_alike & (summary.nonzero < 1 - 1e-4)
         mean = np.where(sparse, 0.0, mean)
         deviation = np.where(sparse, np.where(is_alike, usual, largest), deviation)

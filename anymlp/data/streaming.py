@@ -14,9 +14,12 @@ from .checks import elements_in_a_block
 from .inputs import InputArray, Rows, is_on_disk
 from .randomness import Shuffler
 
-_WINDOW_ELEMENTS = {"sequential": 2**24, "random": 2**21}  # by access: a file is shuffled within a window
+_WINDOW_ELEMENTS = {
+    "sequential": 2**24,
+    "random": 2**21,
+}  # larger for a file, which is shuffled within a window
 _MAX_WINDOW_ROWS = 2**20
-_MAX_STRETCHES, _MIN_STRETCHES = 256, 16  # of the file, in one window
+_MAX_STRETCHES, _MIN_STRETCHES = 256, 16  # runs of consecutive rows of a file, in one window
 
 Window = tuple[list[Rows], Rows]  # the rows to read, and the order to visit them in
 
@@ -37,11 +40,11 @@ class Streamer:
         rows: Rows | None,
         backend: Backend,
     ) -> None:
-        """`conversions` lead from the rows of each source to those of its table, where a cast will not do."""
+        """`conversions` has a function for each source whose rows need more than a cast to its dtype."""
         self.sources, self.conversions, self.rows, self.backend = sources, conversions, rows, backend
         self.count = sources.x.rows if rows is None else len(rows)
-        # Rows that can be read in any order make the batches that they would make if they were not streamed.
-        # Only then may free memory bound the window, since a file's window decides how that is shuffled.
+        # With random access, the batches are the same as without streaming, so free memory may set the
+        # window's size. A file's window decides its shuffling, and so must not depend on free memory.
         has_files = any(each and is_on_disk(each.array) for each in (sources.x, sources.y, sources.gradients))
         is_x_random = getattr(sources.x.array, "is_random_access", not has_files)
         self._is_random_access = is_x_random and not is_on_disk(sources.y.array)

@@ -99,10 +99,10 @@ class Accumulator(Generic[Total]):
     def __call__(self, parameters: Parameters, scalars: GradientScalars | None = None) -> Total:
         """Return the total over the whole set, in all ranks. It is valid until the next call."""
         self.expect(1)
-        return self.expected(parameters, self._data.blocks(), scalars)
+        return self.over_blocks(parameters, self._data.blocks(), scalars)
 
     def expect(self, count: int) -> None:
-        """Declare how many calls of `expected` follow, so that a failing rank can still join them."""
+        """Declare how many calls of `over_blocks` follow, so that a failing rank can still join them."""
         if self._data.comm.size > 1:
             self._data.comm.expect_all_reduces(count, self._flat_example)
 
@@ -111,7 +111,7 @@ class Accumulator(Generic[Total]):
         self.scan.load_zeros(self._total)
         return self.scan.flat()
 
-    def expected(self, parameters: Parameters, blocks: Blocks, scalars: GradientScalars | None) -> Total:
+    def over_blocks(self, parameters: Parameters, blocks: Blocks, scalars: GradientScalars | None) -> Total:
         """Return the total over these blocks and those of the other ranks."""
         scan, comm, wait_for_device = self.scan, self._data.comm, self._data.backend.throttle()
         scan.load_zeros(self._total)
@@ -135,7 +135,7 @@ class Accumulator(Generic[Total]):
 
 
 def whole_batch_rows(objective: Objective, data: Dataset, entries: int | None = None) -> int:
-    """Return the most rows to take in one piece. If they are sparse, they have so many entries."""
+    """Return the most rows to take in one piece. `entries` is a sparse row's number of entries."""
     return math.ceil(max_batch_rows(objective.architecture, data.backend, entries) / data.passes)
 
 
@@ -178,7 +178,7 @@ def batch_loss(
 ) -> NDArray[np.float64]:
     """Return each member's E on one batch, for checks that are too rare to be worth compiling.
 
-    On arrays, every layer's values are in memory at once, so many members are taken a group at a time.
+    On arrays, every layer's values are in memory at once, so the members are taken a group at a time.
     """
     architecture, weights, losses = objective.architecture, batch.sample_weights, []
     members = architecture.members or 1
@@ -205,7 +205,7 @@ def total_loss(objective: Objective, data: Dataset, parameters: Parameters) -> f
     return float(data.comm.sum(local_loss(objective, data, parameters)).sum())
 
 
-class Cursor:
+class RowCursor:
     """Cuts one pass over a dataset into portions of any length."""
 
     def __init__(self, blocks: Blocks) -> None:

@@ -167,7 +167,7 @@ class Trainer(Protocol):
 
     @property
     def verdict(self) -> tuple[str | None, str | None]:
-        """The solver's own reason to end the fit, and what the user can do about it."""
+        """The solver's own reason to end the fit, and its advice to the user."""
 
 
 class _TrainingLoop:
@@ -189,7 +189,7 @@ class _TrainingLoop:
         has_callback = options.callback or comm.size > 1  # another rank may have one
         self._callback = Callback(model, objective, options, comm) if has_callback else None
         self._first_epoch = len(start.history.loss)
-        self._looks_at_each_epoch = bool(self._callback or checkpoints or options.patience or datasets[1:])
+        self._syncs_each_epoch = bool(self._callback or checkpoints or options.patience or datasets[1:])
 
     def run(self) -> None:
         """Train epoch after epoch, until there is a reason to stop."""
@@ -209,8 +209,8 @@ class _TrainingLoop:
             while history.stop_reason is None:
                 before = self._state
                 losses, is_whole = self._train(self._epochs_at_once())
-                judged = before if self.trainer.loss_precedes_step else self._state
-                self._monitor.record(losses, judged, self._state)
+                evaluated = before if self.trainer.loss_precedes_step else self._state
+                self._monitor.record(losses, evaluated, self._state)
                 self._show_progress()
                 history.stop_reason = self._stop_reason(is_whole)
                 if history.stop_reason:
@@ -234,14 +234,14 @@ class _TrainingLoop:
             show_progress(self._options, self._history, self._first_epoch, done)
 
     def _epochs_at_once(self) -> int:
-        """Return how many epochs to run without a sync: several if nothing reads them, but the last alone."""
+        """Return how many epochs to run before the next sync. The last epoch always runs alone."""
         before_last = self._options.epochs - len(self._history.loss) - 1
-        if self._looks_at_each_epoch or before_last < 2:
+        if self._syncs_each_epoch or before_last < 2:
             return 1
         return min(before_last, self.trainer.epochs_at_once())
 
     def _train(self, epochs: int) -> tuple[Losses, bool]:
-        """Train for so many epochs. Returns each one's mean loss, and False if the time ran out within it."""
+        """Train for this many epochs. Returns each one's mean loss, and False if the time ran out first."""
         total: Losses | float = 0.0
         trainer, rows, all_rows = self.trainer, 0, self._data.total
         chunks, wait_for_device = trainer.chunks(epochs), self._data.backend.throttle()
@@ -256,7 +256,7 @@ class _TrainingLoop:
                     break
                 self._show_progress(rows / all_rows)
                 if trainer.needs_sync:
-                    total = total + self._take_in(trainer.sync())
+                    total = total + self._accept(trainer.sync())
         except KeyboardInterrupt:  # keep the steps that have finished
             synced = trainer.sync()
             if synced.is_finite and synced.state.steps > self._state.steps:
@@ -266,16 +266,16 @@ class _TrainingLoop:
             chunks.close()
         synced = trainer.sync()
         if epochs > 1 and not synced.is_finite:  # take these epochs again, to find the one that failed
-            self._looks_at_each_epoch = True
+            self._syncs_each_epoch = True
             trainer.close()
             self._start_trainer(self._state)
             return self._train(1)
-        return (total + self._take_in(synced)) / rows, rows == all_rows
+        return (total + self._accept(synced)) / rows, rows == all_rows
 
-    def _take_in(self, synced: SyncResult) -> Losses:
-        """Adopt the new state, but for members that have failed. If all have, the fit has."""
+    def _accept(self, synced: SyncResult) -> Losses:
+        """Adopt the new state, with diverged members rolled back. Raise if all have diverged."""
         state, losses, is_finite = synced
-        if self._data.comm.size > 1:  # rank 0's, so that all stop together however their CPUs round
+        if self._data.comm.size > 1:  # all use rank 0's losses, so that they stop together however they round
             losses = self._data.comm.all_gather("losses", losses)[0]
         if self._state.diverged or not is_finite:
             rolled_back = divergence.roll_back(
@@ -288,7 +288,7 @@ class _TrainingLoop:
         return losses
 
     def _stop_reason(self, is_whole: bool) -> str | None:
-        (own_reason, advice), options = self.trainer.verdict, self._options
+        (own_reason, message), options = self.trainer.verdict, self._options
         if self._callback:
             asks_to_stop, changed = self._callback(self._history, self._state)
             if changed:
@@ -300,7 +300,7 @@ class _TrainingLoop:
             if asks_to_stop:
                 return "callback"
         if own_reason:
-            self._history.message = advice
+            self._history.message = message
             return own_reason
         if self._monitor.stopping and self._monitor.has_stopped().all():
             return "early_stopping"
@@ -313,7 +313,7 @@ class _TrainingLoop:
         return options.time_limit is not None and any(comm.all_gather("the time", options.budget.is_spent))
 
     def _check_last_step(self, before: State) -> None:
-        """If the loss is soaring, see whether the last step has ruined the network: no batch has shown it."""
+        """If the loss has soared, check it after the last step too, which no batch has evaluated."""
         losses = self._history.loss
         if self._objective.architecture.members or losses[-1] <= _SUSPECT_GROWTH * abs(min(losses)):
             return

@@ -23,7 +23,7 @@ from .optimizer import SyncResult
 from .options import Options
 
 _ROWS_TO_COUNT = 2**14
-_DENSE_ELEMENTS = 2**21  # of sparse rows, at a time
+_DENSE_ELEMENTS = 2**21  # of sparse rows that are made dense at a time
 _EXACT_FIT = 1e4  # times the square of the dtype's epsilon: a loss below it is rounding
 
 
@@ -81,7 +81,7 @@ class FullBatchProblem:
         return float(total) / self.rows / self._objective.loss_scale
 
     def batches(self, rows: int) -> Iterator[Examples[Array]]:
-        is_sparse = self._data.row_entries is not None  # solvers are given arrays all the same
+        is_sparse = self._data.row_entries is not None  # solvers get dense arrays even then
         rows = min(rows, math.ceil(_DENSE_ELEMENTS / self.architecture.inputs)) if is_sparse else rows
         for batch in self._data.batches(rows):
             x = self._objective.inputs(self.xp, batch, self._data.units)
@@ -89,16 +89,16 @@ class FullBatchProblem:
 
     @functools.cached_property
     def target_count(self) -> int:
-        plain = 0 if self.has_target_weights else self.rows * self.architecture.outputs
-        if plain and self._data.tables.gradients is None:
-            return plain
+        unweighted = 0 if self.has_target_weights else self.rows * self.architecture.outputs
+        if unweighted and self._data.tables.gradients is None:
+            return unweighted
         own = sum(
             int(self.xp.count_nonzero(weights))
             for batch in self.batches(_ROWS_TO_COUNT)
             for weights in (batch.target_weights, batch.gradient_weights)
             if weights is not None
         )
-        return plain + sum(self.comm.all_gather("targets", own))
+        return unweighted + sum(self.comm.all_gather("targets", own))
 
 
 class FullBatchTrainer:
@@ -131,7 +131,7 @@ class FullBatchTrainer:
         )
         self.start = state._replace(solver=self._known)
         self.load_state(self.start)
-        if known and epochs_done:  # the first evaluation only finds again what the fit knew
+        if known and epochs_done:  # a resumed fit's first evaluation repeats its last, and does not count
             problem.evaluations = int(known.scalars.get(EVALUATIONS, 1)) - 1
 
     def epochs_at_once(self) -> int:
@@ -164,7 +164,7 @@ class FullBatchTrainer:
             )
         w, *memory = map(problem.narrowed, (found.w, *found.memory))
         loss = float(found.loss) + sum(float(nan_unless_finite(problem.xp, each)) for each in (w, *memory))
-        for name, number in found.scalars.items() if math.isfinite(loss) else ():  # a file must hold them
+        for name, number in found.scalars.items() if math.isfinite(loss) else ():  # JSON has no NaN
             arguments.real(f"the scalar {name!r} of {kind}", float(number))
         return found._replace(w=w, memory=tuple(memory), loss=loss)
 

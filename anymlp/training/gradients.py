@@ -24,7 +24,7 @@ from .history import DivergenceError
 from .optimizer import BatchScalars, Optimizer
 from .options import find_solver
 
-_FLOAT32_UNITS = 1e9  # targets whose deviation lies further from 1 have losses that float32 may not hold
+_FLOAT32_UNITS = 1e9  # float32 may not hold the loss of targets this much larger or smaller than 1
 
 
 def loss_and_gradient(
@@ -35,9 +35,10 @@ def loss_and_gradient(
     reduction: str,
     l2: float | None,
 ) -> tuple[Any, Parameters]:
-    """Return the loss in the user's units, and its gradient by the parameters as they are.
+    """Return the loss in the user's units, and its gradient.
 
-    With a number as `l2`, they are the parameters that `in_user_units` gives, and the penalty is on those.
+    With ``l2=None``, that is by the scaled parameters. With a number, it is by those that `in_user_units`
+    gives, and the penalty is on those.
     """
     backend, architecture, state = model.backend, model.architecture, model.state
     parameters, scaling = (

@@ -19,11 +19,11 @@ from ..formulas.dropout import dropout_scalars, scramble
 from ..formulas.objective import GradientScalars, Objective
 from ..solvers.base import GradientSolver
 from ..state import State
-from .accumulation import Cursor, gradient_accumulator, whole_batch_rows
+from .accumulation import RowCursor, gradient_accumulator, whole_batch_rows
 from .optimizer import BatchScalars, Optimizer, SyncResult, for_members
 from .options import Options
 
-_MAX_INDICES = 2**24  # of the rows of several epochs, in one chunk
+_MAX_INDICES = 2**24  # row indices in a chunk of several epochs
 
 
 class Chunk(NamedTuple):
@@ -36,7 +36,7 @@ class Chunk(NamedTuple):
 
 
 class MinibatchTrainer:
-    """A `Trainer` whose batches are small enough to take whole, so that a step is one piece of code."""
+    """A `Trainer` whose batches are small enough to take whole, so that a step is one compiled function."""
 
     verdict = (None, None)
     _passes = 1  # the epochs that the last chunk had
@@ -60,7 +60,7 @@ class MinibatchTrainer:
         if any(options.dropout):
             self._dropout_key = random_stream(state.seed, Stream.DROPOUT).integers(2**31, dtype=np.int32)
         batches = self._batches()
-        self._epoch_places = engine.max_epochs(objective.architecture) if batches else 1
+        self._loss_slots = engine.max_epochs(objective.architecture) if batches else 1
         schedule = (epochs_done * self.steps_per_epoch, options.epochs * self.steps_per_epoch)
         self._example = self._batch_scalars(0, self._batch_size)
         self._optimizer = Optimizer(
@@ -85,7 +85,7 @@ class MinibatchTrainer:
 
     def epochs_at_once(self) -> int:
         fitting = min(self._chunk_rows(), _MAX_INDICES) // self._batch_size // self.steps_per_epoch
-        return 1 if self._data.streamer else max(1, min(self._epoch_places, fitting))
+        return 1 if self._data.streamer else max(1, min(self._loss_slots, fitting))
 
     def chunks(self, epochs: int) -> Generator[Chunk, None, None]:
         data, first = self._data, self._epochs
@@ -106,7 +106,7 @@ class MinibatchTrainer:
         self._optimizer.run(chunk.tables, chunk.order, scalars, steps, chunk.epochs)
 
     def _batch_scalars(self, first: int, rows: int, epochs: int = 1) -> BatchScalars:
-        """Work out the scalars of the batches of so many rows in each epoch. The first is step `first`."""
+        """Compute the scalars of the steps from `first` on, which cover `rows` rows in each epoch."""
         options, (architecture, _, loss_scale) = self._options, self._objective
         members = architecture.members
         full, rest = divmod(rows, self._batch_size)
@@ -126,7 +126,7 @@ class MinibatchTrainer:
             # Ranks number their rows alike, but their masks must differ.
             first_row = np.int32(sum(self._data.counts[: self._data.comm.rank]) % 2**31)
             dropout = dropout_scalars(scramble(steps ^ self._dropout_key) + first_row, options.dropout)
-        if self._epoch_places > 1:
+        if self._loss_slots > 1:
             epoch = np.arange(count * epochs) // count if epochs > 1 else 0
         if options.reduction == "sum":
             factor = (np.reshape(mean_weight, (1, -1, 1, 1)) if members else mean_weight) / loss_scale
@@ -183,7 +183,7 @@ class AccumulatingTrainer(MinibatchTrainer):
     def chunks(self, epochs: int) -> Generator[Chunk, None, None]:
         self._epochs += 1
         with contextlib.closing(self._data.blocks(self._shuffler, self._epochs - 1)) as blocks:
-            self._cursor, self._rows_done = Cursor(blocks), 0
+            self._cursor, self._rows_done = RowCursor(blocks), 0
             while rows := min(self._chunk_rows(), self._data.total - self._rows_done):
                 yield Chunk(rows)
 
@@ -200,7 +200,7 @@ class AccumulatingTrainer(MinibatchTrainer):
                 data.counts, data.comm.rank, start
             )
             parameters = {**self.start.parameters, **self.scan.peek().parameters}
-            found = self._accumulate.expected(
+            found = self._accumulate.over_blocks(
                 parameters, self._cursor.take(own), _for_all_pieces(scalars.gradient)
             )
             optimizer.apply(found, scalars)

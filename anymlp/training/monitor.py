@@ -23,11 +23,11 @@ from .options import Options, check_solver
 
 
 class EarlyStopping(NamedTuple):
-    """The best epoch, and the count of epochs since the last clear improvement, for each member."""
+    """The best epoch, and the count of epochs since the last improvement, for each member."""
 
     best_loss: NDArray[np.float64]
     best_epoch: NDArray[np.int64]
-    mark: NDArray[np.float64]  # the loss at the last clear improvement: many small gains add up to one
+    mark: NDArray[np.float64]  # the loss when it last fell by `min_improvement`, perhaps in many steps
     stale_epochs: NDArray[np.int64]
     best_state: State
 
@@ -63,7 +63,7 @@ class EarlyStopping(NamedTuple):
 
 
 def as_reported(means: Scalar, data: Dataset, options: Options) -> Scalar:
-    """Turn mean losses into what the history holds, which may be sums."""
+    """Turn mean losses into those of the history, which are sums under ``reduction="sum"``."""
     return means * data.total * data.mean_weight if options.reduction == "sum" else means
 
 
@@ -95,26 +95,26 @@ class Monitor:
         if self._options.patience and not self.stopping:
             self.stopping = EarlyStopping.start(self._members or 1, state)
 
-    def record(self, losses: Losses, judged: State, state: State) -> None:
-        """Take in the mean training losses of the epochs that led to `state`. They belong to `judged`."""
+    def record(self, losses: Losses, evaluated: State, state: State) -> None:
+        """Take in the mean training losses of the epochs that led to `state`. They are `evaluated`'s."""
         history, options = self._history, self._options
-        losses = self._note(losses, self._training, state, history.loss, history.member_loss)
+        losses = self._append_losses(losses, self._training, state, history.loss, history.member_loss)
         if self._scorer and self._validation:
-            total, judged = self._scorer.on_host(state.parameters), state
+            total, evaluated = self._scorer.on_host(state.parameters), state
             losses = np.where(np.isnan(total), math.inf, total)[None] / self._validation.total
-            losses = self._note(
+            losses = self._append_losses(
                 losses, self._validation, state, history.validation_loss, history.member_validation_loss
             )
         if self.stopping and options.patience:
             epoch, backend = len(history.loss) - 1, self._training.backend
             self.stopping = self.stopping.observe(
-                backend, losses[0], epoch, judged, options.patience, options.min_improvement
+                backend, losses[0], epoch, evaluated, options.patience, options.min_improvement
             )
             best = self.stopping.best_epoch.tolist()
             history.best_epoch = best if self._members else best[0]
         history.seconds = self._earlier_seconds + options.budget.elapsed
 
-    def _note(
+    def _append_losses(
         self, losses: Losses, data: Dataset, state: State, curve: list[float], by_member: list[list[float]]
     ) -> Losses:
         losses = as_reported(losses, data, self._options)

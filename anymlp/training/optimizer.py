@@ -35,13 +35,13 @@ class TrainConstants(NamedTuple):
     untrained: Parameters
     input_rates: Array | None  # a column of factors on the change of each input's weights
     units: Scaling
-    given: LossAndGradient | None  # if the gradient was added up elsewhere
+    given: LossAndGradient | None  # the gradient, if it was accumulated outside the step
 
 
 class BatchScalars(NamedTuple):
     gradient: GradientScalars
     penalty: Scalar | None = None  # None if no step has one
-    epoch: Any = None  # the place of the batch's loss in the carry
+    epoch: Any = None  # the index in `TrainCarry.losses` to which the batch's loss is added
 
 
 class StepScalars(NamedTuple):
@@ -155,7 +155,7 @@ class Optimizer:
         batches: tuple[Dataset, int] | None = None,
         input_rates: NDArray[np.float64] | None = None,
     ) -> None:
-        """`schedule` is the place of the first step in the learning rate's schedule, and the length of that.
+        """`schedule` is the first step's position in the learning rate's schedule, and the total of steps.
 
         `batches` is the dataset and the largest batch. Without it, each step is given its gradient.
         """
@@ -166,7 +166,7 @@ class Optimizer:
         self.start = state if self._known is state.solver else state._replace(solver=self._known)
         self.steps = self._synced_steps = 0
         self._last_rates: Any = None
-        self._has_old_losses = False  # in the carry, since they were read
+        self._has_old_losses = False  # whether the carry still holds losses that `sync` has read
 
         shape = architecture.leading_shape + (
             () if example.epoch is None else (1, engine.max_epochs(architecture))
@@ -198,7 +198,7 @@ class Optimizer:
         )
 
     def run(self, tables: Tables, rows: Array, scalars: BatchScalars, steps: int, passes: int = 1) -> None:
-        """Take so many steps, on the batches of these rows of the tables."""
+        """Take this many steps, on the batches of these rows of the tables."""
         self._run(self._constants, tables, rows, scalars, steps, passes)
 
     def apply(self, found: LossAndGradient, scalars: BatchScalars) -> None:
@@ -250,7 +250,7 @@ class Optimizer:
         return float(np.max(self._last_rates))
 
     def steps_before_sync(self) -> int:
-        """Return the steps left until a refresh, or a sync that bounds a rollback and float32's sums."""
+        """Return the steps until the next refresh or sync. Syncs limit rollbacks and float32 sums."""
         every, room = self.solver.refresh_every, MAX_STEPS - (self.steps - self._synced_steps)
         return min(room, every - (self._known.steps + self.steps) % every) if every else room
 
