@@ -15,7 +15,7 @@ _PROCESS = Path("/proc/self")
 
 @functools.cache
 def cpu_limit(process: Path = _PROCESS) -> float:
-    """The cores' worth of time that the process may use, or infinity."""
+    """Return the CPU quota in cores, or infinity."""
     limits = [math.inf]
     for group in _groups("cpu", process):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
@@ -27,20 +27,20 @@ def cpu_limit(process: Path = _PROCESS) -> float:
 
 @functools.cache
 def memory_limit(process: Path = _PROCESS) -> float:
-    """The bytes that the process may take before it is killed or throttled, or infinity."""
+    """Return the bytes that the process may take before it is killed or throttled, or infinity."""
     words = []
     for group in _groups("memory", process):
         words += [
             _read(group / name).strip() for name in ("memory.max", "memory.high", "memory.limit_in_bytes")
         ]
-        # Version 1 also tells of the groups above those that a container can see.
+        # Version 1 also reports the limit of the parent groups that a container cannot see.
         words += re.findall(r"hierarchical_memory_limit (\d+)", _read(group / "memory.stat"))
     return min((int(word) for word in words if word.isdecimal()), default=math.inf)
 
 
 def _groups(controller: str, process: Path) -> Iterator[Path]:
-    """The folders of the process's group for this controller, and of the visible groups above it."""
-    own = {}  # by the type of the file system
+    """Yield the folders of the process's group for this controller, and of its visible parents."""
+    own = {}  # the process's group in each version, under "cgroup" or "cgroup2"
     for controllers, path in re.findall(r"^\d+:([^:\n]*):(.*)$", _read(process / "cgroup"), re.MULTILINE):
         if not controllers or controller in controllers.split(","):
             own["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
@@ -57,11 +57,12 @@ def _groups(controller: str, process: Path) -> Iterator[Path]:
 
 
 def _unescaped(path: str) -> str:
+    """Decode the octal escapes with which mountinfo writes spaces and the like."""
     return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), path)
 
 
 def _read(path: Path) -> str:
-    """A file's text, or none if this system or this group lacks it."""
+    """Return a file's text, which is empty if this system or this group lacks the file."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:

@@ -29,13 +29,14 @@ from .formulas.objective import Examples
 from .threads import core_count
 
 EngineName = Literal["auto", "array", "compiled"]
-MAX_STEPS = 4096  # in one run
-# The epochs in one run, and their losses over all members, which each step touches. On a GPU, a vector of 64
-# losses would be cut among blocks, and so take a launch of its own.
+MAX_STEPS = 4096  # in one call of `Scan.run`
+# Limits on one run: (epochs, epochs times members). A run keeps a loss for each epoch and member, and every
+# step updates that array. On a GPU, 64 losses would be split among blocks and need a launch of their own.
 _HOST_EPOCHS, _DEVICE_EPOCHS = (128, 128), (60, 2**16)
-ONE_INDEX = np.zeros(1, np.int32)  # shows the form of `rows`, where those are indices
-_STEPS_BETWEEN_FLUSHES = 32
-_KEPT_PROGRAMS, _KEPT_BYTES = 16, 2**27  # by each network, and for each program that trains
+ONE_INDEX = np.zeros(1, np.int32)  # an example of `Operands.rows`, for steps whose rows are indices
+_STEPS_BETWEEN_FLUSHES = 32  # of subnormal numbers, on the array engine
+_KEPT_PROGRAMS = 16  # the steps whose released scans an engine keeps
+_KEPT_BYTES = 2**27  # a larger scan is freed on release, unless it stays bound
 
 Carry = TypeVar("Carry")
 Constants = TypeVar("Constants")
@@ -57,11 +58,11 @@ class Operands(NamedTuple, Generic[Carry, Constants, Scalars]):
 
 
 class StepKey(NamedTuple):
-    """Tells one of a network's steps from its others, and so finds code that was compiled before."""
+    """Identifies a step among those of one network, as the key to its cache of compiled scans."""
 
-    name: Hashable | None  # of the step and its operands' form. None if there is none: it is recorded anew
+    name: Hashable | None  # the step and its `operand_form`. With None, the step is recorded on every use
     architecture: Architecture
-    loss: Loss | None = None  # one that the step calls
+    loss: Loss | None = None  # the loss that the step calls, if any
 
 
 def record(
@@ -106,11 +107,12 @@ class Scan(ABC, Generic[Carry, Constants, Scalars]):
 
     @property
     def idle(self) -> list[Any] | None:
-        """The list in which it waits between calls, if its engine keeps it."""
+        """The engine's list of released scans of this step, or None if the engine does not cache it."""
         return None
 
     @abstractmethod
-    def load(self, carry: Carry) -> None: ...
+    def load(self, carry: Carry) -> None:
+        """Set the carry from which the next run starts."""
 
     @abstractmethod
     def load_zeros(self, like: Carry) -> None:
@@ -121,7 +123,8 @@ class Scan(ABC, Generic[Carry, Constants, Scalars]):
         """Set one array of `peek()` to 0."""
 
     @abstractmethod
-    def bind(self, constants: Constants, tables: Tables = None) -> None: ...
+    def bind(self, constants: Constants, tables: Tables = None) -> None:
+        """Set the operands that stay the same in every step."""
 
     def unbind(self) -> None:
         """Let go of the caller's arrays, if the scan may outlive the call."""
@@ -146,17 +149,20 @@ class Scan(ABC, Generic[Carry, Constants, Scalars]):
         """Return a carry of floats as one vector, which may have gaps, and may be the carry's own memory."""
 
     @abstractmethod
-    def load_flat(self, vector: Array) -> None: ...
+    def load_flat(self, vector: Array) -> None:
+        """Set the carry from a vector with the layout of `flat()`."""
 
     @abstractmethod
     def read(self, floats: Array, *counts: Any) -> tuple[list[float], bool]:
         """Return these parts of `peek()` as numbers, and whether all of it is finite, in one transfer."""
 
     def release(self, *, stay_bound: bool = False) -> None:
-        """Hand it back to its engine, for a later call to use again."""
+        """Return the scan to its engine's cache. With `stay_bound`, it keeps its constants and tables."""
 
 
 class ArrayScan(Scan[Carry, Constants, Scalars]):
+    """Calls the step on the backend's arrays, once for each batch."""
+
     engine = "array"
 
     def __init__(
@@ -188,7 +194,7 @@ class ArrayScan(Scan[Carry, Constants, Scalars]):
         ]
         build = trees.builder(scalars)
         columns, found = [self._by_step(number, len(batches)) for number in trees.leaves(scalars)], []
-        with np.errstate(all="ignore"):  # what is not finite is found afterwards, and reported by name
+        with np.errstate(all="ignore"):  # callers check for NaN and infinity afterwards, and name the cause
             for index, (start, stop) in enumerate(batches):
                 now = build(column[index] for column in columns)
                 batch = rows if len(batches) == 1 else [each[start:stop, ...] for each in rows]
@@ -245,10 +251,12 @@ class ArrayScan(Scan[Carry, Constants, Scalars]):
 
 
 class _IdleScans(list[Any]):
-    """The released scans of one step. Unlike a plain list, it can be referred to weakly."""
+    """The released scans of one step. It is a subclass because `list` allows no weak references."""
 
 
 class CompiledScan(Scan[Carry, Constants, Scalars]):
+    """Runs the step's executable, which holds the carry in its own memory."""
+
     engine = "compiled"
 
     def __init__(self, executable: Executable, carry: Carry, idle: _IdleScans) -> None:
@@ -256,7 +264,9 @@ class CompiledScan(Scan[Carry, Constants, Scalars]):
         self._idle = weakref.ref(idle)  # a cycle would hold on to a deleted network's memory
         self._build = trees.builder(carry)
         self._live = self._build(map(executable.peek, itertools.count()))
-        self._current: list[Array] = []  # what was last loaded or read, while the executable holds its values
+        self._current: list[
+            Array
+        ] = []  # arrays known to equal the executable's carry, so `load` can skip them
         self._constants: Constants | None = None
         self._tables: Tables = None
 
@@ -327,7 +337,7 @@ class Engine:
         self.backend = backend
 
     def max_epochs(self, architecture: Architecture) -> int:
-        """Return the most epochs that it pays to take in one run."""
+        """Return the most epochs to take in one call of `Scan.run`."""
         return 1
 
     def scan(
@@ -355,7 +365,9 @@ class CompiledEngine(Engine):
         self.name = name
         self._can_compile = backend.is_numpy or backend.is_cupy
         self._has_warned = False
-        self._idle: dict[Hashable, _IdleScans | str] = {}  # or why there is none
+        self._idle: dict[
+            Hashable, _IdleScans | str
+        ] = {}  # a string is the reason why a step does not compile
 
     def max_epochs(self, architecture: Architecture) -> int:
         epochs, losses = _HOST_EPOCHS if self.backend.on_host else _DEVICE_EPOCHS
@@ -401,6 +413,7 @@ class CompiledEngine(Engine):
             raise
 
     def _keep(self, key: Hashable | None, entry: Any) -> Any:
+        """Cache an entry and return it. The dict is replaced, so that readers need no lock."""
         if key is not None:
             self._idle = dict([*self._idle.items(), (key, entry)][-_KEPT_PROGRAMS:])
         return entry
@@ -457,23 +470,23 @@ def make_executable(graph: Graph, backend: Backend) -> Executable:
     return CudaExecutable(graph, open_device(backend.device.id), MAX_STEPS)
 
 
-# How much to give an engine at a time, so that memory stays bounded, and Ctrl-C and the time limit are heard.
-# These sizes never follow from timing, so a run repeats bit for bit.
+# The size of one engine call, which bounds its memory and the wait for Ctrl-C or the time limit.
+# No size depends on a measured time, so a run repeats bit for bit.
 _UNIT_WORK = 200  # an activation and its derivative take about as long as this many operations of a matmul
 _UPDATE_WORK = 100  # likewise for updating one parameter
 _ENTRY_COST = 4  # a sparse row's entry takes about as long as this many of a dense row
 _MIN_ROWS = 256  # below it, matmuls lose speed
-_MANY_PARAMETERS = 50_000
+_MANY_PARAMETERS = 50_000  # above it, a small batch repays a program of its own
 _DEVICE_CAPACITIES = (32, 256, 2048, 16384)  # a program's memory grows with its capacity
 
 
-def _budget(backend: Backend) -> tuple[int, int]:
-    """Return the operations and the activations of one call: a fraction of a second, and tens of MB."""
+def _call_limits(backend: Backend) -> tuple[int, int]:
+    """Return the most operations and activations in one call: a fraction of a second, and tens of MB."""
     return (10**10, 2**22) if backend.on_host else (10**12, 2**28)
 
 
 def _row_cost(architecture: Architecture, entries: int | None) -> tuple[int, int]:
-    """Return the operations and the activations of one row. If rows are sparse, they have so many entries."""
+    """Return the operations and the activations of one row. `entries` counts a sparse row's nonzeros."""
     absent = 0 if entries is None else max(0, architecture.inputs - _ENTRY_COST * entries)
     weights = (
         architecture.parameter_count - absent * (architecture.members or 1) * architecture.placed[0].outputs
@@ -483,7 +496,7 @@ def _row_cost(architecture: Architecture, entries: int | None) -> tuple[int, int
 
 def max_batch_rows(architecture: Architecture, backend: Backend, entries: int | None = None) -> int:
     """Return the most rows to push through the network together. A larger batch is taken in pieces."""
-    (work, activations), (row_work, row_activations) = _budget(backend), _row_cost(architecture, entries)
+    (work, activations), (row_work, row_activations) = _call_limits(backend), _row_cost(architecture, entries)
     return max(_MIN_ROWS, min(2 * work // row_work, activations // row_activations))
 
 
@@ -494,7 +507,7 @@ def piece_rows(architecture: Architecture, backend: Backend, entries: int | None
 
 
 def capacity_for(rows: int, architecture: Architecture, backend: Backend, limit: int) -> int:
-    """Return the batch size to compile a prediction of so many rows for. Each costs a compilation."""
+    """Return the batch size to compile for `rows` rows. There are few, since each costs a compilation."""
     capacities: tuple[int, ...] = _DEVICE_CAPACITIES
     if backend.on_host:  # a program for few rows has matmuls, and shares for threads, that suit them
         is_large = architecture.parameter_count > _MANY_PARAMETERS
@@ -506,7 +519,7 @@ def capacity_for(rows: int, architecture: Architecture, backend: Backend, limit:
 
 
 def next_power_of_two(rows: int) -> int:
-    """Round up, so that folds of slightly different sizes share a program."""
+    """Round up to a power of two, so that folds of slightly different sizes share a program."""
     return 1 << (rows - 1).bit_length()
 
 
@@ -518,13 +531,14 @@ def chunk_steps(
     ranks: int = 1,
     entries: int | None = None,
 ) -> int:
-    """Return the steps to take before Python looks up again. It has no effect on the results.
+    """Return the steps in one engine call, between checks for Ctrl-C and the time limit.
 
-    More cores take more at a time. Ranks must agree on it, whatever cores and rows each has.
+    It changes no result. It grows with the cores, except under MPI, where all ranks must agree on it.
     """
-    budget, (row_work, _) = _budget(backend)[0], _row_cost(architecture, entries if ranks == 1 else None)
+    max_work, _ = _call_limits(backend)
+    row_work, _ = _row_cost(architecture, entries if ranks == 1 else None)
     work = batch_size * row_work + _UPDATE_WORK * architecture.parameter_count
     limit = MAX_STEPS if engine == "compiled" else _STEPS_BETWEEN_FLUSHES
-    if work * limit > budget and backend.on_host and ranks == 1:
-        budget *= max(1, core_count() // 2)
-    return max(1, min(limit, budget // work))
+    if work * limit > max_work and backend.on_host and ranks == 1:
+        max_work *= max(1, core_count() // 2)
+    return max(1, min(limit, max_work // work))

@@ -1,4 +1,4 @@
-"""How many threads the user allows."""
+"""How many threads the user allows, and a way to hold BLAS to one."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ _VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VEC
 
 
 def thread_limit() -> int:
-    """Return the smallest of the limits now in force. They can change between calls."""
+    """Return the most threads that the cores, the environment and threadpoolctl allow at this moment."""
     limits = [core_count()]
     for name in _VARIABLES:
         setting = os.environ.get(name, "").split(",")[0].strip()
@@ -34,14 +34,17 @@ def core_count() -> int:
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """For small matmuls between compiled steps. BLAS's threads would spin on, and take cores from those."""
+    """Limit BLAS to one thread. After a small matmul its idle threads spin, and slow the compiled steps."""
     with _blas_lock(os.getpid()), _blas().limit(limits=1):
         yield
 
 
 @functools.cache
 def _blas_lock(process: int) -> "threading.RLock":
-    """Without it, a thread could restore another's limit for good. A fork may copy a lock that is held."""
+    """Return the lock that keeps threads from restoring each other's BLAS limits out of order.
+
+    Each process has its own, since a fork may copy a lock that is held.
+    """
     return threading.RLock()
 
 

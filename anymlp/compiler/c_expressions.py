@@ -27,6 +27,7 @@ _OPERATORS = {
     "bitwise_xor": "^",
 }
 _EXTREMES = {"maximum": ">", "minimum": "<"}
+# Templates, in which {0}, {1} and {2} are the arguments.
 _ON_ANY = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _OPERATORS.items()},
     "astype": "({type}){0}",
@@ -45,19 +46,38 @@ _ON_INTEGERS = {
 }
 _REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
 _C_NAMES = {"abs": "fabs", "round": "rint"}
-_SINGLE = {"load", "constant", *_ON_ANY, *_ON_INTEGERS, "copysign", "floor", "ceil", "round", "trunc"}
-_LENGTHS = {**dict.fromkeys(_SINGLE, 1), "divide": 10, "sqrt": 10, "sin": 80, "cos": 80, "tan": 80, "pow": 80}
+# Rough counts of machine instructions for each operation.
+_ONE_INSTRUCTION = {
+    "load",
+    "constant",
+    *_ON_ANY,
+    *_ON_INTEGERS,
+    "copysign",
+    "floor",
+    "ceil",
+    "round",
+    "trunc",
+}
+_COSTS = {
+    **dict.fromkeys(_ONE_INSTRUCTION, 1),
+    "divide": 10,
+    "sqrt": 10,
+    "sin": 80,
+    "cos": 80,
+    "tan": 80,
+    "pow": 80,
+}
 
 
 def _by_bits(data: bytes, dtype: str) -> str:
-    """A constant by its bits, since NVRTC has no names for infinity and NaN."""
+    """Write a constant by its bits, since NVRTC has no names for infinity and NaN."""
     bits = hex(int.from_bytes(data, "little"))
     as_float = {"float32": f"__int_as_float((int){bits}u)", "float64": f"__longlong_as_double({bits}ull)"}
     return as_float.get(dtype, f"({TYPES[dtype]}){bits}ull")
 
 
 def c_number(value: float, dtype: str) -> str:
-    """A constant that may initialise an array. Floats are hexadecimal, which is exact and quick to parse."""
+    """Write a C constant expression. Floats are hexadecimal, which is exact and quick to parse."""
     if isinstance(value, int):  # C has no negative literals, and the lowest integer has no opposite
         return f"({value + 1} - 1)" if value < 0 else str(int(value))
     if not math.isfinite(value):
@@ -79,13 +99,14 @@ C99 = Dialect(
     lambda data, dtype: c_number(np.frombuffer(data, dtype).item(), dtype),
     # `||` is a branch, which keeps a loop from being vectorised.
     {op: f"(({{0}} {sign} {{1}}) | ({{0}} != {{0}})) ? {{0}} : {{1}}" for op, sign in _EXTREMES.items()},
-    # The common ones draw warnings, for comparing an integer with itself and for mixing signs.
+    # C compilers warn of the common templates, which compare an integer with itself and mix signs.
     {op: f"{{0}} {sign} {{1}} ? {{0}} : {{1}}" for op, sign in _EXTREMES.items()}
     | {"abs": "{0} < 0 ? ({type})(0 - (unsigned {type}){0}) : {0}"},
 )
 
 
 def expression(instruction: Instruction, args: Sequence[str], dialect: Dialect = CUDA) -> str:
+    """Write one instruction, given the names of its arguments."""
     op, _, dtype, detail = instruction
     if op == "constant":
         return dialect.literal(detail, dtype)
@@ -107,6 +128,6 @@ def reduction_step(reduction: str, dtype: str, total: str, term: str, dialect: D
 
 
 def instruction_count(loop: Loop) -> int:
-    """About how many machine instructions one element takes."""
-    lengths = [(_LENGTHS.get(each.op, 20), each.dtype) for each in loop.body]
-    return sum(length * (3 if length > 1 and dtype == "float64" else 1) for length, dtype in lengths)
+    """Estimate the machine instructions that one element of a loop takes."""
+    costs = [(_COSTS.get(each.op, 20), each.dtype) for each in loop.body]
+    return sum(cost * (3 if cost > 1 and dtype == "float64" else 1) for cost, dtype in costs)

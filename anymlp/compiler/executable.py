@@ -14,10 +14,11 @@ import numpy as np
 from .graph import DynamicDim, Role, capacity
 from .kernels import Buffer, Plan
 
-Array = Any  # of NumPy or CuPy
+Array = Any  # a NumPy or a CuPy array
 
 
 def aligned(nbytes: int, alignment: int) -> int:
+    """Round up to a multiple of `alignment`."""
     return math.ceil(nbytes / alignment) * alignment
 
 
@@ -54,7 +55,7 @@ class _Signature(NamedTuple):
     """The dtype and shape that an array of the caller must have."""
 
     dtype: np.dtype[Any]
-    has_free_rows: bool
+    has_free_rows: bool  # whether its first dimension is given at run time
     shape: tuple[int, ...]  # without the first dimension, if that is free
 
 
@@ -100,11 +101,11 @@ class Executable(ABC):
 
     @abstractmethod
     def _execute(self, flowing: list[Array], scalars: Sequence[Any], pass_rows: int, passes: int) -> None:
-        """Take the steps. `flowing` has the verified streams and then the empty results."""
+        """Run the generated code. `flowing` has the verified streams and then the empty results."""
 
     @abstractmethod
     def read(self, arrays: Sequence[Array]) -> tuple[list[float], bool]:
-        """Return the numbers in these small views from `peek`, and whether every carried number is finite."""
+        """Return the values of these small arrays from `peek`, and whether every carried number is finite."""
 
     @abstractmethod
     def snapshot(self) -> list[Array]:
@@ -180,7 +181,7 @@ class Executable(ABC):
         """Raise unless each array fits its signature. Free rows must number `rows`, unless that is 0."""
         if len(arrays) != len(signatures):
             raise ValueError(f"compiled for {len(signatures)} arrays, but given {len(arrays)}")
-        position = 0  # zip would take as long as a check
+        position = 0  # a counter, since `zip` would take as long as checking an array
         for array in arrays:
             dtype, has_free_rows, shape = signatures[position]
             position += 1  # noqa: SIM113

@@ -27,7 +27,7 @@ Precision = Literal["tf32", "bf16"] | None
 
 
 def capacity(dim: Dim) -> int:
-    """The largest length that `dim` can have."""
+    """Return the largest length that `dim` can have."""
     if isinstance(dim, int):
         return dim
     if dim.capacity is None:
@@ -51,7 +51,7 @@ class Node(NamedTuple):
     args: tuple[int, ...]
     shape: Shape
     dtype: str
-    detail: Any = None  # an input's role and position, a constant's bytes, a view's layout, a precision
+    detail: Any = None  # such as an input's role and position, a constant's bytes or a view's layout
 
 
 class Graph(NamedTuple):
@@ -60,7 +60,7 @@ class Graph(NamedTuple):
     nodes: tuple[Node, ...]
     updates: tuple[int, ...]  # the next value of each carried input, in order
     results: tuple[int, ...]  # the rows that each step appends to an output
-    members: int = 1  # the number of models that run side by side, along the first axis of stacked inputs
+    members: int = 1  # how many independent problems lie along the first axis of the stacked inputs
 
 
 SOURCES = frozenset({"input", "constant"})

@@ -12,8 +12,8 @@ import numpy as np
 
 from .graph import Dim, Precision, Role, Shape, capacity
 
-Use = TypeVar("Use")
-BFLOAT16 = "bfloat16"  # a dtype that only a target's own buffers have
+Entry = TypeVar("Entry")
+BFLOAT16 = "bfloat16"  # no graph has this dtype, only the buffers that a target adds
 
 
 def itemsize(dtype: str) -> int:
@@ -121,7 +121,7 @@ class Plan(NamedTuple):
 
     @property
     def flowing(self) -> list[Buffer]:
-        """The streams and then the results: each step uses the next rows of the caller's array."""
+        """The caller's arrays through which the steps advance row by row: the streams, then the results."""
         return [*self.inputs[Role.STREAM], *self.results]
 
     @property
@@ -138,19 +138,19 @@ def is_stack(shape: Shape, count: int) -> bool:
 def keeps_to_slice(access: Access, count: int) -> bool:
     """Whether matrix i of a stacked kernel touches only the i-th of `count` equal pieces of the buffer."""
     stride, buffer = access.strides[0], access.buffer
-    return stride != 0 and stride * count * buffer.itemsize == buffer.nbytes  # a table has no known size
+    return stride != 0 and stride * count * buffer.itemsize == buffer.nbytes  # a table has no `nbytes`
 
 
-class Hazards(Generic[Use]):
+class Hazards(Generic[Entry]):
     """Records the uses of each buffer, so that a later use can find those that it must wait for."""
 
     def __init__(self) -> None:
-        self._uses: defaultdict[tuple[Buffer, bool], list[Use]] = defaultdict(list)
+        self._uses: defaultdict[tuple[Buffer, bool], list[Entry]] = defaultdict(list)
 
-    def add(self, buffer: Buffer, writes: bool, use: Use) -> None:
+    def add(self, buffer: Buffer, writes: bool, use: Entry) -> None:
         self._uses[buffer, writes].append(use)
 
-    def before(self, buffer: Buffer, writes: bool) -> list[Use]:
+    def before(self, buffer: Buffer, writes: bool) -> list[Entry]:
         """Return the earlier uses to wait for: the reads for a write, and the writes for a read.
 
         No write waits for another, since a step writes each element only once.

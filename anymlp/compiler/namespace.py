@@ -15,13 +15,13 @@ from .record import Recorder, Tensor, elementwise
 Axes = int | tuple[int, ...] | None
 
 
-class Namespace:
+class RecordingNamespace:
     """The Array API's functions, each recorded as a node of the graph or in terms of other functions."""
 
     e, pi, inf, nan, newaxis = math.e, math.pi, math.inf, math.nan, None
     finfo, iinfo, isdtype = np.finfo, np.iinfo, staticmethod(np.isdtype)
     matmul = staticmethod(record.matmul)
-    sparse_matmul = staticmethod(record.sparse_matmul)  # beyond the standard, and only for the CPU
+    sparse_matmul = staticmethod(record.sparse_matmul)  # not in the Array API, and only for the CPU
     broadcast_to = staticmethod(record.broadcast_to)
     permute_dims = staticmethod(record.permute)
     reshape = staticmethod(record.reshape)
@@ -40,7 +40,7 @@ class Namespace:
 
     @contextlib.contextmanager
     def matmul_precision(self, precision: Precision) -> Iterator[None]:
-        """Let the matmuls in this block round their operands. Sums stay exact. It is beyond the standard."""
+        """Let the matmuls in this block round their operands, but not `sum`. It is not in the Array API."""
         before, self._recorder.precision = self._recorder.precision, precision
         try:
             yield
@@ -100,6 +100,7 @@ class Namespace:
 
 
 def _axes(x: Tensor, axis: Axes) -> list[int]:
+    """Return the axes as positions from the front, the last one first."""
     axes = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
     return sorted((range(x.ndim)[index] for index in axes), reverse=True)
 
@@ -116,6 +117,7 @@ def _logaddexp(xp: Any, x: Any, y: Any) -> Any:
     return xp.maximum(x, y) + xp.log1p(xp.exp(-gap))
 
 
+# Functions that are recorded in terms of others.
 _DERIVED: dict[str, Callable[..., Any]] = {
     "zeros": lambda xp, shape, **options: xp.full(shape, 0.0, **options),
     "ones": lambda xp, shape, **options: xp.full(shape, 1.0, **options),
@@ -142,11 +144,14 @@ _DERIVED: dict[str, Callable[..., Any]] = {
 }
 
 
-def make_graph(function: Callable[[Namespace, Recorder], Graph]) -> Graph:
+def make_graph(function: Callable[[RecordingNamespace, Recorder], Graph]) -> Graph:
     """Record `function(xp, recorder)`. Any error in it becomes NotCompilable."""
     recorder = Recorder()
     try:
-        return function(Namespace(recorder), recorder)
+        return function(RecordingNamespace(recorder), recorder)
     except Exception as error:  # a user's formula can fail in any way; real mistakes fail again on arrays
         cause = error if isinstance(error, NotCompilable) else f"{type(error).__name__}: {error}"
         raise NotCompilable(f"a formula could not be recorded: {cause}") from error
+
+
+Namespace = RecordingNamespace

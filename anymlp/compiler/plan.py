@@ -18,11 +18,13 @@ def make_plan(graph: Graph) -> Plan:
 
 
 class _Planner:
+    """Makes the plan of one graph. It refers to nodes by their positions."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph, self.nodes = graph, graph.nodes
         self.outputs = {*graph.updates, *graph.results}
         self.buffers: dict[int, Buffer] = {}
-        # Only nodes that lead to an output count as consumers, so dead code is never planned.
+        # Only nodes that height to an output count as consumers, so dead code is never planned.
         self.consumers: defaultdict[int, list[int]] = defaultdict(list)
         self.live = []
         for position in reversed(range(len(self.nodes))):
@@ -43,7 +45,7 @@ class _Planner:
                 role, _ = node.detail
                 self.buffers[position] = Buffer(node.shape, node.dtype, role)
                 inputs[role].append(self.buffers[position])
-        kernels = [self._kernel(members) for members in self._fuse()]
+        kernels = [self._kernel(group) for group in self._fuse()]
         updates = (self.buffers[position] for position in self.graph.updates)
         kernels = _update_in_place(kernels, dict(zip(updates, inputs[Role.CARRIED], strict=True)))
         results = [self.buffers[position] for position in self.graph.results]
@@ -65,6 +67,7 @@ class _Planner:
         return inlined
 
     def _place_parts(self, position: int) -> None:
+        """Give a concat its buffer, and each of its arguments a window on that."""
         node = self.nodes[position]
         self.buffers[position] = buffer = Buffer(node.shape, node.dtype, is_joined=True)
         offset, strides = 0, dense_strides(node.shape)
@@ -80,48 +83,48 @@ class _Planner:
         return second.op in REDUCTIONS or (second.op in ELEMENTWISE and first.shape == second.shape)
 
     def _fuse(self) -> list[list[int]]:
-        """The nodes of each kernel, in running order.
+        """Return the nodes of each kernel, in running order.
 
-        Each node runs as late as it can, so that it lands in the loop that uses its value. Its lead is the
-        number of kernels that must still follow it. Fusible neighbours with equal leads share a loop.
+        Each node runs as late as it can, so that it lands in the loop that uses its value. Its height is the
+        number of kernels that must still follow it. Fusible neighbours of equal height share a loop.
         """
-        lead: dict[int, int] = {}
+        height: dict[int, int] = {}
         computed, fused = [], []
         for position in self.live:
             users = self.consumers[position]
-            lead[position] = max((lead[u] + (not self._fusible(position, u)) for u in users), default=0)
+            height[position] = max((height[u] + (not self._fusible(position, u)) for u in users), default=0)
             if self.nodes[position].op in {*SOURCES, *VIEWS, "concat"} or position in self.inlined:
                 continue
             computed.append(position)
             fused += [
-                (position, u) for u in users if lead[u] == lead[position] and self._fusible(position, u)
+                (position, u) for u in users if height[u] == height[position] and self._fusible(position, u)
             ]
-        return sorted(connected_components(computed[::-1], fused), key=lambda members: -lead[members[0]])
+        return sorted(connected_components(computed[::-1], fused), key=lambda group: -height[group[0]])
 
-    def _kernel(self, members: list[int]) -> Kernel:
-        node = self.nodes[members[0]]
+    def _kernel(self, group: list[int]) -> Kernel:
+        node = self.nodes[group[0]]
         if node.op == "matmul":
             reads = tuple(_align(self._access(arg), node.shape) for arg in node.args)
             depth = self.nodes[node.args[0]].shape[-1]
-            return Matmul(node.shape, reads, (self._access(members[0]),), depth, precision=node.detail)
+            return Matmul(node.shape, reads, (self._access(group[0]),), depth, precision=node.detail)
         if node.op == "sparse_matmul":
             spans, *entries, dense = (_align(self._access(arg), node.shape) for arg in node.args)
             # No pointer into the entries moves with the kernel's rows, nor do the spans of a transpose.
             still = [each._replace(strides=(0,) * len(node.shape)) for each in (spans, *entries)]
             reads = (still[0] if node.detail else spans, *still[1:], dense)
             depth = self.nodes[node.args[3]].shape[-2]
-            return SparseMatmul(node.shape, reads, (self._access(members[0]),), depth, node.detail)
+            return SparseMatmul(node.shape, reads, (self._access(group[0]),), depth, node.detail)
         if node.op == "take":
             table, indices = map(self._access, node.args)
             column = indices._replace(strides=(*indices.strides, 0))
-            return Gather(node.shape, (column, table), (self._access(members[0]),))
-        return self._loop(members, self.nodes[node.args[0]].shape if node.op in REDUCTIONS else node.shape)
+            return Gather(node.shape, (column, table), (self._access(group[0]),))
+        return self._loop(group, self.nodes[node.args[0]].shape if node.op in REDUCTIONS else node.shape)
 
-    def _loop(self, members: list[int], shape: Shape) -> Loop:
+    def _loop(self, group: list[int], shape: Shape) -> Loop:
         reads: list[Access] = []
         body: list[Instruction] = []
         values: dict[int, int] = {}
-        inside = set(members)
+        inside = set(group)
 
         def value(wanted: int) -> int:
             pending = [wanted]  # depth first, without recursion: a chain can be of any length
@@ -145,7 +148,7 @@ class _Planner:
             return values[wanted]
 
         writes, stores = [], []
-        for position in members:
+        for position in group:
             if position in self.outputs or not inside.issuperset(self.consumers[position]):
                 node = self.nodes[position]
                 reduces = node.op in REDUCTIONS
@@ -166,14 +169,14 @@ class _Planner:
         if position not in self.buffers:
             data = node.detail if isinstance(node.detail, bytes) else None
             self.buffers[position] = Buffer(node.shape, node.dtype, data=data)
-        access = _whole(self.buffers[position])
+        access = _whole_buffer(self.buffers[position])
         for view in reversed(views):
             access = _view(view, self.nodes[view.args[0]].shape, access)
         return access
 
 
 def connected_components(items: Sequence[Item], links: Iterable[tuple[Item, Item]]) -> list[list[Item]]:
-    """The groups of items that links join. Groups, and the items in each, keep the order of `items`."""
+    """Return the groups of items that links join. Groups, and their items, keep the order of `items`."""
     group_of = {item: [item] for item in items}
     for first, second in links:
         if group_of[first] is not group_of[second]:
@@ -191,11 +194,12 @@ def dense_strides(shape: Shape) -> tuple[int, ...]:
     return tuple(0 if dim == 1 else math.prod(map(capacity, shape[i + 1 :])) for i, dim in enumerate(shape))
 
 
-def _whole(buffer: Buffer) -> Access:
+def _whole_buffer(buffer: Buffer) -> Access:
     return Access(buffer, 0, dense_strides(buffer.shape))
 
 
 def _view(node: Node, source_shape: Shape, source: Access) -> Access:
+    """Apply a view's node to the access of its source."""
     buffer, offset, old = source
     layout = node.detail
     strides: Sequence[int]
@@ -223,6 +227,7 @@ def _is_column(shape: Shape) -> bool:
 
 
 def _as_matrix(shape: Shape) -> Shape:
+    """Give a shape at least two axes. A vector over the batch's rows becomes a column, any other a row."""
     return (*shape, 1) if _is_column(shape) else (1,) * (2 - len(shape)) + shape
 
 
@@ -234,7 +239,7 @@ def _align(access: Access, shape: Shape) -> Access:
 
 def copy_kernel(source: Buffer, target: Buffer) -> Loop:
     """Return a loop that copies one buffer to another of the same shape."""
-    read, write = (_align(_whole(buffer), buffer.shape) for buffer in (source, target))
+    read, write = (_align(_whole_buffer(buffer), buffer.shape) for buffer in (source, target))
     body = (Instruction("load", (), source.dtype, 0),)
     return Loop(_as_matrix(source.shape), (read,), (write,), body, (Store(0, None),))
 
@@ -248,7 +253,7 @@ def _update_in_place(kernels: list[Kernel], updates: dict[Buffer, Buffer]) -> li
         for index, kernel in enumerate(kernels)
         for read in kernel.reads
         if (writer := overwritten.get(read.buffer, math.inf)) < index
-        or (writer == index and read != _align(_whole(read.buffer), read.buffer.shape))
+        or (writer == index and read != _align(_whole_buffer(read.buffer), read.buffer.shape))
     }
     in_place = {new: carried for new, carried in updates.items() if carried not in still_needed}
 

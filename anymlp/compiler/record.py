@@ -73,14 +73,14 @@ class Recorder:
         return Graph(tuple(self._positions), tuple(outputs[: len(updates)]), tuple(outputs[len(updates) :]))
 
 
-def _takes_over(other: Any) -> bool:
-    """Whether an operand asks, in NumPy's way, to compute the operation itself. Dual numbers do."""
+def _overrides_operators(other: Any) -> bool:
+    """Whether an operand sets `__array_ufunc__ = None` to handle operators itself, as dual numbers do."""
     return not isinstance(other, Tensor) and getattr(other, "__array_ufunc__", True) is None
 
 
 def _operator(op: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
     def apply(x: Tensor, other: Any) -> Any:
-        if _takes_over(other):
+        if _overrides_operators(other):
             return NotImplemented
         return elementwise(op, other, x) if reflected else elementwise(op, x, other)
 
@@ -131,12 +131,12 @@ class Tensor:
         return self ^ (True if self.dtype.kind == "b" else -1)
 
     def __pow__(self, exponent: Any) -> Tensor:
-        if isinstance(exponent, int | float) and exponent in (1, 2, 3, 4):  # pow itself is a scalar call
+        if isinstance(exponent, int | float) and exponent in (1, 2, 3, 4):  # `pow` is not vectorised
             return math.prod([self] * (int(exponent) - 1), start=self)
-        return NotImplemented if _takes_over(exponent) else elementwise("pow", self, exponent)
+        return NotImplemented if _overrides_operators(exponent) else elementwise("pow", self, exponent)
 
     def __matmul__(self, other: Any) -> Tensor:
-        return NotImplemented if _takes_over(other) else matmul(self, other)
+        return NotImplemented if _overrides_operators(other) else matmul(self, other)
 
     def __getitem__(self, key: Any) -> Tensor:
         return _index(self, key if isinstance(key, tuple) else (key,))
@@ -149,8 +149,8 @@ class Tensor:
 
 def _promote(operands: Sequence[Any]) -> np.dtype[Any]:
     """Return the common dtype. As in the standard, a Python number does not widen an array of its kind."""
-    plain = [x.item() if isinstance(x, np.generic) else x for x in operands]
-    return np.result_type(*(x.dtype if isinstance(x, Tensor) else x for x in plain))
+    unwrapped = [x.item() if isinstance(x, np.generic) else x for x in operands]
+    return np.result_type(*(x.dtype if isinstance(x, Tensor) else x for x in unwrapped))
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -164,7 +164,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def _computable(shape: Shape) -> Shape:
+def _checked_shape(shape: Shape) -> Shape:
+    """Return the shape if a kernel can cover it: it is bounded, and the batch's rows are not its columns."""
     if len(shape) > 1 and isinstance(shape[-1], DynamicDim):
         raise NotCompilable("it computes along the rows of a batch")
     for dim in shape:
@@ -179,7 +180,7 @@ def elementwise(op: str, *operands: Any) -> Tensor:
     if not all(isinstance(x, Tensor | np.ndarray | np.generic | int | float) for x in operands):
         raise NotCompilable(f"{op} takes only arrays and numbers")
     recorder = next((x.recorder for x in operands if isinstance(x, Tensor)), None)
-    if recorder is None:  # xp.sqrt(2 / xp.pi), say
+    if recorder is None:  # all operands are numbers, as in xp.sqrt(2 / xp.pi)
         return getattr(np, op)(*operands)
     operands = tuple(recorder.constant(x) if isinstance(x, np.ndarray) else x for x in operands)
     condition = [astype(operands[0], bool)] if op == "where" else []
@@ -190,16 +191,17 @@ def elementwise(op: str, *operands: Any) -> Tensor:
     args = condition + [
         astype(x, dtype) if isinstance(x, Tensor) else recorder.constant(x, dtype) for x in values
     ]
-    shape = _computable(broadcast_shapes(*(x.shape for x in args)))
+    shape = _checked_shape(broadcast_shapes(*(x.shape for x in args)))
     return recorder.add(op, args, shape, bool if op in COMPARISONS else dtype)
 
 
 def astype(x: Tensor, dtype: Any) -> Tensor:
-    return x if x.dtype == dtype else x.recorder.add("astype", [x], _computable(x.shape), dtype)
+    return x if x.dtype == dtype else x.recorder.add("astype", [x], _checked_shape(x.shape), dtype)
 
 
 def copy(x: Tensor) -> Tensor:
-    return x.recorder.add("astype", [x], _computable(x.shape), x.dtype)
+    """Record a dense copy, as a cast to the same dtype."""
+    return x.recorder.add("astype", [x], _checked_shape(x.shape), x.dtype)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -215,18 +217,18 @@ def _matmul(left: Tensor, right: Tensor, precision: Precision) -> Tensor:
     capacity(left.shape[-1])
     shape = (*broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
     args, precision = [astype(left, dtype), astype(right, dtype)], precision if dtype == np.float32 else None
-    return left.recorder.add("matmul", args, _computable(shape), dtype, precision)
+    return left.recorder.add("matmul", args, _checked_shape(shape), dtype, precision)
 
 
 def reduce(op: str, x: Tensor, axis: int) -> Tensor:
-    """`sum` or `max` along one axis, which is kept with length 1."""
+    """Record `sum` or `max` along one axis, which is kept with length 1."""
     if x.dtype.kind != "f":
         raise NotCompilable(f"{op} does not take {x.dtype}")
     axis = range(x.ndim)[axis]
     if x.shape[axis] == 1:
         return x
     if axis == x.ndim - 1 and isinstance(x.shape[axis], int):
-        return x.recorder.add(op, [x], _computable((*x.shape[:-1], 1)), x.dtype)
+        return x.recorder.add(op, [x], _checked_shape((*x.shape[:-1], 1)), x.dtype)
     if op == "max" and isinstance(x.shape[axis], DynamicDim):
         raise NotCompilable("it takes a maximum across the rows of a batch")
     if op == "max":
@@ -244,14 +246,14 @@ def take(table: Tensor, indices: Tensor) -> Tensor:
         raise NotCompilable("take needs a matrix and a vector of indices that are both inputs")
     if indices.dtype.kind != "i":
         raise NotCompilable(f"take needs integer indices, not {indices.dtype}")
-    shape = _computable((indices.shape[0], table.shape[1]))
+    shape = _checked_shape((indices.shape[0], table.shape[1]))
     return table.recorder.add("take", [table, indices], shape, table.dtype)
 
 
 def sparse_matmul(
     spans: Tensor, columns: Tensor, values: Tensor, dense: Tensor, width: int, is_transposed: bool
 ) -> Tensor:
-    """Sparse rows with `width` columns, or their transpose, times `dense`.
+    """Record the product of sparse rows with `width` columns, or of their transpose, with `dense`.
 
     Each row of `spans` says where a row's entries start and stop in `columns` and `values`. All three must
     come from tables, so that the indices can be verified before a run.
@@ -263,12 +265,12 @@ def sparse_matmul(
     if dense.shape[-2:-1] != (depth,) or dense.dtype.kind != "f":
         raise NotCompilable(f"matmul needs matrices that match, not {(rows, depth)} and {dense.shape}")
     args = [spans, columns, values, copy(dense) if dense.op in VIEWS else dense]
-    shape = _computable((*dense.shape[:-2], rows, dense.shape[-1]))
+    shape = _checked_shape((*dense.shape[:-2], rows, dense.shape[-1]))
     return dense.recorder.add("sparse_matmul", args, shape, dense.dtype, is_transposed)
 
 
 def concat(arrays: Sequence[Tensor], axis: int) -> Tensor:
-    """Join arrays along an axis. The node computes nothing: each part is written straight into its place."""
+    """Record a concat. Its node computes nothing: the planner has each part written into its place."""
     axis = range(arrays[0].ndim)[axis]
     others = {(x.shape[:axis], x.shape[axis + 1 :]) for x in arrays}
     if len(others) > 1 or any(x.ndim <= axis for x in arrays):
@@ -276,10 +278,10 @@ def concat(arrays: Sequence[Tensor], axis: int) -> Tensor:
     if any(isinstance(x.shape[axis], DynamicDim) for x in arrays):
         raise NotCompilable("it joins along the rows of a batch")
     recorder, dtype, ((before, after),) = arrays[0].recorder, _promote(arrays), others
-    # Each part is a copy that only this concat uses, so the loop that makes it can store it anywhere.
+    # Each part is a copy that only this concat uses. Its detail keeps it from merging with an equal copy.
     call = axis, tuple(x.position for x in arrays)
     parts = [
-        recorder.add("astype", [x], _computable(x.shape), dtype, (call, i)) for i, x in enumerate(arrays)
+        recorder.add("astype", [x], _checked_shape(x.shape), dtype, (call, i)) for i, x in enumerate(arrays)
     ]
     shape = (*before, sum(capacity(x.shape[axis]) for x in arrays), *after)
     return recorder.add("concat", parts, shape, dtype, axis)
@@ -320,7 +322,7 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
 
 
 def _index(x: Tensor, key: tuple[Any, ...]) -> Tensor:
-    """Integers, slices, None and an ellipsis, as a slice followed by a reshape."""
+    """Record indexing by integers, slices, None and an ellipsis, as a slice followed by a reshape."""
     if not all(item is None or item is ... or type(item) in (int, slice) for item in key):
         raise NotCompilable("it indexes with an array")
     split = key.index(...) if ... in key else len(key)

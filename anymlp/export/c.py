@@ -1,6 +1,6 @@
 """The recorded forward pass as one C99 file. It knows operations, and no formula of the network's.
 
-The graph is planned for one row, and each kernel is printed as plain loops. They are shaped so that
+The graph is planned for one row, and each kernel is printed as `for` loops. They are shaped so that
 `cc -O2` vectorises them: fixed lengths, whole vectors, and no sum that would have to be reordered.
 """
 
@@ -17,10 +17,9 @@ from ..compiler.c_expressions import C99, TYPES, c_number, expression, reduction
 from ..compiler.graph import DynamicDim, Graph, NotCompilable, Role, Shape, capacity
 from ..compiler.kernels import Access, Buffer, Gather, Kernel, Loop, Matmul
 from ..compiler.plan import dense_strides, make_plan
-from .c_memory import make_blocks, make_stack
+from .c_memory import make_member_loops, make_stack
 from .c_names import function_name
-from .c_tanh import tanh_function
-from .freezing import freeze
+from .graph import freeze
 
 _VECTOR_BYTES = 16  # what every x86-64 and ARM64 processor has
 _PANEL_VECTORS = 8  # sums that a product keeps in registers: half of SSE's sixteen
@@ -62,6 +61,17 @@ void {name}(const {type} *x, {type} *y) {{
 {body}
 }}
 """
+_TANH = """\
+/* Right to a few units in the last place and, unlike tanhf, vectorisable. */
+static inline float {name}(float x) {{
+    const float s = x * x;
+    const float above = {above};
+    const float below = {below};
+    const float r = x * above / below;
+    return ((fabsf(r) < 1) | (x != x)) ? r : copysignf(1, x);
+}}
+"""
+_TANH_LAST_ODD = 25  # cut there, the fraction is exact in float until it reaches 1, and then stays above
 
 
 def to_c(graph: Graph, arrays: list[Any], name: str) -> str:
@@ -71,7 +81,7 @@ def to_c(graph: Graph, arrays: list[Any], name: str) -> str:
         node._replace(shape=tuple(1 if isinstance(dim, DynamicDim) else dim for dim in node.shape))
         for node in graph.nodes
     )
-    return _Writer(graph._replace(nodes=nodes), name).file()
+    return _CWriter(graph._replace(nodes=nodes), name).file()
 
 
 def _lengths(shape: Shape) -> list[int]:
@@ -84,12 +94,14 @@ def _flat_index(offset: int, indices: Sequence[str], strides: Sequence[int]) -> 
     return " + ".join([*terms, str(offset)] if offset or not terms else terms)
 
 
-class _Writer:
+class _CWriter:
+    """Collects the definitions and the lines of one exported function."""
+
     def __init__(self, graph: Graph, name: str) -> None:
         plan = make_plan(graph)
         (self._x,), (self._y,) = plan.inputs[Role.STREAM], plan.results
-        self._name, self._blocks = name, make_blocks(plan)
-        self._stack = make_stack(self._blocks, self._y)
+        self._name, self._member_loops = name, make_member_loops(plan)
+        self._stack = make_stack(self._member_loops, self._y)
         self._definitions: dict[str, str] = {}  # of the static symbols, by name
         self._constant_names: dict[Buffer, str] = {}
         self._lines: list[str] = []
@@ -99,10 +111,10 @@ class _Writer:
         for number, (dtype, length) in enumerate(self._stack.arrays):
             self._add(f"{TYPES[dtype]} t{number}[{length}];")
         self._add("(void)x;")  # a result need not depend on it
-        for kernels, repeats in self._blocks:
-            with self._for("m", 0, repeats) as turn:
+        for kernels, repeats in self._member_loops:
+            with self._for("m", 0, repeats) as member:
                 for kernel in kernels:
-                    self._kernel(kernel, [turn] if repeats > 1 else [])
+                    self._kernel(kernel, [member] if repeats > 1 else [])
         inputs, outputs = (math.prod(_lengths(buffer.shape)) for buffer in (self._x, self._y))
         with self._for("j", 0, outputs) as j:
             self._add(f"y[{j}] = ({TYPES[self._x.dtype]}){self._array(self._y)}[{j}];")
@@ -133,7 +145,7 @@ class _Writer:
 
     @contextlib.contextmanager
     def _for(self, index: str, start: int, stop: int, step: int = 1) -> Iterator[str]:
-        """A loop, unless it would run once. Gives the text of its index."""
+        """Open a loop, unless it would run only once, and yield the text of its index."""
         if start + step >= stop:
             yield str(start)
             return
@@ -142,7 +154,7 @@ class _Writer:
             yield index
 
     def _across(self, lanes: int, dtype: str, statement: str) -> None:
-        """A loop over `l` that becomes a few vector instructions."""
+        """Write a loop over the lanes `l`, which becomes a few vector instructions."""
         vectors = math.ceil(lanes * np.dtype(dtype).itemsize / _VECTOR_BYTES)
         self._add(f"{self._name}_PRAGMA(GCC unroll {vectors})")
         self._add(f"for (long l = 0; l < {lanes}; l++) {statement}")
@@ -156,7 +168,7 @@ class _Writer:
 
     def _tanh(self) -> str:
         name = f"{self._name}_tanh"
-        self._definitions.setdefault(name, tanh_function(name))
+        self._definitions.setdefault(name, _tanh_function(name))
         return name
 
     def _array(self, buffer: Buffer) -> str:
@@ -168,7 +180,7 @@ class _Writer:
 
     def _at(self, access: Access, *indices: str) -> str:
         buffer, offset, strides = access
-        if buffer in self._stack.per_repeat:
+        if buffer in self._stack.per_member:
             strides = (0, *strides[1:])
         return f"{self._array(buffer)}[{_flat_index(offset, indices, strides)}]"
 
@@ -223,7 +235,7 @@ class _Writer:
             self._add(f"{self._at(gather.writes[0], *row, j)} = {value};")
 
     def _matmul(self, product: Matmul, row: list[str]) -> None:
-        """Full panels of columns, then a narrower one, and then single columns."""
+        """Write a matmul: full panels of columns, then a narrower one, and then single columns."""
         columns, vector = capacity(product.shape[-1]), _VECTOR_BYTES // product.writes[0].buffer.itemsize
         width = _PANEL_VECTORS * vector
         full, whole = columns - columns % width, columns - columns % vector
@@ -237,7 +249,7 @@ class _Writer:
             self._dot_products(product, row, range(whole, columns))
 
     def _panels(self, product: Matmul, row: list[str], columns: range, width: int) -> None:
-        """Add a row of the right operand to `width` sums at a time."""
+        """Write these columns of a matmul in panels, each of which keeps `width` sums in registers."""
         (left, _), (out,) = product.reads, product.writes
         dtype, depth = out.buffer.dtype, capacity(product.depth)
         right = self._right_operand(product, columns, width)
@@ -250,7 +262,7 @@ class _Writer:
             self._across(width, dtype, f"{self._at(out, *row, f'({j} + l)')} = s[l];")
 
     def _dot_products(self, product: Matmul, row: list[str], columns: range) -> None:
-        """One column at a time, with several partial sums along the depth."""
+        """Write these columns of a matmul as dot products, each with several partial sums."""
         (left, _), (out,) = product.reads, product.writes
         dtype, depth = out.buffer.dtype, capacity(product.depth)
         right, whole = self._right_operand(product, columns, 1), depth - depth % _LANES
@@ -276,11 +288,11 @@ class _Writer:
             self._add(f"{self._at(out, *row, j)} = total;")
 
     def _pointer(self, name: str, access: Access, *indices: str) -> None:
-        """GCC leaves the sums in memory if their loop indexes an array itself, at a third of the speed."""
+        """Declare a pointer. Without it, GCC keeps a loop's sums in memory, which is 3 times slower."""
         self._add(f"const {TYPES[access.buffer.dtype]} *{name} = &{self._at(access, *indices)};")
 
     def _right_operand(self, product: Matmul, columns: range, width: int) -> Access:
-        """These columns, indexed by (..., a panel's first column, depth, the column in the panel).
+        """Return an access to these columns, by (..., a panel's first column, depth, column in the panel).
 
         Weights are laid out anew, panel after panel, so that they are read in order.
         """
@@ -299,3 +311,19 @@ class _Writer:
         panels = values[..., columns.start : columns.stop].reshape(*lead, depth, -1, width).swapaxes(-2, -3)
         packed = Buffer(panels.shape, buffer.dtype, data=panels.tobytes())
         return Access(packed, -columns.start * depth, (*dense_strides(panels.shape)[:-3], depth, width, 1))
+
+
+def _tanh_function(name: str) -> str:
+    """Write a float tanh, since libm's is not vectorised and would take most of a small network's time.
+
+    It is Lambert's continued fraction, x / (1 + x² / (3 + x² / (5 + ...))), as a ratio of two polynomials.
+    """
+    square, above, below = (np.polynomial.Polynomial(c) for c in ([0, 1], [0], [1]))
+    for odd in range(_TANH_LAST_ODD, 0, -2):
+        above, below = below, odd * below + square * above
+
+    def horner(coefficients: list[Any]) -> str:
+        terms = [c_number(float(np.float32(c / coefficients[0])), "float32") for c in coefficients]
+        return " + s * (".join(terms) + ")" * (len(terms) - 1)
+
+    return _TANH.format(name=name, above=horner(above.coef.tolist()), below=horner(below.coef.tolist()))

@@ -12,7 +12,7 @@ _KEYWORDS = """
     switch template this thread_local throw true try typedef typeid typename typeof typeof_unqual union
     unsigned using virtual void volatile while xor xor_eq
 """
-# Of math.h and complex.h, with the usual extensions. Each also comes with the suffixes of other float types.
+# Patterns for the functions of math.h and complex.h, with the usual extensions. `_TAKEN` adds suffixes.
 _MATHEMATICS = """
     c?a?(sin|cos|tan)h? a?(sin|cos|tan)pi atan2(pi)? c?exp exp(2|10)?(m1)? c?log(10)? log(2|10)?(p1)? log1p
     [il]?logb c?pow pow(10|n|r) [cr]?sqrt cbrt rootn compoundn hypot erfc? [lt]?gamma [jy][01n] sincos ceil

@@ -1,11 +1,11 @@
-"""`predict` as a recorded graph with its numbers, which each exporter translates."""
+"""Records `predict` as a graph that holds its own numbers, for the exporters to translate."""
 
 from typing import Any
 
 import numpy as np
 
 from .. import backends, trees
-from ..compiler.graph import Graph
+from ..compiler.graph import Graph, Node, Role
 from ..engines import Operands, record
 from ..formulas.architecture import Architecture
 from ..formulas.layers import Parameters
@@ -15,7 +15,7 @@ from ..state import Model
 
 
 def prediction_graph(model: Model, input_dtype: Any = None) -> tuple[Graph, list[Any]]:
-    """Record `predict`. Returns the graph, and the host arrays of its fixed inputs in order.
+    """Record `predict`, and return the graph and the host arrays of its fixed inputs in order.
 
     By default its input has the network's dtype, unless a column's offset is too large for float32.
     """
@@ -37,7 +37,7 @@ def _with_float32_scaling(
     """Return the same network with each scale in float32, if that is enough: many runtimes lack float64."""
     inputs, targets = scaling.inputs, scaling.targets
     if inputs and input_dtype == "float32" and (narrow := _in_float32(inputs)):
-        # What rounding takes from the means goes into the first layer's biases, if it has any.
+        # The rounding error of the means goes into the first layer's biases, if it has any.
         rest = Scale((inputs.mean - narrow.mean) / inputs.deviation, np.ones_like(inputs.deviation))
         if architecture.input_map or abs(rest.mean).max() < np.finfo(np.float32).eps:
             folded = fold(architecture, parameters, Scaling(rest))
@@ -46,8 +46,29 @@ def _with_float32_scaling(
 
 
 def _in_float32(scale: Scale) -> Scale | None:
-    """None if a column's offset needs more digits than float32 has, or its size lies outside that range."""
+    """Return the scale in float32, or None if a column needs more digits or range than that has."""
     with np.errstate(over="ignore", under="ignore"):
         narrow = Scale(*(array.astype(np.float32) for array in scale))
     fits = np.isfinite(narrow.mean).all() and np.allclose(narrow.deviation, scale.deviation, 1e-7, 0)
     return narrow if fits and exact_dtype("float32", scale) == "float32" else None
+
+
+def freeze(graph: Graph, arrays: list[Any]) -> Graph:
+    """Turn the fixed inputs into constants with these values, and drop dead nodes.
+
+    The stream of rows is the only input that remains. It stays even if nothing reads it.
+    """
+    live = {*graph.results, *(p for p, node in enumerate(graph.nodes) if node.detail == (Role.STREAM, 0))}
+    for position in reversed(range(len(graph.nodes))):
+        if position in live:
+            live.update(graph.nodes[position].args)
+    moved = {old: new for new, old in enumerate(sorted(live))}
+
+    def frozen(node: Node) -> Node:
+        if node.op == "input" and node.detail[0] is Role.FIXED:
+            data = np.asarray(arrays[node.detail[1]], node.dtype).tobytes()
+            return node._replace(op="constant", detail=data)
+        return node._replace(args=tuple(moved[arg] for arg in node.args))
+
+    nodes = tuple(frozen(graph.nodes[old]) for old in moved)
+    return Graph(nodes, (), tuple(moved[position] for position in graph.results), graph.members)

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from ..compiler.graph import DynamicDim, Graph, Node, NotCompilable, Shape
-from .freezing import freeze
+from .graph import freeze
 
 _OPSET, _IR_VERSION, _MAX_BYTES = 17, 8, 2**31 - 2**20
 _OLDEST_OPSET = 11  # the first that compares floats for equality
 
-_SAME = "abs acos acosh add asin asinh atan atanh ceil cos cosh equal exp floor greater less log pow round"
-_NAMES = {op: op.capitalize() for op in f"{_SAME} sin sinh sqrt tan tanh where".split()} | {
+_SAME_NAMES = (
+    "abs acos acosh add asin asinh atan atanh ceil cos cosh equal exp floor greater less log pow round"
+)
+_NAMES = {op: op.capitalize() for op in f"{_SAME_NAMES} sin sinh sqrt tan tanh where".split()} | {
     "subtract": "Sub",
     "multiply": "Mul",
     "divide": "Div",
@@ -32,12 +34,12 @@ def _log1p(op: Any, number: Any, x: str) -> Any:
 
 
 def _expm1(op: Any, number: Any, x: str) -> Any:
-    """tanh(x / 2) (exp(x) + 1), in which nothing cancels near 0."""
+    """Write expm1 as tanh(x / 2) (exp(x) + 1), in which nothing cancels near 0."""
     return op("Mul", op("Tanh", op("Mul", x, number(0.5))), op("Add", op("Exp", x), number(1)))
 
 
 def _hypot(op: Any, number: Any, x: str, y: str) -> Any:
-    """By the ratio of the sides, whose square cannot overflow."""
+    """Write hypot with the ratio of the sides, whose square cannot overflow."""
     sides = op("Abs", x), op("Abs", y)
     long, short = op("Max", *sides), op("Min", *sides)
     ratio = op("Where", op("Equal", short, long), number(1), op("Div", short, long))
@@ -75,10 +77,12 @@ def onnx_model(graph: Graph, arrays: list[Any], opset: int) -> Any:
         raise NotCompilable(f"it needs the opset {_OLDEST_OPSET} or a later one, not {opset}")
     if sum(array.nbytes for array in arrays) > _MAX_BYTES:
         raise ValueError("an ONNX file holds at most 2 GB, and this network is larger")
-    return _Writer(onnx, freeze(graph, arrays), opset).model()
+    return _OnnxWriter(onnx, freeze(graph, arrays), opset).model()
 
 
-class _Writer:
+class _OnnxWriter:
+    """Collects the nodes and the constants of one ONNX model."""
+
     def __init__(self, onnx: Any, graph: Graph, opset: int) -> None:
         self._onnx, self._graph, self._opset = onnx, graph, opset
         self._nodes: list[Any] = []
@@ -159,7 +163,7 @@ class _Writer:
             return self._op("Or", self._op(_OR_EQUAL[op], *args), self._op("Equal", *args))
         if op in ("maximum", "minimum") and dtype.startswith("int") and self._opset < 12:
             return self._op("Where", self._op("Greater" if op == "maximum" else "Less", *args), *args)
-        if op == "where" and dtype == "bool":  # ONNX Runtime has no Where for them
+        if op == "where" and dtype == "bool":  # ONNX Runtime has no Where for booleans
             condition, chosen, other = args
             otherwise = self._op("And", self._op("Not", condition), other)
             return self._op("Or", self._op("And", condition, chosen), otherwise)

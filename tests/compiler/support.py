@@ -10,7 +10,7 @@ from anymlp.compiler.cpu import jit
 from anymlp.compiler.cpu.executable import CpuExecutable
 from anymlp.compiler.cuda.schedules import Limits
 from anymlp.compiler.graph import ELEMENTWISE, Role
-from anymlp.compiler.namespace import _DERIVED, Namespace
+from anymlp.compiler.namespace import _DERIVED, RecordingNamespace
 from anymlp.compiler.record import Recorder
 from tests.support import parameters
 
@@ -23,7 +23,9 @@ def record(function, *arrays, precision=None):
     """Record `function(xp, *arrays)`. If the first array is a stack, its matrices count as members."""
     recorder = Recorder()
     recorder.precision = precision
-    result = function(Namespace(recorder), *(recorder.input(Role.FIXED, a.shape, a.dtype) for a in arrays))
+    result = function(
+        RecordingNamespace(recorder), *(recorder.input(Role.FIXED, a.shape, a.dtype) for a in arrays)
+    )
     recorder.input(Role.STREAM, (1,), "int32")
     recorder.input(Role.CARRIED, result.shape, result.dtype)
     return recorder.graph([result])._replace(members=len(arrays[0]) if arrays[0].ndim == 3 else 1)

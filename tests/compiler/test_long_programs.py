@@ -10,7 +10,7 @@ import anymlp
 from anymlp import engines
 from anymlp.compiler.cpu import executable
 from anymlp.compiler.cpu.codegen import generate
-from anymlp.compiler.cpu.sections import make_sections
+from anymlp.compiler.cpu.stages import make_sections
 from anymlp.compiler.cpu.target import host
 from anymlp.compiler.cuda.program import CudaProgram
 from anymlp.compiler.cuda.schedules import choose_schedule

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from anymlp.compiler.cpu import executable, jit, target
-from anymlp.compiler.cpu.symmetry import SymmetricMatmul, mark_symmetric
+from anymlp.compiler.cpu.rewrites import SymmetricMatmul, mark_symmetric
 from anymlp.compiler.graph import NotCompilable
 from anymlp.compiler.kernels import Loop
 from anymlp.compiler.plan import make_plan

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from anymlp.compiler.graph import ELEMENTWISE, DynamicDim, NotCompilable, Role
 from anymlp.compiler.namespace import _DERIVED, make_graph
 from anymlp.export.c import to_c
-from anymlp.export.freezing import freeze
+from anymlp.export.graph import freeze
 from anymlp.export.onnx import onnx_model
 from tests.export.support import call, load
 

@@ -1,7 +1,7 @@
-"""The CPU target: a plan becomes LLVM vector code, run by as many threads as pay and the user allows.
+"""The CPU target: compiles a plan to LLVM vector code, and runs it on one thread or several.
 
-Rewriting:   split_sums, symmetry and grids replace some matmuls
-Scheduling:  sections -> stages of chains -> scratch
-Generating:  codegen calls loops, matmul, gathers and sparse for the kernels, and entries for the entry points
-Running:     jit -> executable, with the threads that sharing chooses and pool provides
+Rewriting:   bfloat16 and rewrites replace some matmuls
+Scheduling:  stages orders the kernels, and scratch places their temporaries
+Generating:  codegen calls loops, matmul and sparse for the kernels, and entries for the entry points
+Running:     jit compiles under the lock, and executable runs the code on the threads of pool
 """

@@ -18,7 +18,7 @@ _MIN_LENGTH = 64  # of the rows, the columns and the depth: less does not repay 
 
 
 def mark_bfloat16(kernels: Sequence[Kernel], target: Target) -> list[Kernel]:
-    """Make every matmul exact but those that allow bfloat16 and gain from it.
+    """Clear the precision of each matmul, unless it allows bfloat16 and is quicker with it.
 
     The choice rests on the whole matmul, so that it does not depend on how threads share that.
     """

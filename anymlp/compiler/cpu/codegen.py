@@ -15,25 +15,40 @@ from ..executable import aligned
 from ..graph import Dim, DynamicDim, Role, capacity
 from ..kernels import Buffer, Gather, Kernel, Loop, Matmul, Plan, SparseMatmul, keeps_to_slice, work
 from .bfloat16 import mark_bfloat16
-from .entries import HEADER_WORDS, Frame, StepCode, emit_run_alone, emit_share_stages, emit_share_steps
-from .gathers import emit_gather
-from .grids import CELL_ROWS, GridMatmul, mark_grids, reading_work
+from .entries import (
+    HEADER_WORDS,
+    STEP_WORK_PER_THREAD,
+    Frame,
+    Sharing,
+    StepCode,
+    emit_run_alone,
+    emit_share_stages,
+    emit_share_steps,
+)
 from .ir import KINDS, FunctionBuilder, Module, Pointer, Value
-from .loops import emit_loop
+from .loops import emit_gather, emit_loop
 from .matmul import emit_matmul
+from .rewrites import (
+    CELL_ROWS,
+    AddPartials,
+    GridMatmul,
+    PartialMatmul,
+    SymmetricMatmul,
+    emit_add_partials,
+    mark_grids,
+    mark_symmetric,
+    reading_work,
+    split_sums,
+)
 from .scratch import place_private_buffers
-from .sections import Section, make_sections, split_at_carry
-from .sharing import STEP_WORK_PER_THREAD, Sharing
 from .sparse import emit_sparse_matmul
-from .split_sums import AddPartials, PartialMatmul, emit_add_partials, split_sums
-from .stages import Chain, Stage, by_rows
-from .symmetry import SymmetricMatmul, mark_symmetric
+from .stages import Chain, ChainStage, Section, by_rows, make_sections, split_at_carry
 from .target import CACHE_LINE, Target
 
 _BLOCK_ROWS = 528  # a multiple of most tile heights, and enough rows to repay the packing of a matmul
 _SPARSE_BLOCK = 2**17  # elements: each block of a transposed sparse product searches all the sparse rows
 _WORK_TO_SHARE = 20_000  # a smaller chain goes to one thread whole
-_SHORT_STEP_WORK = 2_000_000
+_SHORT_STEP_WORK = 2_000_000  # below it, LLVM also optimises the code between the kernels
 _ITEMS_IN_A_FUNCTION = 48  # chains or kernels
 _MIN_STEP_THREADS = 4  # if fewer threads could take whole steps at once, the steps count as dependent
 
@@ -47,7 +62,7 @@ class GeneratedCode(NamedTuple):
 
 
 def generate(plan: Plan, target: Target, cores: int) -> GeneratedCode:
-    """Generate code that is tuned for so many cores, and right for any number of threads."""
+    """Generate code that is tuned for `cores` cores, and correct on any number of threads."""
     kernels = mark_symmetric(split_sums(mark_bfloat16(plan.kernels, target)))
     step_work = sum(map(work, plan.kernels)) + sum(map(reading_work, kernels))
     independent, ordered = split_at_carry(kernels)
@@ -61,7 +76,7 @@ def generate(plan: Plan, target: Target, cores: int) -> GeneratedCode:
     early, late = (
         make_sections(each, plan.members, parts, STEP_WORK_PER_THREAD) for each in (independent, ordered)
     )
-    generator = _Generator(plan, [*early, *late], target, usual_parts)
+    generator = _StageWriter(plan, [*early, *late], target, usual_parts)
     first, last = ([name for section in each for name in generator.define(section)] for each in (early, late))
     sizes = aligned(generator.working_bytes, 2 * CACHE_LINE), aligned(generator.scratch_bytes, 2 * CACHE_LINE)
     step = StepCode([*first, *last], len(first), plan.step_rows, *sizes, generator.optimised)
@@ -79,7 +94,7 @@ def _shrinks_with_rows(kernel: Kernel) -> bool:
     return any(isinstance(dim, DynamicDim) for dim in (*kernel.shape, getattr(kernel, "depth", 0)))
 
 
-class _Generator:
+class _StageWriter:
     """Writes the functions of the stages. Blocks and tiles are sized for stages cut into `parts` parts."""
 
     def __init__(self, plan: Plan, sections: list[Section], target: Target, parts: int) -> None:
@@ -98,26 +113,27 @@ class _Generator:
         self._in_one_section = self._used_by_one([k for chain in group for k in chain] for group in chains)
 
     def _used_by_one(self, groups: Iterable[list[Kernel]]) -> set[Buffer]:
+        """Return the temporary buffers that only one of these groups of kernels uses."""
         users = Counter(buffer for kernels in groups for buffer in _buffers(kernels))
         return {b for b, n in users.items() if n == 1 and b not in self.slots and not b.data}
 
     def _open_function(self, indices: int) -> list[Value]:
-        """Start `f(*frame, ...)` with so many more indices, and return those."""
+        """Start a function that takes a `Frame` and then `indices` integers, and return those integers."""
         self.code = code = FunctionBuilder(self.module, optimised=self.optimised)
         table, working, scratch = (code.pointer_parameter(kind) for kind in ("i64", "i8", "i8"))
         step, first_row, rows, *others = (code.index_parameter() for _ in range(3 + indices))
         self.frame = Frame(table, working, scratch, step, first_row, rows)
         return others
 
-    def _begin(self) -> tuple[FunctionBuilder, Value, Value]:
-        """Start `f(*frame, part, parts)`."""
+    def _open_stage(self) -> tuple[FunctionBuilder, Value, Value]:
+        """Start the function of a stage, `f(*frame, part, parts)`."""
         part, parts = self._open_function(2)
-        self._of_slice: dict[Buffer, int] = {}  # the places in scratch that each slice uses in turn
+        self._of_slice: dict[Buffer, int] = {}  # offsets in scratch, which one slice after another reuses
         self._reserved = 0
         return self.code, part, parts
 
     def _emit_each(self, items: Sequence[Any], emit: Callable[..., None], *indices: Value) -> None:
-        """`emit(item, *indices)` for each item, in several functions if there are many.
+        """Call `emit(item, *indices)` for each item, in several functions if there are many.
 
         The time that LLVM takes over a function grows faster than the function's length.
         """
@@ -138,8 +154,8 @@ class _Generator:
             return [self._define_sliced(section.stages, section.slices)]
         return [*map(self._define_stage, section.stages)]
 
-    def _define_sliced(self, stages: list[Stage], slices: int) -> str:
-        code, part, parts = self._begin()
+    def _define_sliced(self, stages: list[ChainStage], slices: int) -> str:
+        code, part, parts = self._open_stage()
         chains = [chain for stage in stages for chain in stage]
         for write in (write for chain in chains for kernel in chain for write in kernel.writes):
             is_passed_on = write.buffer in self._in_one_section and write.buffer not in self._private
@@ -148,26 +164,27 @@ class _Generator:
                 self._reserved += aligned(write.buffer.nbytes // slices, CACHE_LINE)
         start, stop = part * slices // parts, (part + 1) * slices // parts
         with code.when(start < stop), code.loop(start, stop) as one_slice:
-            self._emit_each(chains, self._emit_whole, one_slice)
+            self._emit_each(chains, self._emit_all_rows, one_slice)
         return self.module.define(code, "stage")
 
-    def _define_stage(self, stage: Stage) -> str:
-        code, part, parts = self._begin()
+    def _define_stage(self, stage: ChainStage) -> str:
+        code, part, parts = self._open_stage()
         self._emit_each(stage, self._emit_part, part, parts)
         return self.module.define(code, "stage")
 
-    def _emit_whole(self, chain: Chain, one_slice: Value | None = None) -> None:
+    def _emit_all_rows(self, chain: Chain, one_slice: Value | None = None) -> None:
         rows = chain[0].shape[-2]
         self._emit_chain(chain, 0, self._length(rows), capacity(rows), one_slice)
 
     def _emit_part(self, chain: Chain, part: Value, parts: Value) -> None:
+        """Emit one thread's share of a chain: a cell of a grid, a range of rows, or a small chain whole."""
         code, rows = self.code, chain[0].shape[-2]
         if isinstance(chain[0], GridMatmul):
             self._emit_cell(chain[0], part, parts)
         elif capacity(rows) == 1 or self.parts == 1 or sum(map(work, chain)) < _WORK_TO_SHARE:
             self._small_chains += 1
             with code.when((code.index(self._small_chains) % parts).equals(part)):
-                self._emit_whole(chain)
+                self._emit_all_rows(chain)
         else:
             length, unit = self._length(rows), _fixed_block(chain) or 1
             units = (length + (unit - 1)) // unit
@@ -229,6 +246,7 @@ class _Generator:
             self._emit_each(chain, emit_kernel, first, (stop - first).at_most(block), *outer)
 
     def _address(self, buffer: Buffer) -> Pointer:
+        """Emit the address of a buffer in this step. A temporary gets its place on first use."""
         if buffer not in self.slots and not buffer.data:
             if buffer not in self._working:
                 self._working[buffer] = self.working_bytes
@@ -288,7 +306,7 @@ class _Generator:
 
 
 def _fixed_block(chain: Chain) -> int | None:
-    """The rows in each block of a chain, if its partial sums prescribe them."""
+    """Return the rows in each block of a chain, if it has a split-K matmul, which fixes them."""
     return next((kernel.block_rows for kernel in chain if isinstance(kernel, PartialMatmul)), None)
 
 

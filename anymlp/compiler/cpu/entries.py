@@ -1,4 +1,4 @@
-"""Generates a program's entry points, which take one thread or several through the steps of a run.
+"""Generates a program's entry points, and chooses the entry point and the threads for each run.
 
 Threads can share a run in two ways. In both, a thread that starts late or never delays nobody, and no result
 depends on which thread computed it.
@@ -8,6 +8,7 @@ depends on which thread computed it.
   touch carried arrays, and those run in the order of the steps.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -19,9 +20,13 @@ from .target import Target
 # the inputs, the results and the constants.
 PASS_ROWS, PASSES, OWN_MEMORY, THREAD_MEMORY, COUNTERS = range(HEADER_WORDS := 5)
 COUNTER_SPACING = 16  # in words, so that no two counters share a cache line
-_SPINS_BEFORE_STEALING = 64
+_SPINS_BEFORE_STEALING = 64  # a late thread's part
 _SPINS_BEFORE_YIELD = 2000
-_X86_MODE = 0x9F80  # round to nearest, raise no exception, and flush subnormal results to 0
+_X86_MODE = 0x9F80  # MXCSR: round to nearest, raise no exception, and flush subnormal results to 0
+# Work is counted as in `kernels.work`.
+STEP_WORK_PER_THREAD = 1_000_000  # below it, a step's barriers cost more than another thread saves
+_RUN_WORK_PER_THREAD = 8_000_000  # below it, the run is over before another thread has woken
+_MAX_WORKING_BYTES = 2**28  # of all threads that take whole steps
 
 
 class Frame(NamedTuple):
@@ -43,7 +48,7 @@ class StepCode(NamedTuple):
     capacity: int
     working_bytes: int
     scratch_bytes: int
-    optimised: bool  # whether the step is so short that the code between its kernels matters
+    optimised: bool  # whether LLVM optimises the code between the kernels
 
 
 class _Entry:
@@ -57,7 +62,7 @@ class _Entry:
         self.memory = (self.table + memory_word).load_pointer("i8")
 
     def counter(self, number: Value | int) -> Pointer:
-        """One of the counters that the threads share. Each is 0 at the start of a run."""
+        """Return one of the counters that the threads share. Each is 0 at the start of a run."""
         return (self.table + COUNTERS).load_pointer("i64") + number * COUNTER_SPACING
 
     def frame(self, working: Pointer, scratch: Pointer, in_pass: Value, step_of_pass: Value) -> Frame:
@@ -155,7 +160,7 @@ def emit_share_steps(module: Module, target: Target, step: StepCode) -> None:
 
 
 def pause(code: FunctionBuilder, target: Target) -> None:
-    """Tell the processor that this is a round of a spin loop."""
+    """Emit the hint that tells the processor that it is in a spin loop."""
     if target.is_x86:
         code.call("llvm.x86.sse2.pause", [])
 
@@ -186,3 +191,39 @@ def _subnormals_flushed(code: FunctionBuilder, target: Target) -> Iterator[None]
     yield
     word.store(mode)
     code.call("llvm.x86.sse.ldmxcsr", [word])
+
+
+class Sharing(NamedTuple):
+    """What a program's steps cost, and the ways in which threads can share them."""
+
+    capacity: int  # the rows of a full step
+    row_work: int  # of a full step, in the kernels that shrink with its rows
+    fixed_work: int  # in the other kernels
+    max_parts: int  # the most threads that can share a stage
+    max_step_threads: (
+        int  # the most threads that can take whole steps without queueing for the carried arrays
+    )
+    working_bytes: int
+    scratch_bytes: int
+
+    def min_rows(self) -> float:
+        """Return the rows below which a run certainly stays on one thread."""
+        if max(self.max_parts, self.max_step_threads) == 1:
+            return math.inf
+        return 2 * _RUN_WORK_PER_THREAD / (self.row_work / self.capacity + self.fixed_work)
+
+    def choose(self, pass_rows: int, passes: int, limit: int) -> tuple[str, int]:
+        """Return the entry point and the number of threads, at most `limit`, for a run."""
+        steps = math.ceil(pass_rows / self.capacity) * passes
+        run_work = self.row_work * pass_rows * passes // self.capacity + self.fixed_work * steps
+        limit = max(1, min(limit, run_work // _RUN_WORK_PER_THREAD))
+        parts = max(1, min(limit, self.max_parts, run_work // steps // STEP_WORK_PER_THREAD))
+        by_memory = _MAX_WORKING_BYTES // (self.working_bytes + 1)
+        threads = max(1, min(limit, self.max_step_threads, steps, by_memory))
+        speedup = min(steps / math.ceil(steps / threads), pass_rows * passes / self.capacity)
+        # Whole steps need no barriers and pack each matrix once, so they are preferred when about as quick.
+        return ("share_steps", threads) if threads > 1 and speedup >= 0.9 * parts else ("share_stages", parts)
+
+    def memory_bytes(self, entry: str, threads: int) -> int:
+        """Return the bytes that an entry point needs on this number of threads."""
+        return self.working_bytes * (threads if entry == "share_steps" else 1) + self.scratch_bytes * threads

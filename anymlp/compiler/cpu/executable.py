@@ -1,4 +1,4 @@
-"""Runs a compiled graph on the CPU, on as many threads as pay."""
+"""Runs a compiled graph on the CPU, on as many threads as speed it up."""
 
 import collections
 import ctypes
@@ -37,6 +37,7 @@ class _Lookup(NamedTuple):
 
 
 def _find_lookups(plan: Plan) -> list[_Lookup]:
+    """List the arrays of indices that each run must check against their tables."""
     given = [*plan.inputs[Role.FIXED], *plan.inputs[Role.STREAM]]
     lookups: dict[int, _Lookup] = {}
     for indices, table in ((r.buffer for r in k.reads) for k in plan.kernels if isinstance(k, Gather)):
@@ -157,7 +158,7 @@ class CpuExecutable(Executable):
         """Raise if an index lies outside its table. `arrays` are the fixed inputs and then the streams."""
         for position, unsigned, first_negative, tables in self._lookups:
             indices = arrays[position].view(unsigned)
-            largest = indices.item(indices.argmax())  # one quick pass: a negative index looks huge
+            largest = indices.item(indices.argmax())  # read as unsigned, a negative index is huge too
             for table in tables:
                 if largest >= len(arrays[table]) or largest >= first_negative:
                     raise IndexError(f"an index lies outside a table of {len(arrays[table])} rows")

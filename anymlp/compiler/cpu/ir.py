@@ -3,9 +3,8 @@
 The code is written in SSA and vector form directly, so no optimisation pass needs to run. Pointers are
 spelled with types, which every supported LLVM reads.
 
-llvmlite.ir is not used. It too hands LLVM text, but first makes objects of every type and instruction, which
-the first fit would wait for. It has no operators, and it cannot compile equal functions only once, which
-here takes one look-up of their text.
+llvmlite.ir also writes text, but is slower, since it first makes an object of every type and instruction.
+It has no operators either, and does not merge equal functions, which here takes one look-up of their text.
 """
 
 from __future__ import annotations
@@ -15,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+# A kind is one of LLVM's scalar types.
 KINDS = {"bool": "i1", "int32": "i32", "int64": "i64", "float32": "float", "float64": "double"}
 SIZES = {"i1": 1, "i8": 1, "i32": 4, "i64": 8, "float": 4, "double": 8}
 FLOATS = ("float", "double")
@@ -63,6 +63,7 @@ class Value:
         return self.intrinsic("fabs") if self.kind in FLOATS else self.at_least(-self)
 
     def like(self, other: Any) -> Value:
+        """Turn a Python number into a constant of this value's type. A `Value` stays as it is."""
         return other if isinstance(other, Value) else self.code.constant(other, self.kind, self.lanes)
 
     def at_most(self, limit: Any) -> Value:
@@ -92,7 +93,7 @@ class Value:
         return self.code.call(f"llvm.{name}.{mangled(self.kind, self.lanes)}", args, self.kind, self.lanes)
 
     def mul_add(self, factor: Any, term: Any) -> Value:
-        """`self * factor + term`, as one instruction where the processor has it."""
+        """Return `self * factor + term`, as one instruction where the processor has it."""
         return self.intrinsic("fmuladd", factor, term)
 
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
@@ -203,7 +204,7 @@ class Pointer:
             self.code.line(f"store {value}, {address}, align {size}")
 
     def prefetch(self) -> None:
-        """Ask for a cache line. Any address is safe."""
+        """Prefetch the cache line at this address, which need not be valid."""
         options = [self.code.constant(number, "i32") for number in (0, 3, 1)]
         self.code.call("llvm.prefetch.p0i8", [self, *options])
 
@@ -317,6 +318,7 @@ class FunctionBuilder:
         return result
 
     def first_lanes(self, count: Value | int, lanes: int) -> Value:
+        """Return a mask that is true in the first `count` lanes."""
         if isinstance(count, int):
             return self.constants([lane < count for lane in range(lanes)], "i1")
         return self.constants(range(lanes), "i32") < count.cast("trunc", "i32").splat(lanes)
@@ -373,7 +375,7 @@ class FunctionBuilder:
 
     @contextmanager
     def forever(self) -> Iterator[str]:
-        """`while True`. A jump to the label that it gives is a `break`."""
+        """Emit `while True`. A jump to the label that it gives is a `break`."""
         again, end = self.label(), self.label()
         self.jump(again)
         self.enter(again)
@@ -391,7 +393,7 @@ class FunctionBuilder:
         self.enter(after)
 
     def each_vector(self, elements: Value, lanes: int, emit: Callable[[Value, Value | None], None]) -> None:
-        """Cover so many elements by `emit(start, count)`. The count is None for a full vector."""
+        """Call `emit(start, count)` for each vector of `elements`. The count is None for a full vector."""
         full = elements & -lanes
         with self.when(full > 0), self.loop(0, full, lanes) as start:
             emit(start, None)
@@ -401,7 +403,7 @@ class FunctionBuilder:
     def replace_when(
         self, condition: Value, values: Sequence[Value], replacements: Callable[[], Sequence[Value]]
     ) -> list[Value]:
-        """Give `replacements()` if the condition holds, and otherwise `values` without running it."""
+        """Return `values`, or `replacements()` in a branch that runs only if the condition holds."""
         before = self.block
         with self.when(condition):
             new, inside = replacements(), self.block
@@ -416,7 +418,7 @@ class FunctionBuilder:
     def loop(
         self, start: Value | int, stop: Value | int, step: int = 1, carried: list[Value] | None = None
     ) -> Iterator[Value]:
-        """`for index in range(start, stop, step)`, which must not be empty.
+        """Emit `for index in range(start, stop, step)`, which must not be empty.
 
         The body reads and replaces the items of `carried`; afterwards they hold the final values.
         """

@@ -110,13 +110,6 @@ def _c_functions(module: Any) -> Iterator[str]:
             yield match["name"] + "f" * (match["bits"] == "32")
 
 
-def assembly(text: str, target: Target) -> str:
-    """Compile LLVM IR for any processor, and return the assembly code."""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return str(target_machine(target).emit_assembly(parse(text, target, llvm.get_global_context())))
-
-
 def parse(text: str, target: Target, context: Any) -> Any:
     """Parse and verify LLVM IR, and return llvmlite's module."""
     module = llvm.parse_assembly(text, context)

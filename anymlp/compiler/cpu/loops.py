@@ -1,4 +1,4 @@
-"""Generates vector code for a fused loop."""
+"""Generates vector code for the kernels that are no matmuls: fused loops and gathers."""
 
 import functools
 import math
@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from ..graph import Role, capacity
-from ..kernels import Access, Instruction, Loop
+from ..kernels import Access, Gather, Instruction, Loop
 from . import elementary
 from .ir import FLOATS, KINDS, SIZES, FunctionBuilder, Module, Pointer, Value
-from .target import Target
+from .target import CACHE_LINE, Target
 
 _SMALLEST_NORMAL = {"float": 2.0**-126, "double": 2.0**-1022}
+_BYTES_AHEAD = 2048  # that a gather prefetches, since shuffled rows defeat the hardware's prefetcher
 
 
 def _maximum(x: Value, y: Value) -> Value:
@@ -82,13 +83,13 @@ def _convert(x: Value, kind: str) -> Value:
 
 
 class _Body:
-    """Evaluates a loop's instructions on vectors, keeping what an outer level has worked out already."""
+    """Emits a loop's instructions on vectors. `known` has the values that an enclosing loop has emitted."""
 
     def __init__(self, code: FunctionBuilder, loop: Loop, lanes: int, known: dict[int, Value] | None = None):
         self.code, self.loop, self.lanes, self.known = code, loop, lanes, dict(known or {})
 
     def given(self, loads: dict[int, Value]) -> "_Body":
-        """Return a copy that also knows these reads, and has emitted everything that follows from them."""
+        """Return a copy that also has these loaded values, and has emitted all that they determine."""
         body = _Body(self.code, self.loop, self.lanes, self.known)
         for position, instruction in enumerate(self.loop.body):
             if position in body.known:
@@ -159,7 +160,7 @@ def _is_scalar(access: Access) -> bool:
 
 
 def _is_flat(loop: Loop) -> bool:
-    """Whether rows can be ignored, so that narrow arrays still fill vectors and one kernel fits any shape."""
+    """Whether the loop can run over one long row, which fills the vectors even if there are few columns."""
     rows, columns = loop.shape[-2:]
     dense = (0 if rows == 1 else columns, 0 if columns == 1 else 1)
     return not any(store.reduction for store in loop.stores) and all(
@@ -261,3 +262,29 @@ def _emit_row(body: _Body, reads: list[Pointer], writes: list[Pointer], columns:
             half = total.lanes // 2
             total = combine(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
         pointer.store(total)
+
+
+def emit_gather(module: Module, gather: Gather) -> str:
+    """Define `f(indices, table, out, rows)`, with `indices` and `out` at their first row."""
+    code = FunctionBuilder(module)
+    indices, table, out = (
+        code.pointer_parameter(KINDS[access.buffer.dtype]) for access in (*gather.reads, *gather.writes)
+    )
+    rows = code.index_parameter()
+    columns, line = capacity(gather.shape[-1]), CACHE_LINE // SIZES[table.kind]
+    rows_ahead = 1 + _BYTES_AHEAD // (max(columns, 2 * line) * SIZES[table.kind])
+    with code.loop(0, rows) as row:
+        picked = [(indices + at).load() for at in (row, (row + rows_ahead).at_most(rows - 1))]
+        source, upcoming = (
+            table + (i if i.kind == "i64" else i.cast("sext", "i64")) * columns for i in picked
+        )
+        destination = out + row * columns
+        full = columns - columns % line
+        if full:
+            with code.loop(0, full, line) as start:
+                (upcoming + start).prefetch()
+                (destination + start).store((source + start).load(line))
+        (upcoming + (columns - 1)).prefetch()
+        if full < columns:
+            (destination + full).store((source + full).load(columns - full))
+    return module.define(code, "gather")

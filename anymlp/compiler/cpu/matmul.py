@@ -11,16 +11,15 @@ from typing import NamedTuple
 from ..executable import aligned
 from ..graph import capacity
 from ..kernels import Matmul
-from .grids import own_columns
 from .ir import KINDS, SIZES, Module, Pointer, Value
 from .narrow import emit_columns, emit_dots, emit_one_row, emit_one_row_by_dots, matmul_function
 from .packing import emit_pack
-from .symmetry import SymmetricMatmul, is_computed
+from .rewrites import SymmetricMatmul, is_computed, own_columns
 from .target import CACHE_LINE, Target
-from .tiles import TALLEST, OperandStrides, Tile, choose_tiles, emit_tiles
+from .tiles import MAX_TILE_ROWS, OperandStrides, Tile, choose_tiles, emit_tiles
 
-_DEPTH_BLOCK = 512  # elements: terms, or pairs of them
-_PASSES_TO_PACK = 16  # rows of tiles: fewer read a right matrix with contiguous rows where it lies
+_DEPTH_BLOCK = 512  # of the summed axis, in floats or in pairs of bfloat16
+_PASSES_TO_PACK = 16  # with fewer rows of tiles, packing a right matrix with contiguous rows does not pay
 _FIRST_LEVEL_BYTES = 32 * 1024
 
 
@@ -36,6 +35,7 @@ class MatmulCode(NamedTuple):
 
 
 def _even_share(total: int, limit: int) -> int:
+    """Return the size of the fewest equal pieces of `total` that are at most `limit` long."""
     return math.ceil(total / math.ceil(total / limit))
 
 
@@ -72,7 +72,7 @@ class _Blocking(NamedTuple):
     left: OperandStrides
     right: OperandStrides
     terms: int  # in an element of a packed operand: 2 for pairs of bfloat16
-    left_group: int  # the rows of the left matrix that are packed together, or 0 if it is read where it lies
+    left_group: int  # the rows of the left matrix that are packed together, or 0 if it is not packed
 
 
 def _choose_blocking(matmul: Matmul, size: int, target: Target, max_rows: int) -> _Blocking:
@@ -107,7 +107,7 @@ def _emit_tiled(module: Module, kind: str, matmul: Matmul, target: Target, max_r
     columns, accumulates = capacity(matmul.shape[-1]), capacity(matmul.depth) > block_depth
     tile, width = tiles[0], tiles[0].padded_columns
     right_room = right.packed * block_columns // tile.columns * width * right.across
-    left_room = bool(left_group) * (max_rows + TALLEST) * left.across
+    left_room = bool(left_group) * (max_rows + MAX_TILE_ROWS) * left.across
     code, left_start, right_start, out, rows, whole_depth, scratch = matmul_function(module, kind)
 
     def pack_left(source: Pointer, height: Value) -> Pointer:
@@ -118,7 +118,7 @@ def _emit_tiled(module: Module, kind: str, matmul: Matmul, target: Target, max_r
         code.invoke(pack, source, scratch + right_room, height, depth)
         return scratch + right_room
 
-    # A run may have far fewer rows than the capacity. Packed tiles can also read whole vectors in place.
+    # A run with far fewer rows than the capacity skips packing, if the tiles can read the matrix unpacked.
     may_skip_packing = right.packed and terms == 1 and column_stride == 1 and columns % tile.lanes == 0
     across, term_stride = code.index(right.across), code.index(right.depth)
     if may_skip_packing:
@@ -160,7 +160,7 @@ def _emit_tiled(module: Module, kind: str, matmul: Matmul, target: Target, max_r
                 )
 
     def multiply_half(first_row: Value, right_block: Pointer, first: Value, count: Value) -> None:
-        """Go through the squares of a symmetric result that these rows and columns meet."""
+        """Compute and mirror the squares of a symmetric result that lie in these rows and columns."""
         side, end = tile.columns, first_row + rows
         mirror = emit_pack(module, kind, columns, 0, (columns, 1), tile.lanes)
         with code.loop(first_row - first_row % side, end, side) as edge:

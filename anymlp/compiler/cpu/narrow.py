@@ -9,20 +9,20 @@ import operator
 
 from ..graph import capacity
 from ..kernels import Matmul
-from .grids import own_columns
 from .ir import SIZES, FunctionBuilder, Module, Pointer, Value
+from .rewrites import own_columns
 from .target import CACHE_LINE, Target
-from .tiles import TALLEST, Tile
+from .tiles import MAX_TILE_ROWS, Tile
 
-_SUMS_IN_FLIGHT = 8  # two multiply-adds a cycle, each of which takes four
+_SUMS_IN_FLIGHT = 8  # a core starts two multiply-adds a cycle, and each takes four cycles
 
 
 def emit_dots(
     module: Module, kind: str, target: Target, shape: tuple[int, int], row_stride: int, right: tuple[int, ...]
 ) -> tuple[str, int]:
-    """Few columns: take dot products with contiguous left rows. `right` has the right matrix's strides."""
+    """Define a matmul of few columns, by dot products with contiguous left rows. `right` has strides."""
     (depth, columns), lanes = shape, target.vector_bytes // SIZES[kind]
-    height = min(TALLEST, lanes // columns)
+    height = min(MAX_TILE_ROWS, lanes // columns)
     full, padded = depth - depth % lanes, math.ceil(depth / lanes) * lanes
     code, left_start, right_start, out, rows, _, scratch = matmul_function(module, kind)
     with code.loop(0, depth) as k:
@@ -60,7 +60,7 @@ def _totals(vectors: list[Value]) -> Value:
 def emit_columns(
     module: Module, kind: str, target: Target, columns: int, depth_stride: int, right: tuple[int, ...]
 ) -> tuple[str, int]:
-    """Few columns: let the vectors run down the contiguous columns of the left matrix."""
+    """Define a matmul of few columns, with vectors that run down the left matrix's contiguous columns."""
     lanes = target.vector_bytes // SIZES[kind]
     height = lanes * max(1, min(4, 8 // columns))
     code, left_start, right_start, out, rows, depth, scratch = matmul_function(module, kind)
@@ -85,7 +85,7 @@ def emit_columns(
 
 
 def emit_one_row(module: Module, kind: str, target: Target, matmul: Matmul) -> tuple[str, int]:
-    """One row times a matrix with contiguous rows, which is read nearly in its own order."""
+    """Define the product of one row with a matrix whose rows are contiguous."""
     columns, lanes = capacity(matmul.shape[-1]), target.vector_bytes // SIZES[kind]
     left_stride, right_stride = matmul.reads[0].strides[-1], matmul.reads[1].strides[-2]
     code, left, right, out, _, depth, _ = matmul_function(module, kind)
@@ -131,7 +131,7 @@ def emit_one_row(module: Module, kind: str, target: Target, matmul: Matmul) -> t
 
 
 def emit_one_row_by_dots(module: Module, kind: str, target: Target, matmul: Matmul) -> tuple[str, int]:
-    """One row times a matrix with contiguous columns. Transposed, that is a matmul with one column."""
+    """Define the product of one row with a matrix whose columns are contiguous, as its transpose."""
     left_stride, column_stride = (read.strides[-1] for read in matmul.reads)
     shape = capacity(matmul.depth), 1
     dots, scratch_bytes = emit_dots(module, kind, target, shape, column_stride, (left_stride, 0))
@@ -142,6 +142,7 @@ def emit_one_row_by_dots(module: Module, kind: str, target: Target, matmul: Matm
 
 
 def _store_first(at: Pointer, vector: Value, used: int, room: Value) -> None:
+    """Store the first `used` lanes, or the first `room` if that is fewer."""
     with at.code.when(room >= used):
         at.store(vector, used)
     with at.code.when(room < used):

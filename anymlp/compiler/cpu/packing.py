@@ -11,10 +11,10 @@ from typing import NamedTuple
 from .bfloat16 import to_pairs
 from .ir import SIZES, FunctionBuilder, Module, Pointer, Value, concatenate
 
-_ELEMENTS_AHEAD = 4
+_ELEMENTS_AHEAD = 4  # to prefetch
 
 
-class _Block(NamedTuple):
+class _Packing(NamedTuple):
     """The operands of a packing function."""
 
     source: Pointer
@@ -25,7 +25,7 @@ class _Block(NamedTuple):
     terms: int  # in an element
 
     def elements(self, vector: Value) -> Value:
-        """Make elements of a vector in which each element's terms are neighbours."""
+        """Turn a vector of consecutive terms into elements."""
         return vector if self.terms == 1 else to_pairs(vector)
 
     def elements_at(self, k: Value, at: Pointer, load: Callable[[Pointer], Value]) -> Value:
@@ -47,13 +47,13 @@ def emit_pack(
     lanes: int,
     terms: int = 1,
 ) -> str:
-    """Define `f(source, packed, count, depth)`, for elements of so many `terms`.
+    """Define `f(source, packed, count, depth)`, for elements of `terms` terms each.
 
-    `strides` lie between the source's lines and its terms.
+    `strides` are the source's, from line to line and from term to term.
     """
     code = FunctionBuilder(module)
     pointers = code.pointer_parameter(kind), code.pointer_parameter(kind)
-    block = _Block(*pointers, code.index_parameter(), code.index_parameter(), strides, terms)
+    block = _Packing(*pointers, code.index_parameter(), code.index_parameter(), strides, terms)
     if strides[0] == 1:
         _copy(block, width, group_stride)
     elif width == 1 and strides[1] == 1:
@@ -63,7 +63,7 @@ def emit_pack(
     return module.define(code, "pack")
 
 
-def _copy(block: _Block, width: int, group_stride: int) -> None:
+def _copy(block: _Packing, width: int, group_stride: int) -> None:
     """Pack lines that lie side by side, so that each element of a group is one contiguous copy."""
     source, packed, count, depth, (_, stride), terms = block
     code, full = source.code, count - count % width
@@ -80,7 +80,7 @@ def _copy(block: _Block, width: int, group_stride: int) -> None:
             (out + full // width * group_stride).store(last, width)
 
 
-def _copy_lines(block: _Block, line_stride: int, lanes: int) -> None:
+def _copy_lines(block: _Packing, line_stride: int, lanes: int) -> None:
     """Pack contiguous lines one by one. Each is padded to whole vectors."""
     code, terms = block.source.code, block.terms
     with code.loop(0, block.lines) as line:
@@ -92,7 +92,7 @@ def _copy_lines(block: _Block, line_stride: int, lanes: int) -> None:
         code.each_vector(block.depth, terms * lanes, copy)
 
 
-def _transpose(block: _Block, width: int, group_stride: int, lanes: int) -> None:
+def _transpose(block: _Packing, width: int, group_stride: int, lanes: int) -> None:
     """Pack `lanes` lines at a time, as squares of 16 bytes a side, which every processor shuffles cheaply."""
     source, packed, count, depth, strides, terms = block
     code, side = source.code, 16 // SIZES[source.kind]

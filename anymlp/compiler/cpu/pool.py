@@ -3,6 +3,8 @@
 Workers are native threads that never take the GIL. They start when a call first needs them, sleep between
 calls, and stop before a fork. A caller takes only workers that are free, so callers never wait for each
 other. Their code is generated too, and sleeps on the locks of Python's C API, which every platform has.
+
+A `ThreadPoolExecutor` takes longer to wake, which shows in short calls: see benchmarks/thread_pool.py.
 """
 
 import contextlib
@@ -63,7 +65,7 @@ def _emit_run(module: Module, target: Target) -> None:
     if target.is_linux:
         _call_affinity("sched_getaffinity", job + _AFFINITY)
     last, wanted = job + _MAILBOXES, (job + _WANTED).load()
-    last.store(head.address())  # thread 0 has no mailbox, so its word can hold the place in the list
+    last.store(head.address())  # thread 0 has no mailbox, so its word serves as the cursor into the list
     with code.forever() as enough:
         threads, following = (job + _THREADS).load(), (last.load_pointer("i64") + _NEXT).load_atomic()
         code.jump_if(threads.equals(wanted) | following.equals(0), enough)
@@ -72,7 +74,7 @@ def _emit_run(module: Module, target: Target) -> None:
             (job + _MAILBOXES + threads).store(following)
             (job + _THREADS).store(threads + 1)
     code.invoke(_emit_work(module), job, 0)
-    # In this order, the thread that makes a worker its offer has left before the offer is withdrawn.
+    # Withdraw unanswered offers. Parents come before their children, so no offer can arrive afterwards.
     with code.when(threads > 1), code.loop(1, threads) as thread:
         mailbox = (job + _MAILBOXES + thread).load_pointer("i64")
         (mailbox + _STATE).compare_and_swap(job.address(), _IDLE)
@@ -82,7 +84,7 @@ def _emit_run(module: Module, target: Target) -> None:
 
 
 def _emit_serve(module: Module, target: Target) -> None:
-    """Define `serve(mailbox)`, the life of a worker."""
+    """Define `serve(mailbox)`, a worker's main loop: spin, sleep, and run each job that it is offered."""
     code = FunctionBuilder(module, optimised=False)
     mailbox = code.pointer_parameter("i64")
     state = mailbox + _STATE
@@ -157,7 +159,7 @@ class _Pool:
         self._serve, self.workers = native.addresses["serve"], 0
 
     def grow(self, workers: int) -> None:
-        """Start workers until there are so many, or until the system refuses one."""
+        """Start workers until there are `workers` of them, or until the system refuses one."""
         start = _python_api("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
         stopped = [mailbox for mailbox in self._mailboxes if mailbox[_STATE] == _STOPPED]
         while self.workers < workers:
@@ -201,17 +203,17 @@ def run_on_threads(function: int, argument: int, threads: int, limit: int) -> No
 
     The caller is thread 0. Any other thread may start late or never. `limit` bounds all callers together.
     """
-    pool = _pool if _pool and _pool.workers >= threads - 1 else _grown(threads - 1)
+    pool = _pool if _pool and _pool.workers >= threads - 1 else _ensure_workers(threads - 1)
     if not pool:
         _ENTRY(function)(argument, 0, 1)
         return
     job = (ctypes.c_uint64 * (_MAILBOXES + threads))(function, argument, threads, 1)
     pool.run(job)
     if (missing := threads - job[_THREADS]) and pool.workers < limit - 1:  # other callers had the rest
-        _grown(min(pool.workers + missing, limit - 1))
+        _ensure_workers(min(pool.workers + missing, limit - 1))
 
 
-def _grown(workers: int) -> _Pool | None:
+def _ensure_workers(workers: int) -> _Pool | None:
     """Start the pool or add workers, unless that means waiting: a run is right on any number of threads."""
     global _pool
     if _growing.locked() or (not _pool and is_busy()):  # a signal handler would wait for its own thread

@@ -14,13 +14,13 @@ from .target import CACHE_LINE
 class Places(NamedTuple):
     """Where the private buffers of a chain lie."""
 
-    aliases: dict[Buffer, Buffer]  # a loop's input lies in the buffer that the loop writes
-    offsets: dict[Buffer, int]  # the others lie in the thread's scratch, one block of rows each
+    aliases: dict[Buffer, Buffer]  # for a loop that works in place: its input, and the output that holds it
+    offsets: dict[Buffer, int]  # of the other buffers in the thread's scratch, one block of rows each
     nbytes: int
 
 
 def place_private_buffers(chain: Chain, private: Collection[Buffer], block_rows: int) -> Places:
-    """Let loops work in place, and give each buffer's memory to another after its last use."""
+    """Place a chain's private buffers. Loops work in place, and memory is reused after its last read."""
     last_use = {read.buffer: kernel for kernel in chain for read in kernel.reads}
     aliases: dict[Buffer, Buffer] = {}
     for kernel in reversed(chain):

@@ -14,8 +14,8 @@ from ..kernels import Gather, Plan, SparseMatmul
 from .ir import KINDS, SIZES, FunctionBuilder, Module, Pointer, Value
 from .target import Target
 
-# Takes a first column, and each vector's place and count.
-Tile = Callable[[Value | int, list[tuple[int, int]]], None]
+# Emits one tile, given its first column and each vector's offset and number of used lanes.
+_EmitTile = Callable[[Value | int, list[tuple[int, int]]], None]
 
 
 class SparseTables(NamedTuple):
@@ -58,7 +58,7 @@ def emit_sparse_matmul(module: Module, kernel: SparseMatmul, target: Target) -> 
     code = FunctionBuilder(module)
     pointers = [code.pointer_parameter(KINDS[each.buffer.dtype]) for each in (*kernel.reads, *kernel.writes)]
     first, rows, depth = (code.index_parameter() for _ in range(3))
-    emitter = _Emitter(pointers, capacity(kernel.shape[-1]), target)
+    emitter = _SparseEmitter(pointers, capacity(kernel.shape[-1]), target)
     if kernel.is_transposed:
         emitter.scatter(first, rows, depth)
     else:
@@ -66,7 +66,7 @@ def emit_sparse_matmul(module: Module, kernel: SparseMatmul, target: Target) -> 
     return module.define(code, "sparse")
 
 
-class _Emitter:
+class _SparseEmitter:
     def __init__(self, pointers: list[Pointer], width: int, target: Target) -> None:
         self.spans, self.columns, self.values, self.dense, self.out = pointers
         self.code, self.width = self.out.code, width
@@ -75,7 +75,7 @@ class _Emitter:
         self.zeros = self.code.constant(0, self.out.kind, self.lanes)
 
     def gather(self, rows: Value) -> None:
-        """A row of the result sums, in registers, the rows of `dense` that its entries pick."""
+        """Emit sparse @ dense: each row of the result sums the rows of `dense` that its entries pick."""
         code, lanes = self.code, self.lanes
 
         def tile(left: Value | int, vectors: list[tuple[int, int]]) -> None:
@@ -97,7 +97,7 @@ class _Emitter:
             self._each_tile(tile)
 
     def scatter(self, first: Value, rows: Value, sparse_rows: Value) -> None:
-        """Each sparse row adds its row of `dense` to those rows of the result that its entries name."""
+        """Emit sparse.T @ dense: each row of `dense` is added to the result's rows that its entries name."""
         code, lanes = self.code, self.lanes
 
         def tile(left: Value | int, vectors: list[tuple[int, int]]) -> None:
@@ -127,7 +127,7 @@ class _Emitter:
                 places[i] = (self._column(further - 1) < column).select(further, places[i])
         return places
 
-    def _each_tile(self, emit: Tile) -> None:
+    def _each_tile(self, emit: _EmitTile) -> None:
         """Cover the result's columns in tiles that fit the registers."""
 
         def vectors(width: int) -> list[tuple[int, int]]:

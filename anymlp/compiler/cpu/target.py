@@ -39,7 +39,7 @@ class Target(NamedTuple):
 
     @property
     def has_fast_bfloat16(self) -> bool:
-        """Whether it has bfloat16 dot products that beat float32. On Intel's cores with AMX they lose."""
+        """Whether its bfloat16 dot products beat float32. On Intel's cores with AMX they are slower."""
         return self.has("avx512bf16") and not self.has("amx-bf16")
 
     @property
@@ -48,7 +48,7 @@ class Target(NamedTuple):
 
     @property
     def second_level_bytes(self) -> int:
-        """The least cache that processors of this kind have for each core."""
+        """The smallest L2 cache that processors of this kind have for each core."""
         return 2**20 if self.has("avx512f") else 2**19
 
     @property

@@ -11,10 +11,10 @@ from .bfloat16 import add_dots
 from .ir import FunctionBuilder, Module, Value
 from .target import Target
 
-TALLEST = 8  # each row of a tile keeps its address in a register
+MAX_TILE_ROWS = 8  # each row of a tile keeps its address in a register
 _MAX_VECTORS = 8
 _MAX_PANEL_BYTES = 256
-_ELEMENTS_AHEAD = 128
+_ELEMENTS_AHEAD = 128  # to prefetch
 
 
 class Tile(NamedTuple):
@@ -46,7 +46,7 @@ def choose_tiles(rows: int, columns: int, lanes: int, target: Target) -> list[Ti
 
     def best(width: int) -> Tile:
         vectors = math.ceil(width / lanes)
-        tallest = max(1, min(TALLEST, (target.vector_registers - 1 - vectors) // vectors))
+        tallest = max(1, min(MAX_TILE_ROWS, (target.vector_registers - 1 - vectors) // vectors))
         tiles = [Tile(height, width, lanes) for height in range(1, tallest + 1)]
         return min(tiles, key=lambda tile: tile.cycles(rows))
 
@@ -93,7 +93,7 @@ def emit_tiles(
     rows, columns, depth, done, *strides = (code.index_parameter() for _ in range(6))
     across, term_stride = strides if right.packed else (right.across, right.depth)
     with code.loop(0, rows, tile.rows) as first:
-        # Rows past the end point at the last row. They are stored first, so that it overwrites them.
+        # A tile's rows past the end alias the last row. They are stored first, so its true values win.
         offsets = [code.index(0), *((rows - first - 1).at_most(i) for i in range(1, tile.rows))]
         corner = left_start + first * left.across
         sources = [corner + (i if left.packed else offset) * left.within for i, offset in enumerate(offsets)]

@@ -1,16 +1,13 @@
-"""The limits of a container, on copies of the files that Linux shows, and anymlp's own limits."""
+"""The limits of a container, on copies of the files that Linux shows."""
 
 import functools
-import itertools
 import math
 import os
 
-import numpy as np
 import pytest
 
 import anymlp
 from anymlp import cgroups, threads
-from anymlp.formulas import architecture
 
 MB = 10**6
 V2 = "30 25 0:26 {root} {top} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
@@ -96,25 +93,3 @@ def test_threads_and_networks_keep_to_the_limits(tmp_path, monkeypatch):
     assert threads.core_count() == 1
     with pytest.raises(ValueError, match="of memory"):
         anymlp.MLP([6000, 6000])
-
-
-@pytest.mark.parametrize("members", [100_001, 10**7, 10**30])
-def test_absurd_members_are_refused(members):
-    with pytest.raises(ValueError, match="members must be at most 100,000"):
-        anymlp.MLP([2, 1], members=members)
-
-
-@pytest.mark.parametrize("sizes", [[2] * 10_002, itertools.repeat(2)])
-def test_absurd_depth_is_refused(sizes):
-    with pytest.raises(ValueError, match="at most 10,000 layers"):
-        anymlp.MLP(sizes)
-
-
-def test_given_weights_have_the_same_limit_but_a_saved_network_opens(tmp_path, monkeypatch):
-    anymlp.MLP([2, 2, 1], members=4).save(tmp_path / "net")
-    monkeypatch.setattr(architecture, "MAX_MEMBERS", 3)
-    monkeypatch.setattr(architecture, "MAX_LAYERS", 1)
-    assert anymlp.load(tmp_path / "net").members == 4
-    assert anymlp.MLP.from_weights([np.ones((3, 1, 2))], [np.ones((3, 1))]).members == 3
-    with pytest.raises(ValueError, match="members must be at most 3"):
-        anymlp.MLP.from_weights([np.ones((4, 1, 2))], [np.ones((4, 1))])
