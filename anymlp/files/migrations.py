@@ -56,15 +56,14 @@ def _networks(content: Json) -> Iterator[tuple[str, Json]]:
 def _from_1(content: Json, tensors: Tensors) -> None:
     if "table" in content:
         content["table"] = _table_from_1(content["table"], tensors)
-    for prefix, network in _networks(content):
-        _state_from_1(network["state"], tensors, prefix)
+    for prefix, _ in _networks(content):
+        _summaries_from_1(tensors, prefix)
     if "run" in content:
         _run_from_1(content["run"], content["network"]["state"]["epochs"], tensors)
 
 
-def _state_from_1(state: Json, tensors: Tensors, prefix: str) -> None:
+def _summaries_from_1(tensors: Tensors, prefix: str) -> None:
     """Give each column of a summary a weight and counts. Version 1 had one weight for all, and no counts."""
-    state |= {"target_columns": None, "loss": None}
     for start in (f"{prefix}summaries.inputs.", f"{prefix}summaries.targets."):
         if start + "mean" in tensors:
             ones = np.ones_like(tensors[start + "mean"])
@@ -74,7 +73,8 @@ def _state_from_1(state: Json, tensors: Tensors, prefix: str) -> None:
 
 def _run_from_1(run: Json, network_epochs: int, tensors: Tensors) -> None:
     if run["latest"]:
-        _state_from_1(run["latest"], tensors, "latest.")
+        run["latest"] |= {"target_columns": None, "loss": None}
+        _summaries_from_1(tensors, "latest.")
     done = tensors["run.loss"].size
     run["drawn"] = network_epochs in (0, done)  # the network was untrained when the fit began
     run["rate_steps"] = sorted({0, done // 2, done - 1})
@@ -160,6 +160,7 @@ def _setting(saved: Any) -> Any:
 def _from_2(content: Json, tensors: Tensors) -> None:
     for _, network in _networks(content):
         network.setdefault("layers", None)
+        network["state"] = {"target_columns": None, "loss": None} | network["state"]  # optional in version 2
 
 
 def _from_3(content: Json, tensors: Tensors) -> None:
