@@ -29,7 +29,7 @@ def check_inputs(estimator: Any, X: Any, reset: bool, name: str = "X") -> Array:
     is_unnamed = not (reset or hasattr(estimator, "feature_names_in_"))
     is_numeric = _is_numeric_array(X) or (issparse(X) and X.format == "csr" and _is_numeric_array(X.data))
     if is_unnamed and is_numeric and X.shape[1:] == (getattr(estimator, "n_features_in_", None),):
-        return X  # scikit-learn would pass it too, but would take longer than a small batch does
+        return X  # scikit-learn's check would accept it too, but takes longer than a small batch
     if backends.is_foreign(X := backends.readable(X)):
         if X.ndim != 2:
             raise ValueError(f"{name} must have the shape (rows, features), not {tuple(X.shape)}")

@@ -8,7 +8,7 @@ from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 
 from .. import backends
-from ..backends import Array, Namespace
+from ..backends import Array
 from ..formulas.losses import loss_with_output
 
 
@@ -49,7 +49,7 @@ def with_class_weights(class_weight: Any, y: NDArray[Any], classes: NDArray[Any]
     return factors if weights is None else factors * weights
 
 
-def log_softmax(xp: Namespace, z: Array) -> Array:
+def log_softmax(xp: backends.Namespace, z: Array) -> Array:
     """Each class's log-probability, which is minus the cross-entropy if that class is the target."""
     return -loss_with_output("cross_entropy")[0].value(xp, z, 1.0)
 

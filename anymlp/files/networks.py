@@ -1,4 +1,4 @@
-"""A network as JSON and named host arrays, and back. Nothing that is read is trusted."""
+"""Converts a network to JSON and named host arrays, and back. Every value that is read is checked."""
 
 import itertools
 import math
@@ -26,7 +26,8 @@ OwnLayer = Layer | type[Layer]
 # The tensors of a scale and of a summary, by their saved names, in the order of the classes' fields.
 _SCALE = ("mean", "deviation")
 _SUMMARY = ("weight", "rows", "mean", "deviation", "low", "high", "nonzero")
-_WIDTH_TO_TRUST = 2**20  # a layer without weights may be wider than any tensor
+# A file may claim this width with no tensor to match, since a layer without weights can be the widest.
+_MAX_UNBACKED_WIDTH = 2**20
 
 
 def network_contents(architecture: Architecture, backend: Backend, state: State) -> Contents:
@@ -35,7 +36,7 @@ def network_contents(architecture: Architecture, backend: Backend, state: State)
 
 
 def describe_architecture(architecture: Architecture, backend: Backend, like: Any = None) -> dict[str, Any]:
-    """Describe a network's form. With a saved one as `like`, the user's activations take their form there."""
+    """Describe an architecture as JSON. Users' activations get the kind of fingerprint that `like` has."""
     forms = itertools.chain([*like["activations"], like["output"]] if like else [], itertools.repeat(()))
     *activations, output = (
         f if isinstance(f, str) else fingerprints.of_activation(f, width, backend, form)
@@ -65,7 +66,7 @@ def describe_architecture(architecture: Architecture, backend: Backend, like: An
 
 
 def _moments(state: State) -> dict[str, ParameterState]:
-    """Return the solver's arrays by parameter. Files have a search solver's vectors cut up that way too."""
+    """Return the solver's arrays by parameter. A search solver's vectors are split by parameter too."""
     if not (state.solver and state.solver.vectors):
         return state.solver.by_parameter if state.solver else {}
     flattener = Flattener(np, {name: state.parameters[name] for name in state.solver.by_parameter})
@@ -74,6 +75,7 @@ def _moments(state: State) -> dict[str, ParameterState]:
 
 
 def state_parts(state: State, prefix: str = "") -> Contents:
+    """Describe a state as JSON and host arrays, whose names start with `prefix`."""
     tensors, moments = {}, _moments(state)
     for name, array in state.parameters.items():
         tensors[name] = array
@@ -81,7 +83,7 @@ def state_parts(state: State, prefix: str = "") -> Contents:
     if state.solver and state.solver.iterates:
         tensors |= {f"iterates.{name}": array for name, array in state.solver.iterates.items()}
     counts = {name: len(arrays) for name, arrays in moments.items()}
-    is_regular = all(
+    are_uniform = all(
         tuple(a.shape) == tuple(tensors[name].shape) for name, arrays in moments.items() for a in arrays
     )
     scaling, summaries = state.scaling or Scaling(), state.summaries and state.summaries.up_to_date()
@@ -95,7 +97,7 @@ def state_parts(state: State, prefix: str = "") -> Contents:
     solver = state.solver and {
         "kind": state.solver.kind,
         "steps": state.solver.steps,
-        "moments": max(counts.values()) if is_regular and len({*counts.values()}) == 1 else counts,
+        "moments": max(counts.values()) if are_uniform and len({*counts.values()}) == 1 else counts,
         "numbers": dict(state.solver.scalars),
     }
     content = {
@@ -158,11 +160,11 @@ def _read_architecture(
                 kind = BUILT_IN_LAYERS[each["kind"]]
                 found.append(kind(**kind._schema.restored({k: v for k, v in each.items() if k != "kind"})))
             width = found[-1].output_width(width)
-            if width > max(largest, _WIDTH_TO_TRUST):
+            if width > max(largest, _MAX_UNBACKED_WIDTH):
                 raise ValueError(f"it claims a layer of {width} units, but holds no such weights")
         return found, width
 
-    if max(sizes) > (largest if saved["layers"] is None else max(largest, _WIDTH_TO_TRUST)):
+    if max(sizes) > (largest if saved["layers"] is None else max(largest, _MAX_UNBACKED_WIDTH)):
         raise ValueError(f"it claims the sizes {sizes}, but holds no such weights")
     if saved["layers"] is None:
         hidden = [activation(*each) for each in zip(saved["activations"], sizes[1:-1], strict=True)]
@@ -193,7 +195,9 @@ def _read_activation(described: Any, width: int, own: Sequence[Activation], back
     for each in namesakes:
         if fingerprints.is_alike(fingerprints.of_activation(each, width, backend, described), described):
             return each
-    raise ValueError(f"it needs your own activation {name!r}: {_advice(namesakes)}, as activations=[...]")
+    raise ValueError(
+        f"it needs your own activation {name!r}: {_loading_advice(namesakes)}, as activations=[...]"
+    )
 
 
 def _read_own_layer(
@@ -212,18 +216,18 @@ def _read_own_layer(
             ) from error
         try:
             guarded = GuardedLayer(layer, width)
-        except ValueError:  # this one belongs to another width
+        except ValueError:  # this layer does not accept inputs of this width
             continue
         sizes = [math.prod(spec.shape) for spec in guarded.specs.values()]
-        if max(sizes, default=0) > largest or guarded.outputs > max(largest, _WIDTH_TO_TRUST):
-            if layer is not each:  # its fingerprint would take arrays of any size that the file asks for
+        if max(sizes, default=0) > largest or guarded.outputs > max(largest, _MAX_UNBACKED_WIDTH):
+            if layer is not each:  # the file set its size, and a fingerprint would allocate that much
                 raise ValueError(f"it claims the layer {shown}, but holds no such weights")
         elif fingerprints.is_alike(fingerprints.of_layer(guarded, backend), described):
             return layer
-    raise ValueError(f"it needs your own layer {shown}: {_advice(namesakes)}, as layers=[...]")
+    raise ValueError(f"it needs your own layer {shown}: {_loading_advice(namesakes)}, as layers=[...]")
 
 
-def _advice(namesakes: Sequence[Any]) -> str:
+def _loading_advice(namesakes: Sequence[Any]) -> str:
     return "the one that was passed is another function: pass the same" if namesakes else "pass it again"
 
 
@@ -231,12 +235,12 @@ def _read_solver(contents: Contents, saved: Any, prefix: str, architecture: Arch
     lead, counts = architecture.leading_shape, saved["moments"]
 
     def moments(name: str, shape: tuple[int, ...]) -> ParameterState:
-        """One count for all says that they are shaped like the parameters. Otherwise each has its own."""
-        is_regular = not isinstance(counts, dict)
+        """Read a parameter's arrays. They have its shape, unless the file has a count for each name."""
+        are_uniform = not isinstance(counts, dict)
         keys = (
-            f"{prefix}moments.{name}.{i}" for i in range(_counter(counts if is_regular else counts[name]))
+            f"{prefix}moments.{name}.{i}" for i in range(_counter(counts if are_uniform else counts[name]))
         )
-        if is_regular:
+        if are_uniform:
             return tuple(contents.tensor(key, lead + shape, architecture.dtype) for key in keys)
         found = {key: contents.tensors[key] for key in keys}
         return tuple(

@@ -35,7 +35,7 @@ from .stopping import EpochCallback, reset_stopping_rule, stratified_holdout
 
 _SINGLE_CLASS_LOGIT = 30  # taken off the bias of a one-class classifier, so that its loss starts at 0
 _WARM_START_ATTRIBUTES = ("classes_", "t_", "loss_curve_", "validation_loss_curve_", "validation_scores_")
-# What the pickles of both estimators hold, besides scikit-learn's own fitted attributes.
+# The saved names of both estimators' attributes, apart from the public fitted ones. See `Schema`.
 PICKLED = (
     "solver alpha batch_size learning_rate learning_rate_init power_t max_iter shuffle random_state tol "
     "verbose warm_start momentum nesterovs_momentum early_stopping validation_fraction beta_1 beta_2 epsilon "
@@ -277,28 +277,33 @@ class BaseMLP(Settings, CoefficientsMixin):
         )
 
     def _train(
-        self, data: CheckedData, given: CheckedData | None, random: Random, epochs: int, rescale: bool = False
+        self,
+        data: CheckedData,
+        held_out: CheckedData | None,
+        random: Random,
+        epochs: int,
+        rescale: bool = False,
     ) -> History:
-        """Call `MLP.fit`. `given` is the user's validation set, if any."""
+        """Call `MLP.fit`. `held_out` is the user's validation set, if any."""
         network, solver = self._fitted_network(), settings.make_solver(self)
         stops_early = self.early_stopping and self.solver != "lbfgs"
-        validation: Any = given
+        validation: Any = held_out
         weights = np.ones(len(data.y)) if data.weights is None else data.weights
-        if stops_early and given is None:
+        if stops_early and held_out is None:
             validation = stratified_holdout(
                 self.validation_fraction, self._strata(data.y), data.weights, random
             )
-            given, weights = data.at(np.flatnonzero(validation)), weights[~validation]
+            held_out, weights = data.at(np.flatnonzero(validation)), weights[~validation]
 
         def score() -> float:
-            assert given is not None
+            assert held_out is not None
             return self._validation_score(
-                given, backends.to_host(network.logits(given.X, engine=self.engine))
+                held_out, backends.to_host(network.logits(held_out.X, engine=self.engine, check_finite=False))
             )
 
         batch_size, l2 = settings.batch_and_penalty(self, len(weights), weights.sum() / len(weights))
         callback = EpochCallback(
-            self, solver, len(weights), given is not None, score if stops_early else None
+            self, solver, len(weights), held_out is not None, score if stops_early else None
         )
         is_one_epoch = epochs == 1 and not stops_early  # the callback then runs after the fit, for speed
         history = network.fit(

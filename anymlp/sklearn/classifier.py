@@ -10,7 +10,7 @@ from scipy.sparse import csr_matrix, issparse
 from sklearn.utils.metaestimators import available_if
 
 from .. import backends
-from ..backends import Array, Namespace
+from ..backends import Array
 from ..estimators.inputs import check_targets, checked_array
 from ..estimators.labels import class_indices, find_classes, labels_at, log_softmax, with_class_weights
 from ..estimators.scoring import Classifier
@@ -143,7 +143,7 @@ class MLPClassifier(Classifier, BaseMLP):
         is_right = (self._predicted_indices(np, outputs) == data.y).reshape(len(outputs), -1).all(axis=1)
         return float(np.average(is_right, weights=data.weights))
 
-    def _from_logits(self, X: Any, formula: Callable[[Namespace, Array], Array]) -> Array:
+    def _from_logits(self, X: Any, formula: Callable[[backends.Namespace, Array], Array]) -> Array:
         """Apply `formula` to the logits of X, on X's backend."""
         network, X = self._network_and_inputs(X)
         z = network.logits(X, engine=self.engine)
@@ -151,13 +151,13 @@ class MLPClassifier(Classifier, BaseMLP):
         with place.active(), np.errstate(all="ignore"):
             return formula(place.xp, z)
 
-    def _predicted_indices(self, xp: Namespace, z: Array) -> Array:
+    def _predicted_indices(self, xp: backends.Namespace, z: Array) -> Array:
         """Each row's class index or, with several labels, a 0 or 1 for each."""
         if self._is_multilabel:
             return xp.astype(z > 0, xp.argmax(z[:1, :], axis=1).dtype)
         return xp.argmax(self._class_logits(xp, z), axis=1)
 
-    def _class_logits(self, xp: Namespace, z: Array) -> Array:
+    def _class_logits(self, xp: backends.Namespace, z: Array) -> Array:
         """Logits with a column for each class. One logistic unit equals a softmax over (0, z)."""
         return z if self.n_outputs_ > 1 else xp.concat([xp.zeros_like(z), z], axis=1)[:, : len(self.classes_)]
 
@@ -167,11 +167,11 @@ class MLPClassifier(Classifier, BaseMLP):
         network, X = self._network_and_inputs(X)
         return network.predict(X, engine=self.engine)
 
-    def _binary_probabilities(self, xp: Namespace, z: Array) -> Array:
+    def _binary_probabilities(self, xp: backends.Namespace, z: Array) -> Array:
         """Give each class its own logistic, since 1 - p would lose the digits of a small probability."""
         return _LOGISTIC(xp, xp.concat([-z, z], axis=1)) if len(self.classes_) == 2 else xp.ones_like(z)
 
-    def _log_probabilities(self, xp: Namespace, z: Array, probabilities: Array) -> Array:
+    def _log_probabilities(self, xp: backends.Namespace, z: Array, probabilities: Array) -> Array:
         if self._is_multilabel:
             from_logits = -_SOFTPLUS(xp, -z)
         else:
@@ -213,7 +213,7 @@ class MLPClassifier(Classifier, BaseMLP):
         $mlp_errors
         """
 
-        def labels(xp: Namespace, z: Array) -> Array:
+        def labels(xp: backends.Namespace, z: Array) -> Array:
             choices = self._predicted_indices(xp, z)
             if not self._is_multilabel:
                 return labels_at(self.classes_, choices)

@@ -67,7 +67,7 @@ class SplitModel(Generic[M]):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
-    """The fit and the files of both table estimators. Pickles and files name the settings by `_schema`."""
+    """The base of both table estimators. Pickles and files name the settings by `_schema`."""
 
     time_limit: float | None = None
     effort: float = 1.0
@@ -96,7 +96,7 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
 
     @abstractmethod
     def _calibrated(self, model: M, holdouts: list[SplitModel[M]]) -> M:
-        """Lower the model's confidence to what the splits' test rows support. The last split is first."""
+        """Recalibrate the model on the splits' test rows. `holdouts` starts with the last split."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit the preprocessing, the networks and their calibration.
@@ -211,7 +211,7 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
     def _assess(self, model: M, predictions: FloatArray, data: FitArguments) -> None:
         """Keep a new model, with the out-of-fold predictions of the given rows and their score."""
         given, predictions, was_fitted = data.given, predictions[data.row_indices], data.row_indices >= 0
-        if not was_fitted.all():  # rows of no weight are new to all members
+        if not was_fitted.all():  # no member has trained on the rows of weight 0
             others = given.take(~was_fitted)
             predictions[~was_fitted] = model.predict(
                 model.encoding.features_of(others.columns, len(others.y))

@@ -25,7 +25,7 @@ from .importances import permutation_importances
 from .model import Assessment, Classification
 from .rows import TableRows
 from .saving import CLASSIFIER
-from .task import LearningTask, log_losses, stored
+from .task import LearningTask, log_losses, store_features
 
 _MAX_CLASSES = 1000
 
@@ -91,7 +91,9 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
             )
         else:
             weights = with_class_weights(self.class_weight, self.classes_[rows.y], self.classes_, weights)
-        return None if weights is None else np.maximum(weights, 1e-12 * (weights.max() or 1))  # no empty fold
+        return (
+            None if weights is None else np.maximum(weights, 1e-12 * (weights.max() or 1))
+        )  # so no fold has weight 0
 
     def _fit(self, rows: TableRows, folds: Ids, trainer: NetworkTrainer) -> tuple[Classification, FloatArray]:
         labels, weights = rows.y, self._weights(rows)
@@ -99,7 +101,7 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
         commonest = np.argsort(-totals)[: min(len(totals) - 1, MAX_ENCODED_TARGETS)]
         encoding, features = Encoding.fit(rows, labels[:, None] == commonest, folds)
         baseline = np.log(np.maximum(totals / totals.sum(), 1e-9))
-        inputs = stored(features, trainer.backend)
+        inputs = store_features(features, trainer.backend)
         task = LearningTask(
             inputs, encoding.layout, labels, weights, folds, *loss_with_output("cross_entropy"), baseline
         )

@@ -22,8 +22,8 @@ from . import text
 NUMBERS, DURATIONS, CATEGORIES, EMPTY = "numbers", "durations", "categories", "nothing"
 TIMES, ZONED_TIMES = "times", "times with a zone"
 _KINDS: dict[Any, str] = {text.NUMBER: NUMBERS, text.DATE: TIMES, text.CLOCK: DURATIONS}
-_FEW_ROWS = 64  # up to so many, Python's own objects are read sooner than a frame's typed columns
-_PLAIN_NUMBERS = frozenset({float, int, bool, type(None)})
+_FEW_ROWS = 64  # up to this many rows are quicker to read as Python objects than as typed columns
+_BUILTIN_NUMBERS = frozenset({float, int, bool, type(None)})
 
 
 class Column(NamedTuple):
@@ -73,13 +73,13 @@ class Table:
                 )
 
     def label(self, index: int) -> str:
-        """How an error message names the column."""
+        """Return the column's name for an error message."""
         return f"column {self.names[index] if self.names else index!r}"
 
     def column(self, index: int, kind: str | None = None) -> Column:
         """Read a column. `kind`, from the fit, decides how text and Python objects are parsed."""
-        if kind and self.rows <= _FEW_ROWS and (plain := _from_plain_cells(self._cells(index), kind)):
-            return plain
+        if kind and self.rows <= _FEW_ROWS and (column := _from_builtin_cells(self._cells(index), kind)):
+            return column
         label = self.label(index)
         untyped: Any  # returns the raw values; None for a frame's column that has a dtype
         may_be_objects = self.rows <= _FEW_ROWS and kind in (NUMBERS, TIMES, ZONED_TIMES)
@@ -125,13 +125,13 @@ class Table:
         return nw.from_native(self._data, eager_only=True, pass_through=True)
 
 
-def _from_plain_cells(cells: list[Any], kind: str) -> Column | None:
-    """Read cells that plainly are of this kind. None leaves all others, and all errors, to the usual way."""
+def _from_builtin_cells(cells: list[Any], kind: str) -> Column | None:
+    """Read cells of Python's own types for this kind, quickly. Returns None if they need the general path."""
     if not cells:
         return None
     if kind == NUMBERS:
         return (
-            Column(NUMBERS, np.array(cells, float)) if _PLAIN_NUMBERS.issuperset(map(type, cells)) else None
+            Column(NUMBERS, np.array(cells, float)) if _BUILTIN_NUMBERS.issuperset(map(type, cells)) else None
         )
     if kind == CATEGORIES:
         if all(type(cell) is str or cell is None or (type(cell) is float and cell != cell) for cell in cells):

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import re
 import warnings
 from collections import Counter
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.inputs import LazyMatrix
+from ..data.randomness import sample_rows
 from . import privacy, text
 from .columns import CATEGORIES, EMPTY, NUMBERS, TIMES, ZONED_TIMES, Column, Table, as_codes
 from .features import (
@@ -26,14 +26,14 @@ from .features import (
 )
 from .rows import TableRows
 
-MAX_ENCODED_TARGETS = 8  # for the target encoding of one column
-_MAX_BINS, _MAX_RAMPS = 48, 512  # in a column, and in all together
+MAX_ENCODED_TARGETS = 8  # the most classes that get a target encoding in one column
+_MAX_BINS, _MAX_RAMPS = 48, 512  # for one column, and for all columns together
 _MAX_ONE_HOT = 64
-_ONE_HOT_ROWS = 16  # that a level needs for an input of its own, in a column with more levels than that
+_ONE_HOT_ROWS = 16  # a level needs this many rows for a one-hot input, if its column has too many levels
 _SAMPLE_ROWS = 2**12
 _CACHED_ELEMENTS = 2**18  # inputs are encoded in blocks of this size, which stay in the CPU's cache
 _ROW_BLOCK_ELEMENTS = 2**19
-_MANY_ROWS, _UNLIKELY = 20, 1e-3  # a warning needs more rows than this, and a smaller p-value
+_MANY_ROWS, _UNLIKELY = 20, 1e-3  # the warning of an unknown column needs more rows, and a smaller p-value
 _WHOLE = re.compile(r"0|-?[1-9]\d{0,14}", re.ASCII)
 _NO_ENCODINGS = np.zeros((1, 0))
 
@@ -44,12 +44,12 @@ class ColumnEncoder(NamedTuple):
     kind: str
     numerics: Sequence[NumericEncoder] = ()
     levels: Sequence[str | None] = ()  # the most frequent first
-    one_hot_count: int = 0  # so many of the first levels get an input each
+    one_hot_count: int = 0  # the number of leading levels that get an input each
     target_encodings: FloatArray = (
         _NO_ENCODINGS  # (levels + 1, numerics). The last numeric may be the frequency
     )
     has_infrequent: bool = False  # whether enough rows had no one-hot level to learn from them
-    unknown_share: float = 0.0  # of the fit's rows that were missing, or had a level that is not kept
+    unknown_share: float = 0.0  # the share of the fit's rows with a missing value or a dropped level
 
     @property
     def width(self) -> int:
@@ -80,23 +80,23 @@ class Layout:
             self.ends.append(index)
         self.width = max(1, index)
         self.piecewise_linear = PiecewiseLinear(self.numerics, self.starts)
-        # For each one-hot input: its place, its category's number among the categories, its level, and the
-        # code from which a level is treated as the average of all.
+        # For each one-hot input: its index, its column's index among the categorical ones, its level, and
+        # the lowest code for which it takes its mean instead of 0 or 1.
         one_hot = []
         categories = (pair for pair in zip(columns, self.ends, strict=True) if pair[0].kind == CATEGORIES)
         for number, (encoder, end) in enumerate(categories):
             count = encoder.one_hot_count
             limit = len(encoder.levels) + 1 if encoder.has_infrequent else count
             one_hot += [(end - count + level, number, level, limit) for level in range(count)]
-        self._places, self._categories, *codes = np.array(one_hot, np.intp).reshape(-1, 4).T
+        self._one_hot_inputs, self._categories, *codes = np.array(one_hot, np.intp).reshape(-1, 4).T
         self._levels, self._limits = (each[:, None].astype(np.int32) for each in codes)
 
     def encode(self, numbers: FloatArray, codes: NDArray[np.int32], means: FloatArray) -> FloatArray:
         """Make the centred inputs from the numerics' and the categories' values. Rows are the last axis."""
         inputs, codes = np.zeros((self.width, numbers.shape[1]), np.float32), codes[self._categories]
         self.piecewise_linear.write(numbers, inputs)
-        inputs[self._places] = np.where(
-            codes < self._limits, codes == self._levels, means[self._places, None]
+        inputs[self._one_hot_inputs] = np.where(
+            codes < self._limits, codes == self._levels, means[self._one_hot_inputs, None]
         )
         inputs -= means[:, None]
         inputs[np.isnan(inputs)] = 0
@@ -150,9 +150,9 @@ class Encoding:
     def fit(cls, rows: TableRows, targets: FloatArray, folds: NDArray[Any]) -> tuple["Encoding", Features]:
         """Fit the encoders, and encode these rows. `targets`, (rows, count), are for target encoding."""
         weights, count = privacy.capped_weights(rows.weights, len(folds)), len(folds)
-        most = min(_MAX_RAMPS // len(rows.columns), count // 8, _MAX_BINS)
+        bins = min(_MAX_RAMPS // len(rows.columns), count // 8, _MAX_BINS)
         numbers = [_numbers(column.kind, column.values) for column in rows.columns]
-        numerics = iter(fit_numerics([*itertools.chain(*numbers)], max(2, most), rows.row_ids))
+        numerics = iter(fit_numerics([*itertools.chain(*numbers)], max(2, bins), rows.row_ids))
         columns, values = [], []
         for column, own in zip(rows.columns, numbers, strict=True):
             if column.kind == CATEGORIES:
@@ -169,7 +169,7 @@ class Encoding:
             columns[index], values[index] = ColumnEncoder(EMPTY), ColumnValues([])
         encoding = cls(rows.names, columns, None)
         features = Features(encoding, values, count)
-        sample = features[:: math.ceil(count / _SAMPLE_ROWS)]
+        sample = features[sample_rows(count, _SAMPLE_ROWS)]
         encoding.means[:] = privacy.rounded(sample.mean(axis=0, dtype=np.float64), 1.0)
         return encoding, features
 
@@ -213,7 +213,7 @@ class Encoding:
 
 
 def _numbers(kind: str, values: FloatArray) -> list[FloatArray]:
-    """The arrays of numbers that stand for a column: five for times, none for categories, else one."""
+    """Return a column's numeric arrays: five for times, none for categories, and otherwise one."""
     return (
         calendar(values) if kind in (TIMES, ZONED_TIMES) else [] if kind in (CATEGORIES, EMPTY) else [values]
     )
@@ -258,14 +258,14 @@ def _add_target_encodings(
         return
     codes, levels = [np.asarray(values[i].codes) for i in chosen], [len(columns[i].levels) for i in chosen]
 
-    min_rows = {index: _rows_to_be_known(table.columns[index]) for index in chosen}
+    min_rows = {index: _min_training_count(table.columns[index]) for index in chosen}
 
     def encode_from(rows: Any) -> Iterator[FloatArray]:
         """For each column, a row for each level: its target encodings, and then its frequency."""
         own = [each[rows] for each in codes]
         all_effects = target_encode(own, levels, targets[rows], weights[rows])
         for index, each, effects, frequencies in zip(chosen, own, all_effects, all_frequencies, strict=True):
-            # One-hot levels get no effect, since the two together would give away the mean of a row's fold.
+            # One-hot levels get no effect, since the two together would reveal the mean of a row's fold.
             effects[: columns[index].one_hot_count] = 0
             is_known = np.bincount(each, minlength=len(effects)) >= min_rows[index]
             is_known[: columns[index].one_hot_count] = True
@@ -285,10 +285,11 @@ def _add_target_encodings(
         values[index] = ColumnValues([*found.T], own)
 
 
-def _rows_to_be_known(column: Column) -> int:
-    """The rows in other folds that a held-out row's level needs, so that the row fares as a new one would.
+def _min_training_count(column: Column) -> int:
+    """Return the least count that a level needs in the training folds to get a target encoding.
 
-    Where levels come in all sizes, many are kept only because the held-out row itself is counted.
+    Where levels come in all sizes, many reach the minimum only because the held-out row is counted. A new
+    row would find such a level unknown, so the held-out row must too.
     """
     sizes = np.bincount(np.bincount(column.values), minlength=privacy.MIN_ROWS + 1)
     return privacy.MIN_ROWS if 3 * sizes[privacy.MIN_ROWS - 1] > sizes[privacy.MIN_ROWS] else 0
@@ -326,15 +327,15 @@ class LevelIndex:
         """Each level's index among the fitted levels, or their count if it is unknown."""
         exact = self._exact
         return np.array(
-            [exact[level] if level in exact else self._loosely(level) for level in levels], np.int32
+            [exact[level] if level in exact else self._by_spelling(level) for level in levels], np.int32
         )
 
     @functools.cached_property
     def are_whole_numbers(self) -> bool:
-        """Whether each level could be stored as an integer and lose nothing, as 02134 would."""
+        """Whether every level survives being stored as an integer. 02134 does not."""
         return all(level is None or _WHOLE.fullmatch(level) for level in self._exact)
 
-    def _loosely(self, level: str | None) -> int:
+    def _by_spelling(self, level: str | None) -> int:
         for spell, codes in self._spelled:
             if (code := codes.get(level and spell(level))) is not None:
                 return code

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import backends
-from ..backends import Array, Backend
+from ..backends import Array
 from ..budget import Budget
 from ..formulas.activations import find_activation
 from ..formulas.initialization import first_layer_factor
@@ -23,26 +23,27 @@ from .features import FloatArray
 from .recipe import NetworkConfig
 from .task import LearningTask
 
-_INPUT_WEIGHT_SCALE = 0.1  # the first layer starts small, so that useless inputs stay out of it
-_FULL_RATE_INPUTS = 4096  # with more inputs the learning rate falls, or one step would move z too far
+_INPUT_WEIGHT_SCALE = 0.1  # the first layer starts small, so that irrelevant inputs add little noise
+_FULL_RATE_INPUTS = 4096  # with more inputs their rate falls, or one step would change z too much
 _SAMPLE_ROWS, _JACOBIAN_ELEMENTS = 256, 2**20
-_WEIGHTS_PER_SECOND, _MIN_UNITS = 2e6, 4  # what a core sets up and trains for a few steps
-_CHECK_GROWTH = 1.4  # each check of the held-out loss comes so many times as late as the one before
-_PATIENCE, _MIN_STEPS = 2, 40  # the checks without a gain that end a fit, and the steps before any can
+_WEIGHTS_PER_SECOND = 2e6  # that one core can initialise and train for a few steps
+_MIN_UNITS = 4
+_CHECK_GROWTH = 1.4  # the ratio between successive epochs at which the held-out loss is checked
+_PATIENCE, _MIN_STEPS = 2, 40  # training stops after 2 checks without a gain, but not before step 40
 _TRAINING_SHARE = 0.93  # of a time limit: the rest is for calibration and importances
-# Of the time that is left: what a network may take, and a probe, whose place is to prepare the others.
+# The share of the remaining time that a main network may take, and that a probe may take.
 _TIME_SHARE, _PROBE_TIME_SHARE = 0.8, 0.2
-_COMPILE_SECONDS = 0.3
-_PROBES_IN_A_FIT = 20  # a fit at the effort 1 takes about as long as so many probes
+_COMPILE_SECONDS = 0.3  # added to a probe's time
+_PROBES_IN_A_FIT = 20  # a fit's time at the effort 1, in units of one probe's time
 
 
-class Trained(NamedTuple):
+class TrainedNetwork(NamedTuple):
     """A network at its best epoch, with its out-of-fold logits and their mean loss."""
 
     network: MLP
     logits: FloatArray
     loss: float
-    # Each fold's logits at the epoch that is best on the other folds. The choice does not flatter these.
+    # Each fold's logits at the epoch that is best on the other folds. So that choice does not bias them.
     nested_logits: FloatArray
 
 
@@ -53,14 +54,14 @@ class BestEpoch:
         self._network, self._task, self._activation = network, task, activation
         self._lowest_of_others = np.full(task.members, math.inf)
         self._nested = task.baseline_logits().copy()
-        self.best: Trained | None = None
+        self.best: TrainedNetwork | None = None
         self.stale_checks = 0
 
-    def check(self) -> Trained:
-        """Take in the network as it is now, and return the best so far."""
+    def check(self) -> TrainedNetwork:
+        """Compute the held-out loss of the current weights, and return the best network so far."""
         task, outputs = self._task, len(self._task.baseline)
         (*weights, last), (*biases, bias) = self._network.weights, self._network.biases
-        # Without the auxiliary outputs.
+        # The copy drops the auxiliary outputs.
         weights, biases = [*weights, last[:, :outputs, :]], [*biases, bias[:, :outputs]]
         copy = MLP.from_weights(weights, biases, activation=self._activation, output=task.output, seed=0)
         logits = task.held_out_logits(copy)
@@ -71,7 +72,7 @@ class BestEpoch:
         self._lowest_of_others[is_lower] = (loss - losses)[is_lower]
         self.stale_checks += 1
         if not self.best or loss < self.best.loss:
-            self.best, self.stale_checks = Trained(copy, logits, loss, self._nested), 0
+            self.best, self.stale_checks = TrainedNetwork(copy, logits, loss, self._nested), 0
         return self.best
 
 
@@ -82,7 +83,7 @@ class NetworkTrainer:
     model of the finished networks before it raises.
     """
 
-    def __init__(self, backend: Backend, seed: int, effort: float, budget: Budget) -> None:
+    def __init__(self, backend: backends.Backend, seed: int, effort: float, budget: Budget) -> None:
         self.backend, self.random, self._effort = backend, np.random.default_rng(seed), effort
         self._budget = budget
         self.interruption: KeyboardInterrupt | None = None
@@ -98,9 +99,9 @@ class NetworkTrainer:
         self._deadline = self._budget.elapsed + self.seconds_left / min(2, count - index)
         self._bar_span = index / count, (index + 1) / count
 
-    def train_all(self, task: LearningTask) -> list[Trained]:
+    def train_all(self, task: LearningTask) -> list[TrainedNetwork]:
         """Train each network of the recipe that time allows."""
-        finished: list[Trained] = []
+        finished: list[TrainedNetwork] = []
         try:
             finished.extend(self._train_in_turn(task))
         except KeyboardInterrupt as interruption:
@@ -109,7 +110,7 @@ class NetworkTrainer:
             self.interruption = interruption
         return finished
 
-    def _train_in_turn(self, task: LearningTask) -> Iterator[Trained]:
+    def _train_in_turn(self, task: LearningTask) -> Iterator[TrainedNetwork]:
         (rows, inputs), sample = task.features.shape, task.sample(_SAMPLE_ROWS)
         configs, rates = recipe.network_configs(rows, self._effort), np.ones((task.members, inputs))
         baseline, lowest, first_seconds = task.fold_losses(task.baseline_logits()).sum(), math.inf, 0.0
@@ -134,12 +135,12 @@ class NetworkTrainer:
                 rates = _importance(trained.network, sample)
             taken = self._budget.elapsed - started
             lowest, first_seconds = min(lowest, trained.loss), first_seconds or taken
-            if config.is_probe and self._effort > 1:  # large networks that are cut short lose to small ones
+            if config.is_probe and self._effort > 1:  # large networks, cut short, do worse than small ones
                 affordable = (self._deadline - self._budget.elapsed) / (_PROBES_IN_A_FIT * taken + 1e-9)
                 effort = min(self._effort, max(1, affordable))
                 configs[index + 1 :] = recipe.network_configs(rows, effort)[index + 1 :]
 
-    def train_one(self, task: LearningTask, config: NetworkConfig, rates: FloatArray) -> Trained:
+    def train_one(self, task: LearningTask, config: NetworkConfig, rates: FloatArray) -> TrainedNetwork:
         """Train one network in the time that is left. With none left, it predicts the baseline."""
         seconds = self._deadline - self._budget.elapsed
         config = _narrowed_to_fit(config, rates.size, seconds)
@@ -157,9 +158,11 @@ class NetworkTrainer:
             self._budget.show(work, f"{text} [{self._budget.elapsed:.0f} s]")
 
     def _new_network(self, task: LearningTask, config: NetworkConfig, rates: FloatArray) -> MLP:
-        """A network that predicts the baseline, with its input weights scaled by the inputs' `rates`."""
+        """Make a network that predicts the baseline, with each input's weights scaled by its rate."""
         inputs, seed = task.features.shape[1], int(self.random.integers(2**62))
-        baseline = task.baseline if task.with_auxiliary is None else np.zeros(task.with_auxiliary.shape[1])
+        baseline = (
+            task.baseline if task.y_with_auxiliary is None else np.zeros(task.y_with_auxiliary.shape[1])
+        )
         network = MLP(
             [inputs, *config.hidden, len(baseline)],
             activation=config.activation,
@@ -182,27 +185,27 @@ class NetworkTrainer:
         rates: FloatArray,
         seconds: float,
         show: Callable[[float], None],
-    ) -> Trained:
+    ) -> TrainedNetwork:
         """Fit each member outside its fold. All keep one epoch: the best on all their folds together."""
         (rows, inputs), members = task.features.shape, np.arange(task.members)
-        task = task if config.has_auxiliary else task._replace(with_auxiliary=None)
+        task = task if config.has_auxiliary else task._replace(y_with_auxiliary=None)
         rates = rates**config.focus
         rates[:, task.layout.piecewise_linear.ramp_inputs] *= config.ramp_rate
         network = self._new_network(task, config, rates)
-        checks, watch = _epochs_to_check(config), BestEpoch(network, task, config.activation)
+        checks, best_epoch = _epochs_to_check(config), BestEpoch(network, task, config.activation)
 
         def after_epoch(history: History) -> bool:
             epochs = len(history.loss)
             show(epochs / config.epochs)
             if epochs in checks:
-                watch.check()
+                best_epoch.check()
             is_past_start = epochs * rows > _MIN_STEPS * config.batch_size
-            return config.stops_early and is_past_start and watch.stale_checks >= _PATIENCE
+            return config.stops_early and is_past_start and best_epoch.stale_checks >= _PATIENCE
 
         is_trained_on = task.folds[:, None] != members
         history = network.fit(
             task.features,
-            task.y if task.with_auxiliary is None else task.with_auxiliary,
+            task.y if task.y_with_auxiliary is None else task.y_with_auxiliary,
             sample_weight=is_trained_on if task.weights is None else is_trained_on * task.weights[:, None],
             loss=task.loss,
             solver=config.solver,
@@ -214,11 +217,11 @@ class NetworkTrainer:
             time_limit=None if seconds == math.inf else max(seconds, 1e-9),
             progress=False,
         )
-        return watch.best if watch.best and len(history.loss) in checks else watch.check()
+        return best_epoch.best if best_epoch.best and len(history.loss) in checks else best_epoch.check()
 
 
 def _epochs_to_check(config: NetworkConfig) -> set[int]:
-    """The epochs after which to compute the held-out loss: the last, and ever denser ones before it."""
+    """Return the epochs after which to compute the held-out loss: a geometric series up to the last."""
     count = math.ceil(math.log(config.epochs, _CHECK_GROWTH)) + 1
     epochs = {math.ceil(config.epochs / _CHECK_GROWTH**power) for power in range(count)}
     return {epoch for epoch in epochs if epoch >= config.epochs / (30 if config.stops_early else 4)}
@@ -238,9 +241,9 @@ def _importance(network: MLP, sample: Array) -> FloatArray:
     It is normalised so that inputs multiplied by it keep their total variance.
     """
     place, rows = backends.of(sample), max(8, _JACOBIAN_ELEMENTS // (network.sizes[0] * network.sizes[-1]))
-    xp, few = place.xp, sample[: min(rows, sample.shape[0]), :]
+    xp, x = place.xp, sample[: min(rows, sample.shape[0]), :]
     with place.active(), one_blas_thread():
-        jacobians = (network.member(k).jacobian(few, engine="array") for k in range(network.members or 1))
+        jacobians = (network.member(k).jacobian(x, engine="array") for k in range(network.members or 1))
         squares = backends.to_host(xp.stack([xp.mean(each * each, axis=(0, 1)) for each in jacobians]))
         variances = backends.to_host(xp.var(sample, axis=0)).astype(float)
     totals = squares @ variances[:, None]

@@ -15,16 +15,16 @@ Ids = NDArray[np.intp]  # a number from 0 for each row
 _MANY_VALUES = 16  # a column with more distinct values can tell entities apart
 _MIN_ENTITIES = 8
 _MIN_COLUMNS = 3  # with fewer columns of few values, equal rows are a lookup table, not duplicates
-# A duplicate occurs 200 times more often than by chance, or 4 times more often with under 10 repeats.
+# Equal rows are duplicates if they are 200 times as frequent as chance predicts, or 4 times if under 10.
 _SUSPECT, _FEW_DUPLICATES, _CERTAIN = 4, 10, 200
 # Thresholds on Cohen's kappa or a correlation: 0 is chance, and 1 is perfect agreement.
 _FIXED, _MOSTLY, _ALIKE, _SOME = 0.9, 0.5, 0.2, 0.1
-_VARIED = 0.25  # two rows agree more often in a column that is mostly one value
+_VARIED = 0.25  # a column identifies no entity if two random rows agree in it this often
 _PANEL = 0.85  # a table is panel data if this share of its rows has a partner in the same entity
-_LARGEST_ENTITY = 0.2  # of the rows
-_LEVEL_ROWS = 16  # with so many rows each, named things such as shops are a category, and no entities
-_NEARLY_EQUAL = 0.99  # the correlation from which a level's mean gives away each of its targets
-_ROUNDING = 1e-4  # of a column's interquartile range: duplicates may differ by so much
+_LARGEST_ENTITY = 0.2  # as a share of the rows
+_LEVEL_ROWS = 16  # levels with this many rows on average, such as shops, stay a category
+_NEARLY_EQUAL = 0.99  # above this correlation, a level's mean reveals each of its targets
+_ROUNDING = 1e-4  # duplicates may differ by this share of a column's interquartile range
 _SEEDS, _REFINEMENTS, _LINEAR_COLUMNS = 8, 4, 32  # bounds on the search for a quasi-identifier
 
 
@@ -34,7 +34,7 @@ class Factorized(NamedTuple):
     codes: Ids
     counts: NDArray[np.intp]
     key_strength: int  # 0 for codes, 2 for irregular numbers, else 1. A quasi-identifier needs a total of 2
-    is_measured: bool  # it has fractions, as no id has
+    is_measured: bool  # it holds fractions, so it is a measurement and not an id
     is_category: bool
 
     @property
@@ -66,7 +66,7 @@ def without_rounding(columns: list[Column], y: NDArray[Any]) -> list[Column]:
     measured = [
         i for i, c in enumerate(columns) if c.kind == NUMBERS and (np.floor(c.values) < c.values).any()
     ]
-    if len(measured) < 2:  # in one column, different rows come that close too
+    if len(measured) < 2:  # in a single column, distinct rows can be as close as rounding
         return columns
     order = np.lexsort((columns[measured[0]].values, y))
 
@@ -91,7 +91,7 @@ def without_rounding(columns: list[Column], y: NDArray[Any]) -> list[Column]:
     return [c._replace(values=c.values[source]) if i in changed else c for i, c in enumerate(columns)]
 
 
-def with_repeats(columns: list[Column]) -> tuple[list[Factorized], list[Factorized]]:
+def factorize_repeating(columns: list[Column]) -> tuple[list[Factorized], list[Factorized]]:
     """Factorize the columns whose values vary and repeat, and two at most of those without a repeat.
 
     The second list has one column of measurements and one of ids, where the table has such.
@@ -139,7 +139,7 @@ def find_duplicates(columns: list[Factorized], target: Factorized, has_measureme
         expected *= column.counts[column.codes] / rows
     others = sizes[duplicates] - 1
     is_suspect = (others > _SUSPECT * expected) & (others < _FEW_DUPLICATES) & (not has_measurements)
-    # Rows with equal inputs and other targets show that the inputs repeat by themselves.
+    # If rows with equal inputs have different targets, the inputs repeat without being duplicates.
     agrees = np.bincount(cells)[cells] == sizes[duplicates]
     is_continuous = has_many_values and target.is_measured
     target_identifies = is_continuous or _agreement(target, _pairs(cells)) > _MOSTLY
@@ -186,10 +186,10 @@ def find_entities(
             return ids, True
         if key_strength < 2 or not are_many:
             continue
-        # What a straight line explains, any network would know without having met the entity.
-        rest = _linear_residuals(y, read, min(_LINEAR_COLUMNS, ids.max() // 4)) if is_numeric else y
-        similarity = correlation(rest, pairs) if is_numeric else _agreement(target, pairs)
-        matters = similarity > _MOSTLY or similarity * rest.var() > _ALIKE * y.var()
+        # Remove the linear trend, which a network can learn without having seen the entity.
+        residuals = _linear_residuals(y, read, min(_LINEAR_COLUMNS, ids.max() // 4)) if is_numeric else y
+        similarity = correlation(residuals, pairs) if is_numeric else _agreement(target, pairs)
+        matters = similarity > _MOSTLY or similarity * residuals.var() > _ALIKE * y.var()
         if similarity > _FIXED or (matters and has_partner.mean() > _PANEL):
             return ids, False
     return np.arange(rows), False
@@ -197,12 +197,12 @@ def find_entities(
 
 def _linear_residuals(y: NDArray[Any], columns: list[Column], max_columns: int) -> NDArray[Any]:
     """The residuals of a least-squares fit to the numeric columns that correlate best with y."""
-    rest = y - y.mean()
+    residuals = y - y.mean()
     with np.errstate(all="ignore"):
         values = (np.ma.masked_invalid(column.values) for column in columns if column.kind != CATEGORIES)
         scaled = [np.nan_to_num(np.ma.filled((x - x.mean()) / x.std(), 0.0)) for x in values]
-    lines = np.transpose(sorted(scaled, key=lambda x: -abs(x @ rest))[:max_columns])
-    return rest - lines @ np.linalg.lstsq(lines, rest)[0]
+    design = np.transpose(sorted(scaled, key=lambda x: -abs(x @ residuals))[:max_columns])
+    return residuals - design @ np.linalg.lstsq(design, residuals)[0]
 
 
 def _quasi_identifier(seed: Factorized, columns: list[Factorized]) -> tuple[Ids, list[Factorized]]:

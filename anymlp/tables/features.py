@@ -10,9 +10,9 @@ from . import privacy
 from .privacy import RowIds
 
 FloatArray = NDArray[Any]
-_PRIOR_ROWS = 5.0  # a level's mean is shrunk as if it had so many more rows at the overall mean
+_PRIOR_ROWS = 5.0  # a level's mean is shrunk as if it had this many more rows at the overall mean
 _BACKFITTING_ROUNDS = 3
-_SQUASH = 3.0  # no scaled number lies further from 0
+_CLIP_LIMIT = 3.0  # scaled numbers are softly clipped to plus or minus this
 _DAY = 86400.0
 _BLOCK_ELEMENTS = 2**20
 CALENDAR_PARTS = 5
@@ -67,11 +67,11 @@ class PiecewiseLinear:
         lower = np.flatnonzero(numeric_of[:-1] == numeric_of[1:])  # the edges at which a ramp starts
         self._ramped, self._lows, self._highs = numeric_of[lower], edges[lower, None], edges[lower + 1, None]
         self.ramp_inputs = (first - (np.cumsum(counts) - counts))[self._ramped] + lower
-        self._squashed, self._with_missing = (
+        self._clipped, self._with_missing = (
             np.flatnonzero(ramps > 1),
             np.flatnonzero([n.has_missing for n in numerics]),
         )
-        self._squash_inputs = (first + ramps)[self._squashed]
+        self._clipped_inputs = (first + ramps)[self._clipped]
         self._missing_inputs = (first + ramps + (ramps > 1))[self._with_missing]
 
     def write(self, numbers: FloatArray, inputs: FloatArray) -> None:
@@ -80,9 +80,9 @@ class PiecewiseLinear:
         x = np.where(is_missing, centres, numbers)
         with np.errstate(over="ignore", invalid="ignore"):
             ramps = (x[self._ramped] - self._lows) / (self._highs - self._lows)
-            scaled = (x - centres)[self._squashed] / self._spreads[self._squashed, None]
+            scaled = (x - centres)[self._clipped] / self._spreads[self._clipped, None]
         inputs[self.ramp_inputs] = np.clip(ramps, 0, 1, out=ramps)
-        inputs[self._squash_inputs] = _SQUASH * np.sin(np.arctan(scaled / _SQUASH))
+        inputs[self._clipped_inputs] = _CLIP_LIMIT * np.sin(np.arctan(scaled / _CLIP_LIMIT))
         inputs[self._missing_inputs] = is_missing[self._with_missing]
 
 
@@ -105,7 +105,7 @@ def target_encode(
 ) -> list[FloatArray]:
     """Smoothed target encoding (Micci-Barreca 2001): each level's mean target, shrunk towards 0.
 
-    `columns` are the codes of categories with so many `levels`. They are fitted together, by backfitting, so
+    `columns` have the codes, and `levels` the counts of levels. They are fitted jointly, by backfitting, so
     a film's encoding is corrected for the people who rated it. `targets`, (rows, count), are centred. Each
     result is (levels + 1, count), with a last row of zeros for unknown levels.
     """
@@ -115,17 +115,17 @@ def target_encode(
     effects = [np.zeros((len(residuals), n + 1)) for n in levels]
     for _ in range(_BACKFITTING_ROUNDS if len(columns) > 1 else 1):
         for codes, count, effect in zip(columns, counts, effects, strict=True):
-            for own, rest in zip(effect, residuals, strict=True):
-                change = (np.bincount(codes, weights * rest, len(own)) - _PRIOR_ROWS * own) / (
+            for own, residual in zip(effect, residuals, strict=True):
+                change = (np.bincount(codes, weights * residual, len(own)) - _PRIOR_ROWS * own) / (
                     count + _PRIOR_ROWS
                 )
                 own += change
-                rest -= change[codes]
+                residual -= change[codes]
     for effect in effects:
         effect[:, -1] = 0
     return [privacy.rounded(effect.T, 2.0) for effect in effects]
 
 
 def frequency_encode(codes: NDArray[Any], levels: int) -> FloatArray:
-    """The logarithm of each level's number of rows, to half an octave, and then 0 for unknown levels."""
+    """Return log2 of each level's row count, rounded to halves, followed by 0 for unknown levels."""
     return np.r_[np.rint(2 * np.log2(np.bincount(codes, minlength=levels + 1)[:levels])) / 2, 0.0]

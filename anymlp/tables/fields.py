@@ -10,7 +10,7 @@ from ..files import container
 from ..network import MLP
 
 
-class Cursor(NamedTuple):
+class Position(NamedTuple):
     """A position in a file. Reading removes keys from `section`, so that unknown ones remain."""
 
     section: dict[str, Any]  # the current JSON object
@@ -22,8 +22,8 @@ class Cursor(NamedTuple):
 class Field(NamedTuple):
     """How a value is saved. `read` raises an error for whatever `write` could not have written."""
 
-    write: Callable[[Any, Cursor], None]
-    read: Callable[[Cursor], Any]
+    write: Callable[[Any, Position], None]
+    read: Callable[[Position], Any]
 
 
 def entry(key: str, parse: Callable[[Any], Any], to_json: Callable[[Any], Any] = lambda same: same) -> Field:
@@ -66,7 +66,7 @@ def numbers(key: str, **limits: float) -> Field:
 def tensor(name: str, dtype: str, **limits: float) -> Field:
     """An array of such numbers. Its shape depends on other fields, so its record must check that."""
 
-    def read(at: Cursor) -> Any:
+    def read(at: Position) -> Any:
         full_name = at.prefix + name
         array = container.Contents({}, at.tensors).tensor(full_name, at.tensors[full_name].shape, dtype)
         for end in (array.min(), array.max()) if array.size else ():
@@ -79,12 +79,12 @@ def tensor(name: str, dtype: str, **limits: float) -> Field:
 def network(prefix: str = "") -> Field:
     """A network without its optimizer state. Its description is the whole section."""
 
-    def write(value: MLP, at: Cursor) -> None:
+    def write(value: MLP, at: Position) -> None:
         saved = value.to_dict(solver_state=False)
         at.section.update(saved["content"]["network"])
         at.tensors.update({at.prefix + prefix + name: array for name, array in saved["tensors"].items()})
 
-    def read(at: Cursor) -> MLP:
+    def read(at: Position) -> MLP:
         assert at.backend
         start = at.prefix + prefix
         own = {
@@ -100,7 +100,7 @@ def network(prefix: str = "") -> Field:
 def record(make: Callable[..., Any], **fields: Field) -> Field:
     """An object's attributes, in the current section. `make` takes them by name, and may check them."""
 
-    def write(value: Any, at: Cursor) -> None:
+    def write(value: Any, at: Position) -> None:
         for attribute, field in fields.items():
             field.write(getattr(value, attribute), at)
 
@@ -118,21 +118,21 @@ def section(key: str, field: Field) -> Field:
 def sections(key: str, field: Field, shortest: int = 0) -> Field:
     """A list of such objects. The names of the Nth one's tensors start with `KEY.N.`."""
 
-    def cursors(items: list[Any], at: Cursor) -> list[Cursor]:
+    def positions(items: list[Any], at: Position) -> list[Position]:
         return [at._replace(section=each, prefix=f"{at.prefix}{key}.{n}.") for n, each in enumerate(items)]
 
-    def write(values: list[Any], at: Cursor) -> None:
+    def write(values: list[Any], at: Position) -> None:
         at.section[key] = [{} for _ in values]
-        for value, cursor in zip(values, cursors(at.section[key], at), strict=True):
-            field.write(value, cursor)
+        for value, position in zip(values, positions(at.section[key], at), strict=True):
+            field.write(value, position)
 
     return Field(
         write,
-        lambda at: [read_whole(field, each) for each in cursors(listed(at.section.pop(key), shortest), at)],
+        lambda at: [read_whole(field, each) for each in positions(listed(at.section.pop(key), shortest), at)],
     )
 
 
-def read_whole(field: Field, at: Cursor) -> Any:
+def read_whole(field: Field, at: Position) -> Any:
     """Read a field that must account for every key of its section."""
     rest = {**at.section}
     value = field.read(at._replace(section=rest))

@@ -18,7 +18,7 @@ _MAX_SPLITS, _MAX_FOLDS, _MAX_HOLDOUTS = 1000, 16, 5
 
 
 class Splits(NamedTuple):
-    """What `cv` asks for: a number of folds, given `folds`, or `holdouts` that are no partition."""
+    """The parsed `cv`: a number of folds, each row's fold, or `holdouts` if the splits are no partition."""
 
     members: int | None
     folds: Ids | None = None

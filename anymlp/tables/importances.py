@@ -11,7 +11,7 @@ from .encoding import Features
 from .features import FloatArray
 from .task import LearningTask
 
-_CELLS, _MIN_ROWS, _MAX_ROWS = 2**16, 32, 2**13  # of the sample: rows times columns, and rows
+_CELLS, _MIN_ROWS, _MAX_ROWS = 2**16, 32, 2**13  # the sample's rows times columns, and limits on its rows
 _MODEL_STANDARD_ERRORS, _COLUMN_STANDARD_ERRORS = 1.5, 1.0
 _BLOCK_ELEMENTS = 2**19
 
@@ -37,13 +37,13 @@ def permutation_importances(
     rises, squares = np.zeros((2, len(spans)))
     gains = task.losses(task.baseline_logits()) - task.losses(out_of_fold)
     gains *= 1 if task.weights is None else task.weights
-    if not used or not _is_clear(gains.mean(), np.mean(gains**2), len(gains), _MODEL_STANDARD_ERRORS):
+    if not used or not _is_significant(gains.mean(), np.mean(gains**2), len(gains), _MODEL_STANDARD_ERRORS):
         return rises
     count = int(np.clip(_CELLS // len(used), _MIN_ROWS, _MAX_ROWS))
-    chances = None if task.weights is None else task.weights / task.weights.sum()
+    probabilities = None if task.weights is None else task.weights / task.weights.sum()
     # A small table's rows are taken several times, each time with the values of another row.
     rows = np.resize(random.permutation(len(task.y)), min(count, 8 * len(task.y)))
-    rows = rows if chances is None else random.choice(len(task.y), len(rows), p=chances)
+    rows = rows if probabilities is None else random.choice(len(task.y), len(rows), p=probabilities)
     donors = random.permutation(rows)
     on_host = [network.to("numpy") for network in networks]
     for fold in np.unique(task.folds[rows]):
@@ -59,12 +59,14 @@ def permutation_importances(
             by_row = losses[1:] - losses[0]
             rises[columns] += by_row.sum(axis=1) / len(rows)
             squares[columns] += (by_row**2).sum(axis=1) / len(rows)
-    rises = np.where(_is_clear(rises, squares, min(len(rows), len(gains)), _COLUMN_STANDARD_ERRORS), rises, 0)
+    rises = np.where(
+        _is_significant(rises, squares, min(len(rows), len(gains)), _COLUMN_STANDARD_ERRORS), rises, 0
+    )
     return rises / (rises.sum() or 1)
 
 
-def _is_clear(mean: Any, mean_square: Any, rows: int, standard_errors: float) -> Any:
-    """Whether a mean over so many rows is above 0 by so many of its standard errors."""
+def _is_significant(mean: Any, mean_square: Any, rows: int, standard_errors: float) -> Any:
+    """Whether a mean over `rows` values exceeds 0 by the given number of standard errors."""
     return mean > standard_errors * np.sqrt(np.maximum(mean_square - mean**2, 0) / rows)
 
 

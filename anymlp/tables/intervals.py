@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from .. import backends
+from ..data.randomness import sample_rows
 from ..estimators.inputs import take_rows
 from ..formulas.losses import Loss
 from ..network import MLP
@@ -26,16 +27,15 @@ from .features import FloatArray, NumericEncoder, encode, fit_numerics
 from .privacy import MIN_ROWS, RowIds
 from .task import LearningTask
 
-_MAX_ELEMENTS = 2**21  # of the features that it learns from
+_MAX_ELEMENTS = 2**21  # of the features that the noise network trains on
 _MIN_QUANTILES, _MAX_QUANTILES = 4, 999
+# For the noise network: the bins of its prediction input, the rate of its other inputs, and its members.
 _BINS, _OTHER_RATES, _MEMBERS = 8, 0.1, 4
-_SHRINKAGE_ROWS = 50
-_OUTLIER = 10  # times the 99th percentile: a larger error counts as this large
-_TAIL_DEGREES = (
-    5  # the degrees of freedom of the t distribution that continues the errors past the last quantile
-)
-_MAX_LOG_SCALE = 7.0  # no row's scale is further than e to this power from the mean one
-CHECKED_COVERAGE = 0.9
+_SHRINKAGE_ROWS = 50  # with this many independent rows, the log scales are halved
+_OUTLIER = 10  # errors are clipped at this multiple of their 99th percentile
+_TAIL_DEGREES = 5  # of freedom, of the t distribution that extends the errors past the last quantile
+_MAX_LOG_SCALE = 7.0  # a row's log scale is clipped to plus or minus this
+CHECKED_COVERAGE = 0.9  # at which the drift is calibrated
 
 _SAMPLE_ROWS, _SAMPLE_ELEMENTS = 128, 2**18
 _SECANTS = (0.25, 0.5, 1.0)  # shares of a number's range, from its end, over which a slope is taken
@@ -62,7 +62,7 @@ class NoiseModel(NamedTuple):
         """Fit the noise to the errors of the out-of-fold predictions, (rows,)."""
         rows, inputs = task.features.shape
         independent = effective_rows(row_ids.entities, task.y - predicted)
-        picked = np.arange(0, rows, math.ceil(rows * inputs / _MAX_ELEMENTS))
+        picked = sample_rows(rows, math.ceil(_MAX_ELEMENTS / inputs))
         errors, (prediction,) = (task.y - predicted)[picked], fit_numerics([predicted], _BINS, row_ids)
         weights = None if task.weights is None else task.weights[picked]
         features = take_rows(task.features, picked)
@@ -79,7 +79,7 @@ class NoiseModel(NamedTuple):
         rates = np.tile(np.where(is_prediction, 1.0, _OTHER_RATES), (task.members, 1))
         network, _, _, logits = trainer.train_one(task, recipe.noise_config(len(errors)), rates)
         shrinkage = float(privacy.rounded(independent / (independent + _SHRINKAGE_ROWS)))
-        # A new error's deviation is larger than that which few errors show.
+        # Widen the errors, since a small sample understates the deviation of a new one.
         relative = math.sqrt(1 + 2 / independent) * errors / _scale(shrinkage * logits)
         weights = privacy.capped_weights(weights, len(errors))
         deviation = float(privacy.rounded(np.sqrt(np.average(relative**2, weights=weights))))
@@ -126,14 +126,14 @@ def _smooth_quantiles(errors: FloatArray, weights: FloatArray, count: int) -> Fl
 class Extrapolation(NamedTuple):
     """The added standard deviation, in scaled units, for inputs outside the training data."""
 
-    slopes: FloatArray  # (numerics, 2): per length of a number's range, below that range and above it
-    unknowns: FloatArray  # (columns,): for a missing value or a new level, where the fit had next to none
+    slopes: FloatArray  # (numerics, 2): for a distance of one range, below the range and above it
+    unknowns: FloatArray  # (columns,): for a missing value or a new level, where the fit had almost none
 
     @classmethod
     def fit(cls, networks: Sequence[MLP], shares: FloatArray, features: Features) -> "Extrapolation":
-        """Measure by the Jacobian how much each column moves the prediction. An idle one adds nothing."""
+        """Measure by the Jacobian how much each column moves the prediction."""
         rows, inputs = features.shape
-        sample = features[:: math.ceil(rows / np.clip(_SAMPLE_ELEMENTS // inputs, 8, _SAMPLE_ROWS))]
+        sample = features[sample_rows(rows, int(np.clip(_SAMPLE_ELEMENTS // inputs, 8, _SAMPLE_ROWS)))]
         gradients = sum(
             share * np.asarray(network.jacobian(sample, engine="array"))[:, 0].astype(float)
             for share, network in zip(shares, networks, strict=True)
@@ -209,7 +209,7 @@ class Drift(NamedTuple):
             errors, halves = abs(y - (low + high) / 2), (high - low) / 2
             ratios = np.divide(errors, halves, np.zeros(len(y)), where=halves > 0)
             excesses = [np.minimum(ratios, _MAX_DISTANCE) ** 2 - 1, errors**2 - halves**2]
-            # The worst of several splits is about one standard error worse by luck alone.
+            # The worst of several splits is about one standard error worse by chance alone.
             standard_error = math.sqrt(CHECKED_COVERAGE * (1 - CHECKED_COVERAGE) / len(y)) * (len(splits) > 1)
             found = np.quantile(
                 excesses, CHECKED_COVERAGE - standard_error, 1, weights=weights, method="inverted_cdf"
@@ -231,7 +231,7 @@ class Drift(NamedTuple):
         )
 
     def widths(self, features: Features, noise: FloatArray, deviations: float) -> FloatArray:
-        """The drift's width in each row, at so many standard `deviations`. `noise` is the noise's width."""
+        """Return the drift's width in each row, at `deviations` sigmas, given the noise's width there."""
         widths = np.maximum(self.relative * noise, self.absolute * deviations)
         if self.time_feature is None:
             return widths

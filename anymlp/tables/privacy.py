@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-MIN_ROWS = 5  # a model keeps a level or a number only if so many rows share it
-_PHASE = 0.381966011250105  # the offset of the rounding grid, so that no round number lies on it
-_STEPS = 256  # to which a statistic is rounded, for each unit of its scale
+MIN_ROWS = 5  # a model keeps a level or a number only if this many rows share it
+_GRID_OFFSET = 0.381966011250105  # in steps: it keeps round numbers off the grid of quantiles
+_STEPS = 256  # a statistic is rounded to its scale divided by this
 
 
 class RowIds(NamedTuple):
@@ -23,11 +23,12 @@ class RowIds(NamedTuple):
         """
 
         def holders(ids: NDArray[np.intp]) -> NDArray[Any]:
+            """Count the distinct ids among the rows of each value."""
             total = int(ids.max()) + 1
             held = codes if total == len(ids) else np.unique(codes * np.int64(total) + ids) // total
             return np.bincount(held.ravel(), minlength=count)
 
-        # With a few large entities, such as hospitals, five for each value would be too much to ask.
+        # With a few large entities, such as hospitals, requiring five of them would drop most values.
         min_entities = np.clip((self.entities.max() + 1) // 4, 2, MIN_ROWS)
         return (holders(self.duplicates) >= MIN_ROWS) & (holders(self.entities) >= min_entities)
 
@@ -65,17 +66,18 @@ def quantiles(values: NDArray[Any], bins: int, row_ids: RowIds) -> tuple[NDArray
 
     shares = np.r_[0.25, 0.5, 0.75, np.linspace(0, 1, bins + 1)]
     picked = np.take_along_axis(ranked, np.rint(shares * last_row).astype(np.intp), axis=1)
-    picked[:, 3:] = np.where(high - low <= bins, low + np.arange(bins + 1), picked[:, 3:])  # each of a few
+    # A column with no more distinct values than bins gets an edge at each.
+    picked[:, 3:] = np.where(high - low <= bins, low + np.arange(bins + 1), picked[:, 3:])
     picked = np.clip(picked, low, high)
     start = np.clip(picked - MIN_ROWS // 2, low, np.maximum(low, high - MIN_ROWS + 1))
     with np.errstate(all="ignore"):
         width = distinct[np.minimum(start + MIN_ROWS - 1, high)] - distinct[start]
         step = 2 ** np.ceil(np.log2(width))
-        cells = distinct[picked] / step - _PHASE
+        cells = distinct[picked] / step - _GRID_OFFSET
         cells = np.where(
             picked == low, np.floor(cells), np.where(picked == high, np.ceil(cells), np.rint(cells))
         )
-        found = np.where(is_common[picked], distinct[picked], (cells + _PHASE) * step)
+        found = np.where(is_common[picked], distinct[picked], (cells + _GRID_OFFSET) * step)
     is_kept = row_ids.has_enough_rows(np.isfinite(values))[:, None] & (high > low) & np.isfinite(found)
     found = np.where(is_kept, found, np.nan)
     return found[:, 3:], found[:, :3]
@@ -88,7 +90,7 @@ def rounded(value: Any, scale: Any = None) -> Any:
 
 
 def capped_weights(weights: NDArray[Any] | None, rows: int) -> NDArray[Any]:
-    """Sample weights capped at the fifth largest, with the mean 1, so that no few rows rule a statistic."""
+    """Cap the weights at the fifth largest, so that no few rows dominate a statistic. Their mean is 1."""
     if weights is None:
         return np.ones(rows)
     weights = np.minimum(weights, np.sort(weights)[-min(MIN_ROWS, rows)])

@@ -18,8 +18,8 @@ from ..solvers.schedules import CosineDecay
 _SMALL_ROWS, _LARGE_ROWS = 8000, 20_000
 _PROBES, _MAIN_NETWORKS = 2, 3
 _WARMUP_STEPS, _PRECISE_STEPS = 16, 1000
-_CLEAR_SIGNAL = 0.1
-# The main networks take these in turn: a factor on the weight decay, `focus` and `ramp_rate`.
+_CLEAR_SIGNAL = 0.1  # a table has little noise if its loss is below this share of a constant prediction's
+# The main networks cycle through these: a factor on the weight decay, `focus` and `ramp_rate`.
 _VARIANTS = ((1, 1, 1), (0.3, 1, 1), (0.8, 1, 0.15), (0.3, 0.3, 1), (0.1, 1, 0.4), (0.5, 0.6, 0.4))
 
 
@@ -40,43 +40,48 @@ class NetworkConfig(NamedTuple):
 
     @property
     def stops_early(self) -> bool:
-        """Whether any epoch is a good one to end on. It is with averaged weights, and no decaying rate."""
+        """Whether early stopping applies. It does for solvers that average their weights."""
         return self.solver.average
 
     def work(self, inputs: int) -> int:
-        """A rough count of the weights over all epochs, to which the time is proportional."""
+        """Estimate the training time, in arbitrary units, as the weights times the epochs."""
         return self.epochs * self.hidden[0] * (inputs + 4 * sum(self.hidden[1:]))
 
 
 def default_members(rows: int) -> int:
-    """The number of folds. With many rows, more folds cost time and gain next to nothing."""
+    """The number of folds. With many rows, more folds cost time and gain little."""
     return 8 if rows < _LARGE_ROWS else 4
 
 
 def network_configs(rows: int, effort: float) -> list[NetworkConfig]:
     """The networks to train, in order. More `effort` makes them more, wider and longer trained."""
     batch_size = int(np.clip(2 ** round(math.log2(5 * math.sqrt(rows))), 16, 4096))
-    shorter = min(1.0, _SMALL_ROWS / rows) ** 0.6
+    epoch_factor = min(1.0, _SMALL_ROWS / rows) ** 0.6
     probe = NetworkConfig(
         (32,),
         Adam(CosineDecay(0.015, warmup=0.2), beta2=0.95, weight_decay=0.1),
-        math.ceil(12 * shorter * min(1.0, effort) ** 0.5),
+        math.ceil(12 * epoch_factor * min(1.0, effort) ** 0.5),
         batch_size // 2,
         dropout=0.1,
         is_probe=True,
     )
     width = 16 * max(2, round((3 if rows < _LARGE_ROWS else 4) * effort**0.3))
-    # A step's decay falls with the steps in an epoch, so that weights last about as many epochs in any table.
+    # Larger tables have more steps in an epoch, so less decay per step keeps that per epoch similar.
     decay = 0.18 * min(1.0, 3000 / rows) ** 0.5
-    epochs = math.ceil(64 * shorter * effort**0.3)
+    epochs = math.ceil(64 * epoch_factor * effort**0.3)
 
     def main(factor: float, focus: float, ramp_rate: float) -> NetworkConfig:
         solver = Muon(
-            _rate, momentum=0.75, adam_factor=0.4, beta2=0.95, weight_decay=decay * factor, average=True
+            _warmup_rate,
+            momentum=0.75,
+            adam_factor=0.4,
+            beta2=0.95,
+            weight_decay=decay * factor,
+            average=True,
         )
         return NetworkConfig((width, width), solver, epochs, batch_size, focus=focus, ramp_rate=ramp_rate)
 
-    # With little noise, two more pay: one that heeds every input, and a deep and smooth one.
+    # With little noise, two more networks help: one that treats all inputs alike, and a deep, smooth one.
     unfocused = main(0.3, 0, 1)._replace(max_loss=_CLEAR_SIGNAL)
     precise = NetworkConfig(
         (width - 16,) * 3,
@@ -95,7 +100,7 @@ def network_configs(rows: int, effort: float) -> list[NetworkConfig]:
     return [*[probe] * _PROBES, *itertools.starmap(main, variants), *[unfocused, precise] * (effort >= 1)]
 
 
-def _rate(step: int) -> float:
+def _warmup_rate(step: int) -> float:
     return 0.03 * min(1, (step + 1) / _WARMUP_STEPS)
 
 

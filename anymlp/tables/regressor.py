@@ -27,9 +27,9 @@ from .intervals import CHECKED_COVERAGE, Drift, Extrapolation, NoiseModel
 from .model import Assessment, Regression
 from .rows import TableRows
 from .saving import REGRESSOR
-from .task import LearningTask, stored
+from .task import LearningTask, store_features
 
-_AUXILIARY_TARGETS, _AUXILIARY_WEIGHT = 15, 0.7  # their deviation, all together
+_AUXILIARY_TARGETS, _AUXILIARY_WEIGHT = 15, 0.7  # their count, and their joint standard deviation
 
 
 @with_shared_text
@@ -85,11 +85,11 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
     def _fit(self, rows: TableRows, folds: Ids, trainer: NetworkTrainer) -> tuple[Regression, FloatArray]:
         loss, output = loss_with_output(self.loss)
         # Under a robust loss, an outlier must not set the scale of the targets.
-        usual = rows.y if loss.name == "squared_error" or output == "exp" else _winsorized(rows.y)
-        offset, unit = _units(usual, privacy.capped_weights(rows.weights, len(usual)), output)
+        clipped = rows.y if loss.name == "squared_error" or output == "exp" else _winsorized(rows.y)
+        offset, unit = _units(clipped, privacy.capped_weights(rows.weights, len(clipped)), output)
         scaled = (rows.y - offset) / (unit or 1.0)
-        encoding, features = Encoding.fit(rows, (usual[:, None] - offset) / (unit or 1.0), folds)
-        inputs = stored(features, trainer.backend)
+        encoding, features = Encoding.fit(rows, (clipped[:, None] - offset) / (unit or 1.0), folds)
+        inputs = store_features(features, trainer.backend)
         targets = _with_auxiliary_targets(scaled) if loss.name == "squared_error" else None
         task = LearningTask(
             inputs, encoding.layout, scaled, rows.weights, folds, loss, output, np.zeros(1), targets
@@ -181,7 +181,7 @@ def _units(y: FloatArray, weights: FloatArray, output: str) -> tuple[float, floa
 
 
 def _with_auxiliary_targets(y: FloatArray) -> FloatArray:
-    """y, and a ramp across each of its quantile bins. A network that learns those too heeds outliers less."""
+    """Append to y a ramp across each of its quantile bins. Learning those makes outliers matter less."""
     edges = np.quantile(y, np.linspace(0, 1, _AUXILIARY_TARGETS + 1))
     ramps = np.zeros((len(y), _AUXILIARY_TARGETS), np.float32)
     for ramp, low, high in zip(ramps.T, edges, edges[1:], strict=False):

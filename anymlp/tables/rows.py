@@ -12,9 +12,9 @@ from .entities import (
     Ids,
     combined_ids,
     factorize,
+    factorize_repeating,
     find_duplicates,
     find_entities,
-    with_repeats,
     without_rounding,
 )
 from .privacy import RowIds
@@ -25,7 +25,7 @@ class TableRows(NamedTuple):
 
     names: list[str] | None
     columns: list[Column]
-    y: NDArray[Any]  # floats, or the numbers of classes
+    y: NDArray[Any]  # floats, or the indices of classes
     weights: NDArray[np.float64] | None
     row_ids: RowIds
 
@@ -69,15 +69,15 @@ def deduplicate(rows: TableRows, groups: Ids | None, splits: Ids | None) -> tupl
     Rows of zero weight are dropped, and exact duplicates become one row with their total weight. Rows stay
     apart if they differ in `groups`, or in `splits`, the code of their roles in the user's `cv`.
     """
-    indices, places = np.arange(len(rows.y)), np.full(len(rows.y), -1)
+    indices, row_indices = np.arange(len(rows.y)), np.full(len(rows.y), -1)
     if rows.weights is not None and not rows.weights.all():
         indices = np.flatnonzero(rows.weights)
         rows = rows.take(indices)
     if len(indices) < 2:
-        return rows, indices, places
+        return rows, indices, row_indices
     keys = [ids[indices] for ids in (groups, splits) if ids is not None]
     rows = rows._replace(columns=without_rounding(rows.columns, rows.y))
-    repeating, unique = with_repeats(rows.columns)
+    repeating, unique = factorize_repeating(rows.columns)
     target = factorize(rows.y)
     duplicates = find_duplicates(repeating, target, any(column.is_measured for column in unique))
     rows = rows._replace(row_ids=RowIds(duplicates, duplicates))
@@ -92,10 +92,10 @@ def deduplicate(rows: TableRows, groups: Ids | None, splits: Ids | None) -> tupl
         order = np.lexsort(
             [*(key[firsts] for key in keys), rows.y[firsts], *(c.values[firsts] for c in rows.columns)]
         )
-    places[indices] = np.argsort(order)[merged]
+    row_indices[indices] = np.argsort(order)[merged]
     if len(firsts) < len(indices) or not is_even:
         rows, indices = rows.take(firsts[order]), indices[firsts[order]]
-        repeating, target = with_repeats(rows.columns)[0], factorize(rows.y)
+        repeating, target = factorize_repeating(rows.columns)[0], factorize(rows.y)
     duplicates = _by_first_row(rows.row_ids.duplicates)
 
     if groups is not None:
@@ -103,12 +103,12 @@ def deduplicate(rows: TableRows, groups: Ids | None, splits: Ids | None) -> tupl
     else:
         entities, are_equal = find_entities(rows.columns, repeating, target, rows.y)
         # A user's splits override detected entities, except those whose rows all have the same target.
-        entities = _linked(entities, duplicates) if splits is None or are_equal else duplicates
+        entities = _joined(entities, duplicates) if splits is None or are_equal else duplicates
     relative = None if is_even else weights[order] / weights.mean()
     return (
         rows._replace(weights=relative, row_ids=RowIds(duplicates, _by_first_row(entities))),
         indices,
-        places,
+        row_indices,
     )
 
 
@@ -118,6 +118,6 @@ def _by_first_row(ids: Ids) -> Ids:
     return np.argsort(np.argsort(firsts))[numbers]
 
 
-def _linked(entities: Ids, duplicates: Ids) -> Ids:
+def _joined(entities: Ids, duplicates: Ids) -> Ids:
     """Move each duplicate into the entity of its first occurrence."""
     return entities[np.unique(duplicates, return_index=True)[1]][duplicates]

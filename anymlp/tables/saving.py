@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends import Backend
+from .. import backends
 from ..files import container
 from . import fields
 from .blend import Blend
@@ -17,8 +17,8 @@ from .columns import CATEGORIES, DURATIONS, EMPTY, NUMBERS, TIMES, ZONED_TIMES
 from .encoding import ColumnEncoder, Encoding
 from .features import CALENDAR_PARTS, NumericEncoder
 from .fields import (
-    Cursor,
     Field,
+    Position,
     count,
     entry,
     flag,
@@ -73,12 +73,12 @@ def _column(**values: Any) -> ColumnEncoder:
     return column
 
 
-def _write_classes(classes: NDArray[Any], at: Cursor) -> None:
+def _write_classes(classes: NDArray[Any], at: Position) -> None:
     labels = classes.view(np.int64) if classes.dtype.kind in "Mm" else classes
     at.section.update(labels=labels.tolist(), dtype=classes.dtype.str)
 
 
-def _read_classes(at: Cursor) -> NDArray[Any]:
+def _read_classes(at: Position) -> NDArray[Any]:
     dtype = at.section.pop("dtype")
     kind = np.dtype(dtype).kind if isinstance(dtype, str) else "none"
     labels = _distinct(at.section.pop("labels"), _LABEL_TYPES[kind], f"labels of the type {dtype}")
@@ -179,20 +179,20 @@ _MODELS = {CLASSIFIER: _CLASSIFICATION, REGRESSOR: _REGRESSION}
 
 def to_contents(kind: str, model: TableModel, settings: dict[str, Any]) -> container.Contents:
     """Describe a fitted model for its file. `settings` are the estimator's, as JSON."""
-    at = Cursor({"kind": kind, "settings": settings}, {}, "")
+    at = Position({"kind": kind, "settings": settings}, {}, "")
     _MODELS[kind].write(model, at)
     return container.Contents({"table": at.section}, at.tensors)
 
 
 def from_contents(
-    kind: str, contents: container.Contents, backend: Backend
+    kind: str, contents: container.Contents, backend: backends.Backend
 ) -> tuple[TableModel, dict[str, Any]]:
     """Read a model of this kind, and the estimator's settings as JSON."""
     table = {**contents.content.get("table", {"kind": "network"})}
     if (found := table.pop("kind")) != kind:
         raise ValueError(f"it holds a {found}, and no {kind}")
     settings = table.pop("settings")
-    model = fields.read_whole(_MODELS[kind], Cursor(table, contents.tensors, "", backend))
+    model = fields.read_whole(_MODELS[kind], Position(table, contents.tensors, "", backend))
     _check_agreement(model)
     return model, settings
 

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from .. import backends
-from ..backends import Array, Backend
+from ..backends import Array
 from ..data.checks import fits_in_memory
 from ..data.inputs import LazyMatrix
+from ..data.randomness import sample_rows
 from ..estimators.inputs import take_rows
 from ..estimators.labels import log_softmax
 from ..formulas.activations import find_output
@@ -25,10 +26,10 @@ _MAX_HOST_ELEMENTS = 2**24
 _MIN_SAVING = 3  # packing slows training, so it must save this many times the memory
 
 
-def stored(features: Features, backend: Backend) -> Array:
+def store_features(features: Features, backend: backends.Backend) -> Array:
     """Encode all rows once, for `MLP.fit`. If they fit in memory in no form, they stay lazy."""
     (rows, inputs), elements = features.shape, math.prod(features.shape)
-    packed_bytes = inputs / 8 + 16 * len(features.layout.numerics)  # of a row
+    packed_bytes = inputs / 8 + 16 * len(features.layout.numerics)  # for one row
     is_packable = _MIN_SAVING * packed_bytes < 4 * inputs
     is_large = backend.on_host and elements > _MAX_HOST_ELEMENTS
     if not fits_in_memory(elements, 4, backend) or (is_large and is_packable):
@@ -68,7 +69,7 @@ def log_losses(logits: FloatArray, labels: Ids) -> FloatArray:
 class LearningTask(NamedTuple):
     """A supervised problem. Member k of each network holds out the rows of fold k."""
 
-    features: Array  # (rows, inputs): as `stored` gives them
+    features: Array  # (rows, inputs), from `store_features`
     layout: Layout
     y: FloatArray  # scaled numbers, or the indices of classes
     weights: FloatArray | None
@@ -76,7 +77,7 @@ class LearningTask(NamedTuple):
     loss: Loss
     output: str
     baseline: FloatArray  # the logits of the best constant prediction, at which the output biases start
-    with_auxiliary: FloatArray | None = None  # y, beside more targets with the mean 0 that only training sees
+    y_with_auxiliary: FloatArray | None = None  # y, then centred auxiliary targets for training only
 
     @property
     def members(self) -> int:
@@ -98,8 +99,8 @@ class LearningTask(NamedTuple):
         return np.bincount(self.folds, weights * self.losses(logits)) / weights.sum()
 
     def sample(self, count: int) -> Array:
-        """The features of about so many evenly spread rows."""
-        return take_rows(self.features, np.arange(0, len(self.y), math.ceil(len(self.y) / count)))
+        """Return the features of a sample of at most `count` rows."""
+        return take_rows(self.features, sample_rows(len(self.y), count))
 
     def held_out_logits(self, network: MLP) -> FloatArray:
         """The out-of-fold logits: for each row, those of the member that has not trained on it."""
@@ -109,6 +110,6 @@ class LearningTask(NamedTuple):
                 member, own = network.member(fold), np.flatnonzero(self.folds == fold)
                 for rows in (own[block] for block in row_blocks(len(own), self.features.shape[1])):
                     # Each member is used once, which would not repay compiling it.
-                    logits = member.logits(take_rows(self.features, rows), engine="array")
+                    logits = member.logits(take_rows(self.features, rows), engine="array", check_finite=False)
                     found[rows] = backends.to_host(logits)
         return found

@@ -25,9 +25,10 @@ DATE = re.compile(
 )
 
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none"}
-_FEW_LEVELS = 24
-_REPEATED = 0.8  # the share of rows in common levels from which a column's levels count as repeated
-_MAX_MISMATCHES, _MISMATCH_SHARE = 3, 0.1  # so many odd texts still leave a column numbers or dates
+_FEW_LEVELS = 24  # up to this many repeated levels are categories, whatever they spell
+_REPEATED = 0.8  # a column's levels count as repeated if this share of its rows has a common one
+# A column still looks like numbers or dates with this many texts that do not, or this share if that is more.
+_MAX_MISMATCHES, _MISMATCH_SHARE = 3, 0.1
 _MAX_LENGTH = 64  # characters of a number or a date
 
 _GROUPED = r"\d{1,3}(?P<mark>[,.'’\s])(\d{2,3}(?P=mark))*\d{3}((?!(?P=mark))[.,]\d+)?"

@@ -1,4 +1,4 @@
-"""Saves a fit as it goes, and takes it up again. A checkpoint is a model file with a section for the run."""
+"""Saves a fit as it runs, and resumes it. A checkpoint is a model file with a section for the run."""
 
 import copy
 import hashlib
@@ -34,7 +34,12 @@ _SHORTEST_PAUSE = 1.0  # seconds between saves
 _PAUSE_PER_SAVE = 30  # times the last save's duration, so that saving takes about 3% of the time
 _CURVES = ("loss", "validation_loss", "member_loss", "member_validation_loss")
 _SAMPLED_STEPS = 257
-_WATCH = {"best_loss": "float64", "best_epoch": "int64", "mark": "float64", "stale_epochs": "int64"}
+_STOPPING_TENSORS = {
+    "best_loss": "float64",
+    "best_epoch": "int64",
+    "mark": "float64",
+    "stale_epochs": "int64",
+}
 
 
 class FitState(NamedTuple):
@@ -64,11 +69,12 @@ class Checkpoints:
         self._path, self._comm = Path(options.checkpoint or ""), comm
         self._architecture, self._backend, self._options = objective.architecture, backend, options
         self._objective, self._start = objective, state
-        self._share = validation if isinstance(validation, float) else None  # the data's digest has any other
+        # A validation set or mask is part of the data's digest, and only a share is a setting.
+        self._validation_share = validation if isinstance(validation, float) else None
         self._data = examples, validation
         sparse = any(comm.all_gather("sparse", any(each.entries for each in _sources(*self._data))))
         self._identity: dict[str, Any] = {
-            "settings": identity.settings_identity(objective, backend, options, self._share),
+            "settings": identity.settings_identity(objective, backend, options, self._validation_share),
             "data": self._data_digests(sparse),
             "sparse": sparse,
             "start": identity.start_identity(state),
@@ -105,32 +111,33 @@ class Checkpoints:
         return None
 
     def _difference(self, contents: Contents) -> str | None:
+        """Say how the file differs from a checkpoint of this fit, or return None if it is one."""
         network, run = contents.content["network"], contents.content.get("run")
         if run is None:
             return "is a saved model and no checkpoint"
         for name, value in describe_architecture(self._architecture, self._backend, network).items():
-            if not is_alike(_without_calls(value), _without_calls(network[name])):
+            if not is_alike(_without_digests(value), _without_digests(network[name])):
                 return f"is the checkpoint of another architecture, which differs in its {name}"
         sparse = arguments.flag("sparse", run["sparse"])
         digests = self._identity["data"] if sparse == self._identity["sparse"] else self._data_digests(sparse)
         if run["data"] != digests:
             return "is the checkpoint of a fit to other data"
-        # A network that this run has trained may call again, and its solver then has a callback's changes.
-        goes_on = self._start.run is not None and self._start.run == network["state"]["run"]
+        # The network that this run has trained may be fitted again, with the solver as a callback left it.
+        is_continued = self._start.run is not None and self._start.run == network["state"]["run"]
         settings = identity.settings_identity(
-            self._objective, self._backend, self._options, self._share, run["settings"]
+            self._objective, self._backend, self._options, self._validation_share, run["settings"]
         )
         ours, theirs = ({**identity.SETTINGS.added, **each} for each in (settings, run["settings"]))
         theirs["solver"] = self._options.solver._schema.without_defaults(theirs["solver"])
         for name, value in ours.items():
-            if not is_alike(value, theirs[name]) and not (goes_on and value == run["solver"]):
+            if not is_alike(value, theirs[name]) and not (is_continued and value == run["solver"]):
                 return f"is the checkpoint of a fit with other settings: {name} was {theirs[name]}"
         done = contents.tensors["run.loss"].size
         if self._sampled_rates(run["rate_steps"]) != run["rates"]:
             return "is the checkpoint of a fit with other settings: its rate was another function"
         if self._options.epochs < done:
             return f"is the checkpoint of a fit with other settings: it has run {done} epochs already"
-        if not (goes_on or run["start"] == self._identity["start"] or self._has_same_seed(contents)):
+        if not (is_continued or run["start"] == self._identity["start"] or self._has_same_seed(contents)):
             return (
                 "is the checkpoint of a fit from another start: another seed, other weights or other scaling"
             )
@@ -143,7 +150,7 @@ class Checkpoints:
         return start.is_drawn and contents.content["run"]["drawn"] and start.seed == seed and scales_alike
 
     def _sampled_rates(self, steps: list[int]) -> list[float]:
-        """Sample a user's function for the rate: it is plain Python, so only its values can tell it apart."""
+        """Sample a user's learning-rate function. It cannot be traced, so only its values identify it."""
         rate = getattr(self._options.solver, "rate", None)
         return [
             float(f(step))
@@ -172,11 +179,11 @@ class Checkpoints:
         )
         latest, stopping = latest.moved(self._backend.put), None
         if self._options.patience:
-            watch: list[Any] = [
+            arrays: list[Any] = [
                 contents.tensor(f"run.{name}", (members or 1,), dtype, finite=False)
-                for name, dtype in _WATCH.items()
+                for name, dtype in _STOPPING_TENSORS.items()
             ]
-            stopping = EarlyStopping._make([*watch, final.moved(self._backend.put)])
+            stopping = EarlyStopping._make([*arrays, final.moved(self._backend.put)])
         self._restore_solver(run["solver"])
         return FitState(latest, history, stopping)
 
@@ -216,7 +223,7 @@ class Checkpoints:
             f"run.{name}": np.array(getattr(history, name)[:epochs], float) for name in _CURVES
         }
         if stopping:
-            tensors |= {f"run.{name}": getattr(stopping, name) for name in _WATCH}
+            tensors |= {f"run.{name}": getattr(stopping, name) for name in _STOPPING_TENSORS}
         reported = {name: value for name, value in history.__getstate__().items() if name not in _CURVES}
         sampled = np.unique(np.linspace(0, steps - 1, _SAMPLED_STEPS, dtype=int)).tolist()
         rates = self._sampled_rates(sampled)
@@ -225,15 +232,15 @@ class Checkpoints:
         container.write(self._path, Contents(content | {"run": self._identity | run}, tensors))
 
 
-def _without_calls(described: Any) -> Any:
-    """Drop the digests of a user's formulas, which a callback may change. The settings have the first."""
+def _without_digests(described: Any) -> Any:
+    """Drop the digests of users' formulas, which a callback may change. `run.settings` has the originals."""
     if isinstance(described, list):
-        return [*map(_without_calls, described)]
+        return [*map(_without_digests, described)]
     if not isinstance(described, dict):
         return described
     if "calls" in described:
         return (described.get("name") or described["own"]) + " of the user's"
-    return {key: _without_calls(value) for key, value in described.items()}
+    return {key: _without_digests(value) for key, value in described.items()}
 
 
 def _data_digest(examples: Examples[InputArray], validation: Validation, sparse: bool) -> str:

@@ -199,7 +199,7 @@ def test_thirty_rows(linear):
     assert np.mean((low < y[30:]) & (y[30:] < high)) > 0.7
 
 
-def test_a_spent_time_limit_ends_the_stages(linear, monkeypatch):
+def test_a_spent_time_limit_ends_the_training(linear, monkeypatch):
     ticks = iter(range(10**6))
     monkeypatch.setattr("anymlp.budget.clock", lambda: next(ticks))
     assert len(TabularClassifier(time_limit=20, random_state=0).fit(linear[0], linear[2]).networks_) == 1

@@ -243,3 +243,14 @@ def test_poisson_intervals_are_never_negative(quick):
     lowest = [np.min(model.predict_interval(3 * X, share)) for share in (0.05, 0.5, 0.9, 0.999)]
     assert_allclose(np.minimum(lowest, 0), 0)
     assert lowest[-1] == 0
+
+
+def test_a_large_tables_sample_of_errors_has_every_phase_of_periodic_noise(quick, monkeypatch):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(1200, 1))
+    y = X[:, 0] + np.tile([0.1, 1.0], 600) * random.normal(size=1200)
+    monkeypatch.setattr("anymlp.tables.intervals._MAX_ELEMENTS", 600 * 49)  # half the rows
+    model = TabularRegressor(members=2, random_state=0).fit(X, y)
+    assert model.networks_[0].sizes[0] == 49
+    low, high = model.predict_interval(X)
+    assert 0.85 < np.mean((low < y) & (y < high)) < 0.95
