@@ -480,7 +480,7 @@ _MANY_PARAMETERS = 50_000  # above it, a small batch repays a program of its own
 _DEVICE_CAPACITIES = (32, 256, 2048, 16384)  # a program's memory grows with its capacity
 
 
-def _call_limits(backend: Backend) -> tuple[int, int]:
+def _budget(backend: Backend) -> tuple[int, int]:
     """Return the most operations and activations in one call: a fraction of a second, and tens of MB."""
     return (10**10, 2**22) if backend.on_host else (10**12, 2**28)
 
@@ -496,7 +496,7 @@ def _row_cost(architecture: Architecture, entries: int | None) -> tuple[int, int
 
 def max_batch_rows(architecture: Architecture, backend: Backend, entries: int | None = None) -> int:
     """Return the most rows to push through the network together. A larger batch is taken in pieces."""
-    (work, activations), (row_work, row_activations) = _call_limits(backend), _row_cost(architecture, entries)
+    (work, activations), (row_work, row_activations) = _budget(backend), _row_cost(architecture, entries)
     return max(_MIN_ROWS, min(2 * work // row_work, activations // row_activations))
 
 
@@ -535,7 +535,7 @@ def chunk_steps(
 
     It changes no result. It grows with the cores, except under MPI, where all ranks must agree on it.
     """
-    max_work, _ = _call_limits(backend)
+    max_work, _ = _budget(backend)
     row_work, _ = _row_cost(architecture, entries if ranks == 1 else None)
     work = batch_size * row_work + _UPDATE_WORK * architecture.parameter_count
     limit = MAX_STEPS if engine == "compiled" else _STEPS_BETWEEN_FLUSHES
