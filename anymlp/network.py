@@ -25,7 +25,6 @@ from .formulas.activations import Activation
 from .formulas.architecture import (
     Activations,
     Architecture,
-    check_depth,
     check_sizes,
     make_architecture,
     stack_of_layers,
@@ -196,9 +195,7 @@ class MLP:
         (4, 32, 3)
         """
         found, inputs = backends.find(backend, device), arguments.integer("inputs", inputs)
-        architecture = make_architecture(
-            inputs, check_depth(layers), output, found.float_name(dtype), members, tf32, bf16
-        )
+        architecture = make_architecture(inputs, layers, output, found.float_name(dtype), members, tf32, bf16)
         return cls._assemble(architecture, found, _new_state(architecture, found, standardize, seed))
 
     @classmethod

@@ -172,6 +172,8 @@ class Untraceable(anymlp.Layer):
 
 def test_a_layer_that_cannot_be_recorded_runs_on_the_array_engine(linear, tmp_path):
     own, built_in = (network(ARRAY, Dense(4), f, Dense(1)) for f in (Untraceable(), Activate("tanh")))
+    for net in (own, built_in):  # learns the scaling
+        net.fit(*linear[:2], solver=anymlp.SGD(0), epochs=1, engine="array")
     own.set_parameters(built_in.parameters)
     history = own.fit(*linear[:2], epochs=2)
     ARRAY.fit(built_in, *linear[:2], epochs=2)

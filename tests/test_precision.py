@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
 from anymlp import engines
@@ -90,3 +90,19 @@ def test_the_array_engine_and_the_exports_are_exact(tmp_path):
         found.append((parameters(net), (tmp_path / "net.c").read_text()))
     assert_array_equal(found[0][0], found[1][0])
     assert found[0][1] == found[1][1]
+
+
+@pytest.mark.parametrize(("x_unit", "y_unit"), [(1, 1e-40), (1, 1e-50), (1e20, 1e-25)])
+def test_results_too_small_for_float32_come_as_float64(fast_setup, linear, x_unit, y_unit):
+    X, y, engine = linear[0], linear[1], fast_setup.engine
+    usual, tiny = (fast_setup.net([3, 8, 1], activation="tanh", dtype="float32") for _ in "ab")
+    fast_setup.fit(usual, X, y, epochs=3)
+    fast_setup.fit(tiny, X * x_unit, y * y_unit, epochs=3)
+    for order, name in enumerate(["predict", "jacobian", "hessian"]):
+        found = getattr(tiny, name)(X * x_unit, engine=engine).astype(float) * x_unit**order / y_unit
+        assert_allclose(found, getattr(usual, name)(X, engine="array"), atol=1e-4)
+    assert_allclose(
+        tiny.to("numpy").weights[1].astype(float) / y_unit, usual.to("numpy").weights[1], atol=1e-4
+    )
+    with pytest.raises(ValueError, match="too small for float32"):
+        tiny.backward(X * x_unit, np.ones((60, 1)), engine=engine)

@@ -152,6 +152,3 @@ def make_graph(function: Callable[[RecordingNamespace, Recorder], Graph]) -> Gra
     except Exception as error:  # a user's formula can fail in any way; real mistakes fail again on arrays
         cause = error if isinstance(error, NotCompilable) else f"{type(error).__name__}: {error}"
         raise NotCompilable(f"a formula could not be recorded: {cause}") from error
-
-
-Namespace = RecordingNamespace

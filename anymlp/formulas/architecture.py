@@ -28,6 +28,7 @@ Activations = str | Activation | Sequence[str | Activation]
 # Each member and each layer takes some work in Python, however small it is.
 MAX_MEMBERS, MAX_LAYERS = 100_000, 10_000
 MAX_LISTED_LAYERS = 5 * MAX_LAYERS  # `stack_of_layers` makes up to five for each size
+MAX_NESTING = 50  # of `Residual`s: saving, copying and printing them all recurse
 _MIN_INPUTS_TO_ROUND = 16  # fewer gain nothing, and may be coordinates, which need all their digits
 _FORMULAS = ("output_width", "parameters", "forward", "backward", "gradients")
 
@@ -220,16 +221,18 @@ def check_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
     return checked
 
 
-def check_depth(layers: Sequence[Layer]) -> tuple[Layer, ...]:
-    """Refuse too long a list of layers, counting those inside residual connections."""
+def _check_depth(layers: Sequence[Layer]) -> tuple[Layer, ...]:
+    """Refuse too many layers, counting those inside residual connections, and too deep a nest of those."""
 
-    def flattened(layers: Sequence[Layer]) -> Iterator[Layer]:
+    def flattened(layers: Sequence[Layer], nesting: int) -> Iterator[Layer]:
+        if nesting > MAX_NESTING:
+            raise ValueError(f"a network has at most {MAX_NESTING} Residual layers inside each other")
         for layer in layers:
             yield layer
-            yield from flattened(layer.layers) if isinstance(layer, Residual) else ()
+            yield from flattened(layer.layers, nesting + 1) if isinstance(layer, Residual) else ()
 
     checked = check_layers(layers)
-    if next(itertools.islice(flattened(checked), MAX_LISTED_LAYERS, None), None):
+    if next(itertools.islice(flattened(checked, 0), MAX_LISTED_LAYERS, None), None):
         raise ValueError(f"a network has at most {MAX_LISTED_LAYERS:,} layers")
     return checked
 
@@ -254,7 +257,7 @@ def make_architecture(
     count = None if members is None else member_count(members)
     architecture = Architecture(
         inputs,
-        layers,
+        _check_depth(layers),
         find_output(output),
         dtype,
         count,

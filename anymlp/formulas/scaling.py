@@ -18,12 +18,17 @@ class Scale(NamedTuple):
 
 # float32 has about 7 digits. When a mean takes up 3 of them, numbers in the user's units need float64.
 _LARGEST_FLOAT32_OFFSET = 1000
+# Its range ends near 1e-38, and compiled code flushes smaller numbers to 0. So deviations under 1e-30 do too.
+_SMALLEST_FLOAT32_DEVIATION = 1e-30
 
 
 def exact_dtype(dtype: str, *scales: Scale | None) -> str:
-    """Return `dtype`, or "float64" if values in the user's units would lose digits to a large offset."""
-    offsets = (np.count_nonzero(abs(s.mean) > _LARGEST_FLOAT32_OFFSET * s.deviation) for s in scales if s)
-    return "float64" if dtype == "float64" or any(offsets) else dtype
+    """Return `dtype`, or "float64" if values in the user's units have a large offset or a tiny deviation."""
+    for mean, deviation in filter(None, scales) if dtype == "float32" else ():
+        least = np.maximum(abs(mean) / _LARGEST_FLOAT32_OFFSET, _SMALLEST_FLOAT32_DEVIATION)
+        if np.count_nonzero(deviation < least):
+            return "float64"
+    return dtype
 
 
 class Scaling(NamedTuple):

@@ -137,6 +137,7 @@ def test_the_hessian_of_each_layer_in_the_users_units(layers, members):
 
 
 @pytest.mark.parametrize("name", [*ACTIVATIONS, "softmax", "exp"])
+@pytest.mark.filterwarnings("ignore:.* is piecewise linear")
 def test_the_hessian_of_each_activation_and_output(name):
     hidden = name if name in ACTIVATIONS else "tanh"
     net = anymlp.MLP([3, 4, 2], activation=hidden, output=name, dtype="float64", seed=0)

@@ -324,3 +324,19 @@ def test_malformed_layers_in_a_file_are_refused(change):
     network["layers"] = change(network["layers"])
     with pytest.raises(ValueError, match=r"malformed|claims|needs|do not match|keep its width"):
         anymlp.MLP.from_dict(saved, layers=[Gated])
+
+
+def test_residuals_nest_only_as_deep_as_can_be_saved(tmp_path):
+    nest = anymlp.Dense(2)
+    for _ in range(50):
+        nest = anymlp.Residual([nest])
+    net = anymlp.MLP.from_layers(2, [nest], seed=0)
+    net.save(tmp_path / "net")
+    for twin in (anymlp.load(tmp_path / "net"), pickle.loads(pickle.dumps(net))):
+        assert repr(twin) == repr(net)
+    with pytest.raises(ValueError, match="at most 50 Residual"):
+        anymlp.MLP([2, 1], encoding=anymlp.Residual([nest]))
+    for _ in range(2000):
+        nest = anymlp.Residual([nest])
+    with pytest.raises(ValueError, match="at most 50 Residual"):
+        anymlp.MLP.from_layers(2, [nest])

@@ -74,7 +74,8 @@ def test_a_bounded_loss_is_not_taken_for_flat(linear):
         "bounded", lambda xp, a, y: 1 - bell(xp, a, y), lambda xp, a, y: 2 * (a - y) * bell(xp, a, y)
     )
     net = anymlp.MLP([3, 8, 1], seed=0)
-    net.set_parameters({"weights.1": 12 * net.parameters["weights.1"]})  # some outputs start near a target
+    first, last = net.weights  # larger, so that some outputs start near a target
+    net = anymlp.MLP.from_weights([first, 12 * last], net.biases, standardize=True, seed=0)
     history = net.fit(linear[0], np.tile([20, -20], 30), loss=loss)
     assert history.loss[-1] < history.loss[0]
     assert 1 < history.loss_scale < 20

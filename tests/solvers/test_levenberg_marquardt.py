@@ -23,7 +23,7 @@ def rmse(net, X, y):
 @pytest.mark.parametrize("form", [{}, {"output": "softmax"}, {"layer_norm": True, "residual": True}])
 def test_the_jacobian_and_the_bend_match_finite_differences(linear, form):
     random = np.random.default_rng(0)
-    net = anymlp.MLP([3, 4, 4, 2], activation="tanh", dtype="float64", seed=0, **form)
+    net = anymlp.MLP([3, 4, 4, 2], activation="tanh", dtype="float64", standardize=False, seed=0, **form)
     batch = Examples(linear[0][:7], random.random((7, 2)), random.random((7, 1)))
     layout = Flattener(np, net._model.state.parameters)
     w = layout.flatten(net._model.state.parameters)

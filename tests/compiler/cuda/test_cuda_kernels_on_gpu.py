@@ -8,7 +8,7 @@ import anymlp
 from anymlp import inference
 from anymlp.compiler.cuda.executable import CudaExecutable
 from anymlp.compiler.graph import DynamicDim, Role
-from anymlp.compiler.namespace import Namespace
+from anymlp.compiler.namespace import RecordingNamespace
 from anymlp.compiler.record import Recorder, take
 from anymlp.formulas.activations import ACTIVATIONS
 from tests.compiler.support import EXPRESSIONS, operation_cases, record
@@ -190,7 +190,7 @@ ACROSS_ROWS = {
 def test_formulas_that_mix_the_rows_of_a_step(cupy, device, schedule, name):
     recorder, x = Recorder(), np.random.default_rng(0).standard_normal((67, 3))
     result = ACROSS_ROWS[name](
-        Namespace(recorder), recorder.input(Role.STREAM, (DynamicDim(40), 3), "float64")
+        RecordingNamespace(recorder), recorder.input(Role.STREAM, (DynamicDim(40), 3), "float64")
     )
     (found,) = CudaExecutable(recorder.graph([], [result]), device).run([cupy.asarray(x)])
     expected = [ACROSS_ROWS[name](np, step) for step in (x[:40], x[40:])]
