@@ -59,7 +59,7 @@ def load(
     contents = container.read(os.fspath(path))
     with container.wrap_load_errors(path):
         if "table" not in contents.content:
-            saved = container.to_dict(contents)
+            saved = container.with_version(contents)
             return MLP.from_dict(saved, backend, device, activations=activations, layers=layers)
         kind = arguments.choice(
             "its kind", contents.content["table"]["kind"], ("TabularClassifier", "TabularRegressor")

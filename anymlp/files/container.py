@@ -45,10 +45,15 @@ class Contents(NamedTuple):
         return np.array(found, order="C")
 
 
+def with_version(contents: Contents) -> dict[str, Any]:
+    """Return the contents as `from_dict` takes them, without a copy."""
+    return {"version": VERSION, **contents._asdict()}
+
+
 def to_dict(contents: Contents) -> dict[str, Any]:
-    """Return a copy of the contents, with their version."""
+    """Return a copy of the contents with their version, which a user may change."""
     tensors = {name: np.array(array) for name, array in contents.tensors.items()}
-    return {"version": VERSION, "content": copy.deepcopy(contents.content), "tensors": tensors}
+    return with_version(Contents(copy.deepcopy(contents.content), tensors))
 
 
 def from_dict(saved: Mapping[str, Any]) -> Contents:
@@ -68,8 +73,7 @@ class Pickled(NamedTuple):
 def to_pickle(pickled: Pickled) -> dict[str, Any]:
     """Return the envelope for `__getstate__`. It names no class of ours, so any of them may be renamed."""
     contents, backend, activations, layers = pickled
-    own = {"activations": list(activations), "layers": list(layers)}
-    return {"version": VERSION, **contents._asdict(), "backend": backend, **own}
+    return with_version(contents) | {"backend": backend, "activations": [*activations], "layers": [*layers]}
 
 
 def from_pickle(envelope: Any) -> Pickled:

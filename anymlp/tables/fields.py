@@ -90,7 +90,7 @@ def network(prefix: str = "") -> Field:
         own = {
             name.removeprefix(start): array for name, array in at.tensors.items() if name.startswith(start)
         }
-        saved = container.to_dict(container.Contents({"network": at.section}, own))
+        saved = container.with_version(container.Contents({"network": {**at.section}}, own))
         at.section.clear()
         return MLP.from_dict(saved, at.backend.xp, at.backend.device)
 
