@@ -62,7 +62,7 @@ class Backend:
     def is_cupy(self) -> bool:
         return self.name == "cupy"
 
-    @property
+    @functools.cached_property
     def on_host(self) -> bool:
         """Whether its arrays are known to lie in the host's memory."""
         if self.name == "torch":

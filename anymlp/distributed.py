@@ -108,14 +108,16 @@ class _Ranks(Communicator):
         self._comm.allgather((None, _Failure(kind, f"{type(error).__name__}: {error}")))
 
 
-@contextlib.contextmanager
-def connect(mpi_comm: Any, backend: Backend) -> Iterator[Communicator]:
+def connect(mpi_comm: Any, backend: Backend) -> contextlib.AbstractContextManager[Communicator]:
     """Wrap an mpi4py communicator for the length of one fit. None stands for this process alone."""
     if mpi_comm is not None and not hasattr(mpi_comm, "Allreduce"):
         raise TypeError(f"comm must be an mpi4py communicator such as MPI.COMM_WORLD, not {mpi_comm!r}")
-    if mpi_comm is None or mpi_comm.Get_size() == 1:
-        yield ALONE
-        return
+    is_alone = mpi_comm is None or mpi_comm.Get_size() == 1
+    return contextlib.nullcontext(ALONE) if is_alone else _connected(mpi_comm, backend)
+
+
+@contextlib.contextmanager
+def _connected(mpi_comm: Any, backend: Backend) -> Iterator[Communicator]:
     comm = _Ranks(mpi_comm, backend)
     with _interrupts_deferred(comm):
         try:

@@ -282,12 +282,13 @@ class Evaluator:
             architecture, parameters = without_diverged(architecture, backend, state)
         self._architecture, self._passes = architecture, architecture.outputs if query.by_output else 1
         self._passes *= architecture.inputs if query.by_input else 1
-        self._piece_rows = max(1, piece_rows(architecture, backend) // self._passes)
         if earlier and earlier._architecture is architecture and earlier.state.scaling is state.scaling:
             self._scaling, self._dtype, self._kept = earlier._scaling, earlier._dtype, earlier._kept
             self._network, self._zero = Network(parameters, earlier._network.scaling), earlier._zero
+            self._piece_rows: int = earlier._piece_rows
             return
         backend.require_no_capture()
+        self._piece_rows = max(1, piece_rows(architecture, backend) // self._passes)
         scaling = state.scaling or Scaling()
         self._scaling = on_logits(scaling, architecture.output.kind) if query.on_logits else scaling
         self._network = Network(parameters, Scaling(*(scale_on(backend, scale) for scale in self._scaling)))

@@ -52,7 +52,7 @@ def _changes_network(method: Method) -> Method:
 
     @functools.wraps(method)
     def locked(self: "MLP", *given: Any, **keywords: Any) -> Any:
-        return self._model.lock.run(method, self, *given, **keywords)
+        return self._model.lock.run(method, (self, *given), keywords)
 
     return cast(Method, locked)
 

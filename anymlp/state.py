@@ -134,7 +134,7 @@ class ChangeLock:
     def __init__(self) -> None:
         self._mutex, self._is_changing = threading.RLock(), False
 
-    def run(self, change: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Result:
+    def run(self, change: Callable[..., Result], arguments: Any, keywords: dict[str, Any]) -> Result:
         """Make a change. This is no context manager, since Ctrl-C within one could leave the lock held."""
         with self._mutex:
             if self._is_changing:

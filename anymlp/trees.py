@@ -5,8 +5,11 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
+
 Tree = TypeVar("Tree")
 _BRANCHES = (tuple, dict)
+_COMMON_LEAVES = frozenset({np.ndarray, float, int})
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -17,11 +20,13 @@ def leaves(tree: Any) -> list[Any]:
 
 def _collect(children: Iterable[Any], found: list[Any]) -> None:
     for child in children:
-        if isinstance(child, tuple):
-            _collect(child, found)
-        elif isinstance(child, dict):
-            _collect(child.values(), found)
-        elif child is not None:
+        if type(child) in _COMMON_LEAVES:  # quicker than isinstance, and short calls spend much time here
+            found.append(child)
+        elif child is None:
+            continue
+        elif isinstance(child, _BRANCHES):
+            _collect(child.values() if isinstance(child, dict) else child, found)
+        else:
             found.append(child)
 
 

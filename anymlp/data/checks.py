@@ -199,7 +199,7 @@ def require_scalable(source: InputArray, scale: Scale | None, dtype: str) -> Non
     low, high = source.require_finite(dtype)
     if scale is None:
         return
-    (least, most), (narrowest, _) = backends.extremes(scale.mean), backends.extremes(scale.deviation)
+    (least, most), narrowest = backends.extremes(scale.mean), scale.deviation.item(scale.deviation.argmin())
     if max(high - least, most - low) / narrowest > LARGEST[dtype] / 2:  # only then can any entry overflow
         with np.errstate(all="ignore"):
             source.refuse_any(

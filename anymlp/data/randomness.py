@@ -31,7 +31,9 @@ def sample_rows(rows: int, size: int) -> NDArray[np.int64]:
 
     They are random, since a stride would fall in step with any periodic data, but the same in every call.
     """
-    return np.sort(random_stream(0, Stream.SAMPLE).choice(rows, min(size, rows), replace=False))
+    if rows <= size:
+        return np.arange(rows)
+    return np.sort(random_stream(0, Stream.SAMPLE).choice(rows, size, replace=False))
 
 
 class Shuffler:
@@ -48,7 +50,7 @@ class Shuffler:
         """Return a permutation of `count` rows for each epoch from `first` on, as int32 on the backend."""
         streams = map(self.stream, range(first, first + epochs))
         if count <= _MAX_ROWS_TO_SHUFFLE_AFRESH:
-            return backend.put(np.concatenate([random.permutation(count) for random in streams]), "int32")
+            return backend.put(np.concatenate([each.permutation(count) for each in streams], dtype=np.int32))
         # The host shuffles more slowly than a GPU trains. One fixed permutation, shifted modulo `count` by
         # a random amount, is as good, and puts a row among new neighbours each time.
         if self._pattern is None or self._pattern.shape[0] != count:

@@ -191,7 +191,7 @@ def batch_loss(
             if weights is not None and weights.ndim == 3:
                 batch = batch._replace(sample_weights=weights[start:stop, ...])
         losses.append(backends.to_host(objective.value(data.backend.xp, group, batch, data.units)))
-    return np.hstack(losses, dtype=np.float64)
+    return np.concatenate(losses, axis=None, dtype=np.float64)
 
 
 def local_loss(objective: Objective, data: Dataset, parameters: Parameters) -> NDArray[np.float64]:

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,16 +56,19 @@ def warn_of_too_few_steps(options: Options, history: History, steps: int) -> Non
 class _Repeats(NamedTuple):
     """Consecutive fits with the same schedule and the same number of epochs."""
 
-    settings: tuple[list[Rate], int]  # the schedules, of which each member may have one, and the epochs
+    schedules: list[Rate]  # each member may have one
+    epochs: int
     fits: int
 
 
 def warn_of_stuck_schedule(model: Model, options: Options, steps_per_epoch: int) -> None:
     """Warn if repeated fits each end on a schedule's first rate, which one long fit would have left."""
-    schedules = [rate for rate in trees.leaves(getattr(options.solver, "rate", None)) if callable(rate)]
-    last, settings = model.repeats, (schedules, options.epochs)
-    fits = last.fits + 1 if last and last.settings == settings else 1
-    model.repeats = _Repeats(settings, fits) if schedules else None
+    rate, last, model.repeats = getattr(options.solver, "rate", 0.0), model.repeats, None
+    if isinstance(rate, float):
+        return
+    schedules: list[Any] = list(filter(callable, trees.leaves(rate)))
+    fits = last.fits + 1 if last and last[:2] == (schedules, options.epochs) else 1
+    model.repeats = _Repeats(schedules, options.epochs, fits)
     if fits < _REPEATS:
         return
     steps = options.epochs * steps_per_epoch
@@ -98,6 +101,7 @@ def warn_of_piecewise_linear(model: Model, consequence: str) -> None:
 def _is_piecewise_linear(model: Model, activation: Activation, width: int) -> bool:
     """Whether its second differences on a grid are rounding errors, except at a few kinks."""
     backend, dtype = model.backend, model.architecture.dtype
+    backend.require_no_capture()
     with backend.computing():
         a = to_host(activate(backend.xp, activation, backend.put(_GRID.repeat(width, axis=1), dtype)))
         bends = abs(np.diff(a, 2, axis=0)) > 8 * np.finfo(dtype).eps * abs(a).max(axis=0)

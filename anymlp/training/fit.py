@@ -61,7 +61,9 @@ def fit(
     if names != state.column_names:
         state = state._replace(columns=names[0], target_columns=names[1])
 
-    loop = _TrainingLoop(model, objective, options, datasets, start._replace(state=state), checkpoints)
+    loop = _TrainingLoop(
+        model, objective, options, datasets, FitState(state, history, start.stopping), checkpoints
+    )
     loop.run()
     online.keep_set_up(model, objective, options, loop.trainer, datasets[0], start.state)
     advice.warn_of_diverged_members(history)
@@ -89,7 +91,8 @@ def _starting_point(
         if resumed := checkpoints.resume():
             return resumed, checkpoints
         run = checkpoints.run
-    state = state._replace(diverged=(), is_unseeded=False, is_drawn=False, run=run)
+    if state.diverged or state.is_unseeded or state.is_drawn or state.run != run:
+        state = state._replace(diverged=(), is_unseeded=False, is_drawn=False, run=run)
     return FitState(state, History(), None), checkpoints
 
 

@@ -25,6 +25,8 @@ from .optimizer import BatchScalars, Optimizer
 from .options import find_solver
 
 _FLOAT32_UNITS = 1e9  # float32 may not hold the loss of targets this much larger or smaller than 1
+# A step whose gradient is given evaluates no loss, and does not weight that gradient.
+_ANY_LOSS, _UNIT_SCALARS = squared_error(), BatchScalars(GradientScalars(1.0))
 
 
 def loss_and_gradient(
@@ -107,7 +109,7 @@ def descend(model: Model, engine: Engine, gradient: Parameters, solver: Gradient
     """Take one step down a gradient. A schedule counts the steps that this kind of solver has taken."""
     state = model.state
     done = known.steps if (known := state.solver_of_kind(solver._kind)) else 0
-    objective, scalars = Objective(model.architecture, squared_error()), BatchScalars(GradientScalars(1.0))
+    objective, scalars = Objective(model.architecture, _ANY_LOSS), _UNIT_SCALARS
     optimizer = Optimizer(solver, engine, objective, state, scalars, (done, None))
     optimizer.apply(LossAndGradient(optimizer.no_loss, gradient), scalars)
     new, _, is_finite = optimizer.sync(state.epochs)
@@ -116,4 +118,4 @@ def descend(model: Model, engine: Engine, gradient: Parameters, solver: Gradient
         raise DivergenceError(
             f"a step at the rate {optimizer.last_rate:g} would make the weights NaN or infinite"
         )
-    return new._replace(run=None, is_drawn=False)
+    return new._replace(run=None, is_drawn=False) if new.run or new.is_drawn else new
