@@ -22,9 +22,9 @@ from .compiler.executable import Executable
 from .compiler.graph import DynamicDim, Graph, NotCompilable, Role
 from .compiler.namespace import make_graph
 from .compiler.record import Recorder
+from .custom.fingerprints import step_constants
 from .formulas.architecture import Architecture
-from .formulas.fingerprints import current_digests
-from .formulas.losses import BuiltInLoss, Loss
+from .formulas.losses import Loss
 from .formulas.objective import Examples
 from .threads import core_count
 
@@ -422,12 +422,10 @@ class CompiledEngine(Engine):
 def _cache_key(key: StepKey, batch_size: int) -> Hashable | None:
     """Describe all that a recorded step depends on, the constants in a user's formulas included."""
     name, architecture, loss = key
-    is_built_in = loss is None or isinstance(loss, BuiltInLoss)
-    digests = () if is_built_in and not architecture.has_own_formulas else current_digests(architecture, loss)
-    if name is None or None in digests:
+    constants = step_constants(architecture, loss)
+    if name is None or None in constants:
         return None
-    form = architecture.members, architecture.dtype, architecture.precision
-    return name, batch_size, form, is_built_in and loss, *digests
+    return name, batch_size, architecture.members, architecture.dtype, architecture.precision, constants
 
 
 def operand_form(*operands: Any) -> Hashable:

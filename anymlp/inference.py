@@ -225,9 +225,6 @@ def query_step(
             results = [query.to_user(xp, results[0], network.scaling, getattr(xp, result_dtype))]
         if totals is not None:
             checked = x if scale is None else x * 0 * xp.astype(rows[0], dtype, copy=False)
-            if architecture.log_inputs:
-                logs = propagation.forward_through(xp, architecture.placed[0], network.parameters, x)
-                checked = checked + (xp.mean(logs, axis=0) if architecture.members else logs)
             gradient = totals.gradient and gradient and propagation.add_gradients(totals.gradient, gradient)
             probe = totals.probe + nan_unless_finite(xp, checked, (-2, -1))
             if query.refuses_overflow:
@@ -381,7 +378,7 @@ class Evaluator:
             self._require_finite(joined[0])
         gradient = scan.carry().gradient if query.sums_gradient else None
         scan.release(stay_bound=True)
-        if scan.idle is not None and not architecture.has_own_formulas:
+        if scan.idle is not None and not architecture.guards:
             self._kept[engine.name, rows[0].dtype, batch_size, checks] = scan.idle
         if x.backend.name != x.caller_backend.name:
             joined = [*map(x.caller_backend.take_back, joined)]

@@ -10,6 +10,8 @@ import numpy as np
 from . import arguments, backends, inference, parameters
 from .backends import Array, Backend, Namespace
 from .compiler.graph import NotCompilable
+from .custom.checks import check_formulas
+from .custom.guards import make_architecture, make_loss
 from .data.checks import check_examples, open_beside, open_inputs, require_memory
 from .data.inputs import USE_JACOBIAN, InputArray
 from .data.randomness import Stream, random_stream
@@ -26,14 +28,12 @@ from .formulas.architecture import (
     Activations,
     Architecture,
     check_sizes,
-    make_architecture,
     stack_of_layers,
 )
 from .formulas.initialization import initial_parameters
 from .formulas.layers import Layer
-from .formulas.losses import Loss, find_loss
+from .formulas.losses import Loss
 from .formulas.objective import Examples, Objective
-from .formulas.own_layers import GuardedLayer, require_independent_rows
 from .formulas.scaling import Scaling, exact_dtype
 from .inference import Evaluator, LayerTrace, Query
 from .state import Model, State
@@ -253,6 +253,7 @@ class MLP:
         layers = stack_of_layers(check_sizes(sizes), activation)
         members = first.shape[0] if first.ndim == 3 else None
         architecture = make_architecture(sizes[0], layers, output, own_dtype, members, tf32, bf16)
+        check_formulas(architecture, {}, found)
         scaling = parameters.read_scaling(architecture, standardize, input_scale, target_scale)
         network = cls._assemble(
             architecture, found, State(given, _seed(seed), scaling, is_unseeded=seed is None)
@@ -624,7 +625,7 @@ class MLP:
             return fit(model, objective, given, validation, options, communicator)
 
     def _objective(self, loss: str | Loss | None) -> Objective:
-        return Objective(self._model.architecture, find_loss(loss, self._model.architecture.output))
+        return Objective(self._model.architecture, make_loss(loss, self._model.architecture))
 
     def _engine(self, name: str) -> Engine:
         return self._model.engines[arguments.choice("engine", name, self._model.engines)]
@@ -1166,7 +1167,7 @@ class MLP:
 
     def __repr__(self) -> str:
         architecture, names = self._model.architecture, list(self.activations)
-        if architecture.is_plain:
+        if architecture.is_sizes_only:
             activation = f"activation={names[0] if len(set(names)) == 1 else names!r}, " if names else ""
             start = f"MLP({list(self.sizes)}, {activation}"
         else:
@@ -1176,15 +1177,15 @@ class MLP:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         duplicate, architecture = self.to(), self._model.architecture
-        if architecture.own_layers:  # a user's layers are mutable, so the copy needs its own
+        if architecture.guards:  # a user's layers are mutable, so the copy needs its own
             duplicate._model.set_architecture(architecture.replace(layers=copy.deepcopy(self.layers, memo)))
         return duplicate
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle what a saved file holds, so that a pickle too opens in later releases."""
         architecture, address = self._model.architecture, self._model.backend.address()
-        activations = [activation for activation, _ in architecture.own_activations]
-        layers = [guarded.layer for guarded in architecture.own_layers]
+        given = [each.given for each in architecture.guards]
+        activations, layers = ([f for f in given if isinstance(f, kind)] for kind in (Activation, Layer))
         contents = self._contents(solver_state=True)
         return container.to_pickle(container.Pickled(contents, address, activations, layers))
 
@@ -1201,13 +1202,7 @@ def _new_state(architecture: Architecture, backend: Backend, standardize: bool, 
     require_memory(architecture, backend, "hold", copies=3)  # the values are drawn in float64
     number = _seed(seed)
     drawn = initial_parameters(architecture, functools.partial(random_stream, number, Stream.START))
-    for placed in architecture.placed:
-        if isinstance(placed.layer, GuardedLayer):
-            start = {
-                own: drawn[name][0] if architecture.members else drawn[name]
-                for own, name in placed.names.items()
-            }
-            require_independent_rows(placed.layer, start, backend, architecture.dtype)
+    check_formulas(architecture, drawn, backend)
     return State(drawn, number, scaling, is_unseeded=seed is None, is_drawn=True).moved(backend.put)
 
 

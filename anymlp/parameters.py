@@ -87,7 +87,7 @@ def as_lists(
 def with_weights(model: Model, weights: Sequence[Any], biases: Sequence[Any], description: str) -> State:
     """Return the state with a user's weights and biases. A weight makes a constant input count."""
     architecture, state = model.architecture, model.state
-    read, sizes, _, _ = read_weights(weights, biases, is_chain=architecture.is_plain)
+    read, sizes, _, _ = read_weights(weights, biases, is_chain=architecture.is_sizes_only)
     names = [name for column in zip(*architecture.dense, strict=True) for name in column]
     if [tuple(a.shape) for a in read.values()] != [tuple(state.parameters[name].shape) for name in names]:
         members = f"{read['weights.0'].shape[0]} members of " if read["weights.0"].ndim == 3 else ""

@@ -42,12 +42,11 @@ class Saved:
 
     _schema: ClassVar[Schema] = Schema("", "")
     _kind: ClassVar[str]  # the class's saved name. A user's own class goes by its Python name
-    _is_built_in: ClassVar[bool]
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls._is_built_in = "_schema" in vars(cls)
-        cls._kind = cls._schema.kind if cls._is_built_in else cls.__name__
+        if "_kind" not in vars(cls):
+            cls._kind = cls._schema.kind if "_schema" in vars(cls) else cls.__name__
 
     def __getstate__(self) -> dict[str, Any]:
         return self._schema.saved(vars(self))
@@ -57,9 +56,11 @@ class Saved:
 
 
 def as_json(value: Any) -> Any:
-    """Turn a setting, such as a solver, into plain data. Of a function it only says that it is one."""
+    """Turn a setting, such as a solver, into JSON. Of a function it only says that it is one."""
     if dataclasses.is_dataclass(value) or isinstance(value, Saved):
-        has_fields = "__dataclass_fields__" in vars(type(value))  # a plain subclass may have more attributes
+        has_fields = "__dataclass_fields__" in vars(
+            type(value)
+        )  # a subclass that is no dataclass may have more attributes
         names = [field.name for field in dataclasses.fields(value)] if has_fields else []  # type: ignore[arg-type]
         settings = {name: getattr(value, name) for name in names or vars(value) if not name.startswith("_")}
         if isinstance(value, Saved):

@@ -22,6 +22,7 @@ LAYERS = [
     "state",
     "engines",
     "data",
+    "custom",
     "solvers",
     "formulas",
     "compiler",

@@ -9,17 +9,19 @@ from numpy.typing import NDArray
 
 from .. import arguments, backends
 from ..backends import Backend
+from ..custom.checks import check_loss
 from ..distributed import Communicator
 from ..formulas.architecture import Architecture
-from ..formulas.losses import BuiltInLoss, Likelihood, Loss
+from ..formulas.losses import Likelihood, Loss
 from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scale, to_scaled
-from ..formulas.tracing import mixes_rows
 from .derivatives import with_gradients
 from .inputs import LARGEST, InputArray, is_on_disk, open_array, require_no_mask
+from .randomness import sample_rows
 
 _SUM_TOLERANCE = 0.01  # probabilities that were rounded, or held as float16, miss 1 by about this much
 _SHARE_OF_MEMORY = 0.25  # the most that one copy of the data may take
+_ROWS_TO_TRY = 256  # of the targets, on which a loss is checked
 _MAX_ROWS = 2**31 - 1  # rows are numbered in int32
 _FIELDS = {
     "X": "x",
@@ -90,6 +92,7 @@ def check_examples(
     if backend.is_cupy and not has_gradients and _suits_upload(x, y, backend, architecture.dtype):
         x, y = x.uploaded(backend), y.uploaded(backend)
     _check_targets(y, architecture, objective.loss)
+    _try_loss(y, objective, backend)
     if given.sample_weights is not None:
         weights = open_beside(x, f"{prefix}sample_weight", given.sample_weights, backend)
         weights = _sample_weights(weights, architecture.members)
@@ -210,10 +213,8 @@ def require_scalable(source: InputArray, scale: Scale | None, dtype: str) -> Non
 
 def require_one_piece(objective: Objective, comm: Communicator, rows: int, max_rows: int, what: str) -> None:
     """Refuse to split rows that a user's loss ties together: its value would depend on the pieces."""
-    loss, outputs = objective.loss, objective.architecture.outputs
-    if isinstance(loss, BuiltInLoss) or (rows <= max_rows and comm.size == 1):
-        return
-    if mixes_rows(loss.value, 2, outputs) or mixes_rows(loss.gradient, 2, outputs):
+    loss = objective.loss
+    if (rows > max_rows or comm.size > 1) and loss._mixes_rows():
         raise ValueError(
             f"the loss {loss.name!r} combines rows, as a sum over axis 0 does, so it takes {what} of up to "
             f"{max_rows:,} rows in one process. This one has {rows:,}: use fewer rows, or let each row's "
@@ -265,10 +266,26 @@ def open_beside(x: InputArray, name: str, data: Any, backend: Backend) -> InputA
     return source
 
 
+def are_labels(y: InputArray, architecture: Architecture) -> bool:
+    """Whether the targets are class labels, which the loss gets as one-hot rows."""
+    return y.width == 1 < architecture.outputs and architecture.output.kind in ("softmax", "sigmoid")
+
+
+def _try_loss(y: InputArray, objective: Objective, backend: Backend) -> None:
+    (architecture, loss, _), labelled = objective, are_labels(y, objective.architecture)
+
+    def first_targets() -> NDArray[np.float64]:
+        block = backends.to_host(next(y.blocks())[1])
+        block = block[sample_rows(len(block), _ROWS_TO_TRY)]
+        return (block == np.arange(architecture.outputs) if labelled else block).astype(float)
+
+    check_loss(loss, architecture, backend, first_targets, architecture.outputs if labelled else y.width)
+
+
 def _check_targets(y: InputArray, architecture: Architecture, loss: Loss) -> None:
     outputs, kind, xp = architecture.outputs, architecture.output.kind, y.backend.xp
-    labelled = y.width == 1 and outputs > 1 and kind in ("softmax", "sigmoid")
-    if y.width != outputs and not labelled:
+    labelled = are_labels(y, architecture)
+    if y.width != outputs and not (labelled or loss._takes_raw_targets):
         hint = " (class labels need output='softmax')" if y.width == 1 else ""
         raise ValueError(f"{y.name} has {y.width} columns, but the network has {outputs} outputs{hint}")
     low, high = y.require_finite(architecture.dtype)
@@ -300,7 +317,7 @@ def _is_whole(y: InputArray) -> bool:
 def _require_reachable_labels(y: InputArray, objective: Objective) -> None:
     """Refuse classes called 1 and 2, or -1 and 1: they would train a sigmoid output to always give one."""
     architecture, (low, high) = objective.architecture, y.extremes
-    is_probability = architecture.output.kind == "sigmoid" and isinstance(objective.loss, BuiltInLoss)
+    is_probability = architecture.output.kind == "sigmoid" and not objective.loss._takes_raw_targets
     if is_probability and y.width == architecture.outputs and (low < 0 or high > 1) and _is_whole(y):
         y.refuse(
             lambda v: (v < 0) | (v > 1), "a sigmoid output lies between 0 and 1, so call the classes 0 and 1"

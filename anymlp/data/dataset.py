@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from ..backends import Array, Backend
 from ..distributed import Communicator
 from ..formulas.activations import exp_limit
-from ..formulas.losses import BuiltInLoss, Likelihood
+from ..formulas.losses import Likelihood
 from ..formulas.objective import Examples, Objective, gather
 from ..formulas.scaling import Scale, Scaling, exact_dtype, on_logits, to_scaled
 from ..formulas.sparse import SparseRows
-from .checks import Validation, fits_in_memory, require_scalable
+from .checks import Validation, are_labels, fits_in_memory, require_scalable
 from .inputs import InputArray, Rows, SparseReader, is_on_disk, open_array, row_weights
 from .randomness import Shuffler, Stream, random_stream, row_numbers, sample_rows
 from .sparse import SparseScaler
@@ -192,9 +192,9 @@ def _conversion(
     y: InputArray, scaling: Scaling, objective: Objective, backend: Backend, in_user_units: bool
 ) -> _Conversion:
     architecture, loss = objective.architecture, objective.loss
-    dtype, is_labelled = architecture.dtype, y.width != architecture.outputs
+    dtype, is_labelled = architecture.dtype, are_labels(y, architecture)
     target_dtype, output_units = "int32" if is_labelled else dtype, None
-    if scaling.targets and (in_user_units or not isinstance(loss, BuiltInLoss)):
+    if scaling.targets and (in_user_units or loss._takes_raw_targets):
         target_dtype = exact_dtype(dtype, scaling.targets) if backend.has_float64 else dtype
         output_units = scale_on(backend, on_logits(scaling, architecture.output.kind).targets, target_dtype)
         scaling = scaling._replace(targets=None)

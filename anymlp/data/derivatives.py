@@ -45,8 +45,8 @@ def with_gradients(
         raise ValueError(f"{prefix}gradient_weight needs {name}")
     if examples.y.width != architecture.outputs:
         raise ValueError(
-            f"{prefix}y holds class labels, which have no derivatives: {name} needs a y with a column for "
-            "each output, such as probabilities"
+            f"{name} needs a {prefix}y with a column for each output. Class labels have no derivatives, "
+            "but probabilities do"
         )
     shape = (rows, architecture.outputs, inputs)
     source, given_shape = _open(name, given.gradients, shape)

@@ -26,11 +26,14 @@ def random_stream(seed: int, stream: Stream, count: int = 0) -> np.random.Genera
     return np.random.Generator(np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(stream, count))))
 
 
-def sample_rows(rows: int, size: int) -> NDArray[np.int64]:
+def sample_rows(rows: int, size: int, weights: NDArray[np.float64] | None = None) -> NDArray[np.int64]:
     """Return the sorted indices of `size` of this many rows, or of all if there are no more.
 
     They are random, since a stride would fall in step with any periodic data, but the same in every call.
+    With `weights`, there are always `size`, and a row recurs in proportion to its weight.
     """
+    if weights is not None:
+        return np.sort(random_stream(0, Stream.SAMPLE).choice(rows, size, p=weights / weights.sum()))
     if rows <= size:
         return np.arange(rows)
     return np.sort(random_stream(0, Stream.SAMPLE).choice(rows, size, replace=False))

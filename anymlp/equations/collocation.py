@@ -10,8 +10,8 @@ import numpy as np
 from .. import trees
 from ..backends import Array, Backend, Namespace, to_host
 from ..budget import Budget
+from ..custom.guards import make_architecture
 from ..engines import Engine, Operands, StepKey
-from ..formulas.architecture import make_architecture
 from ..formulas.duals import jvp
 from ..formulas.layers import Activate, Dense, Parameters
 from ..formulas.scaling import Scale, to_scaled, to_user
@@ -118,7 +118,7 @@ class Collocation:
     It has the form of `Residuals`, which is how Levenberg-Marquardt asks for them and their Jacobian.
     """
 
-    per_row, is_linear_in_output_layer, uses_cholesky = 1, False, True
+    per_row, is_linear_in_output_layer = 1, False
 
     def __init__(self, context: SolveContext, candidate: Candidate) -> None:
         self._context, self._candidate, self._trains_hidden = context, candidate, candidate.is_deep

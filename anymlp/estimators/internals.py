@@ -6,8 +6,6 @@ from .. import backends
 from ..compiler.graph import NotCompilable
 from ..export.graph import prediction_graph
 from ..export.onnx import onnx_model
-from ..formulas.activations import find_output
-from ..formulas.architecture import Architecture
 from ..network import MLP
 from ..state import Model
 
@@ -23,9 +21,10 @@ def as_onnx(network: MLP, dtype: str, input_dtype: str | None, opset: int, *, lo
     Raises ValueError, with the reason, if a user's formula cannot be exported.
     """
     host, old = backends.host(), network._model.architecture
-    output = find_output("identity") if logits else old.output
     state = network._model.state._replace(solver=None).moved(lambda array: host.put(array, dtype))
-    architecture = Architecture(old.inputs, old.layers, output, dtype, old.members)
+    architecture = old.replace(
+        dtype=dtype, tf32=False, bf16=False, **{"output": "identity"} if logits else {}
+    )
     try:
         return onnx_model(*prediction_graph(Model(architecture, host, state), input_dtype), opset)
     except NotCompilable as error:

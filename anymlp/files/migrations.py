@@ -77,6 +77,7 @@ def _run_from_1(run: Json, network_epochs: int, tensors: Tensors) -> None:
         _summaries_from_1(tensors, "latest.")
     done = tensors["run.loss"].size
     run["drawn"] = network_epochs in (0, done)  # the network was untrained when the fit began
+    run["settings"]["activation formulas"] = None
     run["rate_steps"] = sorted({0, done // 2, done - 1})
     has_own_loss = "samples" in run["settings"]["loss"]
     if has_own_loss and "scaling.targets.mean" in tensors:
@@ -175,7 +176,7 @@ def _from_4(content: Json, tensors: Tensors) -> None:
 
 def _from_5(content: Json, tensors: Tensors) -> None:
     if "run" in content:
-        content["run"]["sparse"] = False
+        content["run"] |= {"sparse": False, "initialization": None, "solver_code": None}
     if "table" in content:
         content["table"] |= content["table"].pop("answer")
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from .. import arguments, backends
 from ..backends import Backend
+from ..custom import fingerprints
+from ..custom.guards import GuardedLayer, guard
 from ..data.statistics import Summary
-from ..formulas import fingerprints
-from ..formulas.activations import Activation, built_in, find_output
+from ..formulas.activations import Activation, built_in
 from ..formulas.architecture import MAX_LISTED_LAYERS, Architecture, stack_of_layers
 from ..formulas.layers import BUILT_IN_LAYERS, Activate, Dropout, Layer, Parameters, Residual
-from ..formulas.own_layers import GuardedLayer
 from ..formulas.scaling import Scale, Scaling
 from ..schemas import as_json
 from ..solvers.base import ParameterState
@@ -42,21 +42,21 @@ def describe_architecture(architecture: Architecture, backend: Backend, like: An
         f if isinstance(f, str) else fingerprints.of_activation(f, width, backend, form)
         for (f, width), form in zip(architecture.functions, forms, strict=False)
     )
-    own_layers = iter(architecture.own_layers)
+    own_layers = (each for each in architecture.guards if isinstance(each, GuardedLayer))
 
     def described(layer: Layer) -> dict[str, Any]:
         if isinstance(layer, Residual):
             return {"kind": "Residual", "layers": list(map(described, layer.layers))}
         if isinstance(layer, Dropout):
             return {"kind": "Dropout"}
-        if not layer._is_built_in:
+        if type(layer) not in BUILT_IN_LAYERS.values():
             return fingerprints.of_layer(next(own_layers), backend)
         return {"kind": "Activate"} if isinstance(layer, Activate) else as_json(layer)
 
     return {
         "sizes": list(architecture.sizes),
         "activations": activations,
-        "layers": None if architecture.is_plain else list(map(described, architecture.layers)),
+        "layers": None if architecture.is_sizes_only else list(map(described, architecture.layers)),
         "output": output,
         "dtype": architecture.dtype,
         "tf32": architecture.tf32,
@@ -174,7 +174,8 @@ def _read_architecture(
     architecture = Architecture(
         sizes[0],
         stack,
-        find_output(activation(saved["output"], sizes[-1])),
+        activation(saved["output"], sizes[-1]),
+        guard,
         arguments.choice("dtype", saved["dtype"], ("float32", "float64")),
         None if saved["members"] is None else arguments.integer("members", saved["members"]),
         arguments.flag("tf32", saved["tf32"]),
@@ -288,7 +289,7 @@ def read_state(contents: Contents, saved: dict[str, Any], prefix: str, architect
         scaling=None if arguments.flag("will_scale", saved["will_scale"]) else scaling,
         summaries=summaries,
         columns=_columns(saved["columns"], sizes[0]),
-        target_columns=_columns(saved["target_columns"], sizes[-1]),
+        target_columns=_columns(saved["target_columns"], len(saved["target_columns"] or ())),
         epochs=_counter(saved["epochs"]),
         steps=_counter(saved["steps"]),
         solver=solver,

@@ -1,7 +1,6 @@
 """Activations a = f(z) and output functions, each beside its derivative."""
 
 import math
-import numbers
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Self
@@ -9,14 +8,14 @@ from typing import Any, ClassVar, Self
 from .. import arguments
 from ..backends import Array, Namespace
 from ..schemas import Saved, Schema
-from .tracing import call_on_matrices, trace
+from .duals import entrywise_derivative
 
 
 @dataclass(frozen=True)
 class Activation(Saved):
-    """An activation function of your own, with its derivative.
+    """An activation function of your own.
 
-    Write both against the Array API namespace ``xp``. They then run on every backend and engine.
+    Write it against the Array API namespace ``xp``. It then runs on every backend and engine.
 
     Parameters
     ----------
@@ -24,34 +23,38 @@ class Activation(Saved):
         Its name in messages and in saved files.
     value : callable
         ``value(xp, z)`` returns f(z), entry by entry.
-    derivative : callable
-        ``derivative(xp, z, a)`` returns f'(z), and may use ``a = f(z)``.
+    derivative : callable, optional
+        ``derivative(xp, z, a)`` returns f'(z), and may use ``a = f(z)``. By default it is worked out from
+        `value`. One that you give is checked against that, when a network is made.
     gain : float, default 1
         A factor on the initial weights of the layer before it. Use √2 if it cuts off half of its inputs.
+    exact : bool, default True
+        False declares that `derivative` is a surrogate, as in a straight-through estimator, and unchecked.
 
     Examples
     --------
     >>> import anymlp
-    >>> softsign = anymlp.Activation(
-    ...     "softsign", lambda xp, z: z / (1 + xp.abs(z)), lambda xp, z, a: (1 - xp.abs(a)) ** 2
-    ... )
+    >>> softsign = anymlp.Activation("softsign", lambda xp, z: z / (1 + xp.abs(z)))
     >>> net = anymlp.MLP([3, 16, 1], activation=softsign)
     """
 
     name: str
     value: Callable[[Namespace, Array], Array] = field(repr=False)
-    derivative: Callable[[Namespace, Array, Array], Array] = field(repr=False)
+    derivative: Callable[[Namespace, Array, Array], Array] | None = field(default=None, repr=False)
     _: KW_ONLY
     gain: float = field(default=1.0, repr=False)
+    exact: bool = field(default=True, repr=False)
 
-    _schema: ClassVar[Schema] = Schema("Activation", "name value derivative gain")
+    _schema: ClassVar[Schema] = Schema("Activation", "name value derivative gain", exact=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
             raise TypeError(f"an activation's name must be text, not {self.name!r}")
         arguments.function("an activation's value", self.value)
-        arguments.function("an activation's derivative", self.derivative)
+        if self.derivative is not None:
+            arguments.function("an activation's derivative", self.derivative)
         arguments.real("gain", self.gain, above=0)
+        arguments.flag("exact", self.exact)
 
     def as_name(self) -> str:
         """Return its name, as text that stands for the whole activation when it is passed back in."""
@@ -106,8 +109,8 @@ class ActivationName(str):
     __hash__ = str.__hash__
 
     def __repr__(self) -> str:
-        is_plain = isinstance(self.activation, BuiltIn) and self.activation == built_in(str(self), {})
-        return repr(str(self) if is_plain else self.activation)
+        has_defaults = isinstance(self.activation, BuiltIn) and self.activation == built_in(str(self), {})
+        return repr(str(self) if has_defaults else self.activation)
 
 
 def logistic(xp: Namespace, z: Array) -> Array:
@@ -271,49 +274,22 @@ def is_rectifier(activation: Activation) -> bool:
     return isinstance(activation, BuiltIn) and activation.name in ("relu", "leaky_relu")
 
 
-def may_have_kink(activation: Activation, width: int) -> bool:
-    """Whether its derivative can jump. A user's can, if the formula chooses between pieces."""
-    if isinstance(activation, BuiltIn):
-        return is_rectifier(activation)
-    found = trace(activation.value, (2, width))
-    return not found or any(
-        call.name in ("maximum", "minimum", "clip", "where", "abs") for call in found.calls
-    )
-
-
-def evaluate(xp: Namespace, owner: object, formula: Callable[..., Array], *arrays: Array) -> Array:
-    """Call a formula of this activation or loss."""
-    return formula(xp, *arrays) if isinstance(owner, BuiltIn) else call_on_matrices(xp, formula, *arrays)
-
-
-def activate(xp: Namespace, activation: Activation, z: Array) -> Array:
-    return conform(xp, evaluate(xp, activation, activation.value, z), z, f"the value of {activation.name!r}")
-
-
 def activation_backward(xp: Namespace, activation: Activation, z: Array, a: Array, grad: Array) -> Array:
     """Apply the chain rule: return dE/dz from `grad`, which is dE/da."""
-    derivative = evaluate(xp, activation, activation.derivative, z, a)
-    if isinstance(derivative, numbers.Real):
-        return grad if derivative == 1 else grad * float(derivative)
-    return grad * conform(xp, derivative, z, f"the derivative of {activation.name!r}")
-
-
-def conform(xp: Namespace, result: Array, like: Array, what: str) -> Array:
-    """Give the result of a user's formula the dtype of `like`. Raise if it has another shape."""
-    shape = getattr(result, "shape", None)
-    if shape != like.shape:
-        raise ValueError(f"{what} must be an array of shape {tuple(like.shape)}, not {shape or result!r}")
-    return result if result.dtype == like.dtype else xp.astype(result, like.dtype)
+    if activation.derivative is None:
+        return grad * entrywise_derivative(xp, activation.value, z)
+    derivative = activation.derivative(xp, z, a)
+    return grad if isinstance(derivative, float) and derivative == 1 else grad * derivative
 
 
 @dataclass(frozen=True)
 class Output:
     """The function after the last layer: softmax, exp, or any activation."""
 
-    source: str | Activation  # what the user asked for
+    source: str | Activation  # "softmax", "exp" or the activation
     kind: str | None  # a built-in's name; None for a user's activation, whatever it is called
     value: Callable[[Namespace, Array], Array] = field(repr=False)
-    training_value: Callable[[Namespace, Array], Array] = field(repr=False)
+    training_value: Callable[[Namespace, Array], Array] = field(repr=False)  # it cannot overflow
     # (xp, z, a, dE/da) -> dE/dz
     backward: Callable[[Namespace, Array, Array, Array], Array] = field(repr=False)
     training_backward: Callable[[Namespace, Array, Array, Array], Array] = field(repr=False)
@@ -342,7 +318,7 @@ def _softmax_backward(xp: Namespace, z: Array, a: Array, grad: Array) -> Array:
 
 
 def exp_limit(xp: Namespace, dtype: Any) -> float:
-    """Return the z above which training takes exp's tangent, so that a gradient's square stays finite."""
+    """Return the z above which training continues exp as a line, so that squared gradients stay finite."""
     return math.log(float(xp.finfo(dtype).max)) / 3
 
 
@@ -378,12 +354,8 @@ def find_output(output: str | Activation) -> Output:
     activation = find_activation(output)
     kind, settings = (activation.name, activation.settings) if isinstance(activation, BuiltIn) else (None, {})
 
-    def value(xp: Namespace, z: Array) -> Array:
-        return activate(xp, activation, z)
-
     def backward(xp: Namespace, z: Array, a: Array, grad: Array) -> Array:
         return activation_backward(xp, activation, z, a, grad)
 
-    return Output(
-        activation, kind, value, value, backward, backward, threshold=settings.get("threshold", 0.0)
-    )
+    value, threshold = activation.value, settings.get("threshold", 0.0)
+    return Output(activation, kind, value, value, backward, backward, threshold=threshold)

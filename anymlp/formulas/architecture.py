@@ -4,12 +4,12 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .. import arguments
 from ..compiler.graph import Precision
-from .activations import Activation, BuiltIn, Output, find_activation, find_output
+from .activations import Activation, find_activation, find_output, is_rectifier
 from .layers import (
     Activate,
     Dense,
@@ -22,13 +22,13 @@ from .layers import (
     Residual,
     check_layers,
 )
-from .own_layers import GuardedLayer
 
 Activations = str | Activation | Sequence[str | Activation]
 # Each member and each layer takes some work in Python, however small it is.
 MAX_MEMBERS, MAX_LAYERS = 100_000, 10_000
 MAX_LISTED_LAYERS = 5 * MAX_LAYERS  # `stack_of_layers` makes up to five for each size
 MAX_NESTING = 50  # of `Residual`s: saving, copying and printing them all recurse
+Guard = Callable[[Any, int], Any]  # wraps a layer or an activation, given its input's width, if it needs that
 _MIN_INPUTS_TO_ROUND = 16  # fewer gain nothing, and may be coordinates, which need all their digits
 _FORMULAS = ("output_width", "parameters", "forward", "backward", "gradients")
 
@@ -36,7 +36,7 @@ _FORMULAS = ("output_width", "parameters", "forward", "backward", "gradients")
 class PlacedLayer(NamedTuple):
     """A layer at its place in a network."""
 
-    layer: Layer  # a user's own is inside a `GuardedLayer`
+    layer: Layer  # in its guard, if it has one
     inputs: int
     outputs: int
     names: dict[str, str]  # from the layer's name for each parameter to the network's
@@ -62,17 +62,21 @@ class Architecture:
         self,
         inputs: int,
         layers: Sequence[Layer],
-        output: Output,
+        output: str | Activation,
+        guard: Guard,
         dtype: str,
         members: int | None = None,
         tf32: bool = False,
         bf16: bool = False,
     ) -> None:
-        self.inputs, self.layers, self.output = inputs, tuple(layers), output
+        self.inputs, self.layers, self._output, self._guard = inputs, tuple(layers), output, guard
         self.dtype, self.members, self.tf32, self.bf16 = dtype, members, tf32, bf16
         self.precision: Precision = "bf16" if bf16 else "tf32" if tf32 else None
         self.leading_shape = (members,) if members else ()  # of every parameter's array
-        self.placed, self.specs = _place(inputs, self.layers, self.precision)
+        # The wrappers of formulas that may read constants which change between calls, in running order.
+        self.guards: list[Any] = []
+        self._guarded: dict[tuple[int, int], Any] = {}
+        self.placed, self.specs = _place(inputs, self.layers, self.precision, self._admit)
         self.trained = {name: spec for name, spec in self.specs.items() if spec.role != "constant"}
         self.constants = [name for name in self.specs if name not in self.trained]
         if not self.trained:
@@ -84,10 +88,12 @@ class Architecture:
                 self.shortcuts.setdefault(each.shortcut, []).append(index)
 
         self.outputs = self.placed[-1].outputs
+        source = find_output(output).source
+        self.output = find_output(source if isinstance(source, str) else self._admit(source, self.outputs))
         self.with_weights = [index for index, each in enumerate(self.placed) if self._has_weights(each)]
         self.sizes = (inputs, *(self.placed[index].outputs for index in self.with_weights[:-1]), self.outputs)
         self.parameter_count = (members or 1) * sum(math.prod(spec.shape) for spec in self.specs.values())
-        # The numbers that one row makes on its way through the network.
+        # The values that one row has in all layers together.
         widths = (
             each.outputs for each in self.placed if type(each.layer) not in (Activate, Dropout, Residual)
         )
@@ -108,29 +114,40 @@ class Architecture:
         ]
         self.activations = tuple(activation for activation, _ in hidden)
         # Each activation, and then the output function or its name, with its width.
-        self.functions: list[tuple[str | Activation, int]] = [*hidden, (output.source, self.outputs)]
-        self.own_layers = [each.layer for each in self.placed if isinstance(each.layer, GuardedLayer)]
-        own = {(id(f), n): (f, n) for f, n in self.functions if not isinstance(f, str | BuiltIn)}
-        self.own_activations = list(own.values())
-        self.has_own_formulas = bool(self.own_layers or own)
+        self.functions: list[tuple[str | Activation, int]] = [*hidden, (self.output.source, self.outputs)]
+
+    def _admit(self, formula: Any, width: int) -> Any:
+        """Return a layer or an activation as the network runs it. Layers of one width share an activation."""
+        key = id(formula), width
+        if key not in self._guarded or isinstance(formula, Layer):
+            self._guarded[key] = found = self._guard(formula, width)
+            self.guards += [found] * (found is not formula)
+        return self._guarded[key]
+
+    def find_kink(self) -> str | None:
+        """Return the name of an activation or a layer whose derivative may jump."""
+        rectifiers = (f for f, _ in self.functions if isinstance(f, Activation) and is_rectifier(f))
+        kinked = itertools.chain(rectifiers, (each for each in self.guards if each.may_have_kink()))
+        return next((each.name for each in kinked), None)
 
     def _has_weights(self, placed: PlacedLayer) -> bool:
         return any(self.specs[name].is_weight for name in placed.names.values() if name in self.specs)
 
     def replace(self, **changes: Any) -> "Architecture":
-        """Return a copy with other layers, dtype, members, tf32 or bf16."""
+        """Return a copy with other layers, output, dtype, members, tf32 or bf16."""
         settings = {name: getattr(self, name) for name in ("layers", "dtype", "members", "tf32", "bf16")}
-        return Architecture(self.inputs, output=self.output, **settings | changes)
+        settings["output"] = self._output
+        return Architecture(self.inputs, guard=self._guard, **settings | changes)
 
     @property
-    def is_plain(self) -> bool:
-        """Whether the sizes and the activations say all there is to say about the layers."""
+    def is_sizes_only(self) -> bool:
+        """Whether it has only the dense layers and activations that `MLP(sizes, activation=...)` makes."""
         hidden = len(self.activations)
         return [type(each.layer) for each in self.placed] == [Dense, Activate, Dropout] * hidden + [Dense]
 
 
 def _place(
-    inputs: int, layers: Sequence[Layer], precision: Precision
+    inputs: int, layers: Sequence[Layer], precision: Precision, guard: Guard
 ) -> tuple[list[PlacedLayer], dict[str, ParameterSpec]]:
     """Flatten the layers, and name their parameters. Those are grouped by the layers' names for them."""
     placed: list[PlacedLayer] = []
@@ -148,8 +165,10 @@ def _place(
                 raise ValueError(f"a Residual must keep its width, but {layer!r} turns {width} into {inner}")
         elif isinstance(layer, Dropout):
             layer = Dropout()
-        elif not layer._is_built_in:
-            layer = GuardedLayer(layer, width)
+        elif type(layer) is Activate:
+            layer = Activate(guard(layer.activation, width))
+        else:
+            layer = guard(layer, width)
         specs = layer.parameters(width)
         names = {own: f"{own}.{len(groups[own])}" for own in specs}
         for own, spec in specs.items():
@@ -221,7 +240,7 @@ def check_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
     return checked
 
 
-def _check_depth(layers: Sequence[Layer]) -> tuple[Layer, ...]:
+def check_depth(layers: Sequence[Layer]) -> tuple[Layer, ...]:
     """Refuse too many layers, counting those inside residual connections, and too deep a nest of those."""
 
     def flattened(layers: Sequence[Layer], nesting: int) -> Iterator[Layer]:
@@ -242,28 +261,3 @@ def member_count(members: Any) -> int:
     if count > MAX_MEMBERS:
         raise ValueError(f"members must be at most {MAX_MEMBERS:,}, not {count:,}")
     return count
-
-
-def make_architecture(
-    inputs: int,
-    layers: Sequence[Layer],
-    output: str | Activation,
-    dtype: str,
-    members: int | None = None,
-    tf32: bool = False,
-    bf16: bool = False,
-) -> Architecture:
-    """Make a new network's architecture from a user's arguments."""
-    count = None if members is None else member_count(members)
-    architecture = Architecture(
-        inputs,
-        _check_depth(layers),
-        find_output(output),
-        dtype,
-        count,
-        arguments.flag("tf32", tf32),
-        arguments.flag("bf16", bf16),
-    )
-    if architecture.output.kind == "softmax" and architecture.outputs == 1:
-        raise ValueError("a softmax of one output is always 1: use two outputs, or output='sigmoid'")
-    return architecture

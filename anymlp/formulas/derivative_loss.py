@@ -12,9 +12,9 @@ from array_api_compat import device
 
 from ..backends import Array, Namespace
 from .architecture import Architecture
-from .duals import jvp
+from .duals import jvp, unit_tangents
 from .layers import Parameters
-from .propagation import backward, forward, gradients, unit_gradients, unit_tangents
+from .propagation import backward, forward, gradients, unit_gradients
 
 
 def is_by_output(architecture: Architecture) -> bool:
@@ -41,7 +41,7 @@ def _output_delta(xp: Namespace, architecture: Architecture, z: Array, grad: Arr
 
 
 def _units(xp: Namespace, architecture: Architecture, x: Array, width: int) -> Array:
-    """Return the stack of unit vectors of one side. For a single unit, it is a plain matrix."""
+    """Return the stack of unit vectors of one side. For a single unit, it is one matrix."""
     like = xp.broadcast_to(x[:, :1], (*architecture.leading_shape, x.shape[0], width))
     return unit_gradients(xp, like) if width > 1 else xp.ones_like(like)
 

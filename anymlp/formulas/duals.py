@@ -51,7 +51,7 @@ def jvp(
     try:
         result = function(duals, trees.with_leaves(primal, (duals.pair(x, t) for x, t in pairs)))
     except (TypeError, AttributeError) as error:
-        if Dual.__name__ in str(error):  # each library refuses a strange array in its own words
+        if Dual.__name__ in str(error):  # each library refuses an unknown kind of array in its own words
             _refuse(f"another library's function or method in place of xp's ({error})")
         raise
 
@@ -62,6 +62,18 @@ def jvp(
         return xp.broadcast_to(found, (*duals.directions, *value.shape))
 
     return trees.map_leaves(duals.primal, result), trees.map_leaves(derivative, result)
+
+
+def entrywise_derivative(xp: Namespace, function: Callable[..., Array], x: Array, *fixed: Array) -> Array:
+    """Return the derivative by x of `function(xp, x, *fixed)`, which works entry by entry."""
+    ones = xp.ones((1,) * x.ndim, dtype=x.dtype, device=device(x))
+    return jvp(xp, lambda xp, arrays: function(xp, *arrays), (x, *fixed), (ones, *[None] * len(fixed)))[1]
+
+
+def unit_tangents(xp: Namespace, x: Array) -> Array:
+    """Return the direction of each column of x, (columns, 1, ..., columns). All rows share them."""
+    numbers = xp.arange(x.shape[-1], device=device(x))
+    return xp.astype(xp.reshape(numbers, (-1, *[1] * x.ndim)) == numbers, x.dtype)
 
 
 def _paired(primal: Any, tangent: Any) -> list[tuple[Array, Array]]:
@@ -75,15 +87,15 @@ def _paired(primal: Any, tangent: Any) -> list[tuple[Array, Array]]:
     return [(primal, tangent)]
 
 
-def _operator(name: str, plain: Callable[..., Array], reflected: bool = False) -> Callable[..., Any]:
+def _operator(name: str, function: Callable[..., Array], reflected: bool = False) -> Callable[..., Any]:
     def apply(*operands: Any) -> Array:
-        return _innermost(operands).apply(name, plain, *(operands[::-1] if reflected else operands))
+        return _innermost(operands).apply(name, function, *(operands[::-1] if reflected else operands))
 
     return apply
 
 
-def _operators(name: str, plain: Callable[..., Array]) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    return _operator(name, plain), _operator(name, plain, reflected=True)
+def _operators(name: str, function: Callable[..., Array]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return _operator(name, function), _operator(name, function, reflected=True)
 
 
 def _innermost(operands: Sequence[Any]) -> "DualNamespace":
@@ -99,7 +111,7 @@ class Dual:
     """
 
     __slots__ = ("dtype", "ndim", "primal", "shape", "tangent", "xp")
-    __array_ufunc__ = None  # plain arrays then defer to the reflected operators
+    __array_ufunc__ = None  # ordinary arrays then defer to the reflected operators
 
     def __init__(self, xp: "DualNamespace", primal: Array, tangent: Array) -> None:
         self.xp, self.primal, self.tangent = xp, primal, tangent
@@ -277,13 +289,13 @@ class DualNamespace:
     def _is_float(self, x: Any) -> bool:
         return getattr(x, "dtype", None) in (self.inner.float32, self.inner.float64)
 
-    def apply(self, name: str, plain: Callable[..., Array], /, *args: Any, **options: Any) -> Any:
-        """Call the function `name`, of which `plain` is the version for the primals."""
+    def apply(self, name: str, function: Callable[..., Array], /, *args: Any, **options: Any) -> Any:
+        """Call the function `name`, which for the primals is `function`."""
         operands = [x for arg in (*args, *options.values()) for x in _items(arg)]
         if any(isinstance(x, Dual) and x.xp.level > self.level for x in operands):
             return getattr(_innermost(operands), name)(*args, **options)
         values = [self.primal(arg) for arg in args]
-        y = plain(*values, **{key: self.primal(value) for key, value in options.items()})
+        y = function(*values, **{key: self.primal(value) for key, value in options.items()})
         if name in _PIECEWISE_CONSTANT or all(self.split(x)[1] is None for x in operands):
             return self.pair(y, None)
         if hasattr(y, "ndim") and not self._is_float(y):

@@ -11,7 +11,7 @@ import numpy as np
 from .. import arguments
 from ..backends import Array, Namespace, over_rows
 from ..schemas import Saved, Schema
-from .activations import Activation, activate, activation_backward, find_activation
+from .activations import Activation, activation_backward, find_activation
 
 ParameterRole = Literal["weight", "output_weight", "bias", "gain", "constant"]
 Initializer = Callable[[np.random.Generator, tuple[int, int]], Array]
@@ -71,8 +71,14 @@ class Layer(Saved, ABC):
     the names from `parameters`. Write the formulas against the Array API namespace ``xp``, so that they run
     on every backend and engine.
 
-    Two rules hold, and the network checks them. Each row is computed on its own. And axes count from the
-    end (``axis=-1``, ``x.mT``, ``x[..., :4]``), because arrays may have more axes in front, as for members.
+    Each row must be computed on its own. Axes count from the end (``axis=-1``, ``x.mT``, ``x[..., :4]``),
+    because arrays may have more axes in front, as for members. A new network checks these rules, and compares
+    `backward` and `gradients` with the derivatives of `forward`.
+
+    Attributes
+    ----------
+    exact : bool, default True
+        False declares that `backward` and `gradients` are surrogates, which are then not compared.
 
     Examples
     --------
@@ -92,6 +98,8 @@ class Layer(Saved, ABC):
     >>> list(anymlp.MLP.from_layers(3, [Gain(), anymlp.Dense(1)]).parameters)
     ['factors.0', 'weights.0', 'biases.0']
     """
+
+    exact = True
 
     def __repr__(self) -> str:
         settings = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
@@ -228,7 +236,7 @@ class Activate(Layer):
         return f"Activate({self.activation.as_name()!r})"
 
     def forward(self, xp: Namespace, p: Parameters, x: Array) -> Array:
-        return activate(xp, self.activation, x)
+        return self.activation.value(xp, x)
 
     def backward(self, xp: Namespace, p: Parameters, x: Array, y: Array, grad: Array) -> Array:
         return activation_backward(xp, self.activation, x, y, grad)  # δ = f'(z) dE/da
@@ -291,7 +299,8 @@ class LayerNorm(Layer):
     def _normalized(self, xp: Namespace, x: Array) -> tuple[Array, Array]:
         """Return the normalized rows, and the factor that gave each the variance 1."""
         centred = x - xp.mean(x, axis=-1, keepdims=True)
-        factor = 1 / xp.sqrt(xp.mean(centred * centred, axis=-1, keepdims=True) + self.epsilon)
+        variance = xp.mean(centred * centred, axis=-1, keepdims=True)
+        factor = 1 / xp.sqrt(variance + self.epsilon) + 0 * variance  # an overflow gives NaN, and not 0
         return centred * factor, factor
 
     def forward(self, xp: Namespace, p: Parameters, x: Array) -> Array:
@@ -368,7 +377,7 @@ class Fourier(Layer):
 class Logarithm(Layer):
     """The first layer of a network with `Log` inputs: k ln x for each column's factor k, or x where k is 0.
 
-    The scaling before it may divide those columns, but must not shift them.
+    It gives NaN where such an x is not positive. So the scaling may divide those columns, but not shift them.
     """
 
     factors: Sequence[float]
@@ -386,11 +395,14 @@ class Logarithm(Layer):
 
     def forward(self, xp: Namespace, p: Parameters, x: Array) -> Array:
         k = p["log_factors"]
-        return xp.where(k > 0, k * xp.log(xp.where(k > 0, x, 1.0)), x)
+        return xp.where(k > 0, k * xp.log(self._argument(xp, k, x)), x)
 
     def backward(self, xp: Namespace, p: Parameters, x: Array, y: Array, grad: Array) -> Array:
         k = p["log_factors"]
-        return xp.where(k > 0, grad * k / xp.where(k > 0, x, 1.0), grad)
+        return xp.where(k > 0, grad * k / self._argument(xp, k, x), grad)
+
+    def _argument(self, xp: Namespace, k: Array, x: Array) -> Array:
+        return xp.where(k > 0, xp.where(x > 0, x, x * math.nan), 1.0)
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,7 +6,7 @@ from typing import Protocol
 from ..backends import Array, Namespace
 from . import derivative_loss
 from .architecture import Architecture
-from .duals import jvp
+from .duals import jvp, unit_tangents
 from .layers import Parameters
 from .objective import Examples, targets_like, weighted
 from .propagation import (
@@ -16,7 +16,6 @@ from .propagation import (
     gradients,
     member_outputs,
     unit_gradients,
-    unit_tangents,
 )
 
 
@@ -25,7 +24,6 @@ class Residuals(Protocol):
 
     per_row: int  # how many residuals one row of a batch has
     is_linear_in_output_layer: bool  # and with one matrix for all outputs, so `output_layer_rows` applies
-    uses_cholesky: bool  # quicker than LU for large networks, but it rounds differently
 
     def rows(self, xp: Namespace, parameters: Parameters, batch: Examples[Array]) -> Array:
         """Return [J r], with a row for each residual, and J's columns in the order of the flat parameters."""
@@ -39,8 +37,6 @@ class Residuals(Protocol):
 
 class ValueResiduals:
     """The `Residuals` of an ordinary fit: the outputs minus their targets."""
-
-    uses_cholesky = False  # a resumed fit must repeat the steps of the version that began it
 
     def __init__(self, architecture: Architecture, has_target_weights: bool) -> None:
         self.architecture, self.per_row = architecture, architecture.outputs

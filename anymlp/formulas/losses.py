@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
 from .. import arguments
@@ -12,8 +12,6 @@ from ..schemas import Saved, Schema
 from .activations import (
     BuiltIn,
     Output,
-    conform,
-    evaluate,
     limited_exp,
     limited_exp_derivative,
     log_one_plus_exp,
@@ -21,47 +19,63 @@ from .activations import (
     softmax,
     softmax_parts,
 )
+from .duals import jvp, unit_tangents
 
 
 @dataclass(frozen=True)
 class Loss(Saved):
-    """A loss of your own, with its gradient.
+    """A loss of your own.
 
-    Write both against the Array API namespace ``xp``. They get the outputs ``a`` and the targets ``y``, each
-    of shape (rows, outputs), in your own units.
+    Write it against the Array API namespace ``xp``. It gets the outputs ``a``, of shape (rows, outputs), and
+    the targets ``y``, a matrix of any width. Both are in your own units.
 
     Parameters
     ----------
     name : str
         Its name in messages and in checkpoints.
     value : callable
-        ``value(xp, a, y)`` returns a term for each row and output, or one for each row.
-    gradient : callable
-        ``gradient(xp, a, y)`` returns the derivative of the terms' sum by ``a``, of shape (rows, outputs).
+        ``value(xp, a, y)`` returns one term or several for each row. Training minimises their sum.
+    gradient : callable, optional
+        ``gradient(xp, a, y)`` returns the derivative of that sum by ``a``, of shape (rows, outputs). By
+        default it is worked out from `value`. One that you give is checked against that, on your targets.
+    exact : bool, default True
+        False declares that `gradient` is a surrogate. It is not checked.
 
     Examples
     --------
     >>> import anymlp
-    >>> fourth = anymlp.Loss("fourth", lambda xp, a, y: (a - y) ** 4 / 4, lambda xp, a, y: (a - y) ** 3)
+    >>> fourth = anymlp.Loss("fourth", lambda xp, a, y: (a - y) ** 4 / 4)
     >>> history = anymlp.MLP([1, 8, 1]).fit([[0], [1]], [0, 1], loss=fourth, epochs=2)
     """
 
     name: str
     value: Callable[[Namespace, Array, Array], Array] = field(repr=False)
-    gradient: Callable[[Namespace, Array, Array], Array] = field(repr=False)
+    gradient: Callable[[Namespace, Array, Array], Array] | None = field(default=None, repr=False)
+    _: KW_ONLY
+    exact: bool = field(default=True, repr=False)
 
-    _schema: ClassVar[Schema] = Schema("Loss", "name value gradient")
+    _schema: ClassVar[Schema] = Schema("Loss", "name value gradient", exact=True)
+    # Whether it takes targets as the user gave them, in any units and of any width, and not standardised.
+    _takes_raw_targets: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
             raise TypeError(f"a loss's name must be text, not {self.name!r}")
         arguments.function("a loss's value", self.value)
-        arguments.function("a loss's gradient", self.gradient)
+        if self.gradient is not None:
+            arguments.function("a loss's gradient", self.gradient)
+        arguments.flag("exact", self.exact)
+
+    def _mixes_rows(self) -> bool:
+        """Whether a row's terms depend on other rows. Its guard finds that out for a user's loss."""
+        return False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BuiltInLoss(BuiltIn, Loss):
     settings: dict[str, float] = field(default_factory=dict, kw_only=True)
+
+    _takes_raw_targets: ClassVar[bool] = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(LOSSES[self.name], **self.settings), ()
@@ -71,7 +85,7 @@ class BuiltInLoss(BuiltIn, Loss):
 class Likelihood(BuiltInLoss):
     """A loss that belongs to one output and takes its raw z, so that no logarithm of 0 is ever needed."""
 
-    output: str
+    output: str = "identity"
     largest_target: float = 1.0
     allows_zero: bool = True  # as a target
 
@@ -255,22 +269,31 @@ def row_losses(
     xp: Namespace, output: Output, loss: Loss, z: Array, y: Array, target_weights: Array | None = None
 ) -> Array:
     """Return each row's share of E, as a column, from the last layer's z."""
-    terms = evaluate(xp, loss, loss.value, _loss_input(xp, output, loss, z), y)
-    shape = getattr(terms, "shape", None)
-    if shape == z.shape[:-1]:
-        terms = terms[..., None]
-    elif shape != (*z.shape[:-1], 1):
-        terms = conform(xp, terms, z, f"the value of {loss.name!r}")
-    terms = xp.astype(terms, z.dtype, copy=False)
+    terms = loss.value(xp, _loss_input(xp, output, loss, z), y)
     if target_weights is not None:
         if terms.shape != z.shape:
-            raise ValueError(f"target_weight needs a term for each output, but {loss.name!r} has one a row")
+            raise ValueError(f"target_weight needs a term for each output, but {loss.name!r} has others")
         terms = terms * target_weights
     return xp.sum(terms, axis=-1, keepdims=True)
+
+
+def loss_gradient(xp: Namespace, loss: Loss, a: Array, y: Array) -> Array:
+    """Return dE/da."""
+    return loss.gradient(xp, a, y) if loss.gradient else gradient_by_columns(xp, loss.value, a, y)
+
+
+def gradient_by_columns(xp: Namespace, value: Callable[..., Array], a: Array, y: Array) -> Array:
+    """Differentiate a loss of independent rows on dual numbers, in one direction for each output."""
+
+    def row_sums(xp: Namespace, arrays: tuple[Array, Array]) -> Array:
+        return xp.sum(value(xp, *arrays), axis=-1, keepdims=True)
+
+    _, found = jvp(xp, row_sums, (a, y), (unit_tangents(xp, a), None))  # (outputs, ..., rows, 1)
+    return xp.permute_dims(found[..., 0], (*range(1, a.ndim), 0))
 
 
 def output_delta(xp: Namespace, output: Output, loss: Loss, z: Array, y: Array) -> Array:
     """Return δ = dE/dz of the last layer."""
     a = _loss_input(xp, output, loss, z)
-    grad = conform(xp, evaluate(xp, loss, loss.gradient, a, y), z, f"the gradient of {loss.name!r}")
+    grad = loss_gradient(xp, loss, a, y)
     return grad if isinstance(loss, Likelihood) else output.training_backward(xp, z, a, grad)

@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from array_api_compat import device
-
 from ..backends import Array, Namespace
 from .architecture import Architecture, PlacedLayer
-from .duals import jvp
+from .duals import jvp, unit_tangents
 from .layers import Parameters
 
 
@@ -106,10 +104,7 @@ def backward_from_outputs(
 
 def unit_gradients(xp: Namespace, z: Array) -> Array:
     """Return each output's derivative by all outputs, (outputs, *z.shape): a Jacobian starts from them."""
-    count = z.shape[-1]
-    numbers = xp.arange(count, device=device(z))
-    picks = xp.astype(xp.reshape(numbers, (count, *[1] * z.ndim)) == numbers, z.dtype)
-    return xp.broadcast_to(picks, (count, *z.shape))
+    return xp.broadcast_to(unit_tangents(xp, z), (z.shape[-1], *z.shape))
 
 
 def jacobian(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:
@@ -118,12 +113,6 @@ def jacobian(xp: Namespace, architecture: Architecture, parameters: Parameters, 
     seeds = unit_gradients(xp, values[-1])
     found = backward_from_outputs(xp, architecture, parameters, values, seeds, to_inputs=True)[0]
     return xp.permute_dims(xp.mean(found, axis=1) if architecture.members else found, (1, 0, 2))
-
-
-def unit_tangents(xp: Namespace, x: Array) -> Array:
-    """Return the direction of each input, (inputs, 1, inputs), for `jvp`. All rows share them."""
-    numbers = xp.arange(x.shape[-1], device=device(x))
-    return xp.astype(numbers[:, None, None] == numbers, x.dtype)
 
 
 def hessian(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:

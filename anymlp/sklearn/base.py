@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from .. import backends
 from ..backends import Array
+from ..custom import fingerprints
 from ..data.checks import require_same_columns
 from ..data.inputs import column_names
 from ..estimators.inputs import (
@@ -22,7 +23,6 @@ from ..estimators.inputs import (
     random_source,
     take_rows,
 )
-from ..formulas import fingerprints
 from ..formulas.activations import Activation, find_activation
 from ..formulas.losses import Loss
 from ..network import MLP

@@ -18,7 +18,6 @@ from ..formulas.layers import Parameters, ParameterSpec
 from ..formulas.least_squares import Residuals
 from ..formulas.losses import Loss
 from ..formulas.objective import Examples, Scalar
-from ..formulas.tracing import trace
 from ..schemas import Saved, Schema
 from .schedules import Rate
 
@@ -48,7 +47,7 @@ class GradientSolver(Saved, ABC):
     Attributes
     ----------
     refresh_every : int or None
-        If it is set, `refresh` is called after every so many of the solver's steps.
+        If it is set, `refresh` is called at this interval, counted in the solver's steps.
 
     Examples
     --------
@@ -65,6 +64,7 @@ class GradientSolver(Saved, ABC):
     average: bool = False
 
     refresh_every = None  # type: int | None
+    _reads_only_scalars: ClassVar[bool] = True  # if `update` does, one compiled step serves all its settings
     _schema: ClassVar[Schema] = Schema("", "", weight_decay=0.0, average=False)
 
     def __post_init__(self) -> None:
@@ -159,26 +159,6 @@ class GradientSolver(Saved, ABC):
             The state after the last step.
         """
         return state
-
-
-def update_digests(
-    solver: GradientSolver,
-    specs: Mapping[str, ParameterSpec],
-    state: Mapping[str, ParameterState],
-    front: tuple[int, ...],
-) -> list[str | None]:
-    """Digest each parameter's `update`, so that a change in any constant that it reads can be seen."""
-    names = list(solver.scalars(1.0, np.ones(1, np.int64)))
-
-    def digest(spec: ParameterSpec, shapes: list[tuple[int, ...]]) -> str | None:
-        def update(xp: Namespace, gradient: Array, *arrays: Array) -> Any:
-            scalars = dict(zip(names, arrays[len(shapes) :], strict=True))
-            return solver.update(xp, spec, gradient, arrays[: len(shapes)], scalars)
-
-        found = trace(update, (*front, *spec.shape), *shapes, *[()] * len(names))
-        return found.digest if found else None
-
-    return [digest(spec, [tuple(array.shape) for array in state[name]]) for name, spec in specs.items()]
 
 
 def _check_rate(rate: Any) -> Rate:

@@ -10,11 +10,11 @@ from .. import arguments, trees
 from ..backends import Array
 from ..formulas.architecture import Architecture
 from ..formulas.layers import Parameters
-from ..formulas.losses import BuiltInLoss, Loss
+from ..formulas.losses import Loss, squared_error
 from ..formulas.objective import Examples
 from ..schemas import Schema
 from .base import Point, Problem, SearchSolver
-from .linear_least_squares import CholeskyEquations, Inverse, LinearSystem, NormalEquations, QRFactor
+from .linear_least_squares import Inverse, LinearSystem, NormalEquations, QRFactor
 
 _BLOCK_ELEMENTS = 2**21  # of the Jacobian
 _PROBE = 0.1  # the share of a step over which its second derivative is measured
@@ -63,7 +63,7 @@ class LevenbergMarquardt(SearchSolver):
         arguments.integer("max_parameters", self.max_parameters)
 
     def check_task(self, architecture: Architecture, loss: Loss, l2: float) -> None:
-        if not isinstance(loss, BuiltInLoss) or loss.name != "squared_error":
+        if loss != squared_error():
             raise ValueError(
                 f"Levenberg-Marquardt needs loss='squared_error', not {loss.name!r}: LBFGS takes any loss"
             )
@@ -106,8 +106,7 @@ class _Iteration:
         self._penalised = problem.flatten(
             {name: self._xp.full_like(array, float(name in weights)) for name, array in parameters.items()}
         )
-        normal = CholeskyEquations if problem.residuals.uses_cholesky else NormalEquations
-        self._method = normal if damping > _NORMAL_EQUATIONS_DAMPING * self.epsilon else QRFactor
+        self._method = NormalEquations if damping > _NORMAL_EQUATIONS_DAMPING * self.epsilon else QRFactor
         rows = functools.partial(problem.residuals.rows, self._xp, parameters)
         self._linear = self._reduce(rows, self._w.shape[0], problem.residuals.per_row)
         self.size = self._linear.size()

@@ -78,23 +78,16 @@ class NormalEquations(LinearSystem):
         return -self._xp.sum(s * (self._matrix[: self._n, self._n :] + 0.5 * (self.gram() @ s)))
 
     def solve(self, damping: Array, pull: Array) -> tuple[Array, Inverse]:
-        inverse = functools.partial(self._solved, self.gram() + self._diagonal(damping))
+        inverse = self._inverse(self.gram() + self._diagonal(damping))
         return -inverse(self._matrix[: self._n, self._n :] + pull), inverse
 
-
-class CholeskyEquations(NormalEquations):
-    """Factors the normal equations once for all right sides, which pays from some hundred unknowns."""
-
-    def solve(self, damping: Array, pull: Array) -> tuple[Array, Inverse]:
+    def _inverse(self, matrix: Array) -> Inverse:
+        """Factor the matrix once, for all right sides."""
         try:
-            lower = self._xp.linalg.cholesky(self.gram() + self._diagonal(damping))
+            lower = self._xp.linalg.cholesky(matrix)
         except (ValueError, RuntimeError):  # rounding has left it indefinite
-            return super().solve(damping, pull)
-
-        def inverse(right: Array) -> Array:
-            return self._substituted(lower.mT, self._substituted(lower, right, True), False)
-
-        return -inverse(self._matrix[: self._n, self._n :] + pull), inverse
+            return functools.partial(self._solved, matrix)
+        return lambda right: self._substituted(lower.mT, self._substituted(lower, right, True), False)
 
     def _substituted(self, triangle: Array, right: Array, is_lower: bool) -> Array:
         """Solve a triangular system by halves. The standard's `solve` would factor all of it again."""

@@ -222,12 +222,10 @@ def rates_at(rate: Rate, steps: Steps, total: int | None) -> Rates | float:
     """Return the learning rate of each step, or one for all."""
     if not callable(rate):
         return arguments.real("rate", rate, at_least=0)
-    if not isinstance(rate, Schedule):
-        rates = np.array([float(rate(step)) for step in steps.tolist()])
-    elif rate._is_built_in:
-        return rate(steps, total)
-    else:
+    if isinstance(rate, Schedule):
         rates = np.broadcast_to(rate(steps, total), steps.shape).astype(float)
+    else:
+        rates = np.array([float(rate(step)) for step in steps.tolist()])
     for index in np.flatnonzero(~((rates >= 0) & (rates < math.inf))):
         arguments.real(f"the rate at step {steps[index]}", float(rates[index]), at_least=0)
     return rates

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import trees
 from ..backends import to_host
-from ..formulas.activations import Activation, activate
+from ..formulas.activations import Activation
 from ..solvers.base import GradientSolver
 from ..solvers.schedules import Rate, rates_at
 from ..state import Model
@@ -103,6 +103,6 @@ def _is_piecewise_linear(model: Model, activation: Activation, width: int) -> bo
     backend, dtype = model.backend, model.architecture.dtype
     backend.require_no_capture()
     with backend.computing():
-        a = to_host(activate(backend.xp, activation, backend.put(_GRID.repeat(width, axis=1), dtype)))
+        a = to_host(activation.value(backend.xp, backend.put(_GRID.repeat(width, axis=1), dtype)))
         bends = abs(np.diff(a, 2, axis=0)) > 8 * np.finfo(dtype).eps * abs(a).max(axis=0)
     return bool(0 < bends.mean() < _SHARE_OF_KINKS)

@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import arguments, backends
+from .. import arguments, backends, budget
 from ..backends import Backend
+from ..custom.fingerprints import is_alike, of_initialization, of_solver
 from ..data.checks import Validation
 from ..data.inputs import InputArray
 from ..distributed import Communicator
 from ..files import container
 from ..files.container import Contents
 from ..files.networks import describe_architecture, network_contents, read_state, state_parts
-from ..formulas.fingerprints import is_alike
 from ..formulas.objective import Examples, Objective
 from ..schemas import as_json
 from ..solvers.base import GradientSolver
@@ -79,6 +78,8 @@ class Checkpoints:
             "sparse": sparse,
             "start": identity.start_identity(state),
             "drawn": state.is_drawn,
+            "initialization": of_initialization(self._architecture),
+            "solver_code": of_solver(options.solver, self._architecture, backend, state.parameters),
         }
         self.run = container.digest(json.dumps(self._identity), ())
         self._pending: Callable[[], None] | None = None
@@ -129,9 +130,15 @@ class Checkpoints:
         )
         ours, theirs = ({**identity.SETTINGS.added, **each} for each in (settings, run["settings"]))
         theirs["solver"] = self._options.solver._schema.without_defaults(theirs["solver"])
+        if theirs["activation formulas"] is None:  # they were not recorded
+            del ours["activation formulas"]
         for name, value in ours.items():
             if not is_alike(value, theirs[name]) and not (is_continued and value == run["solver"]):
                 return f"is the checkpoint of a fit with other settings: {name} was {theirs[name]}"
+        if ours["solver"] == theirs["solver"] and not self._is_as_recorded("solver_code", run):
+            return (
+                "is the checkpoint of a fit with other settings: its solver had other formulas or constants"
+            )
         done = contents.tensors["run.loss"].size
         if self._sampled_rates(run["rate_steps"]) != run["rates"]:
             return "is the checkpoint of a fit with other settings: its rate was another function"
@@ -145,9 +152,13 @@ class Checkpoints:
 
     def _has_same_seed(self, contents: Contents) -> bool:
         """Whether both starts were drawn from one seed. Another release may draw other weights from it."""
-        start, seed = self._start, contents.content["network"]["state"]["seed"]
+        start, run, seed = self._start, contents.content["run"], contents.content["network"]["state"]["seed"]
         scales_alike = (start.scaling is None) == ("scaling.inputs.mean" in contents.tensors)
-        return start.is_drawn and contents.content["run"]["drawn"] and start.seed == seed and scales_alike
+        is_drawn = start.is_drawn and run["drawn"] and self._is_as_recorded("initialization", run)
+        return is_drawn and start.seed == seed and scales_alike
+
+    def _is_as_recorded(self, name: str, run: dict[str, Any]) -> bool:
+        return run[name] is None or run[name] == self._identity[name]
 
     def _sampled_rates(self, steps: list[int]) -> list[float]:
         """Sample a user's learning-rate function. It cannot be traced, so only its values identify it."""
@@ -168,7 +179,7 @@ class Checkpoints:
             setattr(history, name, contents.tensors[f"run.{name}"].tolist())
         history.diverged = list(final.diverged)
         self.run = final.run or ""
-        self._identity |= {"start": run["start"], "drawn": run["drawn"]}
+        self._identity |= {name: run[name] for name in ("start", "drawn", "initialization", "solver_code")}
         self._identity["settings"]["solver"] = run["settings"]["solver"]  # as it was before any callback
         if history.stop_reason in ("epochs", "time_limit", None):
             history.stop_reason = "epochs" if len(history.loss) == self._options.epochs else None
@@ -203,15 +214,15 @@ class Checkpoints:
         history, epochs = copy.copy(reached.history), len(reached.history.loss)
         solver = as_json(self._options.solver)
         self._pending = lambda: self._save(reached._replace(history=history), epochs, steps, solver, finish)
-        if time.monotonic() >= self._due:
+        if budget.clock() >= self._due:
             self.flush()
 
     def flush(self) -> None:
         save, self._pending = self._pending, None
         if save:
-            started = time.monotonic()
+            started = budget.clock()
             save()
-            now = time.monotonic()
+            now = budget.clock()
             self._due = now + max(_SHORTEST_PAUSE, _PAUSE_PER_SAVE * (now - started))
 
     def _save(self, reached: FitState, epochs: int, steps: int, solver: Any, finish: Finish) -> None:

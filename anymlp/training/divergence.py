@@ -7,7 +7,6 @@ from .. import backends, trees
 from ..backends import Backend, nan_unless_finite
 from ..data.dataset import Dataset
 from ..data.statistics import Flags
-from ..formulas.losses import BuiltInLoss
 from ..formulas.objective import Objective
 from ..state import State
 from .accumulation import batch_loss, local_loss
@@ -62,7 +61,7 @@ def error(
     scaling = state.scaling
     advice = "check the data's scaling" if scaling and scaling.inputs else "use standardize=True for scaling"
     cause = f". Please {advice}" if rate is None else f" at the rate {rate:g}. Lower the rate, or {advice}"
-    if scaling and scaling.targets and not isinstance(objective.loss, BuiltInLoss):
+    if scaling and scaling.targets and objective.loss._takes_raw_targets:
         cause += f", or see that your loss does not overflow {objective.architecture.dtype} in your units"
     found = DivergenceError(
         f"training diverged in epoch {epoch}: the loss or the weights became NaN or infinite{cause}. "

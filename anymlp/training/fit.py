@@ -6,14 +6,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..backends import to_host
+from ..custom.fingerprints import is_alike
 from ..data.checks import Validation, check_fit_data
 from ..data.dataset import Dataset, make_datasets, split
 from ..data.derivatives import GradientScaler
 from ..data.inputs import InputArray
 from ..distributed import Communicator
 from ..engines import Scan
-from ..formulas.fingerprints import is_alike
-from ..formulas.losses import BuiltInLoss
 from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scaling
 from ..solvers.base import SearchSolver
@@ -112,10 +111,10 @@ def _scale(
     training = TrainingRows(examples._replace(sample_weights=weights), rows, comm)
     resumed = bool(start.history.loss)  # its scaling has then seen these rows already
     if state.scaling is None:
-        state = with_first_scaling(state, model, training, is_stream=options.rescale)
+        state = with_first_scaling(state, model, objective, training, is_stream=options.rescale)
     elif not resumed:
         state = with_updated_scaling(state, model, training, options.rescale)
-    if not isinstance(objective.loss, BuiltInLoss):
+    if objective.loss._takes_raw_targets:
         rescale = None if resumed else options.rescale
         objective, state = with_loss_scale(objective, state, backend, *training, rescale)
 

@@ -6,11 +6,10 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from .. import arguments
-from ..backends import Array, nan_unless_finite
+from ..backends import Array
+from ..custom.solvers import guard_solver
 from ..data.dataset import Dataset
 from ..engines import Engine
-from ..formulas.activations import Activation, may_have_kink
 from ..formulas.layers import Parameters
 from ..formulas.least_squares import GradientResiduals, Residuals, ValueResiduals
 from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective, Scalar
@@ -122,7 +121,7 @@ class FullBatchTrainer:
         if objective.architecture.precision:  # a search compares losses that differ by less than rounding
             exact = objective.architecture.replace(tf32=False, bf16=False)
             objective = objective._replace(architecture=exact)
-        self._solver, self._objective, self._iterations = solver, objective, 0
+        self._solver, self._objective, self._iterations = guard_solver(solver), objective, 0
         self._problem = problem = FullBatchProblem(engine, objective, data, state.parameters, options.l2)
         self.scan = problem.gradients.scan if solver.uses_gradient else problem.losses.scan
         known = state.solver_of_kind(solver._kind)
@@ -141,32 +140,8 @@ class FullBatchTrainer:
         yield Chunk(self._problem.rows)
 
     def step(self, chunk: Chunk) -> None:
-        solver = self._solver
-        self._point = solver.step(self._problem, self._point) if solver._is_built_in else self._guarded_step()
+        self._point = self._solver.step(self._problem, self._point)
         self._iterations += 1
-
-    def _guarded_step(self) -> Point:
-        """Hand a user's solver copies, which it may change in place, and check what it returns."""
-        problem, point, kind = self._problem, self._point, self._solver._kind
-        w, *memory = map(problem.backend.copy, (point.w, *point.memory))
-        found = self._solver.step(
-            problem, point._replace(w=w, memory=tuple(memory), scalars={**point.scalars})
-        )
-        if not (
-            isinstance(found, Point)
-            and isinstance(found.memory, tuple | list)
-            and all(getattr(vector, "shape", None) == w.shape for vector in (found.w, *found.memory))
-        ):
-            raise TypeError(f"{kind}.step must return an anymlp.Point whose vectors are like point.w")
-        if found.loss is Point._field_defaults["loss"]:
-            raise TypeError(
-                f"{kind}.step must return a point with its loss, as in anymlp.Point(w, loss=loss)"
-            )
-        w, *memory = map(problem.narrowed, (found.w, *found.memory))
-        loss = float(found.loss) + sum(float(nan_unless_finite(problem.xp, each)) for each in (w, *memory))
-        for name, number in found.scalars.items() if math.isfinite(loss) else ():  # JSON has no NaN
-            arguments.real(f"the scalar {name!r} of {kind}", float(number))
-        return found._replace(w=w, memory=tuple(memory), loss=loss)
 
     def sync(self) -> SyncResult:
         point, start, problem = self._point, self.start, self._problem
@@ -196,11 +171,9 @@ class FullBatchTrainer:
         if point.stop_reason != "stalled":
             return point.stop_reason, None
         is_exact = abs(point.loss) < _EXACT_FIT * float(np.finfo(architecture.dtype).eps) ** 2
-        own = [(layer.as_activation(), layer.inputs) for layer in architecture.own_layers]
-        for activation, width in (*architecture.functions, *own):
-            if not is_exact and isinstance(activation, Activation) and may_have_kink(activation, width):
-                return "stalled", (
-                    f"no step lowers the loss, but a kink of {activation.name!r} can cause that "
-                    "far from a minimum: use a smooth activation, such as 'tanh'"
-                )
+        if not is_exact and (kinked := architecture.find_kink()):
+            return "stalled", (
+                f"no step lowers the loss, but a kink of {kinked!r} can cause that far from a minimum: "
+                "use a smooth activation, such as 'tanh'"
+            )
         return "converged", None

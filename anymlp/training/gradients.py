@@ -13,7 +13,7 @@ from ..data.inputs import InputArray
 from ..distributed import ALONE
 from ..engines import Engine
 from ..formulas.layers import Parameters
-from ..formulas.losses import BuiltInLoss, squared_error
+from ..formulas.losses import squared_error
 from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective
 from ..formulas.scaling import Scaling
 from ..parameters import gradient_in_user_units, in_user_units, with_finite_scaling
@@ -82,7 +82,7 @@ def require_no_overflow(model: Model, objective: Objective, x: InputArray, loss:
     if (largest < _FLOAT32_UNITS and max(-low, high) < _FLOAT32_UNITS) or architecture.dtype != "float32":
         return
     # A user's formula may mean to give infinity, and a member that has diverged must not hide the others.
-    if architecture.has_own_formulas or not isinstance(objective.loss, BuiltInLoss) or model.state.diverged:
+    if architecture.guards or objective.loss._takes_raw_targets or model.state.diverged:
         return
     caller = x.caller_backend
     arrays = gradient.values() if isinstance(gradient, dict) else itertools.chain(*gradient)

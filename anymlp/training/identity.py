@@ -1,24 +1,22 @@
-"""What makes a fit the same fit again: its data, its settings and its start. Checkpoints hold all three."""
+"""Describes a fit's settings and its start, by which a checkpoint or another rank recognises the same fit."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from .. import backends
-from ..backends import Array, Backend
+from ..backends import Backend
+from ..custom import fingerprints
 from ..data.checks import Validation
 from ..data.inputs import InputArray
 from ..files.container import digest
 from ..files.networks import describe_architecture, state_parts
-from ..formulas import fingerprints
 from ..formulas.objective import Examples, Objective
 from ..schemas import Schema
 from ..state import State
 from .options import Options
 
-# The options that a fit must keep to go on. One that is added later goes in with the value that it replaces.
+# The options that a resumed fit must keep. Give one that is added the value that older checkpoints imply.
 SETTINGS = Schema(
     "settings",
     "solver batch_size shuffle reduction l2 dropout input_rates rescale patience min_improvement",
@@ -37,8 +35,7 @@ def settings_identity(
         objective.loss, objective.architecture, backend, like["loss"] if like else ()
     )
     settings["validation"] = validation if isinstance(validation, float) else None
-    if like is None or "activation formulas" in like:
-        settings["activation formulas"] = fingerprints.current_digests(objective.architecture)
+    settings["activation formulas"] = fingerprints.saved_digests(objective.architecture)
     return settings
 
 
@@ -54,6 +51,7 @@ def rank_identity(
     return {
         **describe_architecture(objective.architecture, backend),
         **settings_identity(objective, backend, options, validation),
+        "width of y": [each.y.width for each in sets if objective.loss._takes_raw_targets],
         "epochs": options.epochs,
         "time_limit": options.time_limit,
         "use of a checkpoint": options.checkpoint is not None,
@@ -65,22 +63,8 @@ def rank_identity(
     }
 
 
-def data_identity(training: Examples[InputArray], validation: Validation) -> str:
-    def pieces() -> Iterator[tuple[str, Array]]:
-        for examples in (training, validation):
-            if isinstance(examples, np.ndarray):
-                yield "held out", examples
-            elif isinstance(examples, Examples):
-                for source in filter(None, examples):
-                    # In blocks of one size and dtype, so that it does not matter where the data is held.
-                    for _, block in source.on_host().blocks():
-                        yield source.name, backends.to_host(block).astype(np.float64, copy=False)
-
-    return digest("", pieces())
-
-
 def start_identity(state: State) -> str:
-    """Digest the start, but for what was drawn without a seed: that differs from run to run."""
+    """Digest a fit's starting state, except what was drawn without a seed, which differs from run to run."""
     content, tensors = state_parts(state._replace(seed=0) if state.is_unseeded else state)
     arrays = [
         (name, array)

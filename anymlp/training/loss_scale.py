@@ -1,16 +1,16 @@
-"""Makes a user's loss independent of the targets' units, by dividing it by its steepness."""
+"""Makes a user's loss independent of the targets' units, by dividing it by the size of its gradient."""
 
 import json
 
 import numpy as np
 
 from ..backends import Array, Backend
+from ..custom.fingerprints import saved_digests
 from ..data.inputs import InputArray, Rows
 from ..data.statistics import merge_two
 from ..distributed import Communicator
-from ..formulas.fingerprints import current_digests
+from ..formulas.losses import loss_gradient
 from ..formulas.objective import Examples, Objective
-from ..formulas.tracing import call_on_matrices
 from ..state import State
 from .scaling import ROWS_TO_FIX_SCALE, summarisers
 
@@ -30,15 +30,19 @@ def with_loss_scale(
     the targets' units. The best outputs do not depend on it. `rescale` is None for a resumed fit.
     """
     known, scale, loss = state.summaries, state.scaling and state.scaling.targets, objective.loss
-    if not (known and known.targets and scale):
+    if not (known and scale):
         return objective, state
-    name, mean = json.dumps([loss.name, current_digests(objective.architecture, loss)]), known.targets.mean
+    name = json.dumps([loss.name, saved_digests(objective.architecture, loss)])
+    centre = scale.deviation if objective.architecture.output.kind == "exp" else scale.mean
 
     def gradient(_: Backend, y: Array) -> Array:
         xp, y = backend.xp, backend.put(y, backend.widest_float)
-        steepest, errors = xp.zeros_like(y), backend.put(mean, backend.widest_float) - y
-        for share in (1, 2**-4, 2**-8):  # a bounded loss is flat until the output comes near its target
-            found = xp.abs(xp.astype(call_on_matrices(xp, loss.gradient, y + share * errors, y), y.dtype))
+        a = backend.put(known.targets.mean if known.targets else centre, backend.widest_float)
+        a = xp.broadcast_to(a, (y.shape[0], a.shape[1]))
+        steepest = xp.zeros_like(a)
+        # A bounded loss is flat until an output comes near its target.
+        for outputs in [y + share * (a - y) for share in (1, 2**-4, 2**-8)] if known.targets else [a]:
+            found = xp.abs(loss_gradient(xp, loss, outputs, y))
             steepest = xp.where(xp.isfinite(found) & (found > steepest), found, steepest)
         return steepest
 

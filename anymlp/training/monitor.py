@@ -7,14 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backends import Backend, to_host
+from ..custom.fingerprints import is_alike, solver_constants, step_constants
 from ..data.dataset import Dataset
 from ..data.statistics import Flags
 from ..distributed import Communicator
 from ..engines import Engine
-from ..formulas.fingerprints import current_digests, is_alike
 from ..formulas.objective import Objective, Scalar
 from ..schemas import as_json
-from ..solvers.base import GradientSolver, update_digests
 from ..state import Model, State
 from .accumulation import Accumulator, loss_accumulator, require_set_in_one_piece
 from .history import History
@@ -165,16 +164,11 @@ class Callback:
         self._compiled_in: Any = None
 
     def _constants(self, state: State) -> Any:
-        """Describe what the compiled step holds as constants. A built-in solver's numbers are inputs."""
-        solver, architecture = self._options.solver, self._objective.architecture
-        settings = getattr(solver, "average", None) if solver._is_built_in else as_json(solver)
-        if state.solver and isinstance(solver, GradientSolver) and not solver._is_built_in:
-            front = architecture.leading_shape
-            settings = (
-                settings,
-                update_digests(solver, architecture.trained, state.solver.by_parameter, front),
-            )
-        return settings, current_digests(architecture, self._objective.loss)
+        """Describe what the compiled step holds as constants."""
+        (architecture, loss, _), moments = self._objective, state.solver.by_parameter if state.solver else {}
+        return solver_constants(self._options.solver, architecture, moments), step_constants(
+            architecture, loss
+        )
 
     def __call__(self, history: History, state: State) -> tuple[bool, State | None]:
         """Return whether the fit is to stop and, if its steps must be made anew, the state to go on from."""

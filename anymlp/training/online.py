@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from .. import budget
+from ..custom.solvers import guard_solver
 from ..data.checks import check_fit_data
 from ..data.dataset import Dataset, make_datasets
 from ..distributed import ALONE
@@ -128,7 +129,7 @@ class OnlineFit:
 def keep_set_up(
     model: Model, objective: Objective, options: Options, trainer: Any, data: Dataset, start: State
 ) -> None:
-    """Leave a finished fit's set-up with the model, if it took one compiled step with built-in formulas."""
+    """Leave a finished fit's set-up with the model, if it took one compiled step that cannot change."""
     architecture, solver = objective.architecture, options.solver
     if options.epochs > 1 or options.progress or type(trainer) is not MinibatchTrainer or data.streamer:
         return
@@ -137,9 +138,10 @@ def keep_set_up(
     is_steady = start.scaling is None or model.state.scaling is start.scaling
     if not (is_one_compiled_step and is_steady and isinstance(getattr(solver, "rate", None), float)):
         return
-    if architecture.members or architecture.has_own_formulas or not isinstance(objective.loss, BuiltInLoss):
-        return
-    if solver._is_built_in:
+    is_fixed = (
+        not architecture.guards and type(objective.loss) in _IMMUTABLE and guard_solver(solver) is solver
+    )
+    if is_fixed and not architecture.members:
         model.online_fit = OnlineFit(objective, options, trainer, data, model.state)
 
 

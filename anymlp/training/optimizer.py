@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from .. import trees
 from ..backends import Array, Namespace
+from ..custom.solvers import guard_solver
 from ..data.dataset import Dataset
 from ..engines import MAX_STEPS, ONE_INDEX, Arrays, Engine, Operands, StepKey, Tables, operand_form
 from ..formulas.layers import Parameters, ParameterSpec
@@ -77,7 +78,7 @@ def train_step(
     new, new_state = {}, {}
     for name, spec in architecture.trained.items():
         parameter, state = carry.parameters[name], carry.optimizer_state[name]
-        change, new_state[name] = _update(solver, xp, spec, found.gradient[name], state, scalars.solver)
+        change, new_state[name] = solver.update(xp, spec, found.gradient[name], state, scalars.solver)
         if constants.input_rates is not None and name == architecture.dense[0].matrix:
             change = change * constants.input_rates
         if spec.is_weight and not is_zero(scalars.decay):
@@ -94,38 +95,6 @@ def train_step(
             places == batch_scalars.epoch, xp.reshape(loss, (*architecture.leading_shape, 1, 1)), 0.0
         )
     return TrainCarry(new, new_state, average, carry.losses + loss, carry.steps + 1), ()
-
-
-def _update(
-    solver: GradientSolver,
-    xp: Namespace,
-    spec: ParameterSpec,
-    gradient: Array,
-    state: ParameterState,
-    scalars: Scalars,
-) -> tuple[Array, ParameterState]:
-    if solver._is_built_in:
-        return solver.update(xp, spec, gradient, state, scalars)
-    # A user's solver gets copies, which it may change in place.
-    copies = trees.map_leaves(lambda array: xp.astype(array, array.dtype, copy=True), (gradient, state))
-    found: Any = solver.update(xp, spec, *copies, scalars)
-    if not (isinstance(found, tuple) and len(found) == 2):
-        raise TypeError(f"{solver._kind}.update must return the pair (change, state)")
-    (change,) = _like(xp, (gradient,), found[:1], f"the change that {solver._kind}.update gives {spec.name}")
-    return change, _like(xp, state, found[1], f"the state that {solver._kind}.update gives {spec.name}")
-
-
-def _like(xp: Namespace, expected: ParameterState, found: Any, what: str) -> ParameterState:
-    """Give a user's arrays the expected dtypes. Raise if they have other shapes."""
-    shapes = [tuple(array.shape) for array in expected]
-    has = (
-        [tuple(getattr(each, "shape", ["?"])) for each in found]
-        if isinstance(found, tuple | list)
-        else type(found)
-    )
-    if has != shapes:
-        raise ValueError(f"{what} must be arrays of the shapes {shapes}, not {has}")
-    return tuple(xp.astype(new, old.dtype, copy=False) for new, old in zip(found, expected, strict=True))
 
 
 class SyncResult(NamedTuple):
@@ -160,9 +129,10 @@ class Optimizer:
         `batches` is the dataset and the largest batch. Without it, each step is given its gradient.
         """
         architecture, backend = objective.architecture, engine.backend
-        self.solver, self._schedule = solver, schedule
+        self.solver = solver = guard_solver(solver)
+        self._schedule = schedule
         self._architecture, self._backend = architecture, backend
-        self._known = _solver_state(solver, backend.xp, architecture.trained, architecture.members, state)
+        self._known = _solver_state(solver, backend.xp, architecture.trained, state)
         self.start = state if self._known is state.solver else state._replace(solver=self._known)
         self.steps = self._synced_steps = 0
         self._last_rates: Any = None
@@ -182,9 +152,9 @@ class Optimizer:
         def operands() -> Operands[TrainCarry, TrainConstants, StepScalars]:
             return Operands(carry, self._constants, tables, [ONE_INDEX], self._scalars(example, 1, 0.0))
 
-        # A user's solver may read anything, so it is recorded anew each time. Equal graphs compile once.
+        # A solver that may read anything is recorded anew each time. Equal graphs compile once.
         name = (solver._kind, solver.average, operand_form(tables, units, rates, example))
-        key = StepKey(name if solver._is_built_in else None, architecture, objective.loss)
+        key = StepKey(name if solver._reads_only_scalars else None, architecture, objective.loss)
         self.scan = engine.scan(functools.partial(train_step, objective, solver), operands, batch_size, key)
         self.scan.load(carry)
 
@@ -241,8 +211,6 @@ class Optimizer:
             decay = solver.weight_decay * rates if solver.weight_decay else 0.0
         self._last_rates = rates
         own = solver.scalars(rates, numbers[:, None, None, None] if members else numbers)
-        if not solver._is_built_in:  # integers and NumPy's own floats would change the dtype of the step
-            own = {name: np.asarray(n, float) if np.ndim(n) else float(n) for name, n in own.items()}
         return StepScalars(batch, own, decay, share)
 
     @property
@@ -264,14 +232,10 @@ class Optimizer:
         return bool(every and done and not done % every)
 
     def _refresh(self) -> None:
-        xp, carry, refreshed = self._backend.xp, self.scan.carry(), {}
-        for name, state in carry.optimizer_state.items():
-            found = self.solver.refresh(
-                xp, self._architecture.trained[name], tuple(map(self._backend.copy, state))
-            )
-            refreshed[name] = _like(
-                xp, state, found, f"the state that {self.solver._kind}.refresh gives {name}"
-            )
+        xp, carry, specs = self._backend.xp, self.scan.carry(), self._architecture.trained
+        refreshed = {
+            name: self.solver.refresh(xp, specs[name], s) for name, s in carry.optimizer_state.items()
+        }
         self.scan.load(carry._replace(optimizer_state=refreshed))
 
     def sync(self, epochs: int, passes: int = 1) -> SyncResult:
@@ -286,7 +250,7 @@ class Optimizer:
         own, iterates, scalars = carry.parameters, None, known.scalars
         if carry.average:
             own, iterates, scalars = carry.average, own, {AVERAGED_STEPS: scalars[AVERAGED_STEPS] + steps}
-        is_verified = self.solver._is_built_in  # a user's solver may have the name of a built-in one
+        is_verified = self.solver._reads_only_scalars  # a user's solver may have the name of a built-in one
         solver = SolverState(
             known.kind, known.steps + steps, carry.optimizer_state, iterates, (), scalars, is_verified
         )
@@ -299,25 +263,12 @@ class Optimizer:
 
 
 def _solver_state(
-    solver: GradientSolver, xp: Namespace, specs: dict[str, ParameterSpec], members: int | None, state: State
+    solver: GradientSolver, xp: Namespace, specs: dict[str, ParameterSpec], state: State
 ) -> SolverState:
     """Return the last solver's state if this one can go on from it, or else a new state."""
     known = state.solver_of_kind(solver._kind)
-    if not (known and known.is_verified and solver._is_built_in):
-        own = {
-            name: xp.astype(p, p.dtype, copy=not solver._is_built_in) for name, p in state.parameters.items()
-        }
-        new = {name: solver.init(xp, spec, own[name]) for name, spec in specs.items()}
-        for name, arrays in new.items():
-            dtype = state.parameters[name].dtype
-            if not isinstance(arrays, tuple) or not all(
-                hasattr(a, "dtype") and a.dtype == dtype and (not members or a.shape[:1] == (members,))
-                for a in arrays
-            ):
-                raise ValueError(
-                    f"{solver._kind}.init must return a tuple of arrays with the parameter's dtype"
-                    + (f", and with the axis of the {members} members first" if members else "")
-                )
+    if not (known and known.is_verified and solver._reads_only_scalars):
+        new = {name: solver.init(xp, spec, state.parameters[name]) for name, spec in specs.items()}
         shapes = [trees.form(each, lambda a: tuple(a.shape)) for each in (new, known and known.by_parameter)]
         known = known if known and shapes[0] == shapes[1] else SolverState(solver._kind, 0, new)
     if solver.average == bool(known.iterates):

@@ -11,29 +11,18 @@ from numpy.typing import NDArray
 
 from .. import arguments, backends
 from ..budget import Budget
+from ..custom.solvers import SOLVERS, guard_solver
 from ..data.inputs import require_no_mask
 from ..engines import EngineName
 from ..files.container import PathLike
 from ..formulas.architecture import Architecture
 from ..formulas.objective import Objective
-from ..solvers.adam import Adam
 from ..solvers.base import GradientSolver, SearchSolver
-from ..solvers.lbfgs import LBFGS
-from ..solvers.levenberg_marquardt import LevenbergMarquardt
-from ..solvers.muon import Muon
-from ..solvers.sgd import SGD
 from .history import History
 
 Solver = GradientSolver | SearchSolver
 Reduction = Literal["mean", "sum"]
 REDUCTIONS, ENGINES = get_args(Reduction), get_args(EngineName)
-_SOLVERS: dict[str, Callable[[], Solver]] = {
-    "adam": Adam,
-    "sgd": SGD,
-    "muon": Muon,
-    "lbfgs": LBFGS,
-    "lm": LevenbergMarquardt,
-}
 
 
 class _Default(int):
@@ -116,7 +105,7 @@ _pick_settings = operator.itemgetter(*(field.name for field in fields(Options)))
 def find_solver(solver: Any, members: int | None) -> Solver:
     """Return the checked solver. A name stands for that solver with its defaults."""
     if isinstance(solver, str):
-        return _SOLVERS[arguments.choice("solver", solver, _SOLVERS)]()
+        return SOLVERS[arguments.choice("solver", solver, SOLVERS)]()
     if not isinstance(solver, (GradientSolver, SearchSolver)):
         raise TypeError(f"solver must be a name, or a solver such as anymlp.Adam(1e-3), not {solver!r}")
     check_solver(solver, members)  # it may have changed since it was made
@@ -124,10 +113,8 @@ def find_solver(solver: Any, members: int | None) -> Solver:
 
 
 def check_solver(solver: Solver, members: int | None) -> None:
-    solver.check()
+    guard_solver(solver).check()
     if isinstance(solver, GradientSolver):
-        if not solver._is_built_in:  # its own check need not call this one
-            GradientSolver.check(solver)
         require_one_for_each_member("rate", solver.rate, members)
         require_one_for_each_member("weight_decay", solver.weight_decay, members)
 
@@ -161,7 +148,7 @@ def _dropout_rates(dropout: Any, architecture: Architecture) -> tuple[float, ...
     """Return a share for each `Dropout` layer."""
     count = len(architecture.dropouts)
     rates = arguments.each(dropout, lambda rate: arguments.real("dropout", rate, at_least=0, below=1))
-    if rates and not count and not architecture.is_plain:
+    if rates and not count and not architecture.is_sizes_only:
         raise ValueError("dropout needs a place in the network: put anymlp.Dropout() among its layers")
     if not isinstance(rates, tuple):
         return (rates,) * count

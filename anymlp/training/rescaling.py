@@ -41,6 +41,9 @@ def with_updated_scaling(state: State, model: Model, training: TrainingRows, res
     known, old = state.summaries, state.scaling
     if not (known and old and old.inputs):  # it has no scaling, or one that the user has given
         return state
+    if known.targets and training.examples.y.width != model.architecture.outputs:  # they estimate no targets
+        known = known.up_to_date()._replace(targets=None, open_columns=None)
+        state = state._replace(summaries=known)
     if skipped := _defer_batch(known, training) if rescale else _skip_if_settled(known, training):
         return state if skipped is known else state._replace(summaries=skipped)
 
@@ -177,7 +180,7 @@ def _balancing_factors(architecture: Architecture, before: Parameters, after: Pa
 
     If inputs and targets both widen a thousandfold, no weights are then left too large or too small to train.
     """
-    if not (architecture.is_plain and all(map(is_rectifier, architecture.activations))):
+    if not (architecture.is_sizes_only and all(map(is_rectifier, architecture.activations))):
         return {}
     weights, biases = zip(*architecture.dense, strict=True)
     sizes = np.array(

@@ -11,15 +11,18 @@ from ..backends import Array, Backend
 from ..data import statistics
 from ..data.derivatives import GradientScaler
 from ..data.inputs import InputArray, Rows, row_weights
+from ..data.randomness import Stream, random_stream, sample_rows
 from ..data.statistics import FURTHEST_INPUT, Flags, Floats, Summary, input_scale, merge, where
 from ..distributed import Communicator
 from ..formulas.architecture import Architecture
-from ..formulas.objective import Examples
+from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scale, Scaling
 from ..state import Model, State, Summaries
+from .output_scale import SampledLoss, output_scale
 
 ROWS_TO_FIX_SCALE = 100  # later fits add to the statistics of a column that has had fewer
 FEW_ROWS = 10  # fewer tell little of a column's spread
+_SAMPLE_ROWS = 1024  # on which a loss is asked for the units of its outputs
 _OUTLIER_SHARE = 0.01  # of all rows so far: fewer outliers, or a single one, are clipped
 _LARGEST_STEEPNESS = 1e3  # in deviations of the values
 
@@ -59,7 +62,9 @@ def summarisers(
     )
 
 
-def with_first_scaling(state: State, model: Model, training: TrainingRows, is_stream: bool) -> State:
+def with_first_scaling(
+    state: State, model: Model, objective: Objective, training: TrainingRows, is_stream: bool
+) -> State:
     """Learn a network's first scaling. Its initial weights are in scaled units, so nothing is folded in."""
     architecture, kind, examples = model.architecture, model.architecture.output.kind, training.examples
 
@@ -72,7 +77,16 @@ def with_first_scaling(state: State, model: Model, training: TrainingRows, is_st
 
     of_inputs, of_targets = summarisers(*training)
     inputs = summary(of_inputs, examples.x)
-    targets = summary(of_targets, examples.y) if kind in ("identity", "exp") else None
+    is_scaled = kind in ("identity", "exp")
+    if is_scaled and objective.loss._takes_raw_targets:
+        loss = SampledLoss(objective, model.backend, _sample_targets(training))
+        if outputs := training.comm.broadcast(
+            "the outputs' scale", lambda: None if loss.estimates_targets() else output_scale(loss, kind)
+        ):
+            return state._replace(
+                scaling=Scaling(input_scale(inputs), outputs), summaries=Summaries(inputs, None)
+            )
+    targets = summary(of_targets, examples.y) if is_scaled else None
     if targets and not targets.deviation.all():  # with weights of 0, a constant target's output is exact
         varies = model.backend.put(targets.deviation > 0, architecture.dtype)
         last_layer = {name: state.parameters[name] * varies for name in architecture.output_map or ()}
@@ -83,6 +97,21 @@ def with_first_scaling(state: State, model: Model, training: TrainingRows, is_st
         targets = targets._replace(deviation=_spread(targets.deviation, steepness))
     scaling = Scaling(input_side, targets and statistics.target_scale(targets, kind))
     return state._replace(scaling=scaling, summaries=Summaries(inputs, targets))
+
+
+def _sample_targets(training: TrainingRows) -> Floats:
+    """Return some of all ranks' targets, in a random order, drawn in proportion to their weights."""
+    (_, y, weights, *_), rows, comm = training
+    shares = (
+        row_weights(weights, rows, slice(0, y.rows)).mean(axis=1) if weights or rows is not None else None
+    )
+    picks = sample_rows(y.rows, _SAMPLE_ROWS, shares) if shares is None or shares.any() else np.arange(0)
+    own = [
+        backends.to_host(block)[picks[(span.start <= picks) & (picks < span.stop)] - span.start]
+        for span, block in y.blocks()
+    ]
+    sample = np.concatenate(comm.all_gather("targets", np.concatenate(own)), dtype=float)
+    return random_stream(0, Stream.SAMPLE).permutation(sample)
 
 
 def _robust_scale(source: InputArray) -> Scale:

@@ -12,8 +12,8 @@ from anymlp.compiler.graph import ELEMENTWISE
 from anymlp.compiler.namespace import _DERIVED
 from anymlp.formulas.activations import ACTIVATIONS, built_in
 from anymlp.formulas.duals import NotDifferentiable, jvp
+from tests.custom.test_layers_and_solvers import Gated
 from tests.formulas.test_layers import EVERYTHING, every_stack
-from tests.test_extending import Gated
 
 random = np.random.default_rng(0)
 X, DIRECTIONS = random.uniform(0.1, 0.9, (4, 3)), random.normal(size=(2, 4, 3))

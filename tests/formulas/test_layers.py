@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import anymlp
 from anymlp import Activate, Dense, Dropout, Fourier, LayerNorm, Residual
 from anymlp.backends import to_host
+from tests.custom.test_layers_and_solvers import Gain, Gated
 from tests.support import ROOT, Setup, finite_differences, flat, named, r_squared
-from tests.test_extending import Gain, Gated
 
 ARRAY = Setup("numpy", None, "array")
 TANH = Activate("tanh")
@@ -340,3 +340,13 @@ def test_residuals_nest_only_as_deep_as_can_be_saved(tmp_path):
         nest = anymlp.Residual([nest])
     with pytest.raises(ValueError, match="at most 50 Residual"):
         anymlp.MLP.from_layers(2, [nest])
+
+
+@pytest.mark.parametrize("engine", ["compiled", "array"])
+def test_layer_normalization_does_not_hide_an_overflow(engine):
+    net, huge = anymlp.MLP.from_layers(2, [anymlp.LayerNorm()], standardize=False), [[2e19, -2e19]]
+    with pytest.raises(ValueError, match=r"row 0.*float64"):
+        net.predict(huge, engine=engine)
+    with pytest.raises(anymlp.DivergenceError):
+        net.fit(huge, [[1, -1]], epochs=1, engine=engine)
+    assert net.to(dtype="float64").predict(huge, engine=engine).tolist() == [[1, -1]]

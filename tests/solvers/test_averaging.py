@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
+from tests.custom.test_layers_and_solvers import Shampoo
 from tests.support import Setup, flat, named
-from tests.test_extending import Shampoo
 
 ARRAY = Setup("numpy", None, "array")
 SOLVERS = {"Adam": anymlp.Adam, "SGD": anymlp.SGD, "Muon": anymlp.Muon, "own": Shampoo}

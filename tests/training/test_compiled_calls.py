@@ -9,8 +9,8 @@ from numpy.testing import assert_array_equal
 
 import anymlp
 from anymlp import engines
+from tests.custom.test_layers_and_solvers import Gated, Shampoo
 from tests.support import Setup, named
-from tests.test_extending import Gated, Shampoo
 
 COMPILED = Setup("numpy", None, "compiled")
 

@@ -3,18 +3,23 @@
 It shares nothing with the compiler's recorder, because saved files hold its digests: they must not change.
 """
 
+import dis
 import functools
 import hashlib
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from .. import backends
-from ..backends import Array, Namespace
 
 Shape = tuple[int, ...]
+Formula = Callable[..., Any]
+Digests = list[str | None]  # None for a formula that cannot be traced
+# Of each constant in a digest. A file keeps fewer, since a computed one's last bits differ between platforms.
+SAVED_DIGITS, ALL_DIGITS = 12, 17
 _ELEMENTWISE = {"where", "clip", "round", "astype", "asarray", "full_like", "ones_like", "zeros_like"}
 _OPERATORS = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "pow"}
 _OPERATORS |= {"floordiv": "floor_divide", "mod": "remainder", "matmul": "matmul"}
@@ -25,7 +30,7 @@ _UNREFLECTED |= {"eq": "equal", "ne": "not_equal", "abs": "abs", "invert": "bitw
 _UNREFLECTED |= {"neg": "negative", "pos": "positive"}
 
 
-class Call(NamedTuple):
+class TracedCall(NamedTuple):
     """One call whose arguments come from the formula's inputs."""
 
     name: str
@@ -35,31 +40,71 @@ class Call(NamedTuple):
 
     @property
     def is_elementwise(self) -> bool:
-        return self.name in _ELEMENTWISE or isinstance(getattr(np, self.name, None), np.ufunc)
+        function = getattr(np, self.name, None)
+        return self.name in _ELEMENTWISE or (isinstance(function, np.ufunc) and not function.signature)
 
 
 class Trace(NamedTuple):
     digest: str  # of the calls and constants that lead to the result
-    calls: list[Call]
+    calls: list[TracedCall]
 
 
-def trace(formula: Callable[..., Array], *shapes: Shape) -> Trace | None:
-    """Run `formula(xp, *arrays)` on stand-ins of these shapes. None if it needs their values."""
-    calls: list[Call] = []
-    inputs = [_Traced(np.ones(shape), f"input {number}", calls) for number, shape in enumerate(shapes)]
+class _Recording(NamedTuple):
+    calls: list[TracedCall]
+    digits: int
+
+
+def trace(formula: Formula, *shapes: Shape, digits: int = SAVED_DIGITS) -> Trace | None:
+    """Run `formula(xp, *arrays)` on stand-ins of these shapes. Returns None if it needs their values."""
+    recording = _Recording([], digits)
+    inputs = [_Traced(np.ones(shape), f"input {number}", recording) for number, shape in enumerate(shapes)]
     try:
         with np.errstate(all="ignore"):
-            return Trace(_digest(_text(formula(_Namespace(), *inputs))), calls)
+            return Trace(_digest(_text(formula(_TracingNamespace(), *inputs), digits)), recording.calls)
     except Exception:  # a formula can fail in any way; a real mistake fails again on real arrays
         return None
 
 
-def mixes_rows(formula: Callable[..., Array], arguments: int, width: int) -> bool:
-    """Whether a row's result depends on other rows, as through a sum over the batch."""
-    rows = 67 if width == 61 else 61  # a length by which the axis of rows can be told from any other
-    found = trace(formula, *[(rows, width)] * arguments)
+def trace_on_rows(formula: Formula, widths: Sequence[int], digits: int = SAVED_DIGITS) -> Trace | None:
+    """Trace a formula of matrices with these widths. One that reads only its arguments is traced once."""
+    shapes = [(2, width) for width in widths]
+    is_function = isinstance(formula, FunctionType) and not (formula.__defaults__ or formula.__kwdefaults__)
+    if is_function and _reads_only_arguments(formula.__code__):
+        return _trace_code(formula.__code__, *shapes, digits=digits)
+    return trace(formula, *shapes, digits=digits)
 
-    def mixes(call: Call) -> bool:
+
+@functools.lru_cache(256)
+def _reads_only_arguments(code: CodeType) -> bool:
+    operations = {instruction.opname for instruction in dis.get_instructions(code)}
+    return not code.co_freevars and operations.isdisjoint({"LOAD_GLOBAL", "IMPORT_NAME", "MAKE_FUNCTION"})
+
+
+@functools.lru_cache(256)
+def _trace_code(code: CodeType, *shapes: Shape, digits: int) -> Trace | None:
+    return trace(FunctionType(code, {}), *shapes, digits=digits)
+
+
+def digest_of(found: Trace | None) -> str | None:
+    return found.digest if found else None
+
+
+def has_branches(found: Trace | None) -> bool:
+    """Whether a formula may choose between pieces, so that its derivative can jump."""
+    return not found or any(c.name in ("maximum", "minimum", "clip", "where", "abs") for c in found.calls)
+
+
+def is_entrywise(found: Trace | None, width: int) -> bool:
+    """Whether each entry of a result follows from the same entry of a first argument of this width alone."""
+    return bool(found and all(c.is_elementwise and c.result in ((2, 1), (2, width)) for c in found.calls))
+
+
+def mixes_rows(formula: Formula, widths: Sequence[int]) -> bool:
+    """Whether a row's result depends on other rows, as through a sum over the batch."""
+    rows = next(n for n in (61, 67, 71) if n not in widths)  # so that its axis can be told from any other
+    found = trace(formula, *[(rows, width) for width in widths])
+
+    def mixes(call: TracedCall) -> bool:
         shapes = [shape for shape in call.shapes if rows in shape]
         if not shapes or isinstance(call.axis, _Traced):  # a mask picks entries, and leaves them apart
             return False
@@ -72,41 +117,27 @@ def mixes_rows(formula: Callable[..., Array], arguments: int, width: int) -> boo
 
 
 @functools.lru_cache(256)
-def _takes_stacks(formula: Callable[..., Array], arguments: int, width: int) -> bool:
-    """Whether it treats a stack of matrices as it would treat each of them."""
-    rows, members, *_ = (length for length in (2, 3, 5) if length != width)  # it may read its shape
-    plain, stacked = (trace(formula, *[(*lead, rows, width)] * arguments) for lead in ((), (members,)))
+def takes_stacks(formula: Formula, widths: tuple[int, ...]) -> bool:
+    """Whether a formula treats a stack of matrices as it would treat each of them."""
+    rows, members, *_ = (n for n in (2, 3, 5, 7) if n not in widths)  # it may read its arguments' shapes
+    single, stacked = (trace(formula, *[(*lead, rows, n) for n in widths]) for lead in ((), (members,)))
 
-    def counts_from_the_end(call: Call) -> bool:
+    def counts_from_the_end(call: TracedCall) -> bool:
         first = call.axis[0] if isinstance(call.axis, tuple) and call.axis else call.axis
         if call.name in ("getitem", "setitem"):
             return first is ...
-        return call.is_elementwise or (isinstance(call.axis, int) and call.axis < 0)
+        is_on_last_axes = call.is_elementwise or call.name == "matmul"
+        return is_on_last_axes or (isinstance(call.axis, int) and call.axis < 0)
 
-    return bool(
-        plain and stacked and plain.digest == stacked.digest and all(map(counts_from_the_end, plain.calls))
-    )
-
-
-def call_on_matrices(xp: Namespace, formula: Callable[..., Array], *arrays: Array) -> Any:
-    """Call a user's formula, which expects (rows, columns), on arrays that may have members in front.
-
-    It gets copies, since it may change them in place with `a -= y`.
-    """
-    first = arrays[0]
-    # The bound method is hashable even where the formula is not.
-    if first.ndim <= 2 or _takes_stacks(formula.__call__, len(arrays), first.shape[-1]):  # type: ignore[operator]
-        return formula(xp, *(xp.astype(array, array.dtype, copy=True) for array in arrays))
-    members = ([a[k, ...] if a.ndim > 2 else a for a in arrays] for k in range(first.shape[0]))
-    results = [call_on_matrices(xp, formula, *member) for member in members]
-    return xp.stack(results) if hasattr(results[0], "shape") else results[0]
+    is_same = single and stacked and single.digest == stacked.digest
+    return bool(single and is_same and all(map(counts_from_the_end, single.calls)))
 
 
 class _Traced:
     """An array that knows the calls that made it. Its values serve only to find shapes and dtypes."""
 
-    def __init__(self, value: Any, digest: str, calls: list[Call]) -> None:
-        self._value, self._digest, self._calls = value, digest, calls
+    def __init__(self, value: Any, digest: str, recording: _Recording) -> None:
+        self._value, self._digest, self._recording = value, digest, recording
         self.shape, self.dtype, self.ndim, self.size = value.shape, value.dtype, value.ndim, value.size
         self.device = "cpu"
 
@@ -115,7 +146,7 @@ class _Traced:
             return _call("matrix_transpose", np.matrix_transpose, self)
         if name.startswith("_"):
             raise AttributeError(name)
-        return functools.partial(getattr(_Namespace(), name), self)  # NumPy's methods, such as e.sum()
+        return functools.partial(getattr(_TracingNamespace(), name), self)  # NumPy's methods, such as e.sum()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
         return _call(ufunc.__name__, ufunc, *args, **options) if method == "__call__" else NotImplemented
@@ -136,7 +167,7 @@ class _Traced:
 
 
 def _operator(name: str, order: int) -> Callable[..., Any]:
-    return lambda *args: getattr(_Namespace(), name)(*args[::order])
+    return lambda *args: getattr(_TracingNamespace(), name)(*args[::order])
 
 
 for _symbol, _name in (_OPERATORS | _UNREFLECTED).items():
@@ -145,7 +176,7 @@ for _symbol, _name in _OPERATORS.items():
     setattr(_Traced, f"__r{_symbol}__", _operator(_name, -1))
 
 
-class _Namespace:
+class _TracingNamespace:
     def __getattr__(self, name: str) -> Any:
         found = getattr(backends.host().xp, name)
         is_function = callable(found) and not isinstance(found, type)
@@ -158,10 +189,11 @@ def _call(name: str, function: Callable[..., Any], /, *args: Any, **options: Any
     result = function(*_values(args), **{key: _values(value) for key, value in options.items()})
     if not traced or isinstance(result, np.dtype | bool):  # a constant, or a fact about dtypes
         return result
-    calls = traced[0]._calls
-    calls.append(Call(name, [each.shape for each in traced], result.shape, options.get("axis")))
-    words = [*map(_text, args), *(f"{key}={_text(options[key])}" for key in sorted(options))]
-    return _Traced(result, _digest(f"{name}({', '.join(words)})"), calls)
+    calls, digits = recording = traced[0]._recording
+    calls.append(TracedCall(name, [each.shape for each in traced], result.shape, options.get("axis")))
+    words = [_text(arg, digits) for arg in args]
+    words += [f"{key}={_text(options[key], digits)}" for key in sorted(options)]
+    return _Traced(result, _digest(f"{name}({', '.join(words)})"), recording)
 
 
 def _traced_among(value: Any) -> Iterator[_Traced]:
@@ -180,20 +212,19 @@ def _values(value: Any) -> Any:
     return backends.to_host(value) if backends.is_foreign(value) else value
 
 
-def _text(value: Any) -> str:
-    """Numbers keep 12 digits, since the last bits of a computed constant differ between platforms."""
+def _text(value: Any, digits: int) -> str:
     if isinstance(value, _Traced):
         return value._digest
     if isinstance(value, numbers.Real | np.bool_):
-        return f"{float(value):.12g}"
+        return f"{float(value):.{digits}g}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_text, value))}]"
+        return f"[{', '.join(_text(each, digits) for each in value)}]"
     if isinstance(value, slice):
-        return ":".join(map(_text, (value.start, value.stop, value.step)))
+        return ":".join(_text(each, digits) for each in (value.start, value.stop, value.step))
     if isinstance(value, type | np.dtype):
         return np.dtype(value).name
     if isinstance(value, np.ndarray) or backends.is_foreign(value):
-        return _text(backends.to_host(value).tolist())
+        return _text(backends.to_host(value).tolist(), digits)
     if value is None or value is ... or isinstance(value, str):
         return str(value)
     raise TypeError(f"{value!r} is no constant")

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
-from anymlp.formulas.tracing import mixes_rows, trace
+from anymlp.custom.tracing import mixes_rows, trace
 from anymlp.sklearn import MLPRegressor
 from tests.support import parameters
 
@@ -165,7 +165,7 @@ def test_a_loss_that_combines_rows_is_never_given_part_of_a_batch(engine):
 )
 def test_which_formulas_combine_rows(formula, mixes):
     assert trace(formula, (2, 3))
-    assert mixes_rows(formula, 1, 3) == mixes
+    assert mixes_rows(formula, [3]) == mixes
 
 
 def test_constants_that_a_callback_changes_count_on_both_engines(linear):
