@@ -495,7 +495,7 @@ def tracks_gradient(array: Any) -> bool:
     return bool(has_tangent or (array.requires_grad and torch.is_grad_enabled()))
 
 
-def plain(array: Array) -> Array:
+def detached(array: Array) -> Array:
     """Detach a foreign array from autograd, and cast bfloat16 and float8 to float32."""
     if compat.is_torch_array(array):
         array = array.detach()
@@ -517,7 +517,7 @@ def as_cupy(data: Any) -> Any:
         is_by_dlpack = data.__dlpack_device__()[0] in _DLPACK_CUDA
     except (AttributeError, BufferError, TypeError, ValueError):  # it has no DLPack, or cannot offer it
         return _by_array_interface(cupy, data) if hasattr(data, "__cuda_array_interface__") else data
-    return cupy.from_dlpack(plain(data) if is_foreign(data) else data) if is_by_dlpack else data
+    return cupy.from_dlpack(detached(data) if is_foreign(data) else data) if is_by_dlpack else data
 
 
 def _by_array_interface(cupy: Any, data: Any) -> Array:

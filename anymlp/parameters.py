@@ -124,7 +124,7 @@ def with_parameters(model: Model, values: Mapping[str, Any]) -> State:
 def _read_array(name: str, data: Any, shape: tuple[int, ...]) -> Array:
     """Return a user's finite numbers as a host array of float64."""
     require_no_mask(name, data)
-    array = backends.to_host(backends.plain(data) if backends.is_foreign(data) else data)
+    array = backends.to_host(backends.detached(data) if backends.is_foreign(data) else data)
     if array.shape != shape:
         raise ValueError(f"{name} must have the shape {shape}, not {array.shape}")
     opened = open_array(name, array.reshape(-1, shape[-1]), backends.host())

@@ -7,11 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import arguments
-from ..formulas.layers import Logarithm
-from ..formulas.scaling import Scale, to_scaled
-from ..schemas import Saved, Schema
 from ..surrogates.box import Box, Floats
+from ..toolkit import Logarithm, Saved, Scale, Schema, arguments, to_scaled
 
 _MAX_INPUTS = 64
 _LOG_SCALE_RATIO = 100  # a range whose magnitudes differ by this factor is also sampled on a log scale

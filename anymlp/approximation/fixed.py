@@ -3,11 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends import Backend, to_host
-from ..budget import has_levelled_off
 from ..surrogates import layout
 from ..surrogates.box import Floats
 from ..surrogates.network import ScaledNetwork
+from ..toolkit import Backend, has_levelled_off, to_host
 from .approximant import Approximant
 from .function import SampledFunction
 from .goal import Goal

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import backends
-from ..budget import Budget
-from ..data.inputs import open_array
 from ..surrogates.box import Floats
+from ..toolkit import Budget, backends, open_array
 from .box import Domain
 
 SampleIds = NDArray[np.intp]  # row numbers in a `SampledFunction`'s x and y

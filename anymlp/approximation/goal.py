@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import arguments
-from ..formulas.scaling import Scale, to_scaled
 from ..surrogates.box import Floats, unit_scale
+from ..toolkit import Scale, arguments, to_scaled
 
 _DEFAULT_TOLERANCE = 1e-6  # of each output's size
 _TINY = np.finfo(float).tiny

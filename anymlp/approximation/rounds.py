@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from ..network import MLP
-from ..schemas import Saved, Schema
 from ..surrogates.box import Floats
+from ..toolkit import Saved, Schema
 
 
 # Pickles hold the fields in order, so a new one needs a default.

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import arguments, backends
-from ..backends import Backend, Namespace
-from ..budget import Budget
 from ..surrogates import layout
 from ..surrogates.box import Floats
+from ..toolkit import Backend, Budget, Namespace, arguments, backends
 from .approximant import EPSILON, Approximant
 from .box import Domain
 from .checking import POINTS_PER_SQUARED_INPUT, SAFETY_FACTOR, Checker

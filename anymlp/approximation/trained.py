@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import Backend, to_host
-from ..budget import has_levelled_off
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
 from ..surrogates.box import Floats
 from ..surrogates.growth import grow
 from ..surrogates.network import ScaledNetwork, parameter_count
+from ..toolkit import Backend, has_levelled_off, to_host
 from ..training.history import History
 from .approximant import Approximant
 from .checking import SAFETY_FACTOR, Checker

@@ -81,7 +81,7 @@ def _open(name: str, data: Any, shape: tuple[int, int, int]) -> tuple[InputArray
     if isinstance(data, np.ma.MaskedArray):
         data = np.ma.filled(data.astype(float), np.nan)
     elif backends.is_foreign(data := backends.readable(data)):
-        data = backends.to_host(backends.plain(data))
+        data = backends.to_host(backends.detached(data))
     elif isinstance(data, list | tuple):
         try:
             data = np.ma.filled(np.ma.array(data, dtype=float), np.nan)

@@ -186,7 +186,7 @@ def open_array(name: str, data: Any, backend: Backend) -> InputArray:
     if caller.is_numpy:
         array, shape = _as_matrix_like(name, data)
     else:
-        array, shape = backends.plain(data), data.shape
+        array, shape = backends.detached(data), data.shape
         held = backend.holds(array)
         if not held and not caller.on_host:
             raise ValueError(

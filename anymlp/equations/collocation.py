@@ -7,16 +7,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import trees
-from ..backends import Array, Backend, Namespace, to_host
-from ..budget import Budget
-from ..custom.guards import make_architecture
-from ..engines import Engine, Operands, StepKey
-from ..formulas.duals import jvp
-from ..formulas.layers import Activate, Dense, Parameters
-from ..formulas.scaling import Scale, to_scaled, to_user
+from ..formulas.layers import Activate, Dense
 from ..surrogates.box import Floats
 from ..surrogates.network import ScaledNetwork, parameter_count
+from ..toolkit import (
+    Array,
+    Backend,
+    Budget,
+    Engine,
+    Namespace,
+    Operands,
+    Parameters,
+    Scale,
+    StepKey,
+    jvp,
+    make_architecture,
+    to_host,
+    to_scaled,
+    to_user,
+    trees,
+)
 from .derivatives import Derivatives, dense_jacobian, derivatives, derivatives_step, factors_step, with_lower
 from .equation import Term
 

@@ -7,11 +7,8 @@ from typing import Any
 
 from array_api_compat import device
 
-from ..backends import Array, Namespace
-from ..formulas.architecture import Architecture
-from ..formulas.duals import jvp
-from ..formulas.layers import Dense, Parameters
-from ..formulas.propagation import backward, forward
+from ..formulas.layers import Dense
+from ..toolkit import Architecture, Array, Namespace, Parameters, backward, forward, jvp
 
 Partial = tuple[int, ...]  # the inputs to differentiate by, in order: () is the value, and (0, 0) is ∂²/∂x₀²
 Derivatives = Mapping[Partial, Array]

@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import arguments, backends
-from ..backends import Array, Namespace
-from ..data.inputs import open_array
 from ..surrogates.box import Box, Floats
+from ..toolkit import Array, Namespace, arguments, backends, open_array
 from .derivatives import Derivatives, Partial
 
 _MAX_INPUTS = 16

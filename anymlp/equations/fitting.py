@@ -7,13 +7,10 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends import Array
-from ..budget import has_levelled_off
-from ..distributed import ALONE
-from ..formulas.layers import Parameters
 from ..solvers.base import Point, Problem
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
 from ..surrogates.box import Floats
+from ..toolkit import ALONE, Array, Parameters, has_levelled_off
 from .collocation import Batch, Candidate, Check, CheckedCandidate, Collocation, SolveContext
 from .equation import Term
 

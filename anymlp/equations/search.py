@@ -8,13 +8,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..budget import has_levelled_off
-from ..formulas.scaling import Scale, to_scaled, to_user
 from ..network import MLP
 from ..surrogates import layout
 from ..surrogates.box import Box, Floats
 from ..surrogates.growth import grow
 from ..surrogates.network import ScaledNetwork
+from ..toolkit import Scale, has_levelled_off, to_scaled, to_user
 from .collocation import Candidate, CheckedCandidate
 from .rounds import WARM_START_RESIDUAL, Rounds
 

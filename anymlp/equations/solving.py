@@ -6,14 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .. import arguments, backends
-from ..backends import Backend, Namespace
-from ..budget import Budget
-from ..engines import make_engines
-from ..formulas.scaling import Scale
 from ..network import MLP
-from ..schemas import Saved, Schema
 from ..surrogates.box import unit_scale
+from ..toolkit import Backend, Budget, Namespace, Saved, Scale, Schema, arguments, backends, make_engines
 from .collocation import SolveContext
 from .equation import Equation, Term
 from .rounds import UNMET, Rounds

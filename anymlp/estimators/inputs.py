@@ -9,16 +9,16 @@ from scipy.sparse import issparse
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import validate_data
 
-from .. import backends
-from ..backends import Array
-from ..data.checks import require_weights
-from ..data.inputs import (
+from ..toolkit import (
     USE_TWO_COLUMNS,
+    Array,
+    backends,
     is_missing,
     open_array,
     require_no_mask,
     require_no_times,
     require_no_tracer,
+    require_weights,
 )
 
 Random = np.random.Generator | np.random.RandomState
@@ -105,7 +105,7 @@ def check_weights(weights: Any, rows: int, name: str = "sample_weight") -> NDArr
 def on_host(data: Any) -> Any:
     """Copy a CuPy, PyTorch or JAX array to NumPy, and return anything else as it is."""
     data = backends.readable(data)
-    return backends.to_host(backends.plain(data)) if backends.is_foreign(data) else data
+    return backends.to_host(backends.detached(data)) if backends.is_foreign(data) else data
 
 
 def take_rows(X: Array, rows: NDArray[np.intp]) -> Array:

@@ -7,9 +7,7 @@ from numpy.typing import NDArray
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 
-from .. import backends
-from ..backends import Array
-from ..formulas.losses import loss_with_output
+from ..toolkit import Array, backends, loss_with_output
 
 
 def find_classes(y: NDArray[Any]) -> NDArray[Any]:

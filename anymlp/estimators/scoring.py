@@ -6,8 +6,7 @@ from typing import Any
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 
-from ..data.checks import require_same_columns
-from ..data.inputs import column_names
+from ..toolkit import column_names, require_same_columns
 from .docstrings import SAMPLE_WEIGHT, shared_text
 from .inputs import check_weights, checked_array, on_host
 

@@ -10,11 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
 
-from .. import backends
-from ..backends import Array
-from ..custom import fingerprints
-from ..data.checks import require_same_columns
-from ..data.inputs import column_names
 from ..estimators.inputs import (
     Random,
     check_inputs,
@@ -23,11 +18,19 @@ from ..estimators.inputs import (
     random_source,
     take_rows,
 )
-from ..formulas.activations import Activation, find_activation
+from ..formulas.activations import Activation
 from ..formulas.losses import Loss
 from ..network import MLP
+from ..toolkit import (
+    ROWS_TO_FIX_SCALE,
+    Array,
+    backends,
+    column_names,
+    find_activation,
+    fingerprints,
+    require_same_columns,
+)
 from ..training.history import DivergenceError, History
-from ..training.scaling import ROWS_TO_FIX_SCALE
 from . import settings
 from .coefficients import CoefficientsMixin, expire
 from .settings import Settings
@@ -220,7 +223,7 @@ class BaseMLP(Settings, CoefficientsMixin):
 
     def _check_data(self, X: Any, y: Any, weights: Any, is_first: bool, suffix: str = "") -> CheckedData:
         X = check_inputs(self, X, is_first, f"X{suffix}")
-        X = backends.plain(X) if backends.is_foreign(X) else X
+        X = backends.detached(X) if backends.is_foreign(X) else X
         names = found if len(found := column_names(y) or ()) > 1 else None
         self._target_columns = names if is_first else self._target_columns or names
         require_same_columns(f"y{suffix}", names, self._target_columns)

@@ -9,14 +9,11 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_matrix, issparse
 from sklearn.utils.metaestimators import available_if
 
-from .. import backends
-from ..backends import Array
 from ..estimators.inputs import check_targets, checked_array
 from ..estimators.labels import class_indices, find_classes, labels_at, log_softmax, with_class_weights
 from ..estimators.scoring import Classifier
-from ..formulas.activations import find_activation, find_output
-from ..formulas.losses import Loss, find_loss
-from ..schemas import Schema
+from ..formulas.losses import Loss
+from ..toolkit import Array, Schema, backends, find_activation, find_loss, find_output
 from .base import PICKLED, BaseMLP, CheckedData, has_partial_fit
 from .docstrings import with_shared_text
 

@@ -7,11 +7,8 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from .. import backends
-from ..backends import Array
-from ..estimators.internals import revision
 from ..network import MLP
-from ..schemas import Saved
+from ..toolkit import Array, Saved, backends, revision
 
 
 class _ArrayList(list[Array]):

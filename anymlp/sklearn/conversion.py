@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from ..estimators.internals import as_onnx
+from ..toolkit import as_onnx
 from .classifier import MLPClassifier
 from .regressor import MLPRegressor
 

@@ -8,12 +8,10 @@ from numpy.typing import NDArray
 from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 
-from ..backends import Array
 from ..estimators.inputs import check_targets
 from ..estimators.scoring import Regressor
-from ..formulas.activations import find_output
-from ..formulas.losses import Loss, loss_with_output
-from ..schemas import Schema
+from ..formulas.losses import Loss
+from ..toolkit import Array, Schema, find_output, loss_with_output
 from .base import PICKLED, BaseMLP, CheckedData, has_partial_fit
 from .docstrings import with_shared_text
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import arguments, backends
 from ..estimators.inputs import Random
-from ..formulas.activations import Activation, find_activation
+from ..formulas.activations import Activation
 from ..solvers.adam import Adam
 from ..solvers.lbfgs import LBFGS
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
 from ..solvers.sgd import SGD
+from ..toolkit import arguments, backends, find_activation
 
 _AUTO_BATCH = 200
 _COPIES_AT_START = 4  # of the parameters, while they are drawn and the network is made

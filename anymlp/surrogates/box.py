@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..formulas.scaling import Scale, to_user
+from ..toolkit import Scale, to_user
 
 Floats = NDArray[np.float64]
 

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from array_api_compat import device
 
-from ..backends import Array, Namespace, triangular_factor
+from ..toolkit import Array, Namespace, triangular_factor
 from .box import Floats, evenly_spread
 
 MAX_INPUTS = 3

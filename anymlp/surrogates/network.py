@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..formulas.layers import Layer
-from ..formulas.scaling import Scale, between
 from ..network import MLP
+from ..toolkit import Scale, between
 from .box import Floats
 
 

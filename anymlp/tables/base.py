@@ -10,12 +10,9 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from .. import backends
-from ..budget import Budget
 from ..estimators.inputs import Random, check_weights, draw_seed, random_source
-from ..files import container
 from ..network import MLP
-from ..schemas import Saved
+from ..toolkit import Budget, Saved, backends, container
 from . import saving
 from .columns import Table
 from .encoding import Features

@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import backends
-from ..estimators.internals import revision
-from ..formulas.activations import find_output
 from ..network import MLP
+from ..toolkit import backends, find_output, revision
 from .encoding import Features, row_blocks
 from .ensemble import NetworkTrainer
 from .features import FloatArray

@@ -12,8 +12,7 @@ from sklearn.utils import column_or_1d
 from ..estimators.inputs import check_targets, check_weights
 from ..estimators.labels import class_indices, find_classes, with_class_weights
 from ..estimators.scoring import Classifier
-from ..formulas.losses import loss_with_output
-from ..schemas import Schema
+from ..toolkit import Schema, loss_with_output
 from .base import BaseTabular, SplitModel
 from .blend import Blend
 from .docstrings import with_shared_text

@@ -15,8 +15,8 @@ from narwhals.dependencies import get_pandas
 from numpy.typing import NDArray
 from sklearn.utils import check_array
 
-from ..data.inputs import is_missing
 from ..estimators.inputs import on_host
+from ..toolkit import is_missing
 from . import text
 
 NUMBERS, DURATIONS, CATEGORIES, EMPTY = "numbers", "durations", "categories", "nothing"

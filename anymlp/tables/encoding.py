@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.inputs import LazyMatrix
-from ..data.randomness import sample_rows
+from ..toolkit import LazyMatrix, sample_rows
 from . import privacy, text
 from .columns import CATEGORIES, EMPTY, NUMBERS, TIMES, ZONED_TIMES, Column, Table, as_codes
 from .features import (

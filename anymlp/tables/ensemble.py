@@ -10,13 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import backends
-from ..backends import Array
-from ..budget import Budget
-from ..formulas.activations import find_activation
-from ..formulas.initialization import first_layer_factor
 from ..network import MLP
-from ..threads import one_blas_thread
+from ..toolkit import Array, Budget, backends, find_activation, first_layer_factor, one_blas_thread
 from ..training.history import History
 from . import recipe
 from .features import FloatArray

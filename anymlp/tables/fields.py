@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import arguments, backends
-from ..files import container
 from ..network import MLP
+from ..toolkit import arguments, backends, container
 
 
 class Position(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.model_selection import check_cv
 
-from .. import arguments
 from ..estimators.inputs import Random
+from ..toolkit import arguments
 from .entities import Ids
 from .recipe import default_members
 from .rows import TableRows

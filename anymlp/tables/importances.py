@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..formulas.activations import find_activation
 from ..network import MLP
+from ..toolkit import find_activation
 from .encoding import Features
 from .features import FloatArray
 from .task import LearningTask

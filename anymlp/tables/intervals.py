@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from .. import backends
-from ..data.randomness import sample_rows
 from ..estimators.inputs import take_rows
 from ..formulas.losses import Loss
 from ..network import MLP
+from ..toolkit import backends, sample_rows
 from . import privacy, recipe
 from .blend import block_logits
 from .columns import EMPTY

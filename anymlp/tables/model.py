@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from ..formulas.activations import find_output
+from ..toolkit import find_output
 from .blend import Blend
 from .encoding import Encoding, Features
 from .features import FloatArray

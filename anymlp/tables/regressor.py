@@ -8,12 +8,9 @@ from numpy.typing import NDArray
 from sklearn.metrics import r2_score
 from sklearn.utils import column_or_1d
 
-from .. import arguments, backends
-from ..data.inputs import open_array
 from ..estimators.inputs import check_targets
 from ..estimators.scoring import Regressor
-from ..formulas.losses import Likelihood, loss_with_output
-from ..schemas import Schema
+from ..toolkit import Likelihood, Schema, arguments, backends, loss_with_output, open_array
 from . import privacy
 from .base import BaseTabular, SplitModel
 from .blend import Blend

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.inputs import is_missing
 from ..estimators.inputs import on_host
+from ..toolkit import is_missing
 from .columns import Column
 from .entities import (
     Ids,

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import backends
-from ..files import container
+from ..toolkit import backends, container
 from . import fields
 from .blend import Blend
 from .columns import CATEGORIES, DURATIONS, EMPTY, NUMBERS, TIMES, ZONED_TIMES

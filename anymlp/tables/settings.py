@@ -8,10 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn import model_selection
 
-from .. import arguments
-from ..budget import Budget
-from ..formulas.losses import LOSSES, BuiltInLoss, loss_with_output
-from ..schemas import Schema
+from ..toolkit import LOSSES, Budget, BuiltInLoss, Schema, arguments, loss_with_output
 
 _MAX_EFFORT = 100
 # The only splitters that a file can name, so that loading makes no other object.

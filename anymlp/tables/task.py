@@ -7,17 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from .. import backends
-from ..backends import Array
-from ..data.checks import fits_in_memory
-from ..data.inputs import LazyMatrix
-from ..data.randomness import sample_rows
 from ..estimators.inputs import take_rows
 from ..estimators.labels import log_softmax
-from ..formulas.activations import find_output
-from ..formulas.losses import Loss, row_losses
+from ..formulas.losses import Loss
 from ..network import MLP
-from ..threads import one_blas_thread
+from ..toolkit import (
+    Array,
+    LazyMatrix,
+    backends,
+    find_output,
+    fits_in_memory,
+    one_blas_thread,
+    row_losses,
+    sample_rows,
+)
 from .encoding import Features, Layout, row_blocks
 from .entities import Ids
 from .features import FloatArray

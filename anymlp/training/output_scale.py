@@ -59,9 +59,24 @@ def output_scale(loss: SampledLoss, kind: str | None) -> Scale:
     """Return each output's offset and scale. One with no best value, such as a logit, keeps 0 and 1."""
     offsets = _best_constant(loss)
     distances = _distances_to_best(loss, offsets)
-    has_best = distances * abs(loss.gradients(offsets)).mean(axis=0) > loss.rounding**0.5 * loss.size(offsets)
+    gradients = loss.gradients(offsets)
+    has_best = distances * abs(gradients).mean(axis=0) > loss.rounding**0.5 * loss.size(offsets)
+    offsets = offsets + distances * _spread_among_equals(gradients)
     offsets, distances = np.where(has_best, offsets, 0.0)[None], np.where(has_best, distances, 1.0)[None]
     return Scale(np.zeros_like(offsets), np.exp(offsets)) if kind == "exp" else Scale(offsets, distances)
+
+
+def _spread_among_equals(gradients: Floats) -> Floats:
+    """Give outputs with the same gradient in every row distinct numbers from -1 to 1, and the others 0.
+
+    The components of a mixture are such outputs. While they are alike, they lie at a saddle of the loss.
+    """
+    shares = (gradients / abs(gradients).max(axis=0)).astype(np.float32)  # equal but for rounding is equal
+    _, groups, counts = np.unique(shares, axis=1, return_inverse=True, return_counts=True)
+    spread = np.zeros(gradients.shape[1])
+    for group in np.flatnonzero(counts > 1):
+        spread[groups.ravel() == group] = np.linspace(-1, 1, counts[group])
+    return spread
 
 
 def _best_constant(loss: SampledLoss) -> Floats:

@@ -157,7 +157,7 @@ def test_a_surrogate_is_used_as_it_is_given():
     net = anymlp.MLP.from_weights([[[2.0]]], [[0.0]], output=rounding)
     assert (net.predict([0.7]).item(), net.jacobian([0.7]).item()) == (1, 2)
     errors = Loss("errors", lambda xp, a, y: a != y, lambda xp, a, y: a - y, exact=False)
-    value, (weights, _) = net.loss_and_gradient([[0.7]], [4], loss=errors)
+    value, weights, _ = net.loss_and_gradient([[0.7]], [4], loss=errors)
     assert (value, weights[0].item()) == pytest.approx((1, -3 * 0.7))
 
 

@@ -122,7 +122,7 @@ def test_with_members_a_loss_sees_rows_and_outputs(fast_setup, linear, name):
     net = fast_setup.net([3, 2], members=2)
     history = net.fit(X, y, loss=loss, solver=anymlp.SGD(0), epochs=1)
     assert_allclose(history.member_loss[0], ((net.predict_members(X) - y) ** 2).mean(axis=(1, 2)))
-    assert (history.engine == "compiled") == (name == "axis -1")
+    assert (history.engine == "compiled") == (name in ("axis -1", "shape"))
 
 
 def test_with_members_an_activation_sees_rows_and_units(linear):
@@ -139,7 +139,8 @@ def test_a_loss_that_combines_rows_is_never_given_part_of_a_batch(engine):
     def total(xp, e):
         return e * 0 + xp.sum(e, axis=0, keepdims=True)
 
-    loss = anymlp.Loss("total", lambda xp, a, y: total(xp, a - y) ** 2, lambda xp, a, y: total(xp, a - y))
+    formulas = lambda xp, a, y: total(xp, a - y) ** 2, lambda xp, a, y: total(xp, a - y)
+    loss = anymlp.Loss("total", *formulas, exact=False)
     X, net = np.ones(100_000), anymlp.MLP([1, 100, 1], standardize=False, dtype="float64", seed=0)
     options = {"loss": loss, "solver": anymlp.SGD(0), "epochs": 1, "engine": engine}
     for more in ({"batch_size": None}, {"validation": 0.5}, {"solver": "lbfgs"}):

@@ -500,7 +500,8 @@ def test_a_mistake_in_a_search_is_named(linear, step, message):
 
 
 def test_a_stall_is_not_called_convergence_if_a_layer_of_yours_has_a_kink(linear):
-    kinked = type("Kinked", (Gain,), {"forward": lambda self, xp, p, x: xp.abs(x) * p["factors"]})
+    formulas = {"forward": lambda self, xp, p, x: xp.abs(x) * p["factors"], "exact": False}
+    kinked = type("Kinked", (Gain,), formulas)
     stalls = searching(lambda problem, point: anymlp.Point(point.w, loss=1.0, stop_reason="stalled"))
     reasons = [ARRAY.fit(network(ARRAY, f(), Dense(1)), *linear[:2], solver=stalls) for f in (Gain, kinked)]
     assert [history.stop_reason for history in reasons] == ["converged", "stalled"]

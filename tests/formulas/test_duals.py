@@ -167,7 +167,7 @@ def test_every_derivative_compiles():
         x = 0.5 + 0.3 * xp.tanh(z)
         return sum(elementwise(name)(xp, x) for name in FUNCTIONS) + SHAPING["operators"](xp, x)
 
-    own = anymlp.Activation("everything", everything, lambda xp, z, a: everything(xp, z))
+    own = anymlp.Activation("everything", everything, lambda xp, z, a: everything(xp, z), exact=False)
     net = anymlp.MLP.from_layers(3, [Gated(2), Activate(own)], standardize=False, dtype="float64", seed=0)
     assert_allclose(net.hessian(X, engine="compiled"), net.hessian(X, engine="array"), 1e-10)
 

@@ -49,16 +49,16 @@ class Limits(NamedTuple):
     has_tf32: bool
 
 
-class Schedule(NamedTuple):
+class StepSchedule(NamedTuple):
     name: str
     stages: list[tuple[list[Task], list[Kernel]]]  # one launch, and then the matmuls for cuBLAS
 
 
-def choose_schedule(plan: Plan, limits: Limits, name: str | None = None) -> Schedule:
+def choose_schedule(plan: Plan, limits: Limits, name: str | None = None) -> StepSchedule:
     """Return the first schedule that fits and should pay, or the one with this `name` if it fits."""
     for candidate in [name] if name else SCHEDULES:
         if stages := SCHEDULES[candidate](plan, limits, bool(name)):
-            return Schedule(candidate, stages)
+            return StepSchedule(candidate, stages)
     raise NotCompilable(f"the step does not fit the {name} schedule")
 
 
@@ -148,7 +148,7 @@ def _suits_library(kernel: Kernel) -> bool:
 def _over_tiles(
     plan: Plan, by_library: Collection[Kernel], tile: int, blocks: int, keep: Keep, shared_bytes: int
 ) -> _Stages | None:
-    """Schedule a step in which up to `blocks` blocks take the rows, in tiles of this length."""
+    """StepSchedule a step in which up to `blocks` blocks take the rows, in tiles of this length."""
     tile = min(tile, plan.step_rows)
     partials = Partials(math.ceil(plan.step_rows / (tile * _tiles_for_each_block(plan, tile, blocks))), tile)
     kernels: list[Kernel] = []
