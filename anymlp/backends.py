@@ -215,7 +215,7 @@ class Backend:
         return importlib.import_module("cupy").cuda.Stream(non_blocking=True)
 
     def finish(self) -> None:
-        """Wait for the work that this thread has queued. Its arrays are then safe on any other stream."""
+        """Wait for the work that this thread has queued. The arrays are then safe on any other stream."""
         if self.is_cupy:
             self._current_stream().synchronize()
 

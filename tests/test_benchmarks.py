@@ -42,6 +42,7 @@ SCRIPTS = {
     "estimators": (["sklearn"], ["anymlp", "anymlp"]),
     "latency": (["sklearn"], ["Seconds", "anymlp", "anymlp", "Seconds to predict", "% for it"]),
     "members": ([], ["All / one"]),
+    "own_formulas": ([], ["4-8, 16"]),
     "precision": (["scipy"], ["On fresh points", "RMSE after 0.05 s", "Evidence rule"]),
     "ranks": (["mpi4py"], ["One / two"]),
     "sparse_input": (["sklearn", "resource"], ["Fit, s"]),

@@ -45,7 +45,7 @@ class Activation(Saved):
     gain: float = field(default=1.0, repr=False)
     exact: bool = field(default=True, repr=False)
 
-    _schema: ClassVar[Schema] = Schema("Activation", "name value derivative gain", exact=True)
+    _schema: ClassVar[Schema] = Schema("Activation", "name value derivative gain", exact=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -57,7 +57,7 @@ class Activation(Saved):
         arguments.flag("exact", self.exact)
 
     def as_name(self) -> str:
-        """Return its name, as text that stands for the whole activation when it is passed back in."""
+        """Return the name, as text that stands for the whole activation when it is passed back in."""
         return ActivationName(self)
 
 
@@ -289,7 +289,7 @@ class Output:
     source: str | Activation  # "softmax", "exp" or the activation
     kind: str | None  # a built-in's name; None for a user's activation, whatever it is called
     value: Callable[[Namespace, Array], Array] = field(repr=False)
-    training_value: Callable[[Namespace, Array], Array] = field(repr=False)  # it cannot overflow
+    training_value: Callable[[Namespace, Array], Array] = field(repr=False)  # like `value`, but no overflow
     # (xp, z, a, dE/da) -> dE/dz
     backward: Callable[[Namespace, Array, Array, Array], Array] = field(repr=False)
     training_backward: Callable[[Namespace, Array, Array, Array], Array] = field(repr=False)

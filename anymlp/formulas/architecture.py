@@ -24,12 +24,12 @@ from .layers import (
 )
 
 Activations = str | Activation | Sequence[str | Activation]
-# Each member and each layer takes some work in Python, however small it is.
+# These limits bound the Python work of making a network, which grows with its members and layers.
 MAX_MEMBERS, MAX_LAYERS = 100_000, 10_000
 MAX_LISTED_LAYERS = 5 * MAX_LAYERS  # `stack_of_layers` makes up to five for each size
 MAX_NESTING = 50  # of `Residual`s: saving, copying and printing them all recurse
 Guard = Callable[[Any, int], Any]  # wraps a layer or an activation, given its input's width, if it needs that
-_MIN_INPUTS_TO_ROUND = 16  # fewer gain nothing, and may be coordinates, which need all their digits
+_MIN_INPUTS_TO_ROUND = 16  # a narrower layer is no quicker in bf16, and may hold precise coordinates
 _FORMULAS = ("output_width", "parameters", "forward", "backward", "gradients")
 
 
@@ -53,7 +53,7 @@ class Affine(NamedTuple):
 
 
 class Architecture:
-    """All about a network that training does not change. Treat it as immutable.
+    """A network's layers, output, dtype and members: all that training leaves alone. Treat it as immutable.
 
     A parameter's name is the layer's own name for it, numbered through the network: weights.0, weights.1.
     """
@@ -93,7 +93,7 @@ class Architecture:
         self.with_weights = [index for index, each in enumerate(self.placed) if self._has_weights(each)]
         self.sizes = (inputs, *(self.placed[index].outputs for index in self.with_weights[:-1]), self.outputs)
         self.parameter_count = (members or 1) * sum(math.prod(spec.shape) for spec in self.specs.values())
-        # The values that one row has in all layers together.
+        # The number of values that one row has in all layers together.
         widths = (
             each.outputs for each in self.placed if type(each.layer) not in (Activate, Dropout, Residual)
         )

@@ -84,7 +84,7 @@ def gradient(
         x, seeds, extra = duals
         values = forward(xp, architecture, parameters, x)
         grad = _output_delta(xp, architecture, values[-1], seeds)
-        grad = grad if delta is None else grad + extra  # 0, with the tangent δ
+        grad = grad if delta is None else grad + extra  # `extra` is 0, with the tangent δ
         grads = backward(xp, architecture, parameters, values, grad)
         return gradients(xp, architecture, parameters, values, grads)
 

@@ -107,7 +107,7 @@ class Dual:
     """An array with its tangent. It shows the shape and the dtype of the array alone.
 
     The tangent is None for zeros. Otherwise it has the axes of the directions and then those of the primal,
-    any of which may have the length 1 for now.
+    any of which may have the length 1, to be broadcast.
     """
 
     __slots__ = ("dtype", "ndim", "primal", "shape", "tangent", "xp")

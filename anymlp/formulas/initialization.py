@@ -74,7 +74,7 @@ def _bounds(
     if depth is not None and after is None:
         if before and _is_siren(before):
             return before.gain * math.sqrt(3 / inputs), 0.0
-        # A small last layer starts near the mean. A deep network needs more of it, to pass gradients back.
+        # Small output weights start near the targets' mean. A deep network's gradients need larger ones.
         return min(max(depth / 8, 0.25), 0.5) * math.sqrt(6 / (inputs + dense.outputs)), 0.0
     bias = 1 / math.sqrt(inputs)  # so that the units do not all bend at the origin
     if is_first and after and _is_siren(after):

@@ -60,7 +60,7 @@ class ParameterSpec:
 
     @property
     def is_weight(self) -> bool:
-        """Whether L2 and weight decay act on it."""
+        """Whether L2 and weight decay act on the parameter."""
         return self.role in ("weight", "output_weight")
 
 

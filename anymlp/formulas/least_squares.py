@@ -23,7 +23,7 @@ class Residuals(Protocol):
     """The residuals of an objective, as Levenberg-Marquardt asks for them, a batch at a time."""
 
     per_row: int  # how many residuals one row of a batch has
-    is_linear_in_output_layer: bool  # and with one matrix for all outputs, so `output_layer_rows` applies
+    is_linear_in_output_layer: bool  # with one design matrix for all outputs: see `output_layer_rows`
 
     def rows(self, xp: Namespace, parameters: Parameters, batch: Examples[Array]) -> Array:
         """Return [J r], with a row for each residual, and J's columns in the order of the flat parameters."""
@@ -71,7 +71,7 @@ class GradientResiduals(ValueResiduals):
     def __init__(self, architecture: Architecture, has_target_weights: bool) -> None:
         super().__init__(architecture, has_target_weights)
         self.per_row *= 1 + architecture.inputs
-        self.is_linear_in_output_layer &= architecture.outputs == 1  # each output's have their own weights
+        self.is_linear_in_output_layer &= architecture.outputs == 1  # outputs differ in gradient weights
 
     def rows(self, xp: Namespace, parameters: Parameters, batch: Examples[Array]) -> Array:
         return self._with_derivatives(super().rows, xp, parameters, batch)

@@ -54,7 +54,7 @@ class Loss(Saved):
     _: KW_ONLY
     exact: bool = field(default=True, repr=False)
 
-    _schema: ClassVar[Schema] = Schema("Loss", "name value gradient", exact=True)
+    _schema: ClassVar[Schema] = Schema("Loss", "name value gradient", exact=False)
     # Whether it takes targets as the user gave them, in any units and of any width, and not standardised.
     _takes_raw_targets: ClassVar[bool] = True
 
@@ -87,7 +87,7 @@ class Likelihood(BuiltInLoss):
 
     output: str = "identity"
     largest_target: float = 1.0
-    allows_zero: bool = True  # as a target
+    allows_zero: bool = True  # whether a target may be 0
 
     def refuses(self, y: Array) -> Array:
         """Whether each target is outside the loss's domain."""
@@ -223,7 +223,7 @@ def tweedie(power: float = 1.5) -> Loss:
     up, down = 2 - power, power - 1
 
     def value(xp: Namespace, z: Array, y: Array) -> Array:
-        lowest = y * xp.exp(-down * _log_unless_zero(xp, y)) / (up * down)  # of the other terms, at a = y
+        lowest = y * xp.exp(-down * _log_unless_zero(xp, y)) / (up * down)  # makes the loss 0 at a = y
         return limited_exp(xp, up * z) / up + y * limited_exp(xp, -down * z) / down - lowest
 
     def gradient(xp: Namespace, z: Array, y: Array) -> Array:

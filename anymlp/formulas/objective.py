@@ -15,7 +15,7 @@ from .scaling import Scale, Scaling, to_scaled, to_user
 from .sparse import SparseMatrix, SparseRows
 
 Matrix = TypeVar("Matrix")
-Scalar = Array  # a plain or a recorded number, or an array with an entry for each member or step
+Scalar = Array  # a Python number or a recorded one, or an array with an entry for each member or step
 
 
 class Examples(NamedTuple, Generic[Matrix]):
@@ -158,10 +158,10 @@ class Objective(NamedTuple):
 
 
 def weighted(xp: Namespace, rows: Array, weights: Array | None) -> Array:
-    """Multiply rows by their weights. One that does not count may have overflowed."""
+    """Multiply rows by their weights. A weight of 0 gives 0, even in a row that has overflowed."""
     return rows if weights is None else xp.where(weights > 0, rows, 0.0) * weights
 
 
 def in_units(xp: Namespace, z: Array, units: Scale | None) -> Array:
-    """Undo a scale, in its own dtype: that is float64 where the targets have a large offset."""
+    """Undo a scale, in the scale's dtype. That is float64 where the targets have a large offset."""
     return z if units is None else to_user(xp, z, units, units.mean.dtype)

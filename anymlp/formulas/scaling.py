@@ -18,7 +18,7 @@ class Scale(NamedTuple):
 
 # float32 has about 7 digits. When a mean takes up 3 of them, numbers in the user's units need float64.
 _LARGEST_FLOAT32_OFFSET = 1000
-# Its range ends near 1e-38, and compiled code flushes smaller numbers to 0. So deviations under 1e-30 do too.
+# Deviations under 1e-30 need float64 too: float32 ends near 1e-38, below which compiled code gives 0.
 _SMALLEST_FLOAT32_DEVIATION = 1e-30
 
 

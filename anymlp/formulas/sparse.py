@@ -17,7 +17,7 @@ class SparseRows(NamedTuple):
 
     @property
     def row_entries(self) -> int:
-        """The mean entries of a whole table's rows, up to a power of 2, so that like sets share programs."""
+        """The mean number of entries in a row, as a power of 2, so that similar data shares a program."""
         return 1 << (len(self.values) // len(self.spans)).bit_length()
 
 

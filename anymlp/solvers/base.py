@@ -64,7 +64,7 @@ class GradientSolver(Saved, ABC):
     average: bool = False
 
     refresh_every = None  # type: int | None
-    _reads_only_scalars: ClassVar[bool] = True  # if `update` does, one compiled step serves all its settings
+    _reads_only_scalars: ClassVar[bool] = True  # then one compiled step serves any settings
     _schema: ClassVar[Schema] = Schema("", "", weight_decay=0.0, average=False)
 
     def __post_init__(self) -> None:

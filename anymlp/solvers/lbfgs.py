@@ -54,7 +54,7 @@ class LBFGS(SearchSolver):
         xp, w, memory = problem.xp, point.w, point.memory[-2 * self.memory :]
         loss, gradient = point.cache or problem.loss_and_gradient(w)
         found = _search(problem, w, loss, gradient, memory)
-        if memory and not found.length:  # what it remembers may mislead: try straight downhill
+        if memory and not found.length:  # the stored curvature may mislead: try steepest descent
             memory = ()
             found = _search(problem, w, loss, gradient, memory)
         if not found.length:
@@ -92,7 +92,7 @@ def _search(problem: Problem, w: Array, loss: float, gradient: Array, memory: tu
 def _direction(problem: Problem, gradient: Array, memory: tuple[Array, ...]) -> Array:
     """Return -H g. On a GPU, each small operation would be a launch, so two matmuls stand for them all.
 
-    There the recursion runs on the host, with each vector written as its shares of the given ones.
+    There the recursion runs on the host, on each vector's coefficients in the basis of the stored vectors.
     """
     if problem.backend.on_host:
         return _two_loops(gradient, memory, operator.matmul)

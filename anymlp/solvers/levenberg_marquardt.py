@@ -17,12 +17,12 @@ from .base import Point, Problem, SearchSolver
 from .linear_least_squares import Inverse, LinearSystem, NormalEquations, QRFactor
 
 _BLOCK_ELEMENTS = 2**21  # of the Jacobian
-_PROBE = 0.1  # the share of a step over which its second derivative is measured
+_PROBE = 0.1  # the share of a step over which the residuals' second derivative is measured
 _MAX_ACCELERATION = 1.5  # times the step's length
-_OUTPUT_DAMPING = 0.1  # of the step's damping. With none, the output weights grow until rounding rules
+_OUTPUT_DAMPING = 0.1  # of the step's damping. Undamped output weights would amplify rounding
 _MAX_DAMPING = 1e4
 _NORMAL_EQUATIONS_DAMPING = 2  # times the dtype's epsilon: below it, their rounding outweighs the damping
-_FIRST_PENALTY, _PENALTY_GROWTH = 1e-6, 1.3  # the first is a share of the trace of JᵀJ
+_FIRST_PENALTY, _PENALTY_GROWTH = 1e-6, 1.3  # the starting L2 penalty over JᵀJ's trace; its growth
 
 
 @dataclass(kw_only=True)
@@ -93,7 +93,7 @@ class LevenbergMarquardt(SearchSolver):
 
 
 class _Iteration:
-    """The problem, made linear around one point. It works in the widest dtype, whatever the network's."""
+    """The problem, linearised at one point. It works in the widest dtype, whatever the network's."""
 
     def __init__(self, problem: Problem, point: Point, damping: float) -> None:
         self._problem, self._xp = problem, problem.xp
@@ -119,7 +119,7 @@ class _Iteration:
         return trees.map_leaves(self._widened, self._problem.unflatten(w))
 
     def _batches(self, unknowns: int, lines_per_row: int = 1) -> Iterator[Examples[Array]]:
-        lines = max(_BLOCK_ELEMENTS // unknowns, 2 * unknowns)  # enough to repay a QR of the triangle above
+        lines = max(_BLOCK_ELEMENTS // unknowns, 2 * unknowns)  # a shorter block would mostly refactor R
         for batch in self._problem.batches(max(1, lines // lines_per_row)):
             yield batch if self._own_dtype == self._dtype else trees.map_leaves(self._widened, batch)
 
@@ -137,7 +137,7 @@ class _Iteration:
         return 0.5 * self.l2 * self._squares(w) if self.l2 else 0.0
 
     def reported_penalty(self, w: Array) -> float:
-        """Return the fit's own penalty. Losses with the evidence rule's, which changes, would not compare."""
+        """Return the penalty by the user's `l2`. The evidence rule's changes, so losses would not compare."""
         return self._penalty(w) if self._problem.l2 else 0.0
 
     def trial(self, mu: float) -> tuple[Array, float, float]:

@@ -16,7 +16,7 @@ _SMALL_TRIANGLE = 64
 
 
 class LinearSystem(ABC):
-    """A square matrix that stands for the rows of all ranks, each divided by √`rows`. r can be a matrix."""
+    """All ranks' rows of [J r], divided by √`rows` and reduced to a square matrix. r can be a matrix."""
 
     def __init__(
         self, backend: Backend, comm: Communicator, blocks: Iterable[Array], unknowns: int, rows: int

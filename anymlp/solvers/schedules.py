@@ -20,7 +20,7 @@ Rates = NDArray[np.float64]
 class Schedule(Saved, ABC):
     """A learning rate that changes during a fit. Subclass it for one that depends on the fit's length.
 
-    Steps count batches, from 0 at the start of each fit. For a rate that depends on the step alone, a plain
+    Steps count batches, from 0 at the start of each fit. For a rate that depends on the step alone, a
     function will do.
 
     Parameters

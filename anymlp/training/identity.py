@@ -16,7 +16,7 @@ from ..schemas import Schema
 from ..state import State
 from .options import Options
 
-# The options that a resumed fit must keep. Give one that is added the value that older checkpoints imply.
+# The options that a resumed fit must keep. A new one needs the value that older checkpoints imply.
 SETTINGS = Schema(
     "settings",
     "solver batch_size shuffle reduction l2 dropout input_rates rescale patience min_improvement",

@@ -24,7 +24,7 @@ def with_loss_scale(
     comm: Communicator,
     rescale: bool | None,
 ) -> tuple[Objective, State]:
-    """Measure how steep a user's loss is in the user's units, on these rows and with no model.
+    """Measure how steep a user's loss is in the user's units, on these rows and for constant outputs.
 
     Training divides the loss by that, so rates and `l2` mean what they mean for the built-in losses, whatever
     the targets' units. The best outputs do not depend on it. `rescale` is None for a resumed fit.

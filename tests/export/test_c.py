@@ -89,7 +89,7 @@ def test_a_users_activation_is_exported_and_a_users_text_is_not(path, linear):
     def value(xp, z):
         return xp.atan2(z, xp.trunc(z[..., ::-1])) - xp.mean(z, axis=-1, keepdims=True)
 
-    net = anymlp.MLP([3, 5, 1], activation=anymlp.Activation("zebra */", value, lambda xp, z, a: a), seed=0)
+    net = anymlp.MLP([3, 5, 1], activation=anymlp.Activation("zebra */", value), seed=0)
     net.fit(
         pd.DataFrame(linear[0], columns=["zebra1", "zebra2", "zebra3"]), linear[1], epochs=1, engine="array"
     )
@@ -114,7 +114,7 @@ def test_stacks_of_layers(path, linear, first, members):
 
 def test_a_failure_leaves_the_earlier_file(path):
     path.write_text("earlier")
-    in_python = anymlp.Activation("step", lambda xp, z: z if xp.sum(z) > 0 else -z, lambda xp, z, a: a)
+    in_python = anymlp.Activation("step", lambda xp, z: z if xp.sum(z) > 0 else -z)
     with pytest.raises(ValueError, match=r"cannot be exported to C.*reads an array's values"):
         anymlp.MLP([3, 5, 2], activation=in_python).to_c(path)
     with pytest.raises(ValueError, match="reserved"):

@@ -143,7 +143,7 @@ def test_what_cannot_be_converted_is_named(linear):
         skl2onnx.to_onnx(MLPClassifier(), X, options=PLAIN)
     with pytest.raises(ValueError, match="needs the opset 11"):
         skl2onnx.to_onnx(MLPRegressor(**OURS).fit(X, y), X, target_opset=10)
-    angle = anymlp.Activation("angle", lambda xp, z: xp.atan2(z, 1 + z * z), lambda xp, z, a: a)
+    angle = anymlp.Activation("angle", lambda xp, z: xp.atan2(z, 1 + z * z))
     with pytest.raises(ValueError, match="MLPRegressor cannot be exported to ONNX: ONNX has no atan2"):
         skl2onnx.to_onnx(MLPRegressor(**OURS, activation=angle).fit(X, y), X)
 

@@ -103,7 +103,7 @@ def test_every_kind_of_checkpoint_predicts_and_resumes_though_starts_are_drawn_a
 
 
 def test_an_old_checkpoint_still_refuses_another_seed_or_function(version, tmp_path, monkeypatch):
-    other = anymlp.Loss("fourth", frozen.FOURTH.value, lambda xp, a, y: 2 * (a - y) ** 3)
+    other = anymlp.Loss("fourth", frozen.FOURTH.value, lambda xp, a, y: 2 * (a - y) ** 3, exact=False)
     for name, change, message in [
         ("adam", ({"seed": 1}, frozen.RUNS["adam"][1]), "another seed"),
         (
@@ -138,6 +138,17 @@ def test_pickles_predict_and_train_on(version, recorded):
     assert_allclose(result.network.predict(X[:, :1] / 4), recorded["approximation"])
     for each in (history, result, *found["solvers"]):
         assert vars(each).keys() == {field.name for field in dataclasses.fields(each)}
+
+
+def test_a_surrogate_in_an_old_pickle_trains_on():
+    """Earlier releases had no `exact`, and checked no derivative."""
+    loss, activation = (kind.__new__(kind) for kind in (anymlp.Loss, anymlp.Activation))
+    loss.__setstate__({"name": "old", "value": frozen.FOURTH.value, "gradient": lambda xp, a, y: a - y})
+    activation.__setstate__(
+        {"name": "old", "value": frozen.softsign, "derivative": lambda *_: 1.0, "gain": 1}
+    )
+    losses = anymlp.MLP([3, 4, 1], activation=activation, seed=0).fit(X, Y, loss=loss, epochs=9).loss
+    assert losses[-1] < losses[0]
 
 
 def test_every_field_and_option_has_its_place_in_a_schema():

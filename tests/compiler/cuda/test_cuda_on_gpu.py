@@ -13,6 +13,7 @@ from anymlp import engines
 from anymlp.compiler.cuda import executable, memory
 from anymlp.compiler.cuda.device import Device
 from anymlp.compiler.cuda.executable import CudaExecutable
+from tests.compiler.support import trained_with_concats
 from tests.support import parameters
 
 X = np.random.default_rng(0).standard_normal((1000, 150), np.float32)
@@ -39,6 +40,12 @@ def test_cuda_is_the_default_for_every_call(cupy, monkeypatch):
     for answer in (net.predict, net.logits, net.predict_members, net.jacobian):
         answer(Y[:20])
     assert len(runs) == 5
+
+
+@pytest.mark.parametrize(("members", "rows", "width"), [(None, 45, 3), (2, 90, 12)])
+def test_concats_train_as_on_arrays(cupy, schedule, members, rows, width):
+    found = trained_with_concats("compiled", rows, width, members=members, backend="cupy")
+    assert_allclose(found, trained_with_concats("array", rows, width, members=members), atol=1e-5)
 
 
 def test_cuda_follows_the_users_stream(cupy, schedule, occupy):
