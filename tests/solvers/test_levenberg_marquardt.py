@@ -100,7 +100,7 @@ def test_a_failed_solve_raises_the_damping(monkeypatch, failure):
     solve, calls = np.linalg.solve, iter(range(10**6))
 
     def unreliable(matrix, right):
-        if next(calls) % 7:
+        if next(calls) % 17:  # a trial takes six
             return solve(matrix, right)
         if failure == "raises":
             raise np.linalg.LinAlgError

@@ -11,7 +11,6 @@ from numpy.testing import assert_array_equal
 import anymlp
 from anymlp.data.inputs import SparseReader
 from anymlp.files import container
-from anymlp.training import checkpoints
 from tests.support import parameters, python_command, run_python
 
 
@@ -203,7 +202,7 @@ def test_saves_are_spaced_by_what_they_cost(linear, path, monkeypatch):
         clock[0] += 0.125
 
     monkeypatch.setattr(container, "write", write)
-    monkeypatch.setattr(checkpoints, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    monkeypatch.setattr("anymlp.budget.clock", lambda: clock[0])
     anymlp.MLP([3, 1]).fit(
         *linear[:2], epochs=11, checkpoint=path, callback=lambda _: clock.append(clock.pop() + 1)
     )

@@ -315,7 +315,7 @@ def with_entry(value):
         ({"gradient_weight": np.nan}, "must be finite"),
         ({"gradient_weight": 1e50}, "gradient_weight.* overflows float32"),
         ({"gradient_weight": [1, 2]}, "broadcast"),
-        ({"y": np.arange(20) % 2}, "class labels"),
+        ({"y": np.arange(20) % 2}, "Class labels"),
         ({"validation": {"X": np.ones((1, 3)), "y": [0], "dy": 1}}, "as a dict"),
         ({"gradients": None, "validation": {"X": 1, "y": 1, "gradients": 1}}, "the fit has none"),
     ],
