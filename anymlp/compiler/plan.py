@@ -24,7 +24,7 @@ class _Planner:
         self.graph, self.nodes = graph, graph.nodes
         self.outputs = {*graph.updates, *graph.results}
         self.buffers: dict[int, Buffer] = {}
-        # Only nodes that height to an output count as consumers, so dead code is never planned.
+        # Only nodes that lead to an output count as consumers, so dead code is never planned.
         self.consumers: defaultdict[int, list[int]] = defaultdict(list)
         self.live = []
         for position in reversed(range(len(self.nodes))):

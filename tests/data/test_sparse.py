@@ -8,7 +8,6 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
-from anymlp import backends
 from anymlp.compiler.cpu import codegen
 from anymlp.compiler.cpu.executable import CpuExecutable
 from anymlp.compiler.cpu.target import Target
@@ -16,10 +15,8 @@ from anymlp.compiler.graph import DynamicDim, Role
 from anymlp.compiler.namespace import make_graph
 from anymlp.compiler.plan import make_plan
 from anymlp.data import inputs, sparse, statistics
-from anymlp.formulas.objective import Examples
 from anymlp.formulas.sparse import SparseMatrix, SparseRows
 from anymlp.sklearn import MLPClassifier
-from anymlp.training.identity import data_identity
 from tests.compiler.support import assembly
 from tests.support import flat, run_python
 
@@ -271,12 +268,16 @@ def test_a_broken_matrix_is_refused(data, kind, name, value):
         anymlp.MLP([WIDTH, 1], standardize=False).predict(X)
 
 
-def test_a_checkpoint_knows_the_same_values_in_any_form(data):
-    def digest(X):
-        opened = (inputs.open_array(name, each, backends.host()) for name, each in (("X", X), ("y", data[1])))
-        return data_identity(Examples(*opened), None)
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_checkpoint_knows_the_same_values_in_any_form(data, tmp_path, order):
+    def fit(X, epochs):
+        net = anymlp.MLP([WIDTH, 1], seed=0)
+        return net.fit(X, data[0][:, 0], epochs=epochs, checkpoint=tmp_path / "run", engine="array").loss
 
-    assert digest(scrambled(np.floor(data[0]))) == digest(np.floor(data[0])) != digest(data[0])
+    first, second = [scrambled(np.floor(data[0])), np.floor(data[0])][::order]
+    assert fit(first, 1) == fit(second, 2)[:1]
+    with pytest.raises(ValueError, match="data"):
+        fit(data[0], 3)
 
 
 @pytest.mark.filterwarnings("ignore:Maximum iterations")

@@ -10,7 +10,7 @@ from anymlp.engines import make_engines
 from anymlp.equations.collocation import Candidate, Collocation, SolveContext
 from anymlp.equations.equation import Term
 from anymlp.formulas.scaling import Scale
-from anymlp.solvers.linear_least_squares import CholeskyEquations
+from anymlp.solvers.linear_least_squares import NormalEquations
 from anymlp.surrogates.network import ScaledNetwork
 
 
@@ -71,7 +71,7 @@ def test_the_cholesky_solve_agrees_with_numpys_least_squares(backend):
         backends.find(backend.backend, backend.device),
         np.random.default_rng(0).normal(size=(200, 132)),
     )
-    system = CholeskyEquations(found, ALONE, [found.put(rows)], 131, 1)
+    system = NormalEquations(found, ALONE, [found.put(rows)], 131, 1)
     step, _ = system.solve(found.put(np.full((131, 1), 4.0)), found.put(np.zeros((131, 1))))
     damped = np.concatenate([rows, 2 * np.eye(131, 132)])
     np.testing.assert_allclose(backends.to_host(step), np.linalg.lstsq(damped[:, :-1], -damped[:, -1:])[0])

@@ -73,7 +73,7 @@ def test_a_validation_set_takes_the_outputs_weights_or_its_own():
             "column 0 of",
         ),
         (
-            {"target_weight": [1, 2], "loss": anymlp.Loss("row", lambda xp, a, y: a[:, 0], SQUARES.gradient)},
+            {"target_weight": [1, 2], "loss": anymlp.Loss("row", lambda xp, a, y: a[:, 0])},
             "a term for each output",
         ),
     ],
