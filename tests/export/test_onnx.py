@@ -52,7 +52,9 @@ def test_a_users_activation_is_exported_too(tmp_path, linear):
         gate = xp.where((z > 0) & (z != 1), xp.expm1(-xp.abs(z)), xp.hypot(z, xp.ones_like(z)))
         return xp.copysign(gate, z) + xp.trunc(z[..., ::-1]) - xp.mean(z, axis=-1, keepdims=True)
 
-    net = anymlp.MLP([3, 5, 2], activation=anymlp.Activation("odd", value), seed=0)
+    net = anymlp.MLP(
+        [3, 5, 2], activation=anymlp.Activation("odd", value, lambda xp, z, a: a, exact=False), seed=0
+    )
     check(net, linear[0].astype(np.float32), tmp_path / "model.onnx")
 
 

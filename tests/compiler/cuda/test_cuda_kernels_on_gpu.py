@@ -22,6 +22,7 @@ CENTRED = anymlp.Loss(
     "centred",
     lambda xp, a, y: (a - y - xp.mean(a - y, axis=-1, keepdims=True)) ** 2 / 2 + a[..., :1] ** 2 / 2,
     lambda xp, a, y: a - y - xp.mean(a - y, axis=-1, keepdims=True) + a[..., ::-1] / 9,
+    exact=False,
 )
 CASES = {  # sizes, the network's options, rows, the fit's options
     "labels": ([7, 33, 5], {"output": "softmax"}, 45, {"batch_size": 19, "dropout": 0.3}),
