@@ -603,7 +603,7 @@ class MLP:
             If the loss stops being finite. The network keeps its last finite weights.
         KeyboardInterrupt
             On Ctrl-C. The network keeps its last finished step, and the exception's `result` is the `History`
-            so far, once training has begun.
+            so far.
 
         Examples
         --------
@@ -622,7 +622,11 @@ class MLP:
             objective = self._objective(loss)
             options = Options.from_arguments(objective, settings)
             require_memory(model.architecture, model.backend, "train", _STATE_COPIES)
-            return fit(model, objective, given, validation, options, communicator)
+            try:
+                return fit(model, objective, given, validation, options, communicator)
+            except KeyboardInterrupt as interrupt:
+                vars(interrupt).setdefault("result", History())  # training had not begun
+                raise
 
     def _objective(self, loss: str | Loss | None) -> Objective:
         return Objective(self._model.architecture, make_loss(loss, self._model.architecture))

@@ -1,8 +1,9 @@
 """Tries a user's formula on a few rows before it is used, so that a mistake in it is an error."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
@@ -26,12 +27,22 @@ def check_formulas(architecture: Architecture, parameters: Parameters, backend: 
     with backend.active(), np.errstate(all="ignore"):
         for each in architecture.guards:
             if isinstance(each, GuardedActivation):
-                _check_activation(each, backend)
+                with _naming(f"the activation {each.name!r} its derivative"):
+                    _check_activation(each, backend)
         for placed in architecture.placed:
             if isinstance(placed.layer, GuardedLayer):
                 member = (0,) * len(architecture.leading_shape)
                 start = {own: parameters[name][member] for own, name in placed.names.items()}
                 _check_layer(placed.layer, start, backend, architecture.dtype)
+
+
+@contextlib.contextmanager
+def _naming(remedy: str) -> Iterator[None]:
+    """Add the other way out to the error about a value that dual numbers cannot run."""
+    try:
+        yield
+    except NotDifferentiable as error:
+        raise NotDifferentiable(f"{error}. Or give {remedy}, as a third argument") from None
 
 
 def _check_activation(activation: GuardedActivation, backend: Backend) -> None:
@@ -101,7 +112,8 @@ def _check_loss(loss: GuardedLoss, architecture: Architecture, backend: Backend,
     if not given.gradient and loss._mixes_rows():
         raise ValueError(f"the loss {given.name!r} combines rows, so it needs its gradient")
     if not given.gradient:
-        loss_gradient(xp, loss, a, y)  # it raises if dual numbers cannot run the value
+        with _naming(f"the loss {given.name!r} its gradient"):
+            loss_gradient(xp, loss, a, y)
     elif given.exact and (
         mismatch := _find_mismatch(
             backend, lambda xp, a: loss.value(xp, a, y), lambda: loss_gradient(xp, loss, a, y), a

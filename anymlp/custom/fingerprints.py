@@ -11,7 +11,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -100,7 +100,7 @@ def of_solver(solver: Any, architecture: Architecture, backend: Backend, paramet
 def _numbers_read_by(instance: object) -> Iterator[str]:
     """Yield, as text, the numbers that the methods of a user's class name and never assign to.
 
-    They may be literals, or lie in closures, globals, modules or attributes. The instance's public attributes
+    They may be literals, or lie in closures, globals, attributes or dicts. The instance's public attributes
     are left out, since they are settings, which a callback may change.
     """
     classes = [kind for kind in type(instance).__mro__ if not kind.__module__.startswith("anymlp.")]
@@ -116,8 +116,13 @@ def _numbers_read_by(instance: object) -> Iterator[str]:
         }
         variables = {name: function.__globals__.get(name) for name in names}
         variables |= inspect.getclosurevars(function).nonlocals
-        holders = [instance, *(each for each in variables.values() if isinstance(each, ModuleType | type))]
-        found += [(name, inspect.getattr_static(each, name, None)) for each in holders for name in names]
+        holders = [instance, *(each for each in variables.values() if each is not None)]
+        read = [(name, inspect.getattr_static(each, name, None)) for each in holders for name in names]
+        found += read
+        if all(step.opname != "STORE_SUBSCR" for step in steps):  # or a dict may be a log, and no setting
+            keys = [step.argval for step in steps if isinstance(step.argval, str)]
+            tables = [each for _, each in (*variables.items(), *read) if isinstance(each, dict)]
+            found += [(key, table.get(key)) for table in tables for key in keys]
         # Only floats among the literals: which integers the bytecode holds differs between Python's versions.
         found += [*variables.items(), *(("", s.argval) for s in steps if isinstance(s.argval, float))]
         functions += [

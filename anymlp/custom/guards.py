@@ -61,7 +61,7 @@ class GuardedLoss(Loss):
         shape = getattr(terms, "shape", None)
         if shape == a.shape[:-1]:
             terms = terms[..., None]
-        elif shape is None or shape[:-1] != a.shape[:-1]:
+        elif shape is None or shape[:-1] != a.shape[:-1] or not shape[-1]:
             raise ValueError(
                 f"the value of {self.name!r} must be an array with one term or several for each row, "
                 f"as of shape {tuple(a.shape)}, not {shape or terms!r}"
@@ -71,14 +71,17 @@ class GuardedLoss(Loss):
     def _gradient(self, xp: Namespace, a: Array, y: Array) -> Array:
         if self.given.gradient:
             return _like(xp, _call(xp, self.given.gradient, a, y), a, f"the gradient of {self.name!r}")
-        if tracing.is_entrywise(trace_on_rows(self.given.value, self.widths), self.outputs):
+        traced = trace_on_rows(self.given.value, self.widths)
+        if tracing.is_entrywise(traced, self.outputs):
             return entrywise_derivative(xp, self._value, a, y)
         if self.outputs > MAX_COUPLED_OUTPUTS:
             raise ValueError(
                 f"the loss {self.name!r} combines more than {MAX_COUPLED_OUTPUTS} outputs, so it needs its "
                 "gradient. Or let it return a term for each output, which depends on no other"
             )
-        return gradient_by_columns(xp, self._value, a, y)
+        # Directions in front of a vector such as a[..., 0] would make its rows columns, which do not compile.
+        has_vectors = bool(traced and any(c.is_elementwise and len(c.result) == 1 for c in traced.calls))
+        return gradient_by_columns(xp, self._value, a, y, one_by_one=has_vectors)
 
     def digests(self, digits: int = SAVED_DIGITS) -> Digests:
         formulas = filter(None, (self.given.value, self.given.gradient))

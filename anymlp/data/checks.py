@@ -355,7 +355,8 @@ def _target_weights(
         source = source.as_one_row(data)
     elif (source.rows, source.width) != (rows, outputs):
         raise ValueError(
-            f"{name} must have the shape ({outputs},) or ({rows}, {outputs}), not {np.shape(data)}"
+            f"{name} must have the shape ({outputs},) or ({rows}, {outputs}), not {np.shape(data)}: it "
+            "weights outputs. For whole rows, use sample_weight"
         )
     require_same_columns(name, source.columns, y.columns if outputs > 1 else None)
     _require_not_negative(source, architecture.dtype)

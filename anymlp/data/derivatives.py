@@ -44,10 +44,9 @@ def with_gradients(
     if given.gradients is None:
         raise ValueError(f"{prefix}gradient_weight needs {name}")
     if examples.y.width != architecture.outputs:
-        raise ValueError(
-            f"{name} needs a {prefix}y with a column for each output. Class labels have no derivatives, "
-            "but probabilities do"
-        )
+        is_regression = architecture.output.kind not in ("softmax", "sigmoid")
+        hint = "" if is_regression else ". Class labels have no derivatives, but probabilities do"
+        raise ValueError(f"{name} needs a {prefix}y with a column for each output{hint}")
     shape = (rows, architecture.outputs, inputs)
     source, given_shape = _open(name, given.gradients, shape)
     names, known = source.columns, examples.x.columns

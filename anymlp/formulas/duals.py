@@ -129,6 +129,7 @@ class Dual:
     __sub__, __rsub__ = _operators("subtract", operator.sub)
     __mul__, __rmul__ = _operators("multiply", operator.mul)
     __truediv__, __rtruediv__ = _operators("divide", operator.truediv)
+    __mod__, __rmod__ = _operators("remainder", operator.mod)
     __pow__, __rpow__ = _operators("pow", operator.pow)
     __matmul__, __rmatmul__ = _operators("matmul", operator.matmul)
     __and__, __rand__ = _operators("bitwise_and", operator.and_)
@@ -179,6 +180,16 @@ def _over(divisor: Callable[..., Array]) -> Callable[..., Array]:
     return lambda xp, t, *values: t / divisor(xp, *values)
 
 
+def _with_poles(rule: Callable[..., Array]) -> Callable[..., Array]:
+    """Make a rule give 0 for a tangent of 0 also where the derivative is infinite, as in √max(x, 0)."""
+
+    def apply(xp: Namespace, t: Array, *values: Array) -> Array:
+        term = rule(xp, t, *values)
+        return xp.where((t == 0) & xp.isnan(term), 0.0, term)
+
+    return apply
+
+
 def _unchanged(xp: Namespace, t: Array, *values: Array) -> Array:
     return t
 
@@ -187,10 +198,11 @@ def _negated(xp: Namespace, t: Array, *values: Array) -> Array:
     return -t
 
 
-def _power_by_base(xp: Namespace, x: Array, p: Array, y: Array) -> Array:
-    if isinstance(p, numbers.Real):
-        return p * x ** (p - 1) if p else 0.0
-    return p * x ** xp.where(p == 0, xp.ones_like(p), p - 1)
+def _power_by_base(xp: Namespace, t: Array, x: Array, p: Array, y: Array) -> Array:
+    if not isinstance(p, numbers.Real):
+        return _with_poles(_times(lambda xp: p * x ** xp.where(p == 0, xp.ones_like(p), p - 1)))(xp, t)
+    rule = _times(lambda xp: p * x ** (p - 1) if p else 0.0)
+    return (rule if float(p) >= 1 else _with_poles(rule))(xp, t)
 
 
 def _power_by_exponent(xp: Namespace, x: Array, p: Array, y: Array) -> Array:
@@ -206,7 +218,7 @@ _UNARY: dict[str, Any] = {
     "abs": lambda xp, t, x, y: xp.where(x > 0, t, -t),
     "square": _times(lambda xp, x, y: 2 * x),
     "reciprocal": _times(lambda xp, x, y: -y * y),
-    "sqrt": _over(lambda xp, x, y: 2 * y),
+    "sqrt": _with_poles(_over(lambda xp, x, y: 2 * y)),
     "exp": _times(lambda xp, x, y: y),
     "expm1": _times(lambda xp, x, y: xp.exp(x)),
     "log": _over(lambda xp, x, y: x),
@@ -233,7 +245,8 @@ _PARTIALS: dict[str, tuple[Any, ...]] = {
     "subtract": (_unchanged, _negated),
     "multiply": (_times(lambda xp, a, b, y: b), _times(lambda xp, a, b, y: a)),
     "divide": (_over(lambda xp, a, b, y: b), _times(lambda xp, a, b, y: -y / b)),
-    "pow": (_times(_power_by_base), _times(_power_by_exponent)),
+    "pow": (_power_by_base, _times(_power_by_exponent)),
+    "remainder": (_unchanged, _times(lambda xp, a, b, y: (y - a) / b)),
     "hypot": (_times(lambda xp, a, b, y: a / y), _times(lambda xp, a, b, y: b / y)),
     "atan2": (
         _times(lambda xp, a, b, y: b / (a * a + b * b)),
@@ -360,6 +373,9 @@ class DualNamespace:
 
     def _tangent_of_sum(self, y: Array, x: Dual, *, axis: Axes = None, keepdims: bool = False) -> Array:
         return self.inner.sum(self.whole_tangent(x), axis=self._shifted(axis, x.ndim), keepdims=keepdims)
+
+    def _tangent_of_cumulative_sum(self, y: Array, x: Dual, *, axis: int = 0, **options: Any) -> Array:
+        return self.inner.cumulative_sum(self.whole_tangent(x), axis=self._shifted(axis, x.ndim), **options)
 
     def _tangent_of_mean(self, y: Array, x: Dual, *, axis: Axes = None, keepdims: bool = False) -> Array:
         return self.inner.mean(self.whole_tangent(x), axis=self._shifted(axis, x.ndim), keepdims=keepdims)

@@ -272,7 +272,10 @@ def row_losses(
     terms = loss.value(xp, _loss_input(xp, output, loss, z), y)
     if target_weights is not None:
         if terms.shape != z.shape:
-            raise ValueError(f"target_weight needs a term for each output, but {loss.name!r} has others")
+            raise ValueError(
+                f"target_weight needs a term for each output, but {loss.name!r} has others. Use "
+                "sample_weight, or pass the weights to your loss as further columns of y"
+            )
         terms = terms * target_weights
     return xp.sum(terms, axis=-1, keepdims=True)
 
@@ -282,13 +285,19 @@ def loss_gradient(xp: Namespace, loss: Loss, a: Array, y: Array) -> Array:
     return loss.gradient(xp, a, y) if loss.gradient else gradient_by_columns(xp, loss.value, a, y)
 
 
-def gradient_by_columns(xp: Namespace, value: Callable[..., Array], a: Array, y: Array) -> Array:
+def gradient_by_columns(
+    xp: Namespace, value: Callable[..., Array], a: Array, y: Array, one_by_one: bool
+) -> Array:
     """Differentiate a loss of independent rows on dual numbers, in one direction for each output."""
 
     def row_sums(xp: Namespace, arrays: tuple[Array, Array]) -> Array:
         return xp.sum(value(xp, *arrays), axis=-1, keepdims=True)
 
-    _, found = jvp(xp, row_sums, (a, y), (unit_tangents(xp, a), None))  # (outputs, ..., rows, 1)
+    units = unit_tangents(xp, a)
+    if one_by_one:
+        columns = [jvp(xp, row_sums, (a, y), (units[k, ...], None))[1] for k in range(a.shape[-1])]
+        return xp.concat(columns, axis=-1)
+    _, found = jvp(xp, row_sums, (a, y), (units, None))  # (outputs, ..., rows, 1)
     return xp.permute_dims(found[..., 0], (*range(1, a.ndim), 0))
 
 

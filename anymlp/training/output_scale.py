@@ -37,9 +37,12 @@ class SampledLoss:
         arrays = (backend.put(a, backend.widest_float) for a in (z + np.zeros((len(y), 1)), y))
         return to_host(formula(backend.xp, architecture.output, loss, *arrays)).astype(float)
 
+    def values(self, z: Floats, y: Floats) -> Floats:
+        return self._call(row_losses, z, y)
+
     def size(self, z: Floats) -> float:
         """Return the mean magnitude of the rows' losses, against which rounding is measured."""
-        return float(abs(self._call(row_losses, z, self.y)).mean())
+        return float(abs(self.values(z, self.y)).mean())
 
     def gradients(self, z: Floats, y: Floats | None = None) -> Floats:
         return self._call(output_delta, z, self.y if y is None else y)
@@ -57,6 +60,11 @@ class SampledLoss:
 
 def output_scale(loss: SampledLoss, kind: str | None) -> Scale:
     """Return each output's offset and scale. One with no best value, such as a logit, keeps 0 and 1."""
+    if loss.y.shape[1] != loss.outputs and not np.ptp(loss.y, axis=0).any():
+        raise ValueError(
+            "y is the same in every row of the first fit, so the loss cannot tell the units of the outputs. "
+            "Begin with rows that differ, or make the network with standardize=False"
+        )
     offsets = _best_constant(loss)
     distances = _distances_to_best(loss, offsets)
     gradients = loss.gradients(offsets)
@@ -108,27 +116,40 @@ def _best_constant(loss: SampledLoss) -> Floats:
 def _distances_to_best(loss: SampledLoss, offsets: Floats) -> Floats:
     """Return, for each output, the RMS distance at which a row's gradient by it changes its sign.
 
-    Rows whose loss falls without end do not count. If all are such, the result is NaN.
+    Rows whose loss falls without end do not count. If all are such, the result is NaN. The distance is halved
+    while twice as far the loss is not finite, or has risen faster than a cubic: training would start there.
     """
     count = loss.outputs
     sample = loss.y[: max(_MIN_ROWS, _ELEMENTS // count**2)]
-    downhill = -np.sign(loss.gradients(offsets, sample))
+    gradients, least = loss.gradients(offsets, sample), loss.values(offsets, sample).mean()
 
     def of_outputs(outputs: NDArray[np.intp]) -> Floats:
         """Search for each row with each of these outputs, as one batch."""
-        y, signs = np.tile(sample, (len(outputs), 1)), downhill[:, outputs].T.ravel()
+        y, signs = np.tile(sample, (len(outputs), 1)), -np.sign(gradients[:, outputs].T.ravel())
         is_moved = np.repeat(outputs, len(sample))[:, None] == np.arange(count)
 
+        def moved(steps: Floats) -> Floats:
+            return np.where(is_moved, offsets + steps[:, None], offsets)
+
         def slopes(exponents: Floats) -> Floats:
-            z = np.where(is_moved, offsets + (signs * 2**exponents)[:, None], offsets)
-            return signs * loss.gradients(z, y)[is_moved]
+            return signs * loss.gradients(moved(signs * 2**exponents), y)[is_moved]
+
+        def rise(distances: Floats) -> Floats:
+            sides = [loss.values(moved(np.repeat(side * distances, len(sample))), y) for side in (-1, 1)]
+            return np.reshape(sides, (2, len(outputs), -1)).mean(axis=2).max(axis=0) - least
 
         low, high = np.full((2, len(y)), [[-_MAX_EXPONENT], [_MAX_EXPONENT]], float)
         for _ in range(_BISECTIONS):
             falls = slopes(middle := (low + high) / 2) < 0
             low, high = np.where(falls, middle, low), np.where(falls, high, middle)
         has_best, squares = (a.reshape(len(outputs), -1) for a in (slopes(high) > 0, 4**high))
-        return np.sqrt((squares * has_best).sum(axis=1) / has_best.sum(axis=1))
+        distances = np.sqrt((squares * has_best).sum(axis=1) / has_best.sum(axis=1))
+        for _ in range(2 * _MAX_EXPONENT):
+            far, near = rise(2 * distances), rise(distances) + distances * abs(gradients[:, outputs]).mean(0)
+            if not (is_steep := np.isfinite(distances) & ~(np.isfinite(far) & (far <= 2**3 * near))).any():
+                break
+            distances = np.where(is_steep, distances / 2, distances)
+        return distances
 
     pieces = min(count, math.ceil(len(sample) * count**2 / _ELEMENTS))
     return np.concatenate([*map(of_outputs, np.array_split(np.arange(count), pieces))])

@@ -180,3 +180,30 @@ def test_too_many_coupled_outputs_need_their_gradient():
     assert net.loss_and_gradient(X, X, loss=Loss("each", lambda xp, a, y: (a - y) ** 2))[0] > 0
     with pytest.raises(ValueError, match="more than 100 outputs"):
         net.loss_and_gradient(X, X, loss=Loss("all", lambda xp, a, y: xp.sum(a - y, axis=-1) ** 2))
+
+
+@pytest.mark.parametrize("engine", ["array", "compiled"])
+@pytest.mark.parametrize("power", [None, 0.5, 1.5])
+def test_a_root_of_a_clamped_value_is_flat_where_it_is_clamped(engine, power):
+    def root(xp, z):
+        return xp.maximum(z, 0.0) ** power if power else xp.sqrt(xp.maximum(z, 0.0))
+
+    net, p = anymlp.MLP.from_weights([[[1.0]]], [[0.0]], output=Activation("root", root)), power or 0.5
+    assert net.jacobian([[-1], [1]], engine=engine).ravel() == pytest.approx([0, p])
+    assert net.hessian([[-1], [1]], engine=engine).ravel() == pytest.approx([0, p * (p - 1)])
+
+
+def test_a_value_that_dual_numbers_cannot_run_is_named():
+    with pytest.raises(TypeError, match="give the activation 'own' its derivative"):
+        anymlp.MLP([1, 2, 1], activation=Activation("own", lambda xp, z: np.tanh(z)))
+    with pytest.raises(TypeError, match="give the loss 'own' its gradient"):
+        anymlp.MLP([1, 1]).fit([[0], [1]], [0, 1], loss=Loss("own", lambda xp, a, y: np.square(a - y)))
+
+
+def test_ctrl_c_while_a_loss_is_tried_has_an_empty_history():
+    def interrupted(xp, a, y):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        anymlp.MLP([1, 1]).fit([[0], [1]], [0, 1], loss=Loss("own", interrupted))
+    assert caught.value.result.loss == []

@@ -113,3 +113,25 @@ def test_a_checkpoint_notices_another_rule_for_the_starting_weights(linear, tmp_
     assert fit(1, 1) == fit(np.float32(1), 2)[:1]
     with pytest.raises(ValueError, match="another start"):
         fit(20, 2)
+
+
+@pytest.mark.parametrize("in_dict", [False, True])
+def test_a_solvers_constant_in_a_config_is_noticed(tmp_path, in_dict):
+    config = types.SimpleNamespace(length=0.1)
+    table = vars(config)
+
+    class Descent(anymlp.SearchSolver):
+        def step(self, problem, point):
+            loss, gradient = problem.loss_and_gradient(point.w)
+            return anymlp.Point(point.w - self.length() * gradient, loss=loss)
+
+        length = (lambda self: table["length"]) if in_dict else (lambda self: config.length)
+
+    def fit(epochs):
+        options = {"solver": Descent(), "epochs": epochs, "checkpoint": tmp_path / "run", "engine": "array"}
+        return anymlp.MLP([1, 1], seed=0).fit([[0], [1]], [0, 1], **options).loss
+
+    assert fit(1) == fit(2)[:1]
+    config.length = 0.2
+    with pytest.raises(ValueError, match="solver"):
+        fit(3)

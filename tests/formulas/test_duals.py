@@ -40,6 +40,7 @@ SHAPING = {
     "views": lambda xp, x: xp.reshape(xp.permute_dims(x[None, ::2, ...], (2, 0, 1)), (-1,)) ** 2,
     "axes": lambda xp, x: xp.broadcast_to(xp.expand_dims(xp.matrix_transpose(x), axis=1), (2, 3, 2, 4)) ** 2,
     "joins": lambda xp, x: xp.stack([xp.concat([x, xp.ones_like(x)], axis=-1)] * 2, axis=1) ** 2,
+    "running": lambda xp, x: xp.cumulative_sum(x * x, axis=-1) + (3 * x) % (1 + x[..., :1] / 9),
     "take": lambda xp, x: xp.take(xp.asarray(x), xp.arange(2, device=device(x)), axis=0) ** 2,
 }
 FORMULAS = {**{name: elementwise(name) for name in FUNCTIONS}, **SHAPING}

@@ -109,3 +109,39 @@ def test_a_network_fitted_to_its_targets_can_go_on_under_a_narrower_y():
 def test_validation_targets_have_the_width_of_the_others():
     with pytest.raises(ValueError, match="validation y has 2 columns, but y has 1"):
         fitted(2, NOISE, NLL, validation=(X, np.c_[NOISE, NOISE]))
+
+
+@pytest.mark.parametrize("unit", [1, 1e3, 1e9])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_loss_that_explodes_does_not_start_where_it_does(seed, unit):
+    def weibull(xp, a, y):
+        scale, shape = (xp.logaddexp(each, 0 * each) for each in (a[..., :1], a[..., 1:]))
+        time, has_ended = y[..., :1] / scale, y[..., 1:]
+        return time**shape - has_ended * xp.log(shape * time**shape)
+
+    random = np.random.default_rng(seed)
+    times, censored = np.exp(X / 2) * random.weibull(2, X.shape), random.exponential(2, X.shape)
+    y = np.c_[unit * np.minimum(times, censored), times < censored]
+    scale, shape = np.logaddexp(0, fitted(2, y, anymlp.Loss("weibull", weibull)).predict(GRID)).T
+    assert_allclose(scale / unit, np.exp(GRID[:, 0] / 2), rtol=0.1)
+    assert_allclose(shape, 2, rtol=0.15)
+
+
+def test_targets_that_tell_no_units_are_refused():
+    net = anymlp.MLP([1, 4, 2])
+    with pytest.raises(ValueError, match="same in every row"):
+        net.fit(X[:1], [1e5], loss=NLL)
+    assert net.fit(X, 1e5 + NOISE, loss=NLL, epochs=1).loss[0] < 1
+
+
+def test_a_loss_that_slices_away_all_its_terms_is_refused():
+    with pytest.raises(ValueError, match="one term or several"):
+        fitted(1, NOISE, NLL)
+
+
+def test_a_loss_on_vectors_compiles_and_trains_as_on_columns():
+    def on_vectors(xp, a, y):
+        return ((y[:, 0] - a[:, 0]) * xp.exp(-a[:, 1])) ** 2 / 2 + a[:, 1]
+
+    nets = [fitted(2, NOISE, loss, 2, engine="compiled") for loss in (anymlp.Loss("v", on_vectors), NLL)]
+    assert_allclose(*(net.predict(GRID) for net in nets), atol=1e-5)
