@@ -286,7 +286,7 @@ def loss_gradient(xp: Namespace, loss: Loss, a: Array, y: Array) -> Array:
 
 
 def gradient_by_columns(
-    xp: Namespace, value: Callable[..., Array], a: Array, y: Array, one_by_one: bool
+    xp: Namespace, value: Callable[..., Array], a: Array, y: Array, one_by_one: bool = False
 ) -> Array:
     """Differentiate a loss of independent rows on dual numbers, in one direction for each output."""
 
