@@ -30,14 +30,14 @@ def with_ratio(figures: list[float]) -> list[float]:
 
 def peak_megabytes(library: str, path: str) -> float:
     """Of this whole process, after it has read a table and fitted it."""
-    X, _, y, _ = pickle.loads(Path(path).read_bytes())
+    X, _, y, *_ = pickle.loads(Path(path).read_bytes())
     model, rows = LIBRARIES[library](X, False)
     model.fit(rows, y)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
 def prediction_rows(tables: str, name: str):
-    X, _, y, _ = table_data.load(tables, name)
+    X, _, y, *_ = table_data.load(tables, name)
     calls = []
     for make in LIBRARIES.values():
         model, frame = make(X, table_data.has_classes(y))

@@ -11,9 +11,19 @@ def with_anymlp(X: pd.DataFrame, classifies: bool, **settings: float) -> tuple[o
     return (TabularClassifier if classifies else TabularRegressor)(random_state=0, **settings), X
 
 
+def with_calendar(X: pd.DataFrame) -> pd.DataFrame:
+    """Replace each column of times by the columns that a user of trees would make of it."""
+    for name, times in X.select_dtypes("datetime").items():
+        parts = {part: getattr(times.dt, part) for part in ("day_of_week", "day", "month", "day_of_year")}
+        parts |= {"hour": times.dt.hour + times.dt.minute / 60, name: (times - times.min()).dt.total_seconds()}
+        X = X.assign(**parts)
+    return X
+
+
 def with_catboost(X: pd.DataFrame, classifies: bool, **settings: float) -> tuple[object, pd.DataFrame]:
     from catboost import CatBoostClassifier, CatBoostRegressor
 
+    X = with_calendar(X)
     text = list(X.select_dtypes(exclude=["number", "bool"]))
     model = (CatBoostClassifier if classifies else CatBoostRegressor)(
         cat_features=text, verbose=0, allow_writing_files=False, **settings
@@ -24,6 +34,7 @@ def with_catboost(X: pd.DataFrame, classifies: bool, **settings: float) -> tuple
 def with_lightgbm(X: pd.DataFrame, classifies: bool, **settings: float) -> tuple[object, pd.DataFrame]:
     from lightgbm import LGBMClassifier, LGBMRegressor
 
+    X = with_calendar(X)
     model = (LGBMClassifier if classifies else LGBMRegressor)(random_state=0, verbose=-1, **settings)
     return model, X.astype(dict.fromkeys(X.select_dtypes(exclude=["number", "bool"]), "category"))
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,23 +21,26 @@ class Result(NamedTuple):
     seconds: float
     rows: int
     coverage: float | None  # the percentage of the test rows within the 90% intervals
+    warned: bool  # whether the fit or the prediction gave a warning
 
 
 def measure(tables: str, name: str, split: int, library: str, settings: dict) -> Result:
-    X, X_test, y, y_test = table_data.load(tables, name, split)
+    X, X_test, y, y_test, weights, test_weights = table_data.load(tables, name, split)
     classifies, coverage = table_data.has_classes(y), None
     model, rows = LIBRARIES[library](pd.concat([X, X_test]), classifies, **settings)
-    started = time.perf_counter()
-    model.fit(rows[: len(y)], y)
-    seconds = time.perf_counter() - started
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        started = time.perf_counter()
+        model.fit(rows[: len(y)], y, sample_weight=weights)
+        seconds = time.perf_counter() - started
+        predicted = (model.predict_proba if classifies else model.predict)(rows[len(y) :])
+        if hasattr(model, "predict_interval"):
+            low, high = model.predict_interval(X_test)
+            coverage = 100 * np.average((low <= y_test) & (y_test <= high), weights=test_weights)
     if classifies:
-        error = log_loss(y_test, model.predict_proba(rows[len(y) :]), labels=np.unique(y))
+        error = log_loss(y_test, predicted, labels=np.unique(y), sample_weight=test_weights)
     else:
-        error = root_mean_squared_error(y_test, model.predict(rows[len(y) :])) / y_test.std()
-    if hasattr(model, "predict_interval"):
-        low, high = model.predict_interval(X_test)
-        coverage = 100 * np.mean((low <= y_test) & (y_test <= high))
-    return Result(error, seconds, len(rows), coverage)
+        error = root_mean_squared_error(y_test, predicted, sample_weight=test_weights) / y_test.std()
+    return Result(error, seconds, len(rows), coverage, bool(caught))
 
 
 class Results:
