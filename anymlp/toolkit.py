@@ -28,7 +28,7 @@ from .distributed import ALONE
 from .engines import Engine, Operands, StepKey, make_engines
 from .export.graph import prediction_graph
 from .export.onnx import onnx_model
-from .files import container
+from .files import container, hashing
 from .formulas.activations import find_activation, find_output
 from .formulas.architecture import Architecture
 from .formulas.duals import jvp
@@ -79,6 +79,7 @@ __all__ = [
     "fits_in_memory",
     "forward",
     "has_levelled_off",
+    "hashing",
     "is_missing",
     "jvp",
     "loss_with_output",

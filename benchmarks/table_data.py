@@ -188,7 +188,7 @@ def _read(name: str) -> pd.DataFrame:
 
 
 def load(tables: str, name: str, seed: int = 0) -> Split:
-    """A table's rows to fit and to test: two thirds and one third of up to 6,000, or 300,000 of a large one."""
+    """Split a table into rows to fit and rows to test. An ordinary one is cut to 6,000, or else 300,000."""
     (target, *dropped), frame, random = SETS[tables][name].split(), _read(name), np.random.RandomState(seed)
     if tables.startswith("FORECASTS"):
         frame["time"] = _TIMES.get(name, lambda frame: pd.to_datetime(frame.pop("date")))(frame)

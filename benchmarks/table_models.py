@@ -15,7 +15,10 @@ def with_calendar(X: pd.DataFrame) -> pd.DataFrame:
     """Replace each column of times by the columns that a user of trees would make of it."""
     for name, times in X.select_dtypes("datetime").items():
         parts = {part: getattr(times.dt, part) for part in ("day_of_week", "day", "month", "day_of_year")}
-        parts |= {"hour": times.dt.hour + times.dt.minute / 60, name: (times - times.min()).dt.total_seconds()}
+        parts |= {
+            "hour": times.dt.hour + times.dt.minute / 60,
+            name: (times - times.min()).dt.total_seconds(),
+        }
         X = X.assign(**parts)
     return X
 

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import hashing
+
 Json = dict[str, Any]
 Tensors = dict[str, NDArray[Any]]
 
@@ -178,7 +180,36 @@ def _from_5(content: Json, tensors: Tensors) -> None:
     if "run" in content:
         content["run"] |= {"sparse": False, "initialization": None, "solver_code": None}
     if "table" in content:
-        content["table"] |= content["table"].pop("answer")
+        _table_from_5(content["table"], tensors)
+
+
+def _table_from_5(table: Json, tensors: Tensors) -> None:
+    table |= table.pop("answer")
+    score, spellings = table.pop("oof_score"), 1 if table.pop("strict_levels") else len(hashing.SPELLINGS)
+    is_regressor = table["kind"] == "TabularRegressor"
+    table |= {"scores": {} if score is None else {"R²" if is_regressor else "accuracy": score}, "folds": None}
+    if is_regressor:
+        table["never_negative"] = table["networks"][0]["output"] == "exp"
+        tensors["doubt.walks"] = np.zeros(len(tensors["doubt.slopes"]))
+    for index, column in enumerate(table["columns"]):
+        column["had_gaps"] = any(numeric["has_gaps"] for numeric in column["numerics"])
+        if column["kind"] == "categories":
+            _levels_from_5(column, tensors, f"columns.{index}.", spellings)
+        else:
+            column |= {"zone": "+00:00" if column["kind"] == "zoned_times" else None, "why_unused": None}
+
+
+def _levels_from_5(column: Json, tensors: Tensors, prefix: str, spellings: int) -> None:
+    """Hash a category's levels. Those without an input of their own also lose their alphabetical order."""
+    levels, flagged = json.loads(tensors.pop(prefix + "levels").tobytes()), column["flagged"]
+    column["salt"], hashes = hashing.hashed_levels(levels)
+    column |= {
+        "had_gaps": None in levels,
+        "takes_numbers": any(x and x.lstrip("-").isdecimal() for x in levels),
+    }
+    order = np.r_[:flagged, flagged + np.argsort(hashes[0, flagged:])]
+    tensors[prefix + "hashes"] = hashes[:spellings, order]
+    tensors[prefix + "effects"] = tensors[prefix + "effects"][[*order, len(levels)]]
 
 
 _STEPS: tuple[Callable[[Json, Tensors], None], ...] = (_from_1, _from_2, _from_3, _from_4, _from_5)

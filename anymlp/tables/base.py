@@ -1,52 +1,41 @@
 """What TabularClassifier and TabularRegressor share: the steps of a fit, the fitted attributes, and files."""
 
+import contextlib
 import copy
+import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from ..estimators.inputs import Random, check_weights, draw_seed, random_source
+from ..estimators.inputs import check_weights, draw_seed, random_source
 from ..network import MLP
 from ..toolkit import Budget, Saved, backends, container
-from . import saving
+from . import advice, saving
 from .columns import Table
-from .encoding import Features
+from .docstrings import with_shared_text
+from .encoding import Features, NoUsableColumn
 from .ensemble import NetworkTrainer
-from .entities import Ids
+from .entities import find_entities, logits_if_worse
 from .features import FloatArray
-from .folds import TEST, TRAIN, Splits, assign_folds, check_splits
+from .folds import TEST, TRAIN, Folds, Splits, check_splits, make_folds
 from .model import Classification, Regression
-from .privacy import RowIds
-from .rows import TableRows, check_groups, deduplicate
+from .rows import FREE, Ids, TableRows, check_groups, factorize
 from .settings import check_settings, describe_settings, read_settings, without_rows
+from .summary import summary
+from .task import LearningTask
 
+_MEASURING_SHARE = 0.25  # of a time limit, which is kept for measuring how new entities fare
 _MIN_ROWS = 4
-_FITTED = (
-    "_model",
-    "_oof_prediction",
-    "networks_",
-    "classes_",
-    "columns_",
-    "n_features_in_",
-    "feature_names_in_",
-)
+_FITTED = {"_model", "_oof_prediction", "networks_", "classes_"}
+_FITTED |= {"columns_", "n_features_in_", "feature_names_in_"}
 _TOO_OLD = "it was fitted by an earlier release"
 T = TypeVar("T")
 M = TypeVar("M", Classification, Regression)
-
-
-class FitArguments(NamedTuple):
-    """The checked arguments of a fit."""
-
-    rows: TableRows  # those to fit: duplicates are merged, and rows of weight 0 are dropped
-    splits: Splits
-    given: TableRows  # as the user passed them
-    row_indices: Ids  # each given row's index among `rows`, or -1
 
 
 @dataclass
@@ -56,10 +45,7 @@ class SplitModel(Generic[M]):
     model: M
     train: TableRows
     test: TableRows
-
-    @property
-    def features(self) -> Features:
-        return self.model.encoding.features_of(self.test.columns, len(self.test.y))
+    features: Features  # of the test rows
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -80,20 +66,30 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         return tags
 
     @abstractmethod
-    def _targets(self, y: Any, rows: int, weights: FloatArray | None) -> NDArray[Any]:
+    def _targets(self, y: Any, weights: FloatArray) -> NDArray[Any]:
         """Check y, and return it as floats or as class indices."""
 
     @abstractmethod
-    def _fit(self, rows: TableRows, folds: Ids, trainer: NetworkTrainer) -> tuple[M, FloatArray]:
-        """Fit a model to these rows, with a member for each fold. Also return its out-of-fold predictions."""
+    def _fit(
+        self, rows: TableRows, folds: Ids, trainer: NetworkTrainer
+    ) -> tuple[M, FloatArray, LearningTask]:
+        """Fit a model with a member for each fold. Also return its out-of-fold logits and its task."""
 
     @abstractmethod
-    def _score(self, y: NDArray[Any], predictions: FloatArray, weights: FloatArray | None) -> float | None:
-        """Score out-of-fold predictions as `score` would. Returns None if the rows are too few."""
+    def _scores(self, y: NDArray[Any], predictions: FloatArray, weights: FloatArray) -> dict[str, float]:
+        """Score out-of-fold predictions, first as `score` would."""
 
     @abstractmethod
     def _calibrated(self, model: M, holdouts: list[SplitModel[M]]) -> M:
         """Recalibrate the model on the splits' test rows. `holdouts` starts with the last split."""
+
+    def _widened(self, model: M, rows: TableRows, logits: FloatArray) -> M:
+        """Widen any intervals to the errors of these logits for new groups."""
+        return model
+
+    def _advice(self, given: TableRows) -> list[str]:
+        """The warnings that a finished fit to these rows calls for."""
+        return [*advice.on_spellings(given, self._model.encoding)]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit the preprocessing, the networks and their calibration.
@@ -119,8 +115,8 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         Raises
         ------
         ValueError
-            If a setting is out of range, a target is missing, or a column's text looks like numbers or dates
-            but cannot be parsed. The estimator is left as it was.
+            If a setting is out of range, a target is missing, no column is usable, or a column's text looks
+            like numbers or dates but cannot be parsed. The estimator is left as it was.
         TypeError
             If a setting has the wrong type, or a cell holds something other than a number, a text or a time.
         KeyboardInterrupt
@@ -132,12 +128,17 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         # A copy is fitted, so that the estimator changes all at once or not at all.
         fitted = self._with_attributes(self._unfitted_attributes())
         with budget.running(lambda: fitted if hasattr(fitted, "_oof_prediction") else None):
-            data, random = fitted._read(X, y, sample_weight, groups), random_source(self.random_state)
-            trainer = NetworkTrainer(backend, draw_seed(random), self.effort, budget)
-            fitted._assess(*fitted._train(data.rows, data.splits, trainer, random), data)
+            given, splits = fitted._read(X, y, sample_weight, groups)
+            seed = draw_seed(random_source(self.random_state))
+            trainer = NetworkTrainer(backend, seed, self.effort, budget)
+            folds = make_folds(given, splits, groups is not None, trainer.random)
+            model, predictions, messages = fitted._train(folds, trainer, is_grouped=groups is not None)
+            fitted._assess(model, predictions, folds, given)
             if trainer.interruption:
                 raise trainer.interruption
             budget.show(1, f"done [{budget.elapsed:.0f} s]")
+        for message in messages + fitted._advice(given):
+            warnings.warn(message, stacklevel=2)
         self.__dict__ = fitted.__dict__
         return self
 
@@ -149,74 +150,63 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         twin.__dict__.update(attributes)
         return twin
 
-    def _read(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> FitArguments:
-        """Check the data, merge duplicates, and parse `cv`."""
-        table = Table(X)
-        if table.rows < _MIN_ROWS:
-            raise ValueError(f"X has n_samples={table.rows}, but a fit needs {_MIN_ROWS} rows")
-        weights, groups = check_weights(sample_weight, table.rows), check_groups(groups, table.rows)
-        y = self._targets(y, table.rows, weights)
-        splits = check_splits(self.cv, self.members, X, y, groups)
-        columns, separate = [table.column(index) for index in range(table.width)], np.arange(table.rows)
-        given = TableRows(table.names, columns, y, weights, RowIds(separate, separate))
-        rows, indices, row_indices = deduplicate(given, groups, splits.roles)
-        splits = splits.take(indices)
-        if not (rows.row_ids.entities if splits.folds is None else splits.folds).any():
-            raise ValueError(
-                "the rows that have weight are all one row, group or fold, so none can be held out"
-            )
-        return FitArguments(rows, splits, given, row_indices)
+    def _read(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> tuple[TableRows, Splits]:
+        """Check the data, and parse `cv`."""
+        rows = (table := Table(X)).rows
+        if rows < _MIN_ROWS:
+            raise ValueError(f"X has n_samples={rows}, but a fit needs {_MIN_ROWS} rows")
+        weights = check_weights(1.0 if sample_weight is None else sample_weight, rows)
+        assert weights is not None
+        ids = np.full(rows, FREE) if groups is None else check_groups(groups, rows)
+        y, columns = self._targets(y, weights), [table.column(index) for index in range(table.width)]
+        splits = check_splits(self.cv, self.members, X, y, None if groups is None else ids)
+        return TableRows(table.names, columns, y, weights, ids), splits
 
-    def _train(
-        self, rows: TableRows, splits: Splits, trainer: NetworkTrainer, random: Random
-    ) -> tuple[M, FloatArray]:
-        """Fit the model to all rows, and return it with their out-of-fold predictions.
+    def _train(self, folds: Folds, trainer: NetworkTrainer, is_grouped: bool) -> tuple[M, Any, list[str]]:
+        """Fit the model to all rows. Return it with their out-of-fold predictions, and any warning."""
+        rows, description, messages = folds.rows, folds.description, []
+        entities = None if is_grouped else find_entities(rows)
+        trainer.start_stage(0, len(folds.holdouts) + 1, _MEASURING_SHARE if entities else 0)
+        model, logits, task = self._fit(rows, folds.ids, trainer)
+        if entities and (worse := logits_if_worse(entities.ids, task, trainer)) is not None:
+            logits, model = worse, self._widened(model, rows._replace(groups=entities.ids), worse)
+            names = [rows.names[index] if rows.names else index for index in entities.columns]
+            description += f". New values of the columns {names} fare worse, and the scores allow for that"
+            messages.append(advice.ENTITIES.format(names, entities.ids.max() + 1))
+        model = model._replace(assessment=model.assessment._replace(folds=description))
+        predictions = model.outputs(logits)
+        model = self._tested(model, predictions, folds, trainer) if folds.holdouts else model
+        return model, predictions, messages
 
-        If `cv` is no partition, a model for each split calibrates it, and predicts that split's test rows.
-        """
-
-        def fit_to(rows: TableRows, folds: Ids | None = None) -> tuple[M, FloatArray]:
-            return self._fit(
-                rows, assign_folds(rows, splits.members, random) if folds is None else folds, trainer
-            )
-
-        if splits.holdouts is None:
-            return fit_to(rows, splits.folds)
-        usable = [
-            roles
-            for roles in splits.holdouts[::-1]
-            if len(np.unique(rows.row_ids.entities[roles == TRAIN])) > 1 and TEST in roles
-        ]
-        if not usable:
-            raise ValueError("no split of cv has two rows or groups to train on and a row to test")
-        trainer.start_stage(0, len(usable) + 1)
-        model, predictions = fit_to(rows)
+    def _tested(self, model: M, predictions: FloatArray, folds: Folds, trainer: NetworkTrainer) -> M:
+        """Calibrate on a model for each holdout split, and write its test rows into `predictions`."""
         predictions[:] = np.nan  # they come from random folds, which would overstate the score
-        holdouts: list[SplitModel[M]] = []
+        tested: list[SplitModel[M]] = []
         try:
-            for stage, roles in enumerate(usable, 1):
-                if trainer.interruption or (holdouts and trainer.seconds_left < 0):
+            for stage, roles in enumerate(folds.holdouts, 1):
+                if trainer.interruption or (tested and trainer.seconds_left < 0):
                     break
-                trainer.start_stage(stage, len(usable) + 1)
-                train, test = rows.take(roles == TRAIN), rows.take(roles == TEST)
-                holdouts.append(split := SplitModel(fit_to(train)[0], train, test))
-                predictions[roles == TEST] = split.model.predict(split.features)
+                trainer.start_stage(stage, len(folds.holdouts) + 1)
+                train, test = folds.rows.take(roles == TRAIN), folds.rows.take(roles == TEST)
+                with contextlib.suppress(NoUsableColumn):
+                    own = self._fit(train, factorize(folds.ids[roles == TRAIN]), trainer)[0]
+                    tested.append(SplitModel(own, train, test, own.encoding.features_of(test.columns)))
+                    predictions[roles == TEST] = own.predict(tested[-1].features)
         except KeyboardInterrupt as interruption:
             trainer.interruption = interruption
-        return self._calibrated(model, holdouts) if holdouts else model, predictions
+        return self._calibrated(model, tested) if tested else model
 
-    def _assess(self, model: M, predictions: FloatArray, data: FitArguments) -> None:
-        """Keep a new model, with the out-of-fold predictions of the given rows and their score."""
-        given, predictions, was_fitted = data.given, predictions[data.row_indices], data.row_indices >= 0
-        if not was_fitted.all():  # no member has trained on the rows of weight 0
-            others = given.take(~was_fitted)
-            predictions[~was_fitted] = model.predict(
-                model.encoding.features_of(others.columns, len(others.y))
-            )
-        is_scored = was_fitted & ~np.isnan(predictions.reshape(len(given.y), -1)[:, 0])
-        weights = None if given.weights is None else given.weights[is_scored]
-        score = self._score(given.y[is_scored], predictions[is_scored], weights) if is_scored.any() else None
-        self._set_model(model._replace(assessment=model.assessment._replace(score=score)))
+    def _assess(self, model: M, predictions: FloatArray, folds: Folds, given: TableRows) -> None:
+        """Keep a new model, with the out-of-fold predictions of the given rows and their scores."""
+        if (is_scored := ~np.isnan(predictions.reshape(len(folds.ids), -1)[:, 0])).sum() > 1:
+            rows = folds.rows
+            found = self._scores(rows.y[is_scored], predictions[is_scored], rows.weights[is_scored])
+            scores = {name: float(score) for name, score in found.items() if np.isfinite(score)}
+            model = model._replace(assessment=model.assessment._replace(scores=scores))
+        predictions, is_unseen = predictions[folds.indices], folds.indices < 0
+        if is_unseen.any():  # no member has trained on the rows of weight 0
+            predictions[is_unseen] = model.predict(model.encoding.features_of(given.take(is_unseen).columns))
+        self._set_model(model)
         self._oof_prediction = predictions
 
     @property
@@ -230,7 +220,8 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
     def oof_score_(self) -> float:
         """The score of the out-of-fold predictions."""
         check_is_fitted(self)
-        return _required(self._model.assessment.score, "oof_score_", f"{_TOO_OLD}, or cv tested too few rows")
+        score = next(iter(self._model.assessment.scores.values()), None)
+        return _required(score, "oof_score_", f"{_TOO_OLD}, or cv tested too few rows")
 
     @property
     def feature_importances_(self) -> FloatArray:
@@ -255,18 +246,57 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         """Check and encode a table to predict."""
         if "_model" not in vars(self):  # scikit-learn's check takes as long as predicting a row
             check_is_fitted(self)
-        table, encoding = Table(X), self._model.encoding
+        encoding = self._model.encoding
+        table = Table(X, encoding.fitted_names)
         if table.width != self.n_features_in_ and not (table.names and encoding.names):
-            name, expected = type(self).__name__, self.n_features_in_
-            raise ValueError(
-                f"X has {table.width} features, but {name} is expecting {expected} features as input"
-            )
+            expected = f"{type(self).__name__} is expecting {self.n_features_in_} features as input"
+            raise ValueError(f"X has {table.width} features, but {expected}")
         return encoding.features(table)
+
+    def summary(self) -> str:
+        """Describe the fitted model in words.
+
+        Returns
+        -------
+        str
+            Each column's importance, and how it was read or why it is unused; how the folds were made; and
+            the out-of-fold scores.
+
+        Raises
+        ------
+        sklearn.exceptions.NotFittedError
+            If the estimator has not been fitted.
+        """
+        check_is_fitted(self)
+        return summary(self._model)
+
+    @with_shared_text
+    def explain(self, X: Any) -> tuple[FloatArray, Any]:
+        """Share each row's prediction out among its columns, by DeepLIFT (Shrikumar et al. 2017).
+
+        A row's contributions add up to its prediction less the baseline. A regressor's are in the units of y.
+        A classifier's are logits, whose softmax is `predict_proba`, and have a last axis of classes.
+
+        Parameters
+        ----------
+        $table_X
+
+        Returns
+        -------
+        contributions : ndarray of shape (n_samples, n_features_in_) or (n_samples, n_features_in_, n_classes)
+            For the columns of the fit, in their order. An unused column has 0.
+        baseline : float or ndarray of shape (n_classes,)
+            The prediction for the average of the fit's encoded rows.
+
+        $table_errors
+        """
+        features = self._features(X)
+        return self._model.explain(features)
 
     def save(self, path: container.PathLike) -> None:
         """Write the model, with its preprocessing, to one safetensors file.
 
-        The file holds no pickle, and no single row's data.
+        The file holds no pickle, no level as text, and no value that only one row has.
 
         Parameters
         ----------
@@ -316,9 +346,8 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         if hasattr(self, "_model"):
             state["cv"] = without_rows(self.cv)
             contents = saving.to_contents(self._schema.kind, self._model, {})
-            state["_saved"] = container.to_pickle(
-                container.Pickled(contents, (self.networks_[0].backend, ""))
-            )
+            pickled = container.Pickled(contents, (self.networks_[0].backend, ""))
+            state["_saved"] = container.to_pickle(pickled)
         return self._schema.saved(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -10,12 +10,12 @@ import numpy as np
 from ..network import MLP
 from ..toolkit import backends, find_output, revision
 from .encoding import Features, row_blocks
-from .ensemble import NetworkTrainer
+from .ensemble import TrainedNetwork
 from .features import FloatArray
 from .task import LearningTask
 
 _PICKS, _MAX_PICKS = 6, 16  # greedy selection has a round for each network, but within these limits
-_MANY_ROWS = 20_000  # from here on, a network predicts in its own dtype and on its own backend
+_MANY_ROWS = 128  # from here on, a network predicts in its own dtype and on its own backend
 
 # Each network's float64 copy on the host, with the revision that it was made from.
 _copies: "weakref.WeakKeyDictionary[MLP, tuple[object, MLP]]" = weakref.WeakKeyDictionary()
@@ -27,7 +27,7 @@ def block_logits(network: MLP, block: FloatArray, table_rows: int) -> FloatArray
     A small table goes through a float64 copy, so that no row's result depends on the rows around it.
     """
     if table_rows >= _MANY_ROWS:
-        return backends.to_host(network.logits(block)).astype(float)
+        return backends.to_host(network.logits(block, check_finite=False)).astype(float)
     known = _copies.get(network)
     if not known or known[0] is not revision(network):  # users may train `networks_` further
         known = _copies[network] = revision(network), network.to("numpy", dtype="float64")
@@ -41,13 +41,13 @@ class Blend(NamedTuple):
     shares: FloatArray  # they add up to 1
 
     @classmethod
-    def fit(cls, task: LearningTask, trainer: NetworkTrainer) -> tuple["Blend", FloatArray]:
-        """Train the networks, and weight them by greedy ensemble selection (Caruana et al. 2004).
+    def fit(cls, task: LearningTask, trained: Sequence[TrainedNetwork]) -> tuple["Blend", FloatArray]:
+        """Weight the networks by greedy ensemble selection (Caruana et al. 2004).
 
         Returns the blend and its out-of-fold logits. For those, each fold's epochs and shares are chosen on
         the other folds, so that the choices do not bias them.
         """
-        networks, logits, _, nested = zip(*trainer.train_all(task), strict=True)
+        networks, logits, _, nested, *_ = zip(*trained, strict=True)
         (shares,) = _greedy_shares(task, logits, np.ones((1, task.members)))
         nested_shares = _greedy_shares(task, nested, 1 - np.eye(task.members))
         out_of_fold = np.zeros_like(logits[0])

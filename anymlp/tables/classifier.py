@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
-from sklearn.metrics import accuracy_score
+from sklearn.metrics import accuracy_score, roc_auc_score
 from sklearn.utils import column_or_1d
 
 from ..estimators.inputs import check_targets, check_weights
@@ -18,11 +18,10 @@ from .blend import Blend
 from .docstrings import with_shared_text
 from .encoding import MAX_ENCODED_TARGETS, Encoding
 from .ensemble import NetworkTrainer
-from .entities import Ids, effective_rows
 from .features import FloatArray
 from .importances import permutation_importances
 from .model import Assessment, Classification
-from .rows import TableRows
+from .rows import Ids, TableRows, effective_rows
 from .saving import CLASSIFIER
 from .task import LearningTask, log_losses, store_features
 
@@ -72,61 +71,62 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
         CLASSIFIER, "time_limit members cv backend random_state class_weight", effort=1.0, progress=None
     )
 
-    def _targets(self, y: Any, rows: int, weights: FloatArray | None) -> NDArray[Any]:
-        y = column_or_1d(check_targets(self, y, rows, None))
+    def _targets(self, y: Any, weights: FloatArray) -> NDArray[Any]:
+        y = column_or_1d(check_targets(self, y, rows := len(weights), None))
         self.classes_ = find_classes(y)
         if len(self.classes_) > _MAX_CLASSES:
             raise ValueError(f"y has {len(self.classes_):,} classes, but the limit is {_MAX_CLASSES:,}")
         check_weights(with_class_weights(self.class_weight, y, self.classes_, weights), rows, "class_weight")
         return class_indices(y, self.classes_)
 
-    def _weights(self, rows: TableRows) -> FloatArray | None:
+    def _weights(self, rows: TableRows) -> FloatArray:
         """The sample weights times the class weights."""
         weights = rows.weights
         if self.class_weight == "balanced":
             totals = np.bincount(rows.y, weights)
-            weights = (
-                totals.sum() / np.count_nonzero(totals) / totals[rows.y] * (1 if weights is None else weights)
-            )
+            weights = totals.sum() / np.count_nonzero(totals) / totals[rows.y] * weights
         else:
             weights = with_class_weights(self.class_weight, self.classes_[rows.y], self.classes_, weights)
-        return (
-            None if weights is None else np.maximum(weights, 1e-12 * (weights.max() or 1))
-        )  # so no fold has weight 0
+        return np.maximum(weights, 1e-12 * (weights.max() or 1))  # so that no fold has the weight 0
 
-    def _fit(self, rows: TableRows, folds: Ids, trainer: NetworkTrainer) -> tuple[Classification, FloatArray]:
+    def _fit(
+        self, rows: TableRows, folds: Ids, trainer: NetworkTrainer
+    ) -> tuple[Classification, FloatArray, LearningTask]:
         labels, weights = rows.y, self._weights(rows)
         totals = np.bincount(labels, weights, minlength=max(2, len(self.classes_)))
         commonest = np.argsort(-totals)[: min(len(totals) - 1, MAX_ENCODED_TARGETS)]
         encoding, features = Encoding.fit(rows, labels[:, None] == commonest, folds)
         baseline = np.log(np.maximum(totals / totals.sum(), 1e-9))
-        inputs = store_features(features, trainer.backend)
-        task = LearningTask(
-            inputs, encoding.layout, labels, weights, folds, *loss_with_output("cross_entropy"), baseline
+        inputs, loss = store_features(features, trainer.backend), loss_with_output("cross_entropy")
+        task = LearningTask(inputs, encoding.layout, labels, weights, folds, *loss, baseline)
+        blend, logits = Blend.fit(task, trainer.train_all(task))
+        independent = effective_rows(rows.groups, task.losses(logits))
+        factor = _fit_inverse_temperature(logits, labels, weights, independent)
+        scaled = blend._replace(shares=factor * blend.shares)
+        assessment = Assessment(
+            permutation_importances(scaled, factor * logits, task, features, trainer.random)
         )
-        blend, logits = Blend.fit(task, trainer)
-        independent = effective_rows(rows.row_ids.entities, task.losses(logits))
-        inverse_temperature = _fit_inverse_temperature(logits, labels, weights, independent)
-        shares = inverse_temperature * blend.shares
-        importances = permutation_importances(
-            blend.networks, shares, inverse_temperature * logits, task, features, trainer.random
-        )
-        model = Classification(encoding, blend, self.classes_, inverse_temperature, Assessment(importances))
-        return model, model.probabilities(logits)
+        return Classification(encoding, blend, self.classes_, factor, assessment), logits, task
 
-    def _score(self, y: NDArray[Any], predictions: FloatArray, weights: FloatArray | None) -> float:
-        return float(accuracy_score(y, predictions.argmax(axis=1), sample_weight=weights))
+    def _scores(self, y: NDArray[Any], predictions: FloatArray, weights: FloatArray) -> dict[str, float]:
+        own, present = np.maximum(predictions[np.arange(len(y)), y], 1e-300), np.unique(y)
+        scores = {
+            "accuracy": accuracy_score(y, predictions.argmax(axis=1), sample_weight=weights),
+            "log loss": np.average(-np.log(own), weights=weights),
+        }
+        if len(present) > 1:  # each class against the rest. With two, both areas are the same
+            classes = present[1:] if len(present) == 2 else present
+            areas = [roc_auc_score(y == k, predictions[:, k], sample_weight=weights) for k in classes]
+            scores["AUC"] = np.mean(areas)
+        return scores
 
-    def _calibrated(
-        self, model: Classification, split_models: list[SplitModel[Classification]]
-    ) -> Classification:
-        logits = np.concatenate(
-            [each.model.inverse_temperature * each.model.blend.logits(each.features) for each in split_models]
-        )
-        labels = np.concatenate([split.test.y for split in split_models])
-        weights = [each for split in split_models if (each := self._weights(split.test)) is not None]
-        joint = np.concatenate(weights) if weights else None
-        factor = _fit_inverse_temperature(logits, labels, joint, len(labels))
+    def _calibrated(self, model: Classification, tested: list[SplitModel[Classification]]) -> Classification:
+        parts = [
+            (own.inverse_temperature * own.blend.logits(features), test.y, self._weights(test))
+            for own, test, features in ((each.model, each.test, each.features) for each in tested)
+        ]
+        logits, labels, weights = map(np.concatenate, zip(*parts, strict=True))
+        factor = _fit_inverse_temperature(logits, labels, weights, len(labels))
         return model._replace(inverse_temperature=model.inverse_temperature * min(1.0, factor))
 
     @with_shared_text
@@ -166,9 +166,7 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
         return self.classes_[choices]
 
 
-def _fit_inverse_temperature(
-    logits: FloatArray, labels: NDArray[Any], weights: FloatArray | None, independent: float
-) -> float:
+def _fit_inverse_temperature(logits: FloatArray, y: Ids, weights: FloatArray, independent: float) -> float:
     """Temperature scaling: the factor on the logits that minimises the log loss.
 
     `independent` is the effective number of rows.
@@ -176,7 +174,7 @@ def _fit_inverse_temperature(
 
     # A weak prior on the log temperature keeps it finite on separable data.
     def cost(factor: float) -> float:
-        loss = float(np.average(log_losses(factor * logits, labels), weights=weights))
+        loss = float(np.average(log_losses(factor * logits, y), weights=weights))
         return loss + np.log(factor) ** 2 / independent
 
     return float(minimize_scalar(cost, bounds=(0.05, 5)).x)

@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from sklearn.utils import check_array
 
 from ..estimators.inputs import on_host
-from ..toolkit import is_missing
-from . import text
+from ..toolkit import hashing, is_missing
+from . import text, zones
+from .names import FittedNames
 
 NUMBERS, DURATIONS, CATEGORIES, EMPTY = "numbers", "durations", "categories", "nothing"
 TIMES, ZONED_TIMES = "times", "times with a zone"
@@ -32,12 +33,19 @@ class Column(NamedTuple):
     kind: str
     values: NDArray[Any]  # floats, with times in seconds and NaN where missing; or indices into `levels`
     levels: Sequence[str | None] = ()  # None stands for a missing value
+    zone: zones.Zone | None = None  # of zoned times
+
+
+def column_label(names: list[str] | None, index: int) -> str:
+    """Return a column's name for a message."""
+    return f"column {names[index] if names else index!r}"
 
 
 class Table:
     """A frame, array or list of rows. Columns are read on demand, so an unused one may hold anything."""
 
-    def __init__(self, X: Any) -> None:
+    def __init__(self, X: Any, fitted: FittedNames | None = None) -> None:
+        """A list of dicts gets the `fitted` columns, or without them a column for each of its keys."""
         self._data: Any = X  # a NumPy matrix, or a frame of any library
         self._keys: list[Any] | None = None
         self._is_pandas = isinstance(X, getattr(get_pandas(), "DataFrame", ()))
@@ -50,9 +58,9 @@ class Table:
         elif hasattr(X, "collect"):
             raise TypeError("X is a lazy frame: call its collect() first")
         elif isinstance(X, list | tuple) and X and all(isinstance(row, Mapping) for row in X):
-            self._keys = keys = [*{key: None for row in X for key in row}]
-            cells = np.fromiter((row.get(key) for row in X for key in keys), object)
-            self._data = cells.reshape(len(X), len(keys))
+            self._keys = keys = fitted.names if fitted else [*{key: None for row in X for key in row}]
+            cells = fitted.cells(X) if fitted else (row.get(key) for row in X for key in keys)
+            self._data = np.fromiter(cells, object).reshape(len(X), len(keys))
         else:
             X = np.array(X, object) if isinstance(X, list | tuple) else on_host(X)
             if np.ma.is_masked(X):
@@ -68,51 +76,59 @@ class Table:
             levels = self.column(0, CATEGORIES).levels
             if levels and all(marks[0] in (each or marks) for each in levels):
                 raise ValueError(
-                    f"X has the single {self.label(0)}, which seems to hold whole lines of a file. "
+                    f"X has the single column {self.names[0]!r}, which seems to hold whole lines of a file. "
                     f"Read the file with the separator {marks[0]!r}"
                 )
 
-    def label(self, index: int) -> str:
-        """Return the column's name for an error message."""
-        return f"column {self.names[index] if self.names else index!r}"
+    def column(self, index: int, kind: str | None = None, zone: str | None = None) -> Column:
+        """Read a column. The fit's `kind` decides how it is parsed, and times are those in the fit's `zone`.
 
-    def column(self, index: int, kind: str | None = None) -> Column:
-        """Read a column. `kind`, from the fit, decides how text and Python objects are parsed."""
-        if kind and self.rows <= _FEW_ROWS and (column := _from_builtin_cells(self._cells(index), kind)):
+        Without a kind it finds both, and levels that differ only in their spaces become one.
+        """
+        found = self._parsed(index, kind)
+        if found.kind == CATEGORIES and not kind:
+            spelled = _categories([level and hashing.normalized(level) for level in found.levels])
+            return spelled._replace(values=spelled.values[found.values])
+        if found.zone is None:
+            return found
+        zone = zone if kind else zones.find_name(found.values, found.zone)
+        return Column(ZONED_TIMES, zones.local_times(found.values, zone or found.zone), zone=zone)
+
+    def _parsed(self, index: int, kind: str | None) -> Column:
+        if kind and (plain := self._cells(index)) is not None and (column := _from_plain_cells(plain, kind)):
             return column
-        label = self.label(index)
+        label = column_label(self.names, index)
         untyped: Any  # returns the raw values; None for a frame's column that has a dtype
-        may_be_objects = self.rows <= _FEW_ROWS and kind in (NUMBERS, TIMES, ZONED_TIMES)
-        array = self._data if isinstance(self._data, np.ndarray) else self._array if may_be_objects else None
-        if array is not None:
-            values = array[:, index]
-            found = _from_array(values, label)
-            is_text, is_string_array = found.kind == CATEGORIES, values.dtype.kind in "US"
-            untyped = values.tolist
+        if isinstance(self._data, np.ndarray):
+            found, untyped = _from_array(self._data[:, index], label), self._data[:, index].tolist
+            is_text = found.kind == CATEGORIES
         else:
             series = self._frame.get_column((self._keys or [])[index])
-            dtype = series.dtype
-            found = _from_series(series, dtype, label)
-            is_text = found.kind == CATEGORIES and (
-                kind is not None or dtype not in (nw.Categorical, nw.Enum)
-            )
-            is_string_array, untyped = False, series.to_list if dtype in (nw.Object, nw.Unknown) else None
+            found = _from_series(series, dtype := series.dtype, label)
+            is_text = found.kind == CATEGORIES and (bool(kind) or dtype not in (nw.Categorical, nw.Enum))
+            untyped = series.to_list if dtype in (nw.Object, nw.Unknown) else None
         if kind == CATEGORIES and found.kind != CATEGORIES and untyped:
             found = _categories([None if is_missing(value) else value for value in untyped()])
         elif kind and kind != CATEGORIES and is_text and untyped and (cells := _without_blanks(untyped())):
             found = _from_objects(cells, label)
         elif kind != CATEGORIES and is_text:
-            found = _from_text(found, label, kind, is_string_array)
+            found = _from_text(found, label, kind)
         is_empty = set(found.levels) == {None} if found.kind == CATEGORIES else np.isnan(found.values).all()
         return Column(EMPTY, np.full(self.rows, np.nan)) if is_empty else found
 
-    def _cells(self, index: int) -> list[Any]:
-        """A column as Python objects, or an empty list where there is no quick way to them."""
-        if self._array is not None:
-            return self._array[:, index].tolist()
-        if self._keys and self._frame.implementation.is_polars():
-            return self._frame.to_native().get_column(self._keys[index]).to_list()
-        return []
+    def _cells(self, index: int) -> NDArray[Any] | None:
+        """A column as an array, if there is a quicker way to it than through narwhals."""
+        if self.rows <= _FEW_ROWS and self._array is not None:
+            return self._array[:, index]
+        if self._is_pandas:
+            return np.asarray(self._series[index].array)
+        if self._keys and self.rows <= _FEW_ROWS and self._frame.implementation.is_polars():
+            return np.fromiter(self._frame.to_native().get_column(self._keys[index]), object)
+        return None
+
+    @functools.cached_property
+    def _series(self) -> list[Any]:
+        return [series for _, series in self._data.items()]
 
     @functools.cached_property
     def _array(self) -> NDArray[Any] | None:
@@ -125,18 +141,21 @@ class Table:
         return nw.from_native(self._data, eager_only=True, pass_through=True)
 
 
-def _from_builtin_cells(cells: list[Any], kind: str) -> Column | None:
-    """Read cells of Python's own types for this kind, quickly. Returns None if they need the general path."""
-    if not cells:
+def _from_plain_cells(array: NDArray[Any], kind: str) -> Column | None:
+    """Quickly read cells of the usual types for this kind. Returns None if they need the general path."""
+    if array.dtype.kind in {NUMBERS: "biuf", TIMES: "M"}.get(kind, ""):
+        return _from_array(array, "")
+    if array.dtype != object:
         return None
-    if kind == NUMBERS:
-        return (
-            Column(NUMBERS, np.array(cells, float)) if _BUILTIN_NUMBERS.issuperset(map(type, cells)) else None
-        )
-    if kind == CATEGORIES:
-        if all(type(cell) is str or cell is None or (type(cell) is float and cell != cell) for cell in cells):
-            return Column(CATEGORIES, np.arange(len(cells)), [c if c == c else None for c in cells])
-    elif kind == TIMES and all(isinstance(c, datetime.datetime) and c == c and not c.tzinfo for c in cells):
+    cells = array.tolist()
+    if kind == NUMBERS and _BUILTIN_NUMBERS.issuperset(map(type, cells)):
+        return Column(NUMBERS, np.array(cells, float))
+    if kind == CATEGORIES and {str, float, type(None)}.issuperset(map(type, cells)):
+        codes = {cell: code for code, cell in enumerate(dict.fromkeys(cells))}
+        if not any(type(cell) is float and cell == cell for cell in codes):  # NaN is a missing value
+            levels = [cell if cell == cell else None for cell in codes]
+            return Column(CATEGORIES, np.array([*map(codes.get, cells)]), levels)
+    if kind == TIMES and all(isinstance(c, datetime.datetime) and c == c and not c.tzinfo for c in cells):
         return _from_array(np.array(cells, "M8[us]"), "")
     return None
 
@@ -156,16 +175,16 @@ def as_codes(column: Column) -> Column:
 
 
 def _from_series(series: Any, dtype: Any, label: str) -> Column:
-    if dtype.is_numeric() or dtype in (nw.Date, nw.Datetime, nw.Duration):
+    zone = getattr(dtype, "time_zone", None)
+    if zones.by_name(zone) if zone else dtype.is_numeric() or dtype in (nw.Date, nw.Datetime, nw.Duration):
         found = _from_array((series.cast(nw.Float64) if dtype == nw.Int128 else series).to_numpy(), label)
-        return found._replace(kind=ZONED_TIMES) if getattr(dtype, "time_zone", None) else found
-    values = [
-        None if is_null else v
-        for v, is_null in zip(series.to_list(), series.is_null().to_list(), strict=True)
-    ]
-    return (
-        _categories(values) if dtype in (nw.Categorical, nw.Enum, nw.String) else _from_objects(values, label)
+        return Column(ZONED_TIMES, found.values, zone=zone) if zone else found
+    pairs = zip(series.to_list(), series.is_null().to_list(), strict=True)
+    values, is_text = (
+        [None if is_null else v for v, is_null in pairs],
+        dtype in (nw.Categorical, nw.Enum, nw.String),
     )
+    return _categories(values) if is_text else _from_objects(values, label)
 
 
 def _from_array(array: NDArray[Any], label: str) -> Column:
@@ -180,19 +199,19 @@ def _from_array(array: NDArray[Any], label: str) -> Column:
     return _from_objects(array.tolist(), label)
 
 
-def _from_text(column: Column, label: str, kind: str | None, is_string_array: bool) -> Column:
+def _from_text(column: Column, label: str, kind: str | None) -> Column:
     """Parse a column of text as numbers, durations or times, or leave it as categories."""
     texts = text.stripped(column.levels)
-    kind = kind or _KINDS.get(
-        text.detect_format(texts, np.bincount(column.values), label, is_string_array=is_string_array)
-    )
+    kind = kind or _KINDS.get(text.detect_format(texts, np.bincount(column.values), label))
     if kind == NUMBERS:
         found = Column(NUMBERS, text.numbers(texts, label))
     elif kind == DURATIONS:
         found = _from_array(text.clocks(texts, label), label)
     elif kind in (TIMES, ZONED_TIMES):
-        times, is_zoned = text.dates(texts, label)
-        found = _from_array(times, label)._replace(kind=ZONED_TIMES if is_zoned else TIMES)
+        times, offsets = text.dates(texts, label)
+        found = _from_array(times, label)
+        if offsets is not None:
+            found = Column(ZONED_TIMES, found.values, zone=offsets[column.values])
     else:
         return column
     return found._replace(values=found.values[column.values])
@@ -205,36 +224,39 @@ def _from_objects(values: list[Any], label: str) -> Column:
             raise TypeError(f"{label} holds {value!r}: each argument must be a string, a number or a date")
     values = [None if is_missing(value) else value for value in values]
     types = set(map(type, values)) - {type(None)}
-    if all(issubclass(kind, datetime.timedelta | np.timedelta64) for kind in types):
+
+    def all_are(kinds: Any) -> bool:
+        return all(issubclass(kind, kinds) for kind in types)
+
+    if all_are(datetime.timedelta | np.timedelta64):
         return _from_array(np.array(values, "m8[us]"), label)
-    if np.timedelta64 not in types and all(
-        issubclass(kind, numbers.Real | np.bool_ | Decimal) for kind in types
-    ):
+    if np.timedelta64 not in types and all_are(numbers.Real | np.bool_ | Decimal):
         return Column(NUMBERS, np.array(values, np.float64))
-    if all(issubclass(kind, datetime.time) for kind in types):
-        return Column(
-            DURATIONS, np.array([v and v.hour * 3600 + v.minute * 60 + v.second for v in values], float)
-        )
+    if all_are(datetime.time):
+        seconds = [v and v.hour * 3600 + v.minute * 60 + v.second for v in values]
+        return Column(DURATIONS, np.array(seconds, float))
     if all(hasattr(kind, "start_time") for kind in types):  # pandas' periods
         return _from_array(np.array([value and value.start_time for value in values], "M8[us]"), label)
-    if not all(issubclass(kind, datetime.date | np.datetime64) for kind in types):
+    if not all_are(datetime.date | np.datetime64):
         return _categories(values)
     zoned = {bool(getattr(value, "tzinfo", None)) for value in values if value is not None}
     if len(zoned) > 1:
         raise ValueError(f"{label} has times with a zone and times without")
     if zoned == {True}:
-        return Column(ZONED_TIMES, np.array([value and value.timestamp() for value in values], float))
+        times = np.array([value and value.timestamp() for value in values], float)
+        return Column(ZONED_TIMES, times, zone=zones.of_objects(values))
     return _from_array(np.array(values, "M8[us]"), label)
 
 
 def _categories(values: list[Any]) -> Column:
     """Factorize the values by their text, with the levels sorted and the missing level last."""
-    indices: dict[Any, int] = {}
-    found = np.array([indices.setdefault(value, len(indices)) for value in values], np.int32)
-    # A missing value turns a column of whole numbers into floats, so 1.0 is 1.
-    texts = [
-        None if v is None else str(int(v) if isinstance(v, float) and v.is_integer() else v) for v in indices
-    ]
+    texts = [value if type(value) is str else _as_text(value) for value in values]
     levels = sorted(set(texts), key=lambda level: (level is None, level))  # whatever the order of the rows
     numbers_of = {level: number for number, level in enumerate(levels)}
-    return Column(CATEGORIES, np.array([numbers_of[level] for level in texts], np.int32)[found], levels)
+    return Column(CATEGORIES, np.array([numbers_of[level] for level in texts], np.int32), levels)
+
+
+def _as_text(value: Any) -> str | None:
+    # A missing value turns a column of whole numbers into floats, so 1.0 is 1.
+    is_whole = isinstance(value, float) and value.is_integer()
+    return None if value is None else str(int(value) if is_whole else value)

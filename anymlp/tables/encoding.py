@@ -1,40 +1,39 @@
 """Learns how to encode each column of a table, and makes the networks' inputs."""
 
-import functools
-import itertools
-import re
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import bdtrc
 
-from ..toolkit import LazyMatrix, sample_rows
-from . import privacy, text
-from .columns import CATEGORIES, EMPTY, NUMBERS, TIMES, ZONED_TIMES, Column, Table, as_codes
-from .features import (
-    FloatArray,
-    NumericEncoder,
-    PiecewiseLinear,
-    calendar,
-    fit_numerics,
-    frequency_encode,
-    target_encode,
-)
-from .rows import TableRows
+from ..toolkit import LazyMatrix, hashing, sample_rows
+from . import privacy, text, times
+from .columns import CATEGORIES, EMPTY, NUMBERS, TIMES, ZONED_TIMES, Column, Table, as_codes, column_label
+from .features import FloatArray, NumericEncoder, PiecewiseLinear, fit_numerics
+from .levels import Levels
+from .names import FittedNames
+from .rows import Ids, TableRows
+from .target_encoding import cross_fit
 
 MAX_ENCODED_TARGETS = 8  # the most classes that get a target encoding in one column
 _MAX_BINS, _MAX_RAMPS = 48, 512  # for one column, and for all columns together
-_MAX_ONE_HOT = 64
+_COARSE_BINS = 12  # of a number, where target encodings are corrected for it
+_MAX_ONE_HOT = 256
 _ONE_HOT_ROWS = 16  # a level needs this many rows for a one-hot input, if its column has too many levels
 _SAMPLE_ROWS = 2**12
-_CACHED_ELEMENTS = 2**18  # inputs are encoded in blocks of this size, which stay in the CPU's cache
+_CACHED_ELEMENTS = 2**16  # inputs are encoded in blocks of this size, which stay in the CPU's cache
 _ROW_BLOCK_ELEMENTS = 2**19
 _MANY_ROWS, _UNLIKELY = 20, 1e-3  # the warning of an unknown column needs more rows, and a smaller p-value
-_WHOLE = re.compile(r"0|-?[1-9]\d{0,14}", re.ASCII)
-_NO_ENCODINGS = np.zeros((1, 0))
+_SHARE_STEP = 1 / 16  # a share of rows is rounded down to a multiple of it, so that it shows no single row
+_UNKNOWN = "have a gap or an unseen level there, far more than in the fit. They are predicted without it"
+_NO_ENCODINGS, _NO_LEVELS = np.zeros((1, 0)), Levels(*hashing.hashed_levels([]))
+
+
+class NoUsableColumn(ValueError):
+    """Every column of the rows to fit is unused."""
 
 
 class ColumnEncoder(NamedTuple):
@@ -42,13 +41,15 @@ class ColumnEncoder(NamedTuple):
 
     kind: str
     numerics: Sequence[NumericEncoder] = ()
-    levels: Sequence[str | None] = ()  # the most frequent first
+    levels: Levels = _NO_LEVELS  # the most frequent first
     one_hot_count: int = 0  # the number of leading levels that get an input each
-    target_encodings: FloatArray = (
-        _NO_ENCODINGS  # (levels + 1, numerics). The last numeric may be the frequency
-    )
+    target_encodings: FloatArray = _NO_ENCODINGS  # (levels + 1, numerics). The last may be the frequency
     has_infrequent: bool = False  # whether enough rows had no one-hot level to learn from them
+    takes_numbers: bool = False  # whether some level spells a number, so that codes may come as numbers
+    had_gaps: bool = False  # whether any row of the fit had a missing value
     unknown_share: float = 0.0  # the share of the fit's rows with a missing value or a dropped level
+    zone: str | None = None  # of zoned times. With None, each time keeps its own clock
+    why_unused: str | None = None
 
     @property
     def width(self) -> int:
@@ -78,6 +79,10 @@ class Layout:
             index += encoder.one_hot_count
             self.ends.append(index)
         self.width = max(1, index)
+        self.rates = np.ones(self.width)  # factors on the inputs' learning rates
+        for encoder, end in zip(columns, self.ends, strict=True):
+            if encoder.kind in (TIMES, ZONED_TIMES):
+                self.rates[end - encoder.width : end] = times.rates(encoder.numerics)
         self.piecewise_linear = PiecewiseLinear(self.numerics, self.starts)
         # For each one-hot input: its index, its column's index among the categorical ones, its level, and
         # the lowest code for which it takes its mean instead of 0 or 1.
@@ -98,7 +103,7 @@ class Layout:
             codes < self._limits, codes == self._levels, means[self._one_hot_inputs, None]
         )
         inputs -= means[:, None]
-        inputs[np.isnan(inputs)] = 0
+        np.copyto(inputs, 0, where=np.isnan(inputs))
         return inputs
 
 
@@ -133,233 +138,147 @@ class Features(LazyMatrix):
 class Encoding:
     """The fitted preprocessing of a whole table: an encoder for each column, and the inputs' means."""
 
-    def __init__(
-        self,
-        names: list[str] | None,
-        columns: list[ColumnEncoder],
-        means: FloatArray | None,
-        is_strict: bool = False,
-    ) -> None:
-        """`is_strict` says whether a level must be spelled exactly as in the fit."""
-        self.names, self.columns, self.is_strict, self.layout = names, columns, is_strict, Layout(columns)
+    def __init__(self, names: list[str] | None, columns: list[ColumnEncoder], means: Any = None) -> None:
+        self.names, self.columns, self.layout = names, columns, Layout(columns)
         self.means = np.zeros(self.layout.width, np.float32) if means is None else means
-        self._indices = [LevelIndex(each.levels, () if is_strict else _SPELLINGS) for each in columns]
+        used = {name: each for name, each in zip(names or (), columns, strict=False) if each.kind != EMPTY}
+        had_gaps = frozenset(name for name, each in used.items() if each.had_gaps)
+        self.fitted_names = FittedNames(names, frozenset(used), had_gaps) if names else None
 
     @classmethod
-    def fit(cls, rows: TableRows, targets: FloatArray, folds: NDArray[Any]) -> tuple["Encoding", Features]:
+    def fit(cls, rows: TableRows, targets: FloatArray, folds: Ids) -> tuple["Encoding", Features]:
         """Fit the encoders, and encode these rows. `targets`, (rows, count), are for target encoding."""
-        weights, count = privacy.capped_weights(rows.weights, len(folds)), len(folds)
+        count = len(folds)
         bins = min(_MAX_RAMPS // len(rows.columns), count // 8, _MAX_BINS)
         numbers = [_numbers(column.kind, column.values) for column in rows.columns]
-        numerics = iter(fit_numerics([*itertools.chain(*numbers)], max(2, bins), rows.row_ids))
+        numerics = iter(fit_numerics([*chain(*numbers)], max(2, bins), rows.groups))
         columns, values = [], []
         for column, own in zip(rows.columns, numbers, strict=True):
-            if column.kind == CATEGORIES:
-                encoder, column_values = _fit_levels(column, rows.row_ids)
-            else:
-                share = _coarse_share(np.isnan(column.values))
-                encoder = ColumnEncoder(column.kind, [next(numerics) for _ in own], unknown_share=share)
-                column_values = ColumnValues(own)
+            encoder, codes = _fit_column(column, [next(numerics) for _ in own], rows.groups)
             columns.append(encoder)
-            values.append(column_values)
-        targets = targets - np.average(targets, axis=0, weights=weights)
-        _add_target_encodings(columns, values, targets, weights, folds, rows)
+            values.append(ColumnValues(own, codes))
+        _add_target_encodings(columns, values, targets, rows, folds)
         for index in (index for index, encoder in enumerate(columns) if not encoder.width):
-            columns[index], values[index] = ColumnEncoder(EMPTY), ColumnValues([])
-        encoding = cls(rows.names, columns, None)
+            columns[index] = ColumnEncoder(EMPTY, why_unused=_why_unused(rows.columns[index]))
+            values[index] = ColumnValues([])
+        if all(encoder.kind == EMPTY for encoder in columns):
+            reasons = (f"{column_label(rows.names, i)}: {each.why_unused}" for i, each in enumerate(columns))
+            raise NoUsableColumn(f"X has no column to learn from. {'; '.join(reasons)}")
+        encoding = cls(rows.names, columns)
         features = Features(encoding, values, count)
         sample = features[sample_rows(count, _SAMPLE_ROWS)]
         encoding.means[:] = privacy.rounded(sample.mean(axis=0, dtype=np.float64), 1.0)
         return encoding, features
 
     def features(self, table: Table) -> Features:
-        """Encode a table to predict. Warns of a column that is missing or unseen in every row."""
-        indices: Sequence[int] = range(table.width)
-        if self.names and table.names and self.names != table.names:
-            found = {name: index for index, name in enumerate(table.names)}
-            if missing := [name for name in self.names if name not in found]:
-                raise ValueError(f"X lacks the columns {missing}, which it had in fit")
-            indices = [found[name] for name in self.names]
-        read = map(_read, self.columns, self._indices, itertools.repeat(table), indices)
-        features = self.features_of([*read], table.rows)
-        if table.rows <= _MANY_ROWS:
-            return features
-        unknown = [
-            table.label(index)
-            for encoder, index, values in zip(self.columns, indices, features.values, strict=True)
-            if _is_all_unknown(encoder, values)
-        ]
-        if unknown:
-            warnings.warn(
-                f"{' and '.join(unknown)}: all {table.rows:,} rows have a gap there, or a level that the fit "
-                "did not see. They are predicted without it",
-                stacklevel=4,
-            )
+        """Encode a table to predict. Warns of a column with far more gaps or new levels than the fit had."""
+        by_name = self.fitted_names.indices(table.names) if self.fitted_names and table.names else None
+        features = self.features_of([*map(_read, self.columns, repeat(table), by_name or range(table.width))])
+        for index, encoder in enumerate(self.columns if table.rows > _MANY_ROWS else ()):
+            count = encoder.kind != EMPTY and np.count_nonzero(unknown_rows(encoder, features.values[index]))
+            usual = min(1, encoder.unknown_share + 2 * _SHARE_STEP)
+            if count and bdtrc(count - 1, table.rows, usual) < _UNLIKELY:
+                message = f"{column_label(self.names, index)}: {count:,} of {table.rows:,} rows {_UNKNOWN}"
+                warnings.warn(message, stacklevel=4)
         return features
 
-    def features_of(self, read: list[Column], rows: int) -> Features:
+    def features_of(self, read: list[Column]) -> Features:
         """Encode columns that already have the kinds and the order of the fit."""
-        return Features(self, [*map(self._values, self.columns, self._indices, read)], rows)
+        return Features(self, [*map(self._values, self.columns, read)], len(read[0].values))
 
     @staticmethod
-    def _values(encoder: ColumnEncoder, index: "LevelIndex", column: Column) -> ColumnValues:
+    def _values(encoder: ColumnEncoder, column: Column) -> ColumnValues:
         if encoder.kind != CATEGORIES:
             return ColumnValues(_numbers(encoder.kind, column.values))
         if column.kind == EMPTY:
             column = Column(CATEGORIES, np.zeros(len(column.values), np.int32), [None])
-        codes = index.codes(column.levels)[column.values]
+        codes = encoder.levels.codes(column.levels)[column.values]
         return ColumnValues([*encoder.target_encodings[codes].T] if encoder.numerics else [], codes)
 
 
 def _numbers(kind: str, values: FloatArray) -> list[FloatArray]:
     """Return a column's numeric arrays: five for times, none for categories, and otherwise one."""
-    return (
-        calendar(values) if kind in (TIMES, ZONED_TIMES) else [] if kind in (CATEGORIES, EMPTY) else [values]
-    )
+    if kind in (TIMES, ZONED_TIMES):
+        return times.calendar(values)
+    return [] if kind in (CATEGORIES, EMPTY) else [values]
 
 
-def _coarse_share(chosen: NDArray[np.bool_]) -> float:
-    """The share of True, rounded down to sixteenths so that it shows no single row."""
-    return 16 * np.count_nonzero(chosen) // len(chosen) / 16
+def _why_unused(column: Column) -> str:
+    if len(np.unique(column.values)) == 1:
+        return "it has no values" if column.kind == EMPTY else "it is constant"
+    if column.kind == CATEGORIES:
+        return "too few of its levels recur in other rows or groups, as with ids and free text"
+    return "too few rows or groups differ in it"
 
 
-def _fit_levels(column: Column, row_ids: privacy.RowIds) -> tuple[ColumnEncoder, ColumnValues]:
-    """Choose the levels of a category to keep, and give the commonest ones a one-hot encoding."""
+def _fit_column(column: Column, numerics: list[NumericEncoder], groups: Ids) -> tuple[ColumnEncoder, Any]:
+    """Fit one column's encoder, but for its target encodings. Also return a category's codes."""
+    if column.kind == CATEGORIES:
+        encoder, codes = _fit_levels(column, groups)
+    else:
+        zone, had_gaps = (
+            column.zone if isinstance(column.zone, str) else None,
+            bool(np.isnan(column.values).any()),
+        )
+        parts, codes = numerics and times.within_span(*numerics), None
+        encoder = ColumnEncoder(column.kind, parts, had_gaps=had_gaps, zone=zone)
+    share = unknown_rows(encoder, ColumnValues([column.values], codes)).mean() // _SHARE_STEP * _SHARE_STEP
+    return encoder._replace(unknown_share=float(share)), codes
+
+
+def _fit_levels(column: Column, groups: Ids) -> tuple[ColumnEncoder, NDArray[np.int32] | None]:
+    """Keep the levels of a category that recur, and give the commonest ones a one-hot encoding."""
     counts = np.bincount(column.values, minlength=len(column.levels))
-    common = np.flatnonzero(row_ids.is_common(column.values, len(counts)))
-    order = common[np.argsort(-counts[common], kind="stable")]
-    indices = np.full(len(counts), len(order), np.int32)
-    indices[order] = np.arange(len(order))
-    codes, levels = indices[column.values], [column.levels[i] for i in order.tolist()]
-    has_many = np.count_nonzero(counts) > _MAX_ONE_HOT
-    one_hot_count = min(_MAX_ONE_HOT, int(np.sum(counts[order] >= _ONE_HOT_ROWS * has_many)))
-    has_infrequent = bool(row_ids.has_enough_rows(codes[None] >= one_hot_count)[0])
-    if len(levels) + has_infrequent < 2:
-        return ColumnEncoder(EMPTY), ColumnValues([])
-    encoder = ColumnEncoder(
-        CATEGORIES, [], levels, one_hot_count, np.zeros((len(levels) + 1, 0)), has_infrequent
-    )
-    encoder = encoder._replace(unknown_share=_coarse_share(unknown_rows(encoder, ColumnValues([], codes))))
-    return encoder, ColumnValues([], codes)
+    kept = np.flatnonzero(privacy.is_shared(column.values, len(counts), groups))
+    salt, hashes = hashing.hashed_levels([column.levels[index] for index in kept.tolist()])
+    order = np.lexsort((hashes[0], -counts[kept]))  # the alphabet's order would help to guess them
+    indices = np.full(len(counts), len(kept), np.int32)
+    indices[kept[order]] = np.arange(len(kept))
+    codes, has_many = indices[column.values], np.count_nonzero(counts) > _MAX_ONE_HOT
+    one_hot = min(_MAX_ONE_HOT, int(np.sum(counts[kept] >= _ONE_HOT_ROWS * has_many)))
+    has_infrequent = bool(privacy.has_several(codes[None] >= one_hot, groups)[0])
+    if len(kept) + has_infrequent < 2 or np.mean(codes < len(kept)) < _SHARE_STEP:
+        return ColumnEncoder(EMPTY), None
+    present = [column.levels[index] for index in np.flatnonzero(counts).tolist()]
+    levels, effects = Levels(salt, hashes[:, order]), np.zeros((len(kept) + 1, 0))
+    flags = has_infrequent, any(each and text.NUMBER.fullmatch(each) for each in present), None in present
+    return ColumnEncoder(CATEGORIES, [], levels, one_hot, effects, *flags), codes
 
 
 def _add_target_encodings(
-    columns: list[ColumnEncoder],
-    values: list[ColumnValues],
-    targets: FloatArray,
-    weights: FloatArray,
-    folds: NDArray[Any],
-    table: TableRows,
+    columns: list[ColumnEncoder], values: list[ColumnValues], targets: FloatArray, rows: TableRows, folds: Ids
 ) -> None:
     """Give each category that has too many levels for one-hot a target and a frequency encoding, in place."""
     chosen = [index for index, each in enumerate(columns) if len(each.levels) > each.one_hot_count]
     if not chosen:
         return
-    codes, levels = [np.asarray(values[i].codes) for i in chosen], [len(columns[i].levels) for i in chosen]
-
-    min_rows = {index: _min_training_count(table.columns[index]) for index in chosen}
-
-    def encode_from(rows: Any) -> Iterator[FloatArray]:
-        """For each column, a row for each level: its target encodings, and then its frequency."""
-        own = [each[rows] for each in codes]
-        all_effects = target_encode(own, levels, targets[rows], weights[rows])
-        for index, each, effects, frequencies in zip(chosen, own, all_effects, all_frequencies, strict=True):
-            # One-hot levels get no effect, since the two together would reveal the mean of a row's fold.
-            effects[: columns[index].one_hot_count] = 0
-            is_known = np.bincount(each, minlength=len(effects)) >= min_rows[index]
-            is_known[: columns[index].one_hot_count] = True
-            yield np.c_[effects, frequencies] * is_known[:, None]
-
-    # Cross-fitting: a row must not see its own target, so its encoding comes from the other folds.
-    all_frequencies = [*map(frequency_encode, codes, levels)]
-    out_of_fold = np.empty((len(chosen), len(targets), targets.shape[1] + 1))
-    for is_held_out in (folds == fold for fold in np.unique(folds)):
-        for found, own, by_level in zip(out_of_fold, codes, encode_from(~is_held_out), strict=True):
-            found[is_held_out] = by_level[own[is_held_out]]
-    for index, found, own, by_level in zip(
-        chosen, out_of_fold, codes, [*encode_from(slice(None))], strict=True
-    ):
-        numerics = fit_numerics([*found.T], 2, table.row_ids)
+    others: list[Any] = [x for i, (_, x) in enumerate(values) if x is not None and i not in chosen]
+    for encoder, own in zip(columns, values, strict=True):
+        for (edges, *_), x in zip(encoder.numerics, own.numbers, strict=True):
+            others.append(np.searchsorted(edges[:: 1 + len(edges) // _COARSE_BINS], x))
+    coded = [(np.asarray(values[i].codes), columns[i].one_hot_count, len(columns[i].levels)) for i in chosen]
+    encodings = cross_fit(coded, others, targets, rows.weights, folds)
+    for index, (by_level, by_row) in zip(chosen, encodings, strict=True):
+        numerics = fit_numerics([*by_row.T], 2, rows.groups)
         columns[index] = columns[index]._replace(numerics=numerics, target_encodings=by_level)
-        values[index] = ColumnValues([*found.T], own)
+        values[index] = ColumnValues([*by_row.T], values[index].codes)
 
 
-def _min_training_count(column: Column) -> int:
-    """Return the least count that a level needs in the training folds to get a target encoding.
-
-    Where levels come in all sizes, many reach the minimum only because the held-out row is counted. A new
-    row would find such a level unknown, so the held-out row must too.
-    """
-    sizes = np.bincount(np.bincount(column.values), minlength=privacy.MIN_ROWS + 1)
-    return privacy.MIN_ROWS if 3 * sizes[privacy.MIN_ROWS - 1] > sizes[privacy.MIN_ROWS] else 0
-
-
-def _read(encoder: ColumnEncoder, levels: "LevelIndex", table: Table, index: int) -> Column:
+def _read(encoder: ColumnEncoder, table: Table, index: int | None) -> Column:
     """Read a column to predict, which must be of the kind that it had in the fit."""
-    if encoder.kind == EMPTY:
-        return Column(EMPTY, np.zeros(0))
-    column = table.column(index, encoder.kind)
-    if (encoder.kind, column.kind) == (CATEGORIES, NUMBERS) and levels.are_whole_numbers:
+    if encoder.kind == EMPTY or index is None:
+        return Column(EMPTY, np.empty(table.rows, bool))
+    column = table.column(index, encoder.kind, encoder.zone)
+    if column.kind == NUMBERS and encoder.takes_numbers:
         column = as_codes(column)
     if column.kind not in (encoder.kind, EMPTY):
-        raise ValueError(
-            f"{table.label(index)} held {encoder.kind} in fit, but now holds {column.kind}. "
-            "Give it the type that it had then"
-        )
+        change = f"held {encoder.kind} in fit, but now holds {column.kind}"
+        raise ValueError(f"{column_label(table.names, index)} {change}. Give it the type that it had then")
     return column
-
-
-def _caseless(level: str) -> str:
-    return text.normalized(level).casefold()
-
-
-_SPELLINGS = (text.normalized, _caseless)
-
-
-class LevelIndex:
-    """Finds levels among the fitted ones: exactly, or else under a spelling that leaves just one match."""
-
-    def __init__(self, fitted: Sequence[str | None], spellings: Sequence[Callable[[str], str]]) -> None:
-        self._exact, self._spellings = {level: code for code, level in enumerate(fitted)}, spellings
-
-    def codes(self, levels: Iterable[str | None]) -> NDArray[np.int32]:
-        """Each level's index among the fitted levels, or their count if it is unknown."""
-        exact = self._exact
-        return np.array(
-            [exact[level] if level in exact else self._by_spelling(level) for level in levels], np.int32
-        )
-
-    @functools.cached_property
-    def are_whole_numbers(self) -> bool:
-        """Whether every level survives being stored as an integer. 02134 does not."""
-        return all(level is None or _WHOLE.fullmatch(level) for level in self._exact)
-
-    def _by_spelling(self, level: str | None) -> int:
-        for spell, codes in self._spelled:
-            if (code := codes.get(level and spell(level))) is not None:
-                return code
-        return len(self._exact)
-
-    @functools.cached_property
-    def _spelled(self) -> list[tuple[Callable[[str], str], dict[str | None, int]]]:
-        found = []
-        for spell in self._spellings:
-            keys = [level and spell(level) for level in self._exact]
-            counts = Counter(keys)
-            found.append((spell, {key: code for code, key in enumerate(keys) if counts[key] == 1}))
-        return found
 
 
 def unknown_rows(encoder: ColumnEncoder, values: ColumnValues) -> NDArray[np.bool_]:
     """Which rows of a used column have a missing value or an unknown level."""
     if values.codes is None:
         return np.isnan(values.numbers[0])
-    return np.array([*(level is None for level in encoder.levels), True])[values.codes]
-
-
-def _is_all_unknown(encoder: ColumnEncoder, values: ColumnValues) -> bool:
-    """Whether all rows are missing or unknown, and the fit's share of such rows makes that unlikely."""
-    if encoder.kind == EMPTY:
-        return False
-    unknown = unknown_rows(encoder, values)
-    return bool(unknown.all() and (encoder.unknown_share + 1 / 16) ** len(unknown) < _UNLIKELY)
+    return (values.codes == len(encoder.levels)) | (values.codes == encoder.levels.missing_code)

@@ -6,12 +6,21 @@ learning rate. Member k takes them only from the earlier member k, so that its f
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..estimators.inputs import take_rows
 from ..network import MLP
-from ..toolkit import Array, Budget, backends, find_activation, first_layer_factor, one_blas_thread
+from ..toolkit import (
+    Array,
+    Budget,
+    backends,
+    find_activation,
+    first_layer_factor,
+    one_blas_thread,
+    sample_rows,
+)
 from ..training.history import History
 from . import recipe
 from .features import FloatArray
@@ -40,6 +49,7 @@ class TrainedNetwork(NamedTuple):
     loss: float
     # Each fold's logits at the epoch that is best on the other folds. So that choice does not bias them.
     nested_logits: FloatArray
+    epochs: int
 
 
 class BestEpoch:
@@ -52,7 +62,7 @@ class BestEpoch:
         self.best: TrainedNetwork | None = None
         self.stale_checks = 0
 
-    def check(self) -> TrainedNetwork:
+    def check(self, epochs: int) -> TrainedNetwork:
         """Compute the held-out loss of the current weights, and return the best network so far."""
         task, outputs = self._task, len(self._task.baseline)
         (*weights, last), (*biases, bias) = self._network.weights, self._network.biases
@@ -67,7 +77,7 @@ class BestEpoch:
         self._lowest_of_others[is_lower] = (loss - losses)[is_lower]
         self.stale_checks += 1
         if not self.best or loss < self.best.loss:
-            self.best, self.stale_checks = TrainedNetwork(copy, logits, loss, self._nested), 0
+            self.best, self.stale_checks = TrainedNetwork(copy, logits, loss, self._nested, epochs), 0
         return self.best
 
 
@@ -82,16 +92,20 @@ class NetworkTrainer:
         self.backend, self.random, self._effort = backend, np.random.default_rng(seed), effort
         self._budget = budget
         self.interruption: KeyboardInterrupt | None = None
-        self._deadline, self._bar_span = _TRAINING_SHARE * budget.limit, (0.0, 1.0)
+        self.start_stage(0, 1)
 
     @property
     def seconds_left(self) -> float:
         """The time that the fit has left for training."""
         return self._budget.remaining(_TRAINING_SHARE)
 
-    def start_stage(self, index: int, count: int) -> None:
-        """Begin one of several models in a fit. It gets half the time that is left, or the last one all."""
-        self._deadline = self._budget.elapsed + self.seconds_left / min(2, count - index)
+    def start_stage(self, index: int, count: int, reserve: float = 0.0) -> None:
+        """Begin one of several models in a fit. It gets half the time that is left, or the last one all.
+
+        A share of that time may be held in `reserve` for `train_best_again`.
+        """
+        now, seconds = self._budget.elapsed, self.seconds_left / min(2, count - index)
+        self._deadline, self._stage_end = now + (1 - reserve) * seconds, now + seconds
         self._bar_span = index / count, (index + 1) / count
 
     def train_all(self, task: LearningTask) -> list[TrainedNetwork]:
@@ -106,7 +120,8 @@ class NetworkTrainer:
         return finished
 
     def _train_in_turn(self, task: LearningTask) -> Iterator[TrainedNetwork]:
-        (rows, inputs), sample = task.features.shape, task.sample(_SAMPLE_ROWS)
+        rows, inputs = task.features.shape
+        sample = take_rows(task.features, sample_rows(rows, _SAMPLE_ROWS))
         configs, rates = recipe.network_configs(rows, self._effort), np.ones((task.members, inputs))
         baseline, lowest, first_seconds = task.fold_losses(task.baseline_logits()).sum(), math.inf, 0.0
 
@@ -126,6 +141,8 @@ class NetworkTrainer:
             seconds = min(allowed, _TIME_SHARE * seconds)
             trained = self._train(task, _narrowed_to_fit(config, rates.size, seconds), rates, seconds, show)
             yield trained
+            if trained.loss < lowest:
+                self._best = trained, config._replace(epochs=trained.epochs, keeps_best=False), rates.mean(0)
             if config.focus == 1 and index < len(configs) - 1:
                 rates = _importance(trained.network, sample)
             taken = self._budget.elapsed - started
@@ -144,7 +161,16 @@ class NetworkTrainer:
                 return self._train(task, config, rates, seconds, lambda _: self._show(1, "calibrating"))
             except KeyboardInterrupt as interruption:
                 self.interruption = interruption
-        return BestEpoch(self._new_network(task, config, rates), task, config.activation).check()
+        return BestEpoch(self._new_network(task, config, rates), task, config.activation).check(0)
+
+    def train_best_again(self, task: LearningTask) -> tuple[FloatArray, FloatArray] | None:
+        """Train the latest best network again, in the same way but on this task's folds.
+
+        Returns the out-of-fold logits of both, or None if the time did not suffice.
+        """
+        (best, config, rates), self._deadline = self._best, self._stage_end
+        again = self.train_one(task, config, np.tile(rates, (task.members, 1)))
+        return (best.logits, again.logits) if again.epochs == config.epochs else None
 
     def _show(self, share: float, text: str) -> None:
         """Move the progress bar to this share of the current stage."""
@@ -155,22 +181,14 @@ class NetworkTrainer:
     def _new_network(self, task: LearningTask, config: NetworkConfig, rates: FloatArray) -> MLP:
         """Make a network that predicts the baseline, with each input's weights scaled by its rate."""
         inputs, seed = task.features.shape[1], int(self.random.integers(2**62))
-        baseline = (
-            task.baseline if task.y_with_auxiliary is None else np.zeros(task.y_with_auxiliary.shape[1])
-        )
-        network = MLP(
-            [inputs, *config.hidden, len(baseline)],
-            activation=config.activation,
-            output=task.output,
-            standardize=False,
-            members=task.members,
-            seed=seed,
-        )
+        outputs = len(task.baseline) if task.y_with_auxiliary is None else task.y_with_auxiliary.shape[1]
+        options: dict[str, Any] = {"standardize": False, "members": task.members, "seed": seed}
+        sizes = [inputs, *config.hidden, outputs]
+        network = MLP(sizes, activation=config.activation, output=task.output, **options)
         (first, *others, last), (*biases, bias) = network.weights, network.biases
         scale = _INPUT_WEIGHT_SCALE / first_layer_factor(find_activation(config.activation), inputs)
-        network.set_weights(
-            [first * scale * rates[:, None, :], *others, 0 * last], [*biases, bias + baseline]
-        )
+        weights = [first * scale * rates[:, None, :], *others, 0 * last]
+        network.set_weights(weights, [*biases, bias + task.baseline])
         return network.to(self.backend.xp, self.backend.device)
 
     def _train(
@@ -186,6 +204,7 @@ class NetworkTrainer:
         task = task if config.has_auxiliary else task._replace(y_with_auxiliary=None)
         rates = rates**config.focus
         rates[:, task.layout.piecewise_linear.ramp_inputs] *= config.ramp_rate
+        rates[:, : task.layout.width] *= task.layout.rates
         network = self._new_network(task, config, rates)
         checks, best_epoch = _epochs_to_check(config), BestEpoch(network, task, config.activation)
 
@@ -193,7 +212,7 @@ class NetworkTrainer:
             epochs = len(history.loss)
             show(epochs / config.epochs)
             if epochs in checks:
-                best_epoch.check()
+                best_epoch.check(epochs)
             is_past_start = epochs * rows > _MIN_STEPS * config.batch_size
             return config.stops_early and is_past_start and best_epoch.stale_checks >= _PATIENCE
 
@@ -201,7 +220,7 @@ class NetworkTrainer:
         history = network.fit(
             task.features,
             task.y if task.y_with_auxiliary is None else task.y_with_auxiliary,
-            sample_weight=is_trained_on if task.weights is None else is_trained_on * task.weights[:, None],
+            sample_weight=is_trained_on * task.weights[:, None] if np.ptp(task.weights) else is_trained_on,
             loss=task.loss,
             solver=config.solver,
             epochs=config.epochs,
@@ -212,11 +231,14 @@ class NetworkTrainer:
             time_limit=None if seconds == math.inf else max(seconds, 1e-9),
             progress=False,
         )
-        return best_epoch.best if best_epoch.best and len(history.loss) in checks else best_epoch.check()
+        epochs = len(history.loss)
+        return best_epoch.best if best_epoch.best and epochs in checks else best_epoch.check(epochs)
 
 
 def _epochs_to_check(config: NetworkConfig) -> set[int]:
     """Return the epochs after which to compute the held-out loss: a geometric series up to the last."""
+    if not config.keeps_best:
+        return set()
     count = math.ceil(math.log(config.epochs, _CHECK_GROWTH)) + 1
     epochs = {math.ceil(config.epochs / _CHECK_GROWTH**power) for power in range(count)}
     return {epoch for epoch in epochs if epoch >= config.epochs / (30 if config.stops_early else 4)}

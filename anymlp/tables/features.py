@@ -1,4 +1,4 @@
-"""The encodings of one column: piecewise-linear for numbers, calendar parts for times, target encoding."""
+"""The piecewise-linear encoding of numbers."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,15 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import privacy
-from .privacy import RowIds
 
 FloatArray = NDArray[Any]
-_PRIOR_ROWS = 5.0  # a level's mean is shrunk as if it had this many more rows at the overall mean
-_BACKFITTING_ROUNDS = 3
 _CLIP_LIMIT = 3.0  # scaled numbers are softly clipped to plus or minus this
-_DAY = 86400.0
 _BLOCK_ELEMENTS = 2**20
-CALENDAR_PARTS = 5
 
 
 class NumericEncoder(NamedTuple):
@@ -36,13 +31,13 @@ class NumericEncoder(NamedTuple):
         return ramps + (ramps > 1) + self.has_missing
 
 
-def fit_numerics(columns: Sequence[FloatArray], bins: int, row_ids: RowIds) -> list[NumericEncoder]:
+def fit_numerics(columns: Sequence[FloatArray], bins: int, groups: NDArray[np.intp]) -> list[NumericEncoder]:
     """Fit an encoder to each column of numbers, many columns at a time."""
     found: list[NumericEncoder] = []
-    step = max(1, _BLOCK_ELEMENTS // len(row_ids.duplicates))
+    step = max(1, _BLOCK_ELEMENTS // len(groups))
     for start in range(0, len(columns), step):
         values = np.array(columns[start : start + step])
-        edges, quartiles = privacy.quantiles(values, bins, row_ids)
+        edges, quartiles = privacy.quantiles(values, bins, groups)
         edges.sort(axis=1)
         is_edge = ~np.isnan(edges)
         is_edge[:, 1:] &= edges[:, 1:] != edges[:, :-1]
@@ -50,7 +45,8 @@ def fit_numerics(columns: Sequence[FloatArray], bins: int, row_ids: RowIds) -> l
         with np.errstate(over="ignore"):
             spreads = np.where(high > low, high - low, edges[:, -1] / 2 - edges[:, 0] / 2)
         spreads = np.where(spreads > 0, np.nan_to_num(spreads), 1.0)
-        has_missing = row_ids.has_enough_rows(np.isnan(values)) & row_ids.has_enough_rows(~np.isnan(values))
+        is_gap = np.isnan(values)
+        has_missing = privacy.has_several(is_gap, groups) & privacy.has_several(~is_gap, groups)
         kept = (each[chosen] for each, chosen in zip(edges, is_edge, strict=True))
         found += map(NumericEncoder, kept, centres.tolist(), spreads.tolist(), has_missing.tolist())
     return found
@@ -67,9 +63,11 @@ class PiecewiseLinear:
         lower = np.flatnonzero(numeric_of[:-1] == numeric_of[1:])  # the edges at which a ramp starts
         self._ramped, self._lows, self._highs = numeric_of[lower], edges[lower, None], edges[lower + 1, None]
         self.ramp_inputs = (first - (np.cumsum(counts) - counts))[self._ramped] + lower
-        self._clipped, self._with_missing = (
-            np.flatnonzero(ramps > 1),
-            np.flatnonzero([n.has_missing for n in numerics]),
+        self._clipped = np.flatnonzero(ramps > 1)
+        self._with_missing = np.flatnonzero([n.has_missing for n in numerics])
+        # The lowest and highest edge of each number.
+        self.ranges = np.array([n.edges[[0, -1]] if len(n.edges) else (0, 0) for n in numerics]).reshape(
+            -1, 2
         )
         self._clipped_inputs = (first + ramps)[self._clipped]
         self._missing_inputs = (first + ramps + (ramps > 1))[self._with_missing]
@@ -79,10 +77,11 @@ class PiecewiseLinear:
         is_missing, centres = np.isnan(numbers), self.centres[:, None]
         x = np.where(is_missing, centres, numbers)
         with np.errstate(over="ignore", invalid="ignore"):
-            ramps = (x[self._ramped] - self._lows) / (self._highs - self._lows)
-            scaled = (x - centres)[self._clipped] / self._spreads[self._clipped, None]
+            ramps = x[self._ramped]  # in place from here on, since this is much of a prediction's time
+            np.divide(np.subtract(ramps, self._lows, out=ramps), self._highs - self._lows, out=ramps)
+            scaled = np.clip((x - centres)[self._clipped] / self._spreads[self._clipped, None], -1e9, 1e9)
         inputs[self.ramp_inputs] = np.clip(ramps, 0, 1, out=ramps)
-        inputs[self._clipped_inputs] = _CLIP_LIMIT * np.sin(np.arctan(scaled / _CLIP_LIMIT))
+        inputs[self._clipped_inputs] = scaled / np.sqrt(1 + (scaled / _CLIP_LIMIT) ** 2)
         inputs[self._missing_inputs] = is_missing[self._with_missing]
 
 
@@ -91,41 +90,3 @@ def encode(numeric: NumericEncoder, values: FloatArray) -> FloatArray:
     inputs = np.empty((numeric.width, len(values)), np.float32)
     PiecewiseLinear([numeric], [0]).write(values[None], inputs)
     return inputs.T
-
-
-def calendar(seconds: FloatArray) -> list[FloatArray]:
-    """Split times into the time itself, time of day, weekday, day of the month and day of the year."""
-    days = np.floor(np.nan_to_num(seconds) / _DAY).astype("M8[D]")
-    days_elapsed = [(days - days.astype(f"M8[{unit}]")).astype(float) + 0 * seconds for unit in "MY"]
-    return [seconds, seconds % _DAY, (seconds // _DAY + 3) % 7, *days_elapsed]
-
-
-def target_encode(
-    columns: Sequence[NDArray[Any]], levels: Sequence[int], targets: FloatArray, weights: FloatArray
-) -> list[FloatArray]:
-    """Smoothed target encoding (Micci-Barreca 2001): each level's mean target, shrunk towards 0.
-
-    `columns` have the codes, and `levels` the counts of levels. They are fitted jointly, by backfitting, so
-    a film's encoding is corrected for the people who rated it. `targets`, (rows, count), are centred. Each
-    result is (levels + 1, count), with a last row of zeros for unknown levels.
-    """
-    # No row counts for more than an average one, or a level's encoding could be that row's target.
-    weights, residuals = np.minimum(weights, 1.0), targets.T.copy()
-    counts = [np.bincount(codes, weights, n + 1) for codes, n in zip(columns, levels, strict=True)]
-    effects = [np.zeros((len(residuals), n + 1)) for n in levels]
-    for _ in range(_BACKFITTING_ROUNDS if len(columns) > 1 else 1):
-        for codes, count, effect in zip(columns, counts, effects, strict=True):
-            for own, residual in zip(effect, residuals, strict=True):
-                change = (np.bincount(codes, weights * residual, len(own)) - _PRIOR_ROWS * own) / (
-                    count + _PRIOR_ROWS
-                )
-                own += change
-                residual -= change[codes]
-    for effect in effects:
-        effect[:, -1] = 0
-    return [privacy.rounded(effect.T, 2.0) for effect in effects]
-
-
-def frequency_encode(codes: NDArray[Any], levels: int) -> FloatArray:
-    """Return log2 of each level's row count, rounded to halves, followed by 0 for unknown levels."""
-    return np.r_[np.rint(2 * np.log2(np.bincount(codes, minlength=levels + 1)[:levels])) / 2, 0.0]

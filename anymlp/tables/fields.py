@@ -44,6 +44,10 @@ def flag(key: str) -> Field:
     return entry(key, lambda saved: arguments.flag(key, saved))
 
 
+def words(key: str) -> Field:
+    return entry(key, str.__str__)  # which refuses any other type
+
+
 def count(key: str) -> Field:
     return entry(key, lambda saved: arguments.integer(key, saved, at_least=0))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..network import MLP
 from ..toolkit import find_activation
+from .blend import Blend
 from .encoding import Features
 from .features import FloatArray
 from .task import LearningTask
@@ -19,12 +20,7 @@ Spans = Sequence[slice]  # each column's inputs
 
 
 def permutation_importances(
-    networks: Sequence[MLP],
-    shares: FloatArray,
-    out_of_fold: FloatArray,
-    task: LearningTask,
-    features: Features,
-    random: np.random.Generator,
+    blend: Blend, out_of_fold: FloatArray, task: LearningTask, features: Features, random: np.random.Generator
 ) -> FloatArray:
     """Each column's share of all rises in the loss, (columns,).
 
@@ -35,17 +31,16 @@ def permutation_importances(
     spans = [*map(slice, [0, *ends], ends)]
     used = [index for index, span in enumerate(spans) if span.stop > span.start]
     rises, squares = np.zeros((2, len(spans)))
-    gains = task.losses(task.baseline_logits()) - task.losses(out_of_fold)
-    gains *= 1 if task.weights is None else task.weights
-    if not used or not _is_significant(gains.mean(), np.mean(gains**2), len(gains), _MODEL_STANDARD_ERRORS):
+    gains = (task.losses(task.baseline_logits()) - task.losses(out_of_fold)) * task.weights
+    if not is_clearly_positive(gains):
         return rises
     count = int(np.clip(_CELLS // len(used), _MIN_ROWS, _MAX_ROWS))
-    probabilities = None if task.weights is None else task.weights / task.weights.sum()
     # A small table's rows are taken several times, each time with the values of another row.
     rows = np.resize(random.permutation(len(task.y)), min(count, 8 * len(task.y)))
-    rows = rows if probabilities is None else random.choice(len(task.y), len(rows), p=probabilities)
+    if np.ptp(task.weights):
+        rows = random.choice(len(task.y), len(rows), p=task.weights / task.weights.sum())
     donors = random.permutation(rows)
-    on_host = [network.to("numpy") for network in networks]
+    on_host = [network.to("numpy") for network in blend.networks]
     for fold in np.unique(task.folds[rows]):
         is_own = task.folds[rows] == fold
         own, x = rows[is_own], features[rows[is_own]]
@@ -54,15 +49,18 @@ def permutation_importances(
         step = max(1, _BLOCK_ELEMENTS // (len(own) * max(len(task.baseline), 64)))
         for columns in (used[start : start + step] for start in range(0, len(used), step)):
             chosen = [slice(0), *(spans[index] for index in columns)]  # first with no column shuffled
-            logits = np.tensordot(shares, [member(chosen) for member in members], 1)
+            logits = np.tensordot(blend.shares, [member(chosen) for member in members], 1)
             losses = task.losses(logits, np.tile(own, len(chosen))).reshape(len(chosen), -1)
             by_row = losses[1:] - losses[0]
             rises[columns] += by_row.sum(axis=1) / len(rows)
             squares[columns] += (by_row**2).sum(axis=1) / len(rows)
-    rises = np.where(
-        _is_significant(rises, squares, min(len(rows), len(gains)), _COLUMN_STANDARD_ERRORS), rises, 0
-    )
+    rises[~_is_significant(rises, squares, min(len(rows), len(gains)), _COLUMN_STANDARD_ERRORS)] = 0
     return rises / (rises.sum() or 1)
+
+
+def is_clearly_positive(values: FloatArray) -> bool:
+    """Whether the mean of independent values is above 0 by more than chance explains."""
+    return bool(_is_significant(values.mean(), np.mean(values**2), len(values), _MODEL_STANDARD_ERRORS))
 
 
 def _is_significant(mean: Any, mean_square: Any, rows: int, standard_errors: float) -> Any:
@@ -75,11 +73,8 @@ def _shuffled_logits(member: MLP, x: FloatArray, changes: FloatArray) -> Callabl
 
     The first layer is linear, and most of the work. So it runs once, and each span adds its own change.
     """
-    (first, *weights), (bias, *biases), (activation, *later) = (
-        member.weights,
-        member.biases,
-        member.activations,
-    )
+    (first, *weights), (bias, *biases) = member.weights, member.biases
+    activation, *later = member.activations
     z, rest = x @ first.T + bias, MLP.from_weights(weights, biases, activation=later)
 
     def logits(spans: Spans) -> FloatArray:

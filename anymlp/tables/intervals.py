@@ -2,12 +2,12 @@
 
 `NoiseModel` gives normalised cross-conformal intervals from the out-of-fold errors (Papadopoulos et al. 2008;
 Vovk 2015). `Extrapolation` widens them for inputs outside the training data, and `Drift` for the larger
-errors that the user's `cv` showed.
+errors that the user's `cv`, or folds of whole entities, showed.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
@@ -17,13 +17,11 @@ from ..formulas.losses import Loss
 from ..network import MLP
 from ..toolkit import backends, sample_rows
 from . import privacy, recipe
-from .blend import block_logits
-from .columns import EMPTY
-from .encoding import ColumnEncoder, Features, row_blocks
+from .blend import Blend, block_logits
+from .encoding import Features, row_blocks
 from .ensemble import NetworkTrainer
-from .entities import effective_rows
 from .features import FloatArray, NumericEncoder, encode, fit_numerics
-from .privacy import MIN_ROWS, RowIds
+from .rows import Ids, effective_rows, intraclass_correlation
 from .task import LearningTask
 
 _MAX_ELEMENTS = 2**21  # of the features that the noise network trains on
@@ -38,6 +36,7 @@ CHECKED_COVERAGE = 0.9  # at which the drift is calibrated
 
 _SAMPLE_ROWS, _SAMPLE_ELEMENTS = 128, 2**18
 _SECANTS = (0.25, 0.5, 1.0)  # shares of a number's range, from its end, over which a slope is taken
+_STEP = 1 / 16  # likewise, over which its wiggles are measured
 _SLOPE_MARGIN = 1.25  # a fitted trend flattens towards its ends, and correlated columns share it
 _MAX_DISTANCE = 1e6  # past the end of a range, in lengths of that range
 
@@ -55,16 +54,16 @@ class NoiseModel(NamedTuple):
     shrinkage: float  # multiplies the log scales, since few rows say little about how the noise varies
 
     @classmethod
-    def fit(
-        cls, task: LearningTask, predicted: FloatArray, trainer: NetworkTrainer, row_ids: RowIds
-    ) -> "NoiseModel":
-        """Fit the noise to the errors of the out-of-fold predictions, (rows,)."""
+    def fit(cls, task: LearningTask, predicted: FloatArray, trainer: NetworkTrainer, groups: Ids) -> Any:
+        """Fit the noise to the errors of the out-of-fold predictions, (rows,).
+
+        Also returns each squared error's excess over the noise's variance, or NaN if it was not sampled.
+        """
         rows, inputs = task.features.shape
-        independent = effective_rows(row_ids.entities, task.y - predicted)
+        independent = effective_rows(groups, task.y - predicted)
         picked = sample_rows(rows, math.ceil(_MAX_ELEMENTS / inputs))
-        errors, (prediction,) = (task.y - predicted)[picked], fit_numerics([predicted], _BINS, row_ids)
-        weights = None if task.weights is None else task.weights[picked]
-        features = take_rows(task.features, picked)
+        errors, (prediction,) = (task.y - predicted)[picked], fit_numerics([predicted], _BINS, groups)
+        features, weights = take_rows(task.features, picked), task.weights[picked]
         with (place := backends.of(features)).active():
             features = place.xp.concat([features, place.put(encode(prediction, predicted[picked]))], axis=1)
         limit = _OUTLIER * np.quantile(abs(errors), 0.99, method="lower") or math.inf
@@ -76,15 +75,16 @@ class NoiseModel(NamedTuple):
         task = LearningTask(features, task.layout, sizes, weights, folds, _LAPLACE, "exp", np.zeros(1))
         # The prediction itself says most about the noise. The other inputs get a lower learning rate.
         rates = np.tile(np.where(is_prediction, 1.0, _OTHER_RATES), (task.members, 1))
-        network, _, _, logits = trainer.train_one(task, recipe.noise_config(len(errors)), rates)
+        network, _, _, logits, *_ = trainer.train_one(task, recipe.noise_config(len(errors)), rates)
         shrinkage = float(privacy.rounded(independent / (independent + _SHRINKAGE_ROWS)))
         # Widen the errors, since a small sample understates the deviation of a new one.
         relative = math.sqrt(1 + 2 / independent) * errors / _scale(shrinkage * logits)
-        weights = privacy.capped_weights(weights, len(errors))
+        weights = privacy.capped_weights(weights)
         deviation = float(privacy.rounded(np.sqrt(np.average(relative**2, weights=weights))))
-        count = min(int(min(len(errors), independent)) // MIN_ROWS, _MAX_QUANTILES)
-        quantiles = _smooth_quantiles(relative, weights, count)
-        return cls(network, prediction, quantiles, deviation, shrinkage)
+        count = min(int(min(len(errors), independent)) // privacy.POOLED_ROWS, _MAX_QUANTILES)
+        quantiles, excess = _smooth_quantiles(relative, weights, count), np.full(rows, np.nan)
+        excess[picked] = errors**2 - (deviation * _scale(shrinkage * logits)) ** 2
+        return cls(network, prediction, quantiles, deviation, shrinkage), excess
 
     def scales(self, features: Any, predicted: FloatArray) -> FloatArray:
         """Each row's error scale, (rows,)."""
@@ -96,10 +96,8 @@ class NoiseModel(NamedTuple):
     def error_bounds(self, coverage: float) -> FloatArray:
         """The lower and upper scaled error between which this share of new errors falls."""
         ends = np.quantile(self.quantiles, [0.5 - coverage / 2, 0.5 + coverage / 2], method="weibull")
-        stretch = stdtrit(_TAIL_DEGREES, 0.5 + coverage / 2) / stdtrit(
-            _TAIL_DEGREES, 1 - 1 / (len(self.quantiles) + 1)
-        )
-        return ends.mean() + (ends - ends.mean()) * max(1.0, stretch)
+        asked, last = stdtrit(_TAIL_DEGREES, [0.5 + coverage / 2, 1 - 1 / (len(self.quantiles) + 1)])
+        return ends.mean() + (ends - ends.mean()) * max(1.0, asked / last)
 
 
 def _scale(logits: FloatArray) -> FloatArray:
@@ -126,82 +124,80 @@ class Extrapolation(NamedTuple):
     """The added standard deviation, in scaled units, for inputs outside the training data."""
 
     slopes: FloatArray  # (numerics, 2): for a distance of one range, below the range and above it
-    unknowns: FloatArray  # (columns,): for a missing value or a new level, where the fit had almost none
+    walks: FloatArray  # (numerics,): likewise, but it grows with the root of the distance, as a random walk
+    unknowns: FloatArray  # (columns,): for a new level, or a missing value where the fit had almost none
 
     @classmethod
-    def fit(cls, networks: Sequence[MLP], shares: FloatArray, features: Features) -> "Extrapolation":
-        """Measure by the Jacobian how much each column moves the prediction."""
-        rows, inputs = features.shape
-        sample = features[sample_rows(rows, int(np.clip(_SAMPLE_ELEMENTS // inputs, 8, _SAMPLE_ROWS)))]
-        gradients = sum(
-            share * np.asarray(network.jacobian(sample, engine="array"))[:, 0].astype(float)
-            for share, network in zip(shares, networks, strict=True)
-        )
+    def fit(cls, blend: Blend, features: Features, predicted: FloatArray, excess: FloatArray) -> Self:
+        """Measure by the Jacobian how much each column moves the prediction. `NoiseModel` gives `excess`."""
+        (rows, inputs), layout = features.shape, features.layout
+        picked = sample_rows(rows, int(np.clip(_SAMPLE_ELEMENTS // inputs, 8, _SAMPLE_ROWS)))
+        sample, (low, high) = features[picked], layout.piecewise_linear.ranges.T[:, :, None]
+        jacobians = [backends.to_host(each.jacobian(sample, engine="array"))[:, 0] for each in blend.networks]
+        gradients = np.tensordot(blend.shares, jacobians, 1)
 
         def effect(changes: FloatArray, starts: Sequence[int], ends: Sequence[int]) -> FloatArray:
             """The typical change of the prediction, for these changes of each span of inputs."""
             sums = np.cumsum(np.c_[np.zeros(len(sample)), gradients * changes], axis=1)
             return np.sqrt(np.mean((sums[:, ends] - sums[:, starts]) ** 2, axis=0))
 
-        low, high = _ranges(features.layout.numerics).T
-        along = np.array([0, *_SECANTS, 1, *(1 - share for share in _SECANTS)])
-        points = np.zeros((inputs, len(along)))
-        features.layout.piecewise_linear.write(low[:, None] * (1 - along) + high[:, None] * along, points)
-        starts = features.layout.starts
-        ends = [
-            start + numeric.width for start, numeric in zip(starts, features.layout.numerics, strict=True)
-        ]
-        slopes = [
-            np.max(
-                [effect((x - end) / share, starts, ends) for x, share in zip(inner, _SECANTS, strict=True)],
-                axis=0,
-            )
-            for end, *inner in np.split(np.nan_to_num(points.T), 2)
-        ]
-        unknowns = effect(sample, [0, *features.layout.ends[:-1]], features.layout.ends)
-        unknowns[[*map(_saw_unknowns, features.columns)]] = 0
-        return cls(privacy.rounded(_SLOPE_MARGIN * np.transpose(slopes)), privacy.rounded(unknowns))
+        def secant(numbers: FloatArray, share: float) -> FloatArray:
+            """The effect of moving each of these numbers by a share of its range."""
+            before, after = np.zeros((2, inputs, numbers.shape[1]))
+            layout.piecewise_linear.write(numbers, before)
+            layout.piecewise_linear.write(numbers + share * high - share * low, after)
+            ends = [start + each.width for start, each in zip(layout.starts, layout.numerics, strict=True)]
+            return effect(np.nan_to_num(after - before).T, layout.starts, ends)
+
+        sides = (low, 1), (high, -1)
+        slopes = [np.max([secant(end, way * x) / x for x in _SECANTS], axis=0) for end, way in sides]
+        walks = secant(features.numbers[:, picked], -_STEP) / _STEP**0.5
+        unknowns = effect(sample, [0, *layout.ends[:-1]], layout.ends)
+        for index, (column, (_, codes)) in enumerate(zip(features.columns, features.values, strict=True)):
+            if codes is None:
+                unknowns[index] *= not any(numeric.has_missing for numeric in column.numerics)
+                continue
+            # Other columns may have told the levels apart too, and would mislead for a new one.
+            guess = max(unknowns[index] ** 2, intraclass_correlation(predicted, codes) * predicted.var())
+            seen = excess[
+                (codes == len(column.levels)) & ~np.isnan(excess)
+            ]  # rows of unknown levels correct it
+            unknowns[index] = np.sqrt(max(0, np.r_[seen, [guess] * privacy.POOLED_ROWS].mean()))
+        return cls(*map(privacy.rounded, (_SLOPE_MARGIN * np.transpose(slopes), walks, unknowns)))
 
     def deviations(self, features: Features) -> FloatArray:
         """Each row's added standard deviation, (rows,)."""
-        variances = np.zeros(features.shape[0])
-        for values, (low, high), slopes in zip(
-            features.numbers, _ranges(features.layout.numerics), self.slopes, strict=True
+        variances, ranges = np.zeros(features.shape[0]), features.layout.piecewise_linear.ranges
+        for x, (low, high), slopes, walk in zip(
+            features.numbers, ranges, self.slopes, self.walks, strict=True
         ):
             if slopes.any():
                 with np.errstate(all="ignore"):
-                    past = np.clip(
-                        np.nan_to_num(np.array([low - values, values - high]) / (high - low)),
-                        0,
-                        _MAX_DISTANCE,
-                    )
-                variances += (slopes @ past) ** 2
-        for encoder, column, unknown in zip(features.columns, features.values, self.unknowns, strict=True):
-            if unknown and encoder.kind != EMPTY:
-                is_new = (
-                    np.isnan(column.numbers[0])
-                    if column.codes is None
-                    else column.codes == len(encoder.levels)
+                    past = np.nan_to_num(np.array([low - x, x - high]) / (high - low)).clip(0, _MAX_DISTANCE)
+                variances += (slopes @ past) ** 2 + walk**2 * past.sum(axis=0)
+        for encoder, (numbers, codes), size in zip(
+            features.columns, features.values, self.unknowns, strict=True
+        ):
+            if size and encoder.width:
+                variances += size**2 * (
+                    np.isnan(numbers[0]) if codes is None else codes == len(encoder.levels)
                 )
-                variances += unknown**2 * is_new
         return np.sqrt(variances)
 
 
 class Drift(NamedTuple):
-    """The added error under the distribution shift that the user's `cv` showed: the larger of two terms."""
+    """The added error on the new rows of `cv` or of new entities: the larger of two terms."""
 
     relative: float = 0.0  # times the row's noise
     absolute: float = 0.0  # a deviation in the target's units
     time_feature: int | None = None  # the numeric, such as a date, in which test rows lay past training rows
     horizon: float = 1.0  # how far past, on average. Further on, the error grows as a random walk does
 
-    @classmethod
-    def fit(cls, splits: Sequence[tuple[FloatArray, ...]], train: Features, test: Features) -> "Drift":
-        """Find the added error that gives the worst split its coverage.
+    def covering(self, splits: Sequence[tuple[FloatArray, ...]]) -> "Drift":
+        """Raise the added error until it gives the worst split its coverage.
 
         Each split has its targets, their weights, and the bounds of their intervals for the noise alone. The
-        worst counts, because future rows are one more split and no mixture of them. `train` and `test` are
-        the rows of the last split.
+        worst counts, because future rows are one more split and no mixture of them.
         """
         worst = np.zeros(2)
         for y, weights, low, high in splits:
@@ -210,48 +206,29 @@ class Drift(NamedTuple):
             excesses = [np.minimum(ratios, _MAX_DISTANCE) ** 2 - 1, errors**2 - halves**2]
             # The worst of several splits is about one standard error worse by chance alone.
             standard_error = math.sqrt(CHECKED_COVERAGE * (1 - CHECKED_COVERAGE) / len(y)) * (len(splits) > 1)
-            found = np.quantile(
-                excesses, CHECKED_COVERAGE - standard_error, 1, weights=weights, method="inverted_cdf"
-            )
-            worst = np.maximum(worst, found)
+            level, capped = CHECKED_COVERAGE - standard_error, privacy.capped_weights(weights)
+            worst = np.maximum(worst, np.quantile(excesses, level, 1, weights=capped, method="inverted_cdf"))
         relative, absolute = privacy.rounded(np.sqrt(worst) / [1, ndtri(0.5 + CHECKED_COVERAGE / 2)]).tolist()
+        return self._replace(relative=max(relative, self.relative), absolute=max(absolute, self.absolute))
+
+    def with_horizon(self, train: Features, test: Features) -> "Drift":
+        """Find the numeric in which a split's test rows lie past its training rows, if there is one."""
         with np.errstate(all="ignore"):
             past = test.numbers - np.fmax.reduce(train.numbers, axis=1, keepdims=True)
         is_past = np.isfinite(past) & (past > 0)
         is_past[[len(numeric.edges) < 2 for numeric in test.layout.numerics]] = False
         if not (is_past.mean(axis=1) > 0.5).any():
-            return cls(relative, absolute)
+            return self
         time_feature = int(is_past.sum(axis=1).argmax())
-        return cls(
-            relative,
-            absolute,
-            time_feature,
-            float(privacy.rounded(past[time_feature, is_past[time_feature]].mean())),
-        )
+        horizon = float(privacy.rounded(past[time_feature, is_past[time_feature]].mean()))
+        return self._replace(time_feature=time_feature, horizon=horizon)
 
     def widths(self, features: Features, noise: FloatArray, deviations: float) -> FloatArray:
         """Return the drift's width in each row, at `deviations` sigmas, given the noise's width there."""
         widths = np.maximum(self.relative * noise, self.absolute * deviations)
         if self.time_feature is None:
             return widths
+        end = features.layout.numerics[self.time_feature].edges[-1]
         with np.errstate(over="ignore"):
-            past = (
-                features.numbers[self.time_feature] - features.layout.numerics[self.time_feature].edges[-1]
-            ) / self.horizon
+            past = (features.numbers[self.time_feature] - end) / self.horizon
         return widths * np.sqrt(np.clip(np.nan_to_num(past), 1, _MAX_DISTANCE))
-
-
-def _ranges(numerics: Sequence[NumericEncoder]) -> FloatArray:
-    """The lowest and highest bin edge of each number, (numerics, 2)."""
-    return np.array([(n.edges[0], n.edges[-1]) if len(n.edges) else (0, 0) for n in numerics], float).reshape(
-        -1, 2
-    )
-
-
-def _saw_unknowns(encoder: ColumnEncoder) -> bool:
-    """Whether the out-of-fold errors already include rows with a missing value or a new level here."""
-    return encoder.kind == EMPTY or (
-        encoder.unknown_share > 0 and encoder.has_infrequent
-        if encoder.levels
-        else encoder.numerics[0].has_missing
-    )

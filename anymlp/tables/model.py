@@ -1,5 +1,6 @@
 """A fitted table model: all that predictions need, and all that is saved."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,15 +10,17 @@ from scipy.special import ndtri
 from ..toolkit import find_output
 from .blend import Blend
 from .encoding import Encoding, Features
+from .explanations import contributions, secant
 from .features import FloatArray
 from .intervals import Drift, Extrapolation, NoiseModel
 
 
 class Assessment(NamedTuple):
-    """The importances and the score on held-out rows. Models from before format 4 have neither."""
+    """What held-out rows showed. Models from older formats lack some or all of it."""
 
     importances: FloatArray | None = None  # (columns,)
-    score: float | None = None
+    scores: Mapping[str, float] = {}  # by name. The first is that of `score`
+    folds: str | None = None  # how the rows were held out, in words
 
 
 class Classification(NamedTuple):
@@ -30,10 +33,15 @@ class Classification(NamedTuple):
     assessment: Assessment = Assessment()
 
     def predict(self, features: Features) -> FloatArray:
-        return self.probabilities(self.blend.logits(features))
+        return self.outputs(self.blend.logits(features))
 
-    def probabilities(self, logits: FloatArray) -> FloatArray:
+    def outputs(self, logits: FloatArray) -> FloatArray:
+        """Turn the blend's logits into calibrated probabilities."""
         return find_output("softmax").value(np, self.inverse_temperature * logits[:, : len(self.classes)])
+
+    def explain(self, features: Features) -> tuple[FloatArray, FloatArray]:
+        parts, baseline = (self.inverse_temperature * each for each in contributions(self.blend, features))
+        return parts[..., : len(self.classes)], baseline[: len(self.classes)]
 
 
 class Regression(NamedTuple):
@@ -46,34 +54,46 @@ class Regression(NamedTuple):
     noise: NoiseModel
     extrapolation: Extrapolation
     drift: Drift
+    is_never_negative: bool  # whether no target was, so that no prediction or bound is
     assessment: Assessment = Assessment()
 
     def predict(self, features: Features) -> FloatArray:
-        return self.offset + self.unit * self._scaled(features)
+        return self.outputs(self.blend.logits(features))
+
+    def outputs(self, logits: FloatArray) -> FloatArray:
+        """Turn logits, (rows, 1), into predictions in the targets' units."""
+        return self._floored(self.offset + self.unit * self.blend.values(logits))
+
+    def explain(self, features: Features) -> tuple[FloatArray, float]:
+        parts, baseline = contributions(self.blend, features)
+        change, start = parts.sum(axis=1), self.outputs(baseline[None])
+        # The output function is one more activation, with a secant of its own.
+        slopes = secant(self.outputs(baseline + change) - start, change[:, 0])
+        return parts[..., 0] * slopes[:, None], float(start[0])
 
     def with_deviation(self, features: Features) -> tuple[FloatArray, FloatArray]:
         """The predictions, and the standard deviation of a new target around each."""
         predicted, scales = self._with_scales(features)
         deviations = scales * self.noise.deviation
-        return predicted, self._widened(features, deviations, 1.0)
+        return self._floored(predicted), self._widened(features, deviations, 1.0)
 
     def interval(self, features: Features, coverage: float) -> tuple[FloatArray, FloatArray]:
         """The prediction interval: that of the noise, widened for drift and extrapolation."""
         low, high = self.noise_interval(features, coverage)
         half = (high - low) / 2
         more = self._widened(features, half, ndtri(0.5 + coverage / 2)) - half
-        return low - more, high + more
+        return self._floored(low - more), self._floored(high + more)
 
     def noise_interval(self, features: Features, coverage: float) -> tuple[FloatArray, FloatArray]:
         """The prediction interval for rows from the same distribution as the fit's."""
         (predicted, scales), (low, high) = self._with_scales(features), self.noise.error_bounds(coverage)
         return predicted + scales * low, predicted + scales * high
 
-    def _scaled(self, features: Features) -> FloatArray:
-        return self.blend.values(self.blend.logits(features))
+    def _floored(self, targets: FloatArray) -> FloatArray:
+        return np.maximum(targets, 0) if self.is_never_negative else targets
 
     def _with_scales(self, features: Features) -> tuple[FloatArray, FloatArray]:
-        scaled = self._scaled(features)
+        scaled = self.blend.values(self.blend.logits(features))
         return self.offset + self.unit * scaled, self.unit * self.noise.scales(features, scaled)
 
     def _widened(self, features: Features, noise: FloatArray, deviations: float) -> FloatArray:

@@ -36,6 +36,7 @@ class NetworkConfig(NamedTuple):
     ramp_rate: float = 1.0  # a factor on the rates of the ramps: a small one makes a smooth network
     is_probe: bool = False  # whether it is there mainly to measure importances
     has_auxiliary: bool = True  # whether it also learns the task's auxiliary targets
+    keeps_best: bool = True  # whether it keeps the epoch with the lowest held-out loss, or else the last
     max_loss: float = math.inf  # it trains only if the best loss so far is below this share of a constant's
 
     @property

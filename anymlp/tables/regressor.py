@@ -5,24 +5,23 @@ from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.metrics import r2_score
+from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
 from sklearn.utils import column_or_1d
 
 from ..estimators.inputs import check_targets
 from ..estimators.scoring import Regressor
 from ..toolkit import Likelihood, Schema, arguments, backends, loss_with_output, open_array
-from . import privacy
+from . import advice, privacy
 from .base import BaseTabular, SplitModel
 from .blend import Blend
 from .docstrings import with_shared_text
 from .encoding import Encoding
 from .ensemble import NetworkTrainer
-from .entities import Ids
 from .features import FloatArray
 from .importances import permutation_importances
 from .intervals import CHECKED_COVERAGE, Drift, Extrapolation, NoiseModel
 from .model import Assessment, Regression
-from .rows import TableRows
+from .rows import Ids, TableRows
 from .saving import REGRESSOR
 from .task import LearningTask, store_features
 
@@ -72,50 +71,56 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
         REGRESSOR, "time_limit members cv backend random_state loss", effort=1.0, progress=None
     )
 
-    def _targets(self, y: Any, rows: int, weights: FloatArray | None) -> NDArray[Any]:
-        y = column_or_1d(check_targets(self, y, rows, "float64"))
+    def _targets(self, y: Any, weights: FloatArray) -> NDArray[Any]:
+        y = column_or_1d(check_targets(self, y, len(weights), "float64"))
         if isinstance(loss := loss_with_output(self.loss)[0], Likelihood):
-            counted = y if weights is None else np.where(weights > 0, y, 1.0)
+            counted = np.where(weights > 0, y, 1.0)
             open_array("y", counted, backends.host()).refuse_any(loss.refuses, loss.requirement)
         return y
 
-    def _fit(self, rows: TableRows, folds: Ids, trainer: NetworkTrainer) -> tuple[Regression, FloatArray]:
+    def _fit(
+        self, rows: TableRows, folds: Ids, trainer: NetworkTrainer
+    ) -> tuple[Regression, FloatArray, LearningTask]:
         loss, output = loss_with_output(self.loss)
         # Under a robust loss, an outlier must not set the scale of the targets.
         clipped = rows.y if loss.name == "squared_error" or output == "exp" else _winsorized(rows.y)
-        offset, unit = _units(clipped, privacy.capped_weights(rows.weights, len(clipped)), output)
+        offset, unit = _units(clipped, privacy.capped_weights(rows.weights), output)
         scaled = (rows.y - offset) / (unit or 1.0)
         encoding, features = Encoding.fit(rows, (clipped[:, None] - offset) / (unit or 1.0), folds)
-        inputs = store_features(features, trainer.backend)
+        inputs, layout = store_features(features, trainer.backend), encoding.layout
         targets = _with_auxiliary_targets(scaled) if loss.name == "squared_error" else None
-        task = LearningTask(
-            inputs, encoding.layout, scaled, rows.weights, folds, loss, output, np.zeros(1), targets
-        )
-        blend, logits = Blend.fit(task, trainer)
-        predicted, blended = blend.values(logits), (blend.networks, blend.shares)
-        noise = NoiseModel.fit(task, predicted, trainer, rows.row_ids)
-        extrapolation = Extrapolation.fit(*blended, features)
-        assessment = Assessment(permutation_importances(*blended, logits, task, features, trainer.random))
-        model = Regression(encoding, blend, offset, unit, noise, extrapolation, Drift(), assessment)
-        return model, offset + unit * predicted
+        task = LearningTask(inputs, layout, scaled, rows.weights, folds, loss, output, np.zeros(1), targets)
+        blend, logits = Blend.fit(task, trainer.train_all(task))
+        noise, excess = NoiseModel.fit(task, predicted := blend.values(logits), trainer, rows.groups)
+        extrapolation = Extrapolation.fit(blend, features, predicted, excess)
+        uncertainty = noise, extrapolation, Drift(), bool(rows.y.min() >= 0)
+        assessment = Assessment(permutation_importances(blend, logits, task, features, trainer.random))
+        return Regression(encoding, blend, offset, unit, *uncertainty, assessment), logits, task
 
-    def _score(self, y: NDArray[Any], predictions: FloatArray, weights: FloatArray | None) -> float | None:
-        return float(r2_score(y, predictions, sample_weight=weights)) if len(y) > 1 else None
+    def _scores(self, y: NDArray[Any], predictions: FloatArray, weights: FloatArray) -> dict[str, float]:
+        metrics = {"R²": r2_score, "RMSE": root_mean_squared_error, "MAE": mean_absolute_error}
+        return {name: metric(y, predictions, sample_weight=weights) for name, metric in metrics.items()}
 
-    def _calibrated(self, model: Regression, split_models: list[SplitModel[Regression]]) -> Regression:
+    def _widened(self, model: Regression, rows: TableRows, logits: FloatArray) -> Regression:
+        low, high = model.noise_interval(model.encoding.features_of(rows.columns), CHECKED_COVERAGE)
+        # Widen the errors, since few groups understate the deviation of a new one.
+        errors = (rows.y - model.outputs(logits)) * np.sqrt(1 + 8 / (rows.groups.max() + 1))
+        split = (low + high) / 2 + errors, rows.weights, low, high
+        return model._replace(drift=model.drift.covering([split]))
+
+    def _calibrated(self, model: Regression, tested: list[SplitModel[Regression]]) -> Regression:
         splits = [
-            (
-                split.test.y,
-                privacy.capped_weights(split.test.weights, len(split.test.y)),
-                *split.model.noise_interval(split.features, CHECKED_COVERAGE),
-            )
-            for split in split_models
+            (each.test.y, each.test.weights, *each.model.noise_interval(each.features, CHECKED_COVERAGE))
+            for each in tested
         ]
-        last = (
-            model.encoding.features_of(rows.columns, len(rows.y))
-            for rows in (split_models[0].train, split_models[0].test)
-        )
-        return model._replace(drift=Drift.fit(splits, *last))
+        last = (model.encoding.features_of(rows.columns) for rows in (tested[0].train, tested[0].test))
+        return model._replace(drift=model.drift.covering(splits).with_horizon(*last))
+
+    def _advice(self, given: TableRows) -> list[str]:
+        found, (loss, output) = super()._advice(given), loss_with_output(self.loss)
+        if loss.name == "squared_error" or output == "exp":
+            found += advice.on_gross_targets(given, self._oof_prediction)
+        return found
 
     @with_shared_text
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -162,8 +167,7 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
         $table_errors
         """
         coverage, features = arguments.real("coverage", coverage, above=0, below=1), self._features(X)
-        low, high = self._model.interval(features, coverage)
-        return (np.maximum(low, 0), np.maximum(high, 0)) if self._model.blend.output == "exp" else (low, high)
+        return self._model.interval(features, coverage)
 
 
 def _units(y: FloatArray, weights: FloatArray, output: str) -> tuple[float, float]:

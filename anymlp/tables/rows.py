@@ -1,5 +1,6 @@
-"""The rows that a model is fitted to: their columns, targets and weights, and which belong together."""
+"""The rows that a model is fitted to, in a form in which a weight and as many copies are the same."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,50 +9,46 @@ from numpy.typing import NDArray
 from ..estimators.inputs import on_host
 from ..toolkit import is_missing
 from .columns import Column
-from .entities import (
-    Ids,
-    combined_ids,
-    factorize,
-    factorize_repeating,
-    find_duplicates,
-    find_entities,
-    without_rounding,
-)
-from .privacy import RowIds
+
+Ids = NDArray[np.intp]  # a number from 0 for each row
+FREE = -1  # the group of a row whose copies are independent events
 
 
 class TableRows(NamedTuple):
-    """A table's columns, targets and sample weights, with the ids of its duplicates and entities."""
+    """A table's columns, targets and sample weights. The rows of a group are held out together."""
 
     names: list[str] | None
     columns: list[Column]
     y: NDArray[Any]  # floats, or the indices of classes
-    weights: NDArray[np.float64] | None
-    row_ids: RowIds
+    weights: NDArray[np.float64]
+    groups: Ids
 
     def take(self, chosen: NDArray[Any]) -> "TableRows":
-        return TableRows(
-            self.names,
-            [column._replace(values=column.values[chosen]) for column in self.columns],
-            self.y[chosen],
-            None if self.weights is None else self.weights[chosen],
-            RowIds(*(np.unique(ids[chosen], return_inverse=True)[1] for ids in self.row_ids)),
-        )
+        columns = [column._replace(values=column.values[chosen]) for column in self.columns]
+        return TableRows(self.names, columns, self.y[chosen], self.weights[chosen], self.groups[chosen])
 
 
-def check_groups(groups: Any, rows: int) -> Ids | None:
+def factorize(values: NDArray[Any]) -> Ids:
+    """Number the distinct values from 0, in their order."""
+    return np.unique(values, return_inverse=True)[1]
+
+
+def combined_ids(columns: Iterable[NDArray[Any]], rows: int) -> Ids:
+    """Ids that two rows share only if they agree in all the columns."""
+    ids = np.zeros(rows, np.intp)
+    for values in columns:
+        if (ids := factorize(ids * rows + factorize(values))).max() + 1 == rows:
+            break
+    return ids
+
+
+def check_groups(groups: Any, rows: int) -> Ids:
     """Check `fit`'s groups, and number them from 0."""
-    if groups is None:
-        return None
     groups = on_host(groups)
-    values: Any = np.ma.asarray(
-        groups.to_numpy() if hasattr(groups, "to_numpy") else groups,
-        None if hasattr(groups, "shape") else object,
-    )
+    groups = groups.to_numpy() if hasattr(groups, "to_numpy") else groups
+    values: Any = np.ma.asarray(groups, None if hasattr(groups, "shape") else object)
     if values.shape not in ((rows,), (rows, 1)):
-        raise ValueError(
-            f"groups must have the shape ({rows},), with a label for each row, not {values.shape}"
-        )
+        raise ValueError(f"groups must have the shape ({rows},), a label for each row, not {values.shape}")
     numbers: dict[Any, int] = {}
     found = np.empty(rows, np.intp)
     for row, label in enumerate(values.ravel().tolist()):  # a masked entry becomes None
@@ -61,63 +58,29 @@ def check_groups(groups: Any, rows: int) -> Ids | None:
     return found
 
 
-def deduplicate(rows: TableRows, groups: Ids | None, splits: Ids | None) -> tuple[TableRows, Ids, Ids]:
-    """Merge duplicates and find entities.
+def merge_equal(rows: TableRows, roles: list[NDArray[Any]]) -> tuple[TableRows, Ids, Ids]:
+    """Make equal rows one row with their total weight, and sort the rows by value.
 
-    Returns the rows to fit, their indices among the given rows, and each given row's index among them, or -1.
-
-    Rows of zero weight are dropped, and exact duplicates become one row with their total weight. Rows stay
-    apart if they differ in `groups`, or in `splits`, the code of their roles in the user's `cv`.
+    Rows stay apart if they differ in their group, or in their `roles` in the user's `cv`. Also
+    returns the index of each merged row's first copy, and each given row's index among the merged ones.
     """
-    indices, row_indices = np.arange(len(rows.y)), np.full(len(rows.y), -1)
-    if rows.weights is not None and not rows.weights.all():
-        indices = np.flatnonzero(rows.weights)
-        rows = rows.take(indices)
-    if len(indices) < 2:
-        return rows, indices, row_indices
-    keys = [ids[indices] for ids in (groups, splits) if ids is not None]
-    rows = rows._replace(columns=without_rounding(rows.columns, rows.y))
-    repeating, unique = factorize_repeating(rows.columns)
-    target = factorize(rows.y)
-    duplicates = find_duplicates(repeating, target, any(column.is_measured for column in unique))
-    rows = rows._replace(row_ids=RowIds(duplicates, duplicates))
-
-    _, firsts, merged = np.unique(
-        combined_ids(duplicates, *keys, *(c.codes for c in unique)), return_index=True, return_inverse=True
-    )
-    weights = np.bincount(merged, rows.weights).astype(float)
-    if is_even := bool((weights == weights[0]).all()):
-        order = np.argsort(firsts)
-    else:  # sort the rows by value, so that a weight of 3 and three copies give the same model
-        order = np.lexsort(
-            [*(key[firsts] for key in keys), rows.y[firsts], *(c.values[firsts] for c in rows.columns)]
-        )
-    row_indices[indices] = np.argsort(order)[merged]
-    if len(firsts) < len(indices) or not is_even:
-        rows, indices = rows.take(firsts[order]), indices[firsts[order]]
-        repeating, target = factorize_repeating(rows.columns)[0], factorize(rows.y)
-    duplicates = _by_first_row(rows.row_ids.duplicates)
-
-    if groups is not None:
-        entities = groups[indices]
-    else:
-        entities, are_equal = find_entities(rows.columns, repeating, target, rows.y)
-        # A user's splits override detected entities, except those whose rows all have the same target.
-        entities = _joined(entities, duplicates) if splits is None or are_equal else duplicates
-    relative = None if is_even else weights[order] / weights.mean()
-    return (
-        rows._replace(weights=relative, row_ids=RowIds(duplicates, _by_first_row(entities))),
-        indices,
-        row_indices,
-    )
+    # A group of a single event ties nothing together.
+    labels = factorize(rows.groups)
+    is_alone = np.bincount(labels, np.maximum(rows.weights, 1))[labels] < 2
+    rows = rows._replace(groups=np.where(is_alone, FREE, rows.groups))
+    ids = combined_ids([*(each.values for each in rows.columns), rows.y, rows.groups, *roles], len(rows.y))
+    firsts = np.unique(ids, return_index=True)[1]
+    return rows.take(firsts)._replace(weights=np.bincount(ids, rows.weights).astype(float)), firsts, ids
 
 
-def _by_first_row(ids: Ids) -> Ids:
-    """Renumber the ids in the order of their first rows."""
-    _, firsts, numbers = np.unique(ids, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(firsts))[numbers]
+def intraclass_correlation(values: NDArray[Any], ids: NDArray[Any]) -> float:
+    """The correlation, from 0 to 1, between the values of two rows that share an id."""
+    order = np.argsort(ids, kind="stable")
+    steps = np.diff(values[order])[np.diff(ids[order]) == 0]
+    return max(0.0, 1 - np.mean(steps**2) / (2 * values.var())) if len(steps) and values.var() else 0.0
 
 
-def _joined(entities: Ids, duplicates: Ids) -> Ids:
-    """Move each duplicate into the entity of its first occurrence."""
-    return entities[np.unique(duplicates, return_index=True)[1]][duplicates]
+def effective_rows(groups: Ids, errors: NDArray[Any]) -> float:
+    """The effective sample size of rows whose errors correlate within a group (Kish 1965)."""
+    size = len(groups) / len(np.unique(groups))
+    return len(groups) / (1 + (size - 1) * intraclass_correlation(errors, groups))

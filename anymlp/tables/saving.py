@@ -3,42 +3,28 @@
 The keys and the tensors' names are the format, so some differ from the attributes that they are saved from.
 """
 
-import json
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..toolkit import backends, container
-from . import fields
+from ..toolkit import arguments, backends, container, hashing
+from . import fields, zones
 from .blend import Blend
 from .columns import CATEGORIES, DURATIONS, EMPTY, NUMBERS, TIMES, ZONED_TIMES
 from .encoding import ColumnEncoder, Encoding
-from .features import CALENDAR_PARTS, NumericEncoder
-from .fields import (
-    Field,
-    Position,
-    count,
-    entry,
-    flag,
-    number,
-    numbers,
-    optional,
-    record,
-    section,
-    sections,
-    tensor,
-)
+from .features import NumericEncoder
+from .fields import Field, Position, count, entry, flag, number, optional, record, sections, tensor, words
 from .intervals import Drift, Extrapolation, NoiseModel
+from .levels import Levels
 from .model import Assessment, Classification, Regression, TableModel
+from .times import CALENDAR
 
 CLASSIFIER, REGRESSOR = "TabularClassifier", "TabularRegressor"
-_KINDS = {name: name for name in (NUMBERS, DURATIONS, TIMES, CATEGORIES)} | {
-    "unused": EMPTY,
-    "zoned_times": ZONED_TIMES,
-}
+_KINDS = {name: name for name in (NUMBERS, DURATIONS, TIMES, CATEGORIES)}
+_KINDS |= {"unused": EMPTY, "zoned_times": ZONED_TIMES}
 _KIND_NAMES = {kind: name for name, kind in _KINDS.items()}
-_NUMERICS = {EMPTY: 0, NUMBERS: 1, DURATIONS: 1, TIMES: CALENDAR_PARTS, ZONED_TIMES: CALENDAR_PARTS}
+_NUMERICS = {EMPTY: 0, NUMBERS: 1, DURATIONS: 1, TIMES: len(CALENDAR), ZONED_TIMES: len(CALENDAR)}
 _LABEL_TYPES = {"b": bool, "i": int, "u": int, "M": int, "m": int, "f": float, "U": str, "O": str, "S": bytes}
 _LARGEST_TARGET, _LARGEST_FACTOR = 1e200, 1e30  # past these, a prediction would overflow
 _SHARE, _FACTOR = {"at_least": 0, "at_most": 1}, {"at_least": 0, "at_most": _LARGEST_FACTOR}
@@ -52,9 +38,7 @@ def _require(is_true: Any, need: str) -> None:
 
 def _distinct(saved: Any, kind: Any, what: str) -> list[Any]:
     values = fields.listed(saved, 1)
-    _require(
-        all(isinstance(each, kind) for each in values) and len(set(values)) == len(values), f"distinct {what}"
-    )
+    _require(all(isinstance(x, kind) for x in values) and len(set(values)) == len(values), f"distinct {what}")
     return values
 
 
@@ -67,9 +51,15 @@ def _column(**values: Any) -> ColumnEncoder:
     column = ColumnEncoder(**values)
     levels, numerics = len(column.levels), len(column.numerics)
     _require(numerics == _NUMERICS.get(column.kind, numerics), f"other numerics in a column of {column.kind}")
+    _require(column.zone is None or zones.by_name(column.zone), f"the time zone {column.zone!r}")
     _require(column.one_hot_count <= levels, "a level for each one-hot input")
     _require(not levels or column.target_encodings.shape == (levels + 1, numerics), "effects for each level")
     return column
+
+
+def _levels(salt: str, hashes: NDArray[np.int64]) -> Levels:
+    _require(hashes.ndim == 2 and len(hashes) <= len(hashing.SPELLINGS) and hashes.size, "hashes of levels")
+    return Levels(salt, hashes)
 
 
 def _write_classes(classes: NDArray[Any], at: Position) -> None:
@@ -82,15 +72,14 @@ def _read_classes(at: Position) -> NDArray[Any]:
     kind = np.dtype(dtype).kind if isinstance(dtype, str) else "none"
     labels = _distinct(at.section.pop("labels"), _LABEL_TYPES[kind], f"labels of the type {dtype}")
     classes = np.array(labels, kind if kind in "US" else dtype)
-    _require(
-        (classes[1:] > classes[:-1]).all() and (kind != "f" or np.isfinite(classes).all()), "sorted labels"
-    )
+    is_finite = kind != "f" or np.isfinite(classes).all()
+    _require(is_finite and (classes[1:] > classes[:-1]).all(), "sorted labels")
     return classes
 
 
 _NUMERIC = record(
     _numeric,
-    edges=numbers("edges"),
+    edges=fields.numbers("edges"),
     centre=number("centre"),
     spread=number("spread", above=0),
     has_missing=flag("has_gaps"),
@@ -99,31 +88,32 @@ _ANY_COLUMN = {
     "kind": entry("kind", _KINDS.__getitem__, _KIND_NAMES.__getitem__),
     "numerics": sections("numerics", _NUMERIC),
     "unknown_share": number("blank", **_SHARE),
+    "had_gaps": flag("had_gaps"),
 }
-_LEVEL_BYTES = tensor("levels", "uint8")  # not in the JSON, since safetensors limits the size of its header
-_OTHER_COLUMN = record(_column, **_ANY_COLUMN)
+_OTHER_COLUMN = record(
+    _column,
+    **_ANY_COLUMN,
+    zone=optional("zone", words("zone")),
+    why_unused=optional("why_unused", words("why_unused")),
+)
 _CATEGORICAL_COLUMN = record(
     _column,
     **_ANY_COLUMN,
-    levels=Field(
-        lambda levels, at: _LEVEL_BYTES.write(np.frombuffer(json.dumps(levels).encode(), np.uint8), at),
-        lambda at: _distinct(json.loads(_LEVEL_BYTES.read(at).tobytes()), str | None, "texts as levels"),
-    ),
+    levels=record(_levels, salt=words("salt"), hashes=tensor("hashes", "int64")),
+    takes_numbers=flag("takes_numbers"),
     target_encodings=tensor("effects", "float64"),
     one_hot_count=count("flagged"),
     has_infrequent=flag("has_others"),
 )
+_COLUMNS = {True: _CATEGORICAL_COLUMN, False: _OTHER_COLUMN}
 _COLUMN = Field(
-    lambda column, at: (_CATEGORICAL_COLUMN if column.kind == CATEGORIES else _OTHER_COLUMN).write(
-        column, at
-    ),
-    lambda at: (_CATEGORICAL_COLUMN if at.section["kind"] == CATEGORIES else _OTHER_COLUMN).read(at),
+    lambda column, at: _COLUMNS[column.kind == CATEGORIES].write(column, at),
+    lambda at: _COLUMNS[at.section["kind"] == CATEGORIES].read(at),
 )
 _ANY_MODEL = {
     "encoding": record(
         Encoding,
         names=optional("names", entry("names", lambda saved: _distinct(saved, str, "texts as column names"))),
-        is_strict=flag("strict_levels"),
         columns=sections("columns", _COLUMN, shortest=1),
         means=tensor("means", "float32", at_least=-4, at_most=4),
     ),
@@ -134,8 +124,9 @@ _ANY_MODEL = {
     ),
     "assessment": record(
         Assessment,
-        score=optional("oof_score", number("oof_score", at_most=1)),
-        importances=optional("importances", numbers("importances", **_SHARE)),
+        scores=entry("scores", lambda saved: {key: arguments.real(key, saved[key]) for key in {**saved}}),
+        folds=optional("folds", words("folds")),
+        importances=optional("importances", fields.numbers("importances", **_SHARE)),
     ),
 }
 _CLASSIFICATION = record(
@@ -144,15 +135,23 @@ _CLASSIFICATION = record(
     classes=Field(_write_classes, _read_classes),
     inverse_temperature=number("sharpness", above=0, at_most=_LARGEST_FACTOR),
 )
+_DRIFT = record(
+    Drift,
+    relative=number("relative", **_FACTOR),
+    absolute=number("absolute", **_TARGET_SIZE),
+    time_feature=optional("clock", count("clock")),
+    horizon=number("horizon", above=0),
+)
 _REGRESSION = record(
     Regression,
     **_ANY_MODEL,
     offset=number("offset", at_least=-_LARGEST_TARGET, at_most=_LARGEST_TARGET),
     unit=number("unit", **_TARGET_SIZE),
+    is_never_negative=flag("never_negative"),
     noise=record(
         NoiseModel,
-        network=section("noise", fields.network("noise.network.")),
-        prediction=section("prediction", _NUMERIC),
+        network=fields.section("noise", fields.network("noise.network.")),
+        prediction=fields.section("prediction", _NUMERIC),
         quantiles=tensor("noise.quantiles", "float64", at_least=-_LARGEST_FACTOR, at_most=_LARGEST_FACTOR),
         deviation=number("deviation", **_FACTOR),
         shrinkage=number("trust", **_SHARE),
@@ -160,18 +159,10 @@ _REGRESSION = record(
     extrapolation=record(
         Extrapolation,
         slopes=tensor("doubt.slopes", "float64", **_FACTOR),
+        walks=tensor("doubt.walks", "float64", **_FACTOR),
         unknowns=tensor("doubt.unknowns", "float64", **_FACTOR),
     ),
-    drift=section(
-        "drift",
-        record(
-            Drift,
-            relative=number("relative", **_FACTOR),
-            absolute=number("absolute", **_TARGET_SIZE),
-            time_feature=optional("clock", count("clock")),
-            horizon=number("horizon", above=0),
-        ),
-    ),
+    drift=fields.section("drift", _DRIFT),
 )
 _MODELS = {CLASSIFIER: _CLASSIFICATION, REGRESSOR: _REGRESSION}
 
@@ -208,20 +199,14 @@ def _check_agreement(model: TableModel) -> None:
     if isinstance(model, Classification):
         _require_form(blend.networks, inputs, max(2, len(model.classes)), "softmax")
         return
-    noise, (slopes, unknowns), clock = model.noise, model.extrapolation, model.drift.time_feature
+    noise, quantiles, clock = model.noise, model.noise.quantiles, model.drift.time_feature
     _require_form(blend.networks, inputs, 1, "exp" if blend.output == "exp" else "identity")
     _require_form([noise.network], inputs + noise.prediction.width, 1, "exp")
     _require(blend.output != "exp" or not model.offset, "an offset of 0 for an exp output")
-    quantiles = noise.quantiles
-    _require(
-        quantiles.ndim == 1 and len(quantiles) > 1 and (np.diff(quantiles) >= 0).all(), "sorted quantiles"
-    )
-    _require(
-        (slopes.shape, unknowns.shape) == ((len(numerics), 2), (columns,)), "doubt.* for each of its columns"
-    )
-    _require(
-        clock is None or len(numerics[clock].edges), "bin edges in the numeric that drift.clock refers to"
-    )
+    _require(quantiles.ndim == 1 and len(quantiles) > 1 and min(np.diff(quantiles)) >= 0, "sorted quantiles")
+    shapes = [(len(numerics), 2), (len(numerics),), (columns,)]
+    _require([each.shape for each in model.extrapolation] == shapes, "doubt.* for each of its columns")
+    _require(clock is None or len(numerics[clock].edges), "bin edges in the numeric of drift.clock")
 
 
 def _require_form(networks: list[Any], inputs: int, outputs: int, output: str) -> None:

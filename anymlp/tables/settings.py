@@ -11,14 +11,11 @@ from sklearn import model_selection
 from ..toolkit import LOSSES, Budget, BuiltInLoss, Schema, arguments, loss_with_output
 
 _MAX_EFFORT = 100
+CV_NOT_SAVED = "not saved"  # takes the place of a `cv` that a file or a pickle leaves out
 # The only splitters that a file can name, so that loading makes no other object.
-_SPLITTERS = {
-    name: getattr(model_selection, name)
-    for name in (
-        *("KFold", "StratifiedKFold", "GroupKFold", "StratifiedGroupKFold", "LeaveOneGroupOut"),
-        *("ShuffleSplit", "StratifiedShuffleSplit", "GroupShuffleSplit", "TimeSeriesSplit"),
-    )
-}
+_NAMES = ["KFold", "StratifiedKFold", "GroupKFold", "StratifiedGroupKFold", "LeaveOneGroupOut"]
+_NAMES += ["ShuffleSplit", "StratifiedShuffleSplit", "GroupShuffleSplit", "TimeSeriesSplit"]
+_SPLITTERS = {name: getattr(model_selection, name) for name in _NAMES}
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:
@@ -30,7 +27,8 @@ def check_settings(settings: Mapping[str, Any]) -> None:
     cv = settings.get("cv")
     if isinstance(cv, numbers.Number):
         arguments.integer("cv", cv, at_least=2)
-    elif isinstance(cv, str) or not (cv is None or hasattr(cv, "split") or np.iterable(cv)):
+    is_known = cv is None or isinstance(cv, numbers.Number) or hasattr(cv, "split") or np.iterable(cv)
+    if not (cv == CV_NOT_SAVED if isinstance(cv, str) else is_known):
         raise TypeError(f"cv must be a splitter, a list of (train, test) or a number of folds, not {cv!r}")
     if isinstance(name := settings.get("loss", "squared_error"), str):
         arguments.choice("loss", name, [each for each in LOSSES if "entropy" not in each])
@@ -46,20 +44,15 @@ def check_settings(settings: Mapping[str, Any]) -> None:
 
 
 def without_rows(cv: Any) -> Any:
-    """Return `cv`, or None if it may hold data on single rows, as index lists and `PredefinedSplit` do."""
+    """Return `cv`, or CV_NOT_SAVED if it may list rows, as `PredefinedSplit` does."""
 
     def holds_no_rows(value: Any) -> bool:
         if isinstance(value, dict):
-            return all(
-                isinstance(key, str) and key.isidentifier() and holds_no_rows(each)
-                for key, each in value.items()
-            )
-        return value is None or isinstance(
-            value, numbers.Number | np.bool_ | str | type | np.random.RandomState
-        )
+            return all(str(key).isidentifier() and holds_no_rows(each) for key, each in value.items())
+        return isinstance(value, numbers.Number | np.bool_ | str | type | np.random.RandomState | None)
 
     fields = getattr(cv, "__dict__", None) if hasattr(cv, "split") else None
-    return cv if isinstance(cv, numbers.Integral) or (fields is not None and holds_no_rows(fields)) else None
+    return cv if holds_no_rows(cv if fields is None else fields) else CV_NOT_SAVED
 
 
 def describe_settings(settings: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
@@ -71,12 +64,12 @@ def describe_settings(settings: Mapping[str, Any], schema: Schema) -> dict[str, 
     if type(cv) in _SPLITTERS.values():
         own = {name: _json_scalar(getattr(cv, name)) for name in inspect.signature(type(cv)).parameters}
         found["cv"] = {"name": type(cv).__name__, "settings": own}
+    elif cv is not None and found["cv"] is None:
+        found["cv"] = CV_NOT_SAVED
     if isinstance(loss, BuiltInLoss):
         found["loss"] = {"name": loss.name, "settings": loss.settings}
     if isinstance(weights, dict):
-        found["class_weight"] = [
-            [_json_scalar(label), _json_scalar(weight)] for label, weight in weights.items()
-        ]
+        found["class_weight"] = [[*map(_json_scalar, pair)] for pair in weights.items()]
     return schema.saved(found)
 
 

@@ -11,19 +11,10 @@ from ..estimators.inputs import take_rows
 from ..estimators.labels import log_softmax
 from ..formulas.losses import Loss
 from ..network import MLP
-from ..toolkit import (
-    Array,
-    LazyMatrix,
-    backends,
-    find_output,
-    fits_in_memory,
-    one_blas_thread,
-    row_losses,
-    sample_rows,
-)
+from ..toolkit import Array, LazyMatrix, backends, find_output, fits_in_memory, one_blas_thread, row_losses
 from .encoding import Features, Layout, row_blocks
-from .entities import Ids
 from .features import FloatArray
+from .rows import Ids
 
 _MAX_HOST_ELEMENTS = 2**24
 _MIN_SAVING = 3  # packing slows training, so it must save this many times the memory
@@ -75,7 +66,7 @@ class LearningTask(NamedTuple):
     features: Array  # (rows, inputs), from `store_features`
     layout: Layout
     y: FloatArray  # scaled numbers, or the indices of classes
-    weights: FloatArray | None
+    weights: FloatArray
     folds: Ids
     loss: Loss
     output: str
@@ -98,12 +89,7 @@ class LearningTask(NamedTuple):
 
     def fold_losses(self, logits: FloatArray) -> FloatArray:
         """Each fold's part of the mean loss, (members,)."""
-        weights = np.ones(len(self.y)) if self.weights is None else self.weights
-        return np.bincount(self.folds, weights * self.losses(logits)) / weights.sum()
-
-    def sample(self, count: int) -> Array:
-        """Return the features of a sample of at most `count` rows."""
-        return take_rows(self.features, sample_rows(len(self.y), count))
+        return np.bincount(self.folds, self.weights * self.losses(logits)) / self.weights.sum()
 
     def held_out_logits(self, network: MLP) -> FloatArray:
         """The out-of-fold logits: for each row, those of the member that has not trained on it."""

@@ -4,14 +4,10 @@ Most functions take a column's distinct texts, stripped, with None for a missing
 """
 
 import re
-import unicodedata
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from .privacy import MIN_ROWS
 
 Texts = Sequence[str | None]
 NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.ASCII | re.IGNORECASE)
@@ -25,8 +21,8 @@ DATE = re.compile(
 )
 
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none"}
-_FEW_LEVELS = 24  # up to this many repeated levels are categories, whatever they spell
-_REPEATED = 0.8  # a column's levels count as repeated if this share of its rows has a common one
+_FEW_LEVELS = 24  # up to this many repeated levels that cannot be parsed are categories, whatever they spell
+_REPEATED = 4  # a column's levels count as repeated if they have this many rows on average
 # A column still looks like numbers or dates with this many texts that do not, or this share if that is more.
 _MAX_MISMATCHES, _MISMATCH_SHARE = 3, 0.1
 _MAX_LENGTH = 64  # characters of a number or a date
@@ -63,32 +59,21 @@ def stripped(levels: Texts) -> list[str | None]:
     return [None if text is None or text.lower() in _MISSING else text for text in texts]
 
 
-def normalized(level: str) -> str:
-    """Collapse white space and apply Unicode's NFKC normalisation."""
-    return " ".join(unicodedata.normalize("NFKC", level).split())
-
-
-def detect_format(
-    texts: Texts, counts: NDArray[Any], label: str, *, is_string_array: bool
-) -> re.Pattern[str] | None:
+def detect_format(texts: Texts, counts: NDArray[np.intp], label: str) -> re.Pattern[str] | None:
     """The pattern NUMBER, DATE or CLOCK that all texts match, or None if they are categories.
 
-    `counts` has the number of rows of each text. `is_string_array` says that they come from a NumPy array of
-    strings, where numbers have become text too. Raises ValueError if most texts look like numbers or dates
+    `counts` has the number of rows of each text. Raises ValueError if most texts look like numbers or dates
     but cannot be parsed.
     """
     present = [text for text in texts if text is not None]
-    counts = counts[[text is not None for text in texts]]
-    is_repeated = counts[counts >= MIN_ROWS].sum() >= _REPEATED * counts.sum()
+    is_repeated = counts[[text is not None for text in texts]].sum() >= _REPEATED * len(present)
     if not present or _are_codes(present, is_repeated):
-        return None
-    if is_string_array and not _mismatches(present, NUMBER):
-        return NUMBER
-    if is_repeated and len(set(present)) <= _FEW_LEVELS:
         return None
     for pattern in (NUMBER, DATE, CLOCK):
         if not _mismatches(present, pattern):
             return pattern
+    if is_repeated and len(set(present)) <= _FEW_LEVELS:
+        return None
     for like, exact, kind, advice in (
         (_LIKE_NUMBER, NUMBER, "numbers", TO_NUMBERS),
         (_LIKE_TIME, DATE, "dates or times", TO_TIMES),
@@ -137,8 +122,8 @@ def clocks(texts: Texts, label: str) -> NDArray[np.timedelta64]:
     return np.array([text and f"1970-01-01T{text}" for text in texts], "M8[us]") - np.datetime64(0, "us")
 
 
-def dates(texts: Texts, label: str) -> tuple[NDArray[np.datetime64], bool]:
-    """Parse ISO 8601 texts. Return the times, in UTC if they have zones, and whether they have zones."""
+def dates(texts: Texts, label: str) -> tuple[NDArray[np.datetime64], NDArray[np.int64] | None]:
+    """Parse ISO 8601 texts. Return the times and, if they have zones and so are in UTC, the offsets."""
     _require(texts, DATE, label, "dates", TO_TIMES)
     matches = [DATE.fullmatch(text or "") for text in texts]
     examples = {bool(match["zone"]): match[0] for match in matches if match}
@@ -151,8 +136,8 @@ def dates(texts: Texts, label: str) -> tuple[NDArray[np.datetime64], bool]:
         local = np.array([match and match["local"] for match in matches], "M8[us]")
     except ValueError as error:
         raise ValueError(f"{label} has a date that does not exist ({error}). Correct or empty it") from None
-    offsets = [
+    minutes = [
         int(m["sign"] + "1") * (60 * int(m["hours"]) + int(m["minutes"] or 0)) if m and m["sign"] else 0
         for m in matches
     ]
-    return local - np.array(offsets, "m8[m]"), True in examples
+    return local - np.array(minutes, "m8[m]"), 60 * np.array(minutes) if True in examples else None

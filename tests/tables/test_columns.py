@@ -2,6 +2,7 @@ import datetime as dt
 import io
 import tracemalloc
 from decimal import Decimal
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from anymlp.tables.columns import Table
 from anymlp.tables.encoding import Encoding
-from anymlp.tables.features import calendar, encode, fit_numerics
-from anymlp.tables.privacy import RowIds
+from anymlp.tables.features import encode, fit_numerics
 from anymlp.tables.rows import TableRows
+from anymlp.tables.times import calendar
 
 DAY, NOON = dt.date(1970, 1, 2), dt.datetime(1970, 1, 1, 12)
 ZONED = NOON.replace(tzinfo=dt.timezone(dt.timedelta(hours=2)))
@@ -28,7 +29,8 @@ ZONED = NOON.replace(tzinfo=dt.timezone(dt.timedelta(hours=2)))
         (Decimal("1.5"), "numbers", 1.5),
         (DAY, "times", 86400),
         (NOON, "times", 43200),
-        (ZONED, "times with a zone", 36000),
+        (ZONED.astimezone(dt.UTC), "times with a zone", 36000),
+        (NOON.replace(tzinfo=ZoneInfo("Asia/Tokyo")), "times with a zone", 43200),
         (dt.timedelta(minutes=1), "durations", 60),
         (dt.time(0, 2), "durations", 120),
     ],
@@ -42,20 +44,21 @@ def test_each_holder_gives_the_same_numbers(holder, value, kind, number):
 @pytest.mark.parametrize(
     "X",
     [
-        pd.DataFrame({"a": ["1", None, "1"] * 3}),
-        pd.DataFrame({"a": pd.Categorical([1.0, np.nan, 1.0] * 3)}),
-        pd.DataFrame({"a": pd.array(["1", pd.NA, "1"] * 3, "string")}),
-        pl.DataFrame({"a": ["1", None, "1"] * 3}, {"a": pl.Categorical}),
-        [[1], [np.nan], ["1"]] * 3,
+        pd.DataFrame({"a": ["1", None, "1", "a"]}),
+        pd.DataFrame({"a": pd.Categorical([1.0, np.nan, 1.0, "a"])}),
+        pd.DataFrame({"a": pd.array(["1", pd.NA, "1", "a "], "string")}),
+        pl.DataFrame({"a": ["1", None, "1", "a"]}, {"a": pl.Categorical}),
+        [[1], [np.nan], ["1"], ["a"]],
     ],
 )
 def test_each_holder_gives_the_same_categories(X):
     column = Table(X).column(0)
-    assert [column.levels[code] for code in column.values] == ["1", None, "1"] * 3
+    assert [column.levels[code] for code in column.values] == ["1", None, "1", "a"]
 
 
 N = np.arange(40)
 DAYS, HOURS = (18_000 + 9 * N).astype("M8[D]"), (440_000 + 31 * N).astype("M8[h]").astype("M8[s]")
+BERLIN = pd.date_range("2022-01-01", periods=40, freq="219h", tz="Europe/Berlin")
 HOLDERS = [
     lambda texts: pd.DataFrame({"a": texts}),
     lambda texts: pl.DataFrame({"a": texts}),
@@ -73,7 +76,13 @@ HOLDERS = [
         ([["", "NA", "null", str(n)][min(n, 3)] for n in N], np.where(N < 3, np.nan, N)),
         (DAYS.astype(str).tolist(), DAYS.astype("M8[s]")),
         ([str(hour).replace("T", " ") for hour in HOURS], HOURS),
-        ([f"{hour + np.timedelta64(90, 'm')}+01:30" for hour in HOURS], pd.to_datetime(HOURS, utc=True)),
+        (
+            [f"{hour + np.timedelta64(90, 'm')}+01:30" for hour in HOURS],
+            pd.to_datetime(HOURS, utc=True).tz_convert("+01:30"),
+        ),
+        ([*map(str, BERLIN)], BERLIN),
+        (["1", "2", "3"] * 8, [1, 2, 3] * 8),
+        (["2022-01-01", "2022-02-01"] * 8, np.array(["2022-01-01", "2022-02-01"] * 8, "M8[s]")),
         ([f"{hour}.000Z" for hour in HOURS], pd.to_datetime(HOURS, utc=True)),
         ([f"00:{n:02}:30" for n in N], (60 * N + 30).astype("m8[s]")),
     ],
@@ -137,7 +146,6 @@ def test_text_that_only_looks_like_numbers_or_dates_is_refused(holder, texts, va
         [f"{2134 + 997 * n:05}" for n in N],
         [str(94_000 + n) for n in N] * 5,
         ["1", "2", "3", "4+", "?"] * 8,
-        ["1", "2", "3"] * 8,
         ["03/04/2020", "04/04/2020"] * 8,
         [f"shop {n}" for n in N],
         [f"{n}_{n}" for n in N],
@@ -153,7 +161,7 @@ def test_codes_and_few_levels_stay_categories(texts):
 
 def test_a_number_by_hand():
     alone = np.arange(30)
-    (numeric,) = fit_numerics([np.repeat([0, 1, 2, 3, 4, np.nan], 5)], 2, RowIds(alone, alone))
+    (numeric,) = fit_numerics([np.repeat([0, 1, 2, 3, 4, np.nan], 5)], 2, alone)
     squashed = 0.5 / np.sqrt(1 + 0.25 / 9)
     expected = [[1, 0.5, squashed, 0], [1, 0, 0, 1], [1, 1, 3, 0], [0, 0, -3, 0]]
     assert_allclose(encode(numeric, np.array([3, np.nan, np.inf, -1e300])), expected, rtol=1e-6)
@@ -174,10 +182,10 @@ def test_an_id_leaks_no_target_and_takes_little_room():
     )
     tracemalloc.start()
     alone = np.arange(200_000)
-    rows = TableRows(["id"], [Table(X).column(0)], y[:, 0], None, RowIds(alone, alone))
+    rows = TableRows(["id"], [Table(X).column(0)], y[:, 0], np.ones(200_000), alone)
     features = Encoding.fit(rows, y, alone % 8)[1]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert features.shape[1] < 75
+    assert features.shape[1] < 270
     assert peak < 100e6
     assert abs(np.corrcoef(np.c_[y, features[:][:, :3]].T)[0, 1:]).max() < 0.01

@@ -12,7 +12,7 @@ from anymlp import backends
 from anymlp.data import dataset, streaming
 from anymlp.sklearn import TabularClassifier, TabularRegressor
 from anymlp.tables import recipe, task
-from anymlp.tables.features import target_encode
+from anymlp.tables.target_encoding import backfit
 
 
 def table(rows, seed):
@@ -104,10 +104,10 @@ def test_text_records_and_loose_spellings_predict_as_the_clean_table(regressor):
 def test_a_column_that_is_blank_in_many_rows_is_named_in_a_warning(regressor):
     X = table(50, 1)[0]
     for name, value in [("size", np.nan), ("when", None), ("shop", None), ("shop", "Laden 7")]:
-        with pytest.warns(UserWarning, match=f"^column '{name}': all 50 rows") as caught:
+        with pytest.warns(UserWarning, match=f"^column '{name}': 50 of 50 rows") as caught:
             regressor.predict_interval(X.assign(**{name: value}))
         assert [warning.filename for warning in caught] == [__file__]
-    regressor.predict(X.assign(id=None, size=X["size"].where(X.index < 2)))  # a warning would be an error
+    regressor.predict(X.assign(id=None, size=X["size"].where(X.index < 35)))  # a warning would be an error
 
 
 def test_what_shap_does_to_a_model(quick):
@@ -124,7 +124,8 @@ def test_what_shap_does_to_a_model(quick):
 
 def test_levels_that_differ_in_the_fit_stay_apart(quick):
     records = [{"town": town} for town in ["Bern", "bern", "Oslo", "Zürich"] * 50]
-    model = TabularRegressor(members=2, random_state=0).fit(records, [0, 10, 20, 50] * 50)
+    with pytest.warns(UserWarning, match="^column 'town' has levels that differ only in case"):
+        model = TabularRegressor(members=2, random_state=0).fit(records, [0, 10, 20, 50] * 50)
     towns = ["Bern", "bern", " bern", "oslo ", "ZU\u0308RICH", "BERN", "never seen"]
     found = model.predict([{"town": town} for town in towns])
     assert_allclose(found[:5], [0, 10, 10, 20, 50], atol=2)
@@ -260,7 +261,7 @@ def test_ctrl_c_carries_a_model_of_the_networks_that_had_finished(kind, finished
     assert pickle.loads(pickle.dumps(model)).score(X, y) > 0.6
     if kind is TabularRegressor:
         low, high = model.predict_interval(X)
-        assert np.mean((low < y) & (y < high)) > 0.85
+        assert np.mean((low <= y) & (y <= high)) > 0.85
         assert np.mean(high - low) < 3
 
 
@@ -330,8 +331,8 @@ def test_ids_with_many_levels_are_corrected_for_each_other():
     film = random.integers(0, 300, 9000)
     critic = np.where(random.random(9000) < 0.6, (film + random.integers(0, 20, 9000)) % 300, film[::-1])
     y = (film - critic) / 100 + 0.1 * random.normal(size=9000)
-    effects = target_encode([film, critic], [300, 300], y[:, None] - y.mean(), np.ones(9000))[0]
-    alone = target_encode([film], [300], y[:, None] - y.mean(), np.ones(9000))[0]
+    effects = backfit([film, critic], [5, 5], y[:, None] - y.mean(), np.ones(9000))[0]
+    alone = backfit([film], [5], y[:, None] - y.mean(), np.ones(9000))[0]
     true = (np.arange(300) - 149.5) / 100
     assert np.std(effects[:300, 0] - true) < 0.6 * np.std(alone[:300, 0] - true)
 
@@ -403,7 +404,7 @@ def test_a_time_limit_lowers_a_high_effort(linear, monkeypatch):
     assert widths[:3] == [32, 32, 48]
 
 
-def test_codes_may_come_as_integers_unless_that_loses_a_zero(quick):
+def test_codes_may_come_as_integers_even_if_that_loses_a_zero(quick):
     codes = np.arange(200) % 4
     model = TabularRegressor(members=2, random_state=0).fit(
         pd.DataFrame({"zip": pd.Categorical(codes)}), codes
@@ -414,6 +415,11 @@ def test_codes_may_come_as_integers_unless_that_loses_a_zero(quick):
     with pytest.raises(ValueError, match="held categories in fit, but now holds numbers"):
         model.predict(pd.DataFrame({"zip": [1.5]}))
     model.fit(pd.DataFrame({"zip": [f"0{code}" for code in codes]}), codes)
+    expected = model.predict([{"zip": "03"}])
+    assert expected == pytest.approx(3, abs=0.3)
+    for held in ([{"zip": 3}], [{"zip": 3.0}], pd.DataFrame({"zip": [3]}), np.array([[3]])):
+        assert model.predict(held) == expected
+    model.fit(pd.DataFrame({"zip": [f"z{code}" for code in codes]}), codes)
     with pytest.raises(ValueError, match="held categories in fit, but now holds numbers"):
         model.predict(pd.DataFrame({"zip": [3]}))
 

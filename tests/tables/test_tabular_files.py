@@ -18,6 +18,7 @@ from anymlp.schemas import Schema
 from anymlp.sklearn import TabularClassifier, TabularRegressor
 from tests.support import ROOT, run_python
 
+pytestmark = pytest.mark.filterwarnings("ignore:(column 'town' has levels|the columns .* repeat together)")
 FOLDERS = [ROOT / f"tests/files/version-{version}" for version in (1, 2, 3, 4, 5)]
 
 
@@ -70,6 +71,8 @@ def test_a_frozen_model_predicts_the_same_saves_again_and_refits(quick, folder, 
         for key, found in answers(each).items():
             assert_allclose(found, expected[key], rtol=1e-6)
     assert model.members == 2
+    assert b"Oslo" not in (tmp_path / "model").read_bytes() + pickle.dumps(model)
+    assert "Out of fold" in model.summary()
     y = LABELS if "classifier" in name else Y
     fresh = type(model)(**model.set_params(random_state=0).get_params()).fit(X, y)
     for each in (clone(model), model):

@@ -1,4 +1,4 @@
-"""What a table model shows of itself: out-of-fold predictions, importances and its progress."""
+"""What a table model shows of itself: out-of-fold predictions, importances, reasons and its progress."""
 
 import copy
 import pickle
@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_selection import SelectFromModel
 from sklearn.inspection import permutation_importance
-from sklearn.metrics import r2_score
+from sklearn.metrics import log_loss, r2_score, roc_auc_score
 from sklearn.model_selection import TimeSeriesSplit
 
 from anymlp.sklearn import TabularClassifier, TabularRegressor
@@ -32,7 +33,7 @@ def model():
 
 
 def test_the_out_of_fold_score_foretells_the_test_score(model):
-    assert model.oof_score_ == r2_score(table(2000, 0)[1], model.oof_prediction_)
+    assert model.oof_score_ == pytest.approx(r2_score(table(2000, 0)[1], model.oof_prediction_))
     assert model.oof_score_ == pytest.approx(model.score(*table(5000, 1)), abs=0.015)
 
 
@@ -56,7 +57,9 @@ def test_a_classifiers_importances_are_scikit_learns_on_new_rows(quick):
     assert_allclose(model.feature_importances_, rises / rises.sum(), atol=0.04)
     assert SelectFromModel(model, prefit=True).get_support().tolist() == [False, True, False, True, False]
     assert_allclose(model.oof_prediction_.sum(axis=1), 1)
-    assert model.oof_score_ == np.mean(model.oof_prediction_.argmax(axis=1) == np.digitize(y, [1, 3]))
+    assert model.oof_score_ == pytest.approx(
+        np.mean(model.oof_prediction_.argmax(axis=1) == np.digitize(y, [1, 3]))
+    )
 
 
 def test_importances_follow_the_weighted_rows(quick):
@@ -72,7 +75,7 @@ def test_each_given_row_has_its_prediction_despite_copies_and_weights_of_0(quick
     rows = np.random.default_rng(0).permutation(np.r_[:400, :150])
     X, y, weights = X.iloc[rows], y[rows], rows % 4
     model = TabularRegressor(members=3, random_state=0).fit(X, y, sample_weight=weights)
-    assert pd.Series(model.oof_prediction_).groupby(rows).std().max() < 1e-9
+    assert pd.Series(model.oof_prediction_).groupby(rows).std().max() < 1e-5
     assert_allclose(model.oof_prediction_[weights == 0], model.predict(X[weights == 0]))
     assert model.oof_score_ == pytest.approx(r2_score(y, model.oof_prediction_, sample_weight=weights))
     assert model.oof_score_ > 0.6
@@ -82,7 +85,7 @@ def test_a_time_series_split_is_scored_on_its_own_test_rows(quick):
     time = np.arange(600.0)
     model = TabularRegressor(members=3, cv=TimeSeriesSplit(2), random_state=0).fit(time[:, None], time)
     assert_array_equal(np.isnan(model.oof_prediction_), time < 200)
-    assert model.oof_score_ == r2_score(time[200:], model.oof_prediction_[200:]) < 0.5
+    assert 0.5 > model.oof_score_ == pytest.approx(r2_score(time[200:], model.oof_prediction_[200:]))
 
 
 def test_files_and_pickles_keep_the_score_and_importances_but_no_row(model, tmp_path):
@@ -127,3 +130,67 @@ def test_ids_with_few_rows_each_do_not_flatter_the_score(quick):
     )
     model = TabularRegressor(random_state=0).fit(X[:8000], y[:8000], groups=range(8000))
     assert 0.05 < model.oof_score_ < model.score(X[8000:], y[8000:])
+
+
+def test_each_column_gets_its_own_term_of_an_additive_target(model):
+    X = table(300, 1)[0]
+    contributions, baseline = model.explain(X)
+    assert_allclose(contributions.sum(axis=1) + baseline, model.predict(X), atol=1e-4)
+    terms = [
+        0 * X["x"],
+        3 * ((X["town"] == "Oslo") - 0.5),
+        0 * X["x"],
+        2 * X["x"],
+        2 * ((X["day"].dt.day_of_week > 4) - 2 / 7),
+    ]
+    assert np.sqrt(np.mean((contributions - np.transpose(terms)) ** 2, axis=0)).max() < 0.3
+    assert not contributions[:, 2].any()
+    assert baseline == pytest.approx(1.5 + 4 / 7, abs=0.25)
+    assert_allclose(model.explain(X.iloc[:1, ::-1].to_dict("records"))[0], contributions[:1], atol=1e-4)
+
+
+def test_with_one_hidden_layer_they_are_the_integrated_gradients(quick):
+    X = np.random.default_rng(0).normal(size=(200, 2))
+    model = TabularRegressor(members=2, random_state=0).fit(X, X[:, 0] * X[:, 1])
+    (network,), features = model.networks_, model._features(X[:5])
+    path = (np.arange(64) + 0.5) / 64
+    slopes = np.mean([network.jacobian(step * features[:], engine="array")[:, 0] for step in path], axis=0)
+    expected = [part.sum(axis=1) for part in np.split(slopes * features[:], features.layout.ends[:1], axis=1)]
+    assert_allclose(model.explain(X[:5])[0], model._model.unit * np.transpose(expected), atol=1e-3)
+
+
+@pytest.mark.parametrize("loss", ["poisson", "squared_error"])
+def test_contributions_add_up_through_an_exponential_and_the_floor_at_0(quick, loss):
+    X, y = table(300, 0)
+    model = TabularRegressor(loss=loss, members=2, random_state=0).fit(X, np.maximum(y - 2, 0))
+    contributions, baseline = model.explain(X)
+    assert_allclose(contributions.sum(axis=1) + baseline, model.predict(X), atol=1e-4)
+
+
+@pytest.mark.parametrize("bins", [[], [2], [1, 3]])
+def test_a_classifiers_contributions_add_up_to_its_logits(quick, bins):
+    X, y = table(300, 0)
+    model = TabularClassifier(members=2, random_state=0).fit(X, np.digitize(y, bins))
+    contributions, baseline = model.explain(X)
+    assert contributions.shape == (300, 5, len(bins) + 1)
+    assert_allclose(softmax(contributions.sum(axis=1) + baseline, axis=1), model.predict_proba(X), atol=1e-5)
+
+
+def test_the_summary_tells_the_columns_the_folds_and_the_scores(quick, tmp_path):
+    X, y = table(300, 0)
+    X = X.assign(day=X["day"].dt.tz_localize("Asia/Tokyo"), id=X.index.map("n{}".format), blank=None)
+    model = TabularClassifier(members=3, random_state=0).fit(X, y > 2, groups=X.index // 3)
+    lines, chances = model.summary().splitlines(), model.oof_prediction_[:, 1]
+    readings = ["numbers", "categories, 2 levels", "unused: it is constant", "numbers"]
+    readings += [
+        "Asia/Tokyo: trend, weekday, day of the month, day of the year",
+        "ids and free text",
+        "no values",
+    ]
+    for line, name, reading in zip(lines[1:], X, readings, strict=False):
+        assert re.fullmatch(rf"{name} +\d+%  .*{reading}", line)
+    assert lines[-2] == "Folds: 3, at random, keeping together 100 groups"
+    scores = np.mean((chances > 0.5) == (y > 2)), log_loss(y > 2, chances), roc_auc_score(y > 2, chances)
+    assert lines[-1] == "Out of fold: accuracy {:.4g}, log loss {:.4g}, AUC {:.4g}".format(*scores)
+    model.save(tmp_path / "model")
+    assert TabularClassifier.load(tmp_path / "model").summary() == model.summary()

@@ -57,14 +57,13 @@ def test_no_level_value_or_target_of_a_row_is_saved(quick, rows, tmp_path):
     assert_holds_no_row(TabularClassifier(members=2, random_state=0).fit(X, y > np.median(y)), X, y, tmp_path)
 
 
-@pytest.mark.parametrize("how", ["copies", "copies with ids", "visits", "groups", "weights", "splits"])
+@pytest.mark.parametrize("how", ["copies", "groups", "weights", "splits"])
 def test_one_persons_many_rows_do_not_make_a_value_common(quick, how, tmp_path):
     X, y = staff(60)
     person, random, given = np.arange(360) % 60, np.random.default_rng(0), {}
     X, y = X.iloc[person], y[person]
-    if how != "copies":
-        X = X.assign(visit=np.arange(360) if how == "copies with ids" else random.integers(0, 50, 360))
     if how == "groups":
+        X = X.assign(visit=random.integers(0, 50, 360))
         y, given = random.normal(60_000, 15_000, 360), {"groups": person}
     if how == "weights":
         X, y, given = X[:60], y[:60], {"sample_weight": np.r_[1e12, np.full(59, 6)]}
@@ -72,30 +71,37 @@ def test_one_persons_many_rows_do_not_make_a_value_common(quick, how, tmp_path):
     assert_holds_no_row(model.fit(X, y, **given), X, y, tmp_path)
 
 
-@pytest.mark.parametrize("how", ["payslips", "one row many times", "one row at many times"])
-def test_an_id_whose_rows_have_about_one_target_is_not_kept(quick, how, tmp_path):
-    random, (X, y) = np.random.default_rng(0), staff(100)
-    person = np.arange(600) // 6 if how == "payslips" else np.r_[:100, [7] * 20]
-    X, y = X[["email"]].iloc[person], y[person] + random.normal(0, 100 * (how == "payslips"), len(person))
-    if how != "one row many times":
-        X = X.assign(time=random.random(len(person)))
-    assert b"@example.org" not in saved(TabularRegressor(members=2).fit(X, y), tmp_path)[0]
+def test_a_payrolls_addresses_cannot_be_listed_though_it_predicts_for_them(quick, tmp_path):
+    random, (X, y) = np.random.default_rng(0), staff(300)
+    person = np.arange(1800) // 6
+    slips = X[["email"]].iloc[person].assign(month=np.arange(1800) % 6)
+    model = TabularRegressor(members=3, random_state=0).fit(slips, random.normal(y[person], 3000))
+    assert b"example" not in saved(model, tmp_path)[0]
+    assert TabularRegressor.load(tmp_path / "model").score(slips, y[person]) > 0.9
 
 
-def test_levels_of_five_rows_are_kept_and_those_of_four_are_not(quick, tmp_path):
-    levels = [f"<five {n}>" for n in range(80)] * 5 + [f"<four {n}>" for n in range(20)] * 4
-    model = TabularRegressor(members=2).fit(
-        [[level] for level in levels], np.random.default_rng(0).normal(size=480)
+def hashes(levels, folder, **given):
+    TabularRegressor(members=2).fit([[each] for each in levels], np.arange(len(levels)), **given).save(
+        folder / "model"
     )
-    data = saved(model, tmp_path)[0]
-    assert all(level.encode() in data for level in levels[:80])
-    assert b"<four" not in data
+    return container.read(folder / "model").tensors["columns.0.hashes"]
+
+
+def test_a_level_is_kept_only_if_it_recurs(quick, tmp_path):
+    levels = [*"aabbccdef"]
+    assert hashes(levels, tmp_path).shape[1] == 3
+    assert hashes(levels, tmp_path, sample_weight=[1] * 8 + [9]).shape[1] == 4
+    assert hashes(levels, tmp_path, groups=[0, 0, *range(1, 8)]).shape[1] == 2
+
+
+def test_the_hashes_of_another_table_do_not_tell_a_level(quick, tmp_path):
+    assert not np.isin(hashes([*"aabbcc"], tmp_path), hashes([*"aabbdd"], tmp_path)).any()
 
 
 def test_the_targets_cannot_be_had_from_the_errors_or_from_the_mean(quick, tmp_path):
-    """With no column to use, each error is a target less the mean."""
+    """With no column that helps, each error is a target less the mean."""
     y = staff(100)[1]
-    model = TabularRegressor(members=2, random_state=0).fit(np.zeros((100, 1)), y)
+    model = TabularRegressor(members=2, random_state=0).fit(np.arange(100)[:, None] % 2, y)
     numbers = saved(model, tmp_path)[1]
     assert len(numbers) < len(y)
     assert not np.isclose(numbers[:, None], [y.mean(), y.std()], rtol=1e-6).any()
@@ -105,7 +111,7 @@ def test_the_targets_cannot_be_had_from_the_errors_or_from_the_mean(quick, tmp_p
 def test_the_kept_errors_are_too_few_or_too_smooth_to_be_anyones(quick, people, visits, tmp_path):
     person = np.arange(people * visits) % people
     model = TabularRegressor(members=2, random_state=0)
-    model.fit(np.zeros((len(person), 1)), staff(people)[1][person], groups=person).save(tmp_path / "model")
+    model.fit(person[:, None] % 2, staff(people)[1][person], groups=person).save(tmp_path / "model")
     errors = container.read(tmp_path / "model").tensors["noise.quantiles"]
     assert len(errors) <= people / 5 or np.ptp(errors + errors[::-1]) < 0.02 * np.ptp(errors)
 
@@ -139,7 +145,12 @@ def test_splits_that_name_rows_are_not_saved_and_others_are(quick, linear, tmp_p
         assert repr(pickle.loads(pickle.dumps(model)).cv) == repr(cv)  # as a parallel search sends it
         model.fit(X, y).save(tmp_path / "model")
         assert repr(copy.deepcopy(model).cv) == repr(model.cv) == repr(cv)
-        assert repr(TabularRegressor.load(tmp_path / "model").cv) == repr(cv if in_file else None)
+        assert repr(TabularRegressor.load(tmp_path / "model").cv) == repr(cv if in_file else "not saved")
         unpickled = pickle.loads(pickle.dumps(model))
-        assert repr(unpickled.cv) == repr(cv if in_pickle else None)
-        assert clone(unpickled).fit(X, y).score(X, y) > 0.8
+        assert repr(unpickled.cv) == repr(cv if in_pickle else "not saved")
+        if not in_pickle:
+            unpickled.save(tmp_path / "model")
+            for again in (clone(unpickled), TabularRegressor.load(tmp_path / "model")):
+                with pytest.raises(ValueError, match=r"cv was not saved.*set_params"):
+                    again.fit(X, y)
+        assert clone(unpickled).set_params(cv=cv).fit(X, y).score(X, y) > 0.8
