@@ -6,6 +6,7 @@ import resource
 import sys
 import tempfile
 import timeit
+from collections.abc import Callable
 from pathlib import Path
 
 import table_data
@@ -36,16 +37,31 @@ def peak_megabytes(library: str, path: str) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
-def prediction_rows(tables: str, name: str):
+def milliseconds(call: Callable[..., object], *arguments: object, number: int = 3) -> float:
+    return 1e3 * min(timeit.repeat(lambda: call(*arguments), repeat=sized(5, 1), number=number)) / number
+
+
+@functools.cache
+def fitted(tables: str, name: str) -> list[tuple]:
+    """Each library's fitted model, with the table in the form that it takes."""
     X, _, y, *_ = table_data.load(tables, name)
-    calls = []
-    for make in LIBRARIES.values():
-        model, frame = make(X, table_data.has_classes(y))
-        calls.append((model.fit(frame, y).predict, frame))
+    made = [make(X, table_data.has_classes(y)) for make in LIBRARIES.values()]
+    return [(model.fit(frame, y), frame) for model, frame in made]
+
+
+def prediction_rows(tables: str, name: str):
+    models = fitted(tables, name)
     for rows, number in ((1, sized(200, 1)), (1000, 3)):
-        timers = [timeit.Timer(functools.partial(predict, frame[:rows])) for predict, frame in calls]
-        milliseconds = [1e3 * min(timer.repeat(5, number)) / number for timer in timers]
-        yield [name, X.shape[1], rows, *with_ratio(milliseconds)]
+        times = [milliseconds(model.predict, frame[:rows], number=number) for model, frame in models]
+        yield [name, models[0][1].shape[1], rows, *with_ratio(times)]
+
+
+def other_calls(tables: str, name: str, path: Path) -> list[object]:
+    (model, X), *_ = fitted(tables, name)
+    predict, explain = (milliseconds(call, X[:1000]) for call in (model.predict, model.explain))
+    interval = milliseconds(model.predict_interval, X[:1000]) if hasattr(model, "predict_interval") else None
+    others = milliseconds(model.summary), milliseconds(model.save, path), milliseconds(model.load, path)
+    return [name, predict, interval, explain, explain / predict, *others]
 
 
 def main() -> None:
@@ -58,6 +74,19 @@ def main() -> None:
     print_table("Peak MB, 100,000 flights", columns, [with_ratio(peaks)])
     header = ["Table", "Columns", "Rows", *columns]
     print_table("predict from pandas, ms", header, (row for each in TABLES for row in prediction_rows(*each)))
+    header = [
+        "Table",
+        "predict",
+        "predict_interval",
+        "explain",
+        "explain / predict",
+        "summary",
+        "save",
+        "load",
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        rows = (other_calls(*each, Path(folder, "model")) for each in TABLES)
+        print_table("anymlp's calls, on 1,000 rows, ms", header, rows)
 
 
 if __name__ == "__main__":

@@ -58,32 +58,34 @@ class Results:
                 self._path.write_text(json.dumps(self._known))
         return Result(*self._known[key])
 
-    def over_reference(self, tables: str, library: str, settings: dict) -> np.ndarray:
-        """The error and the time over the reference's defaults, as geometric means of all tables."""
-        return gmean(
-            [
-                np.divide(
-                    self.of(tables, name, library, settings)[:2], self.of(tables, name, REFERENCE, {})[:2]
-                )
-                for name in table_data.SETS[tables]
-            ]
-        )
+    def ratios(self, sets: list[str], library: str, settings: dict) -> np.ndarray:
+        """For each table of these sets, the error and the time over those of the reference's defaults."""
+        tables = [(tables, name) for tables in sets for name in table_data.SETS[tables]]
+        own = [self.of(*each, library, settings)[:2] for each in tables]
+        return np.divide(own, [self.of(*each, REFERENCE, {})[:2] for each in tables])
 
 
 def print_defaults(results: Results, tables: str) -> None:
     def rows():
-        seconds = np.zeros(len(LIBRARIES))
         for name in table_data.SETS[tables]:
             found = [results.of(tables, name, library, {}) for library in LIBRARIES]
             errors, times = [f"{each.error:.4f}" for each in found], [each.seconds for each in found]
-            seconds += times
-            yield [name, f"{found[0].rows:,}", *errors, *times, found[0].coverage]
-        errors, times = np.transpose([results.over_reference(tables, library, {}) for library in LIBRARIES])
-        yield [f"Over {REFERENCE}'s, geometric mean", None, *(f"{each:.3f}" for each in errors), *times, None]
-        yield ["Seconds for all fits", None, *[None] * len(LIBRARIES), *seconds, None]
+            yield [name, f"{found[0].rows:,}", *errors, *times, found[0].coverage, "yes" * found[0].warned]
 
-    header = ["Table", "Rows", *LIBRARIES, *(f"{name}, s" for name in LIBRARIES), "% in the 90% interval"]
-    print_table(tables, header, rows())
+    times = [f"{name}, s" for name in LIBRARIES]
+    print_table(tables, ["Table", "Rows", *LIBRARIES, *times, "% in the 90% interval", "Warned"], rows())
+
+
+def print_ratios(results: Results, sets: list[str]) -> None:
+    def rows():
+        for name, chosen in [*((tables, [tables]) for tables in sets), ("All", sets)]:
+            for library in (each for each in LIBRARIES if each != REFERENCE or len(LIBRARIES) == 1):
+                errors, times = results.ratios(chosen, library, {}).T
+                figures = (f"{each(errors):.3f}" for each in (np.median, gmean, np.max))
+                yield [name, library, *figures, gmean(times), times.max()]
+
+    header = ["Tables", "Library", "Error, median", "Mean", "Worst", "Time, mean", "Time, worst"]
+    print_table(f"Over {REFERENCE}'s, with geometric means", header, rows())
 
 
 def draw(results: Results, sets: list[str], path: Path) -> None:
@@ -94,12 +96,12 @@ def draw(results: Results, sets: list[str], path: Path) -> None:
         for library in LIBRARIES:
             less, more = OTHER_SETTINGS[library]
             errors, times = np.transpose(
-                [results.over_reference(tables, library, s) for s in (less, {}, more)]
+                [gmean(results.ratios([tables], library, s)) for s in (less, {}, more)]
             )
             print(tables, library, less, more, errors.round(3), times.round(2))
             (line,) = axes.plot(times, errors, ".-", label=library)
             axes.plot(times[1], errors[1], "o", color=line.get_color(), markersize=9)
-        title = f"{len(table_data.SETS[tables])} {'large' if 'LARGE' in tables else 'small'} tables"
+        title = f"{len(table_data.SETS[tables])} tables"
         axes.set(xscale="log", xlabel="time to fit", ylabel="test error", title=title)
         axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
@@ -109,9 +111,7 @@ def draw(results: Results, sets: list[str], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "sets", nargs="*", default=["UNSEEN", "LARGE_UNSEEN"], help=", ".join(table_data.SETS)
-    )
+    parser.add_argument("sets", nargs="*", default=table_data.HELD_OUT, help=", ".join(table_data.SETS))
     parser.add_argument("--split", type=int, default=0)
     parser.add_argument("--chart", type=Path, help="also try other settings, and draw error against time")
     parser.add_argument("--keep", type=Path, help="a JSON file of results, from which a later run goes on")
@@ -120,6 +120,7 @@ def main() -> None:
     results = Results(arguments.split, arguments.keep)
     for tables in arguments.sets:
         print_defaults(results, tables)
+    print_ratios(results, arguments.sets)
     if arguments.chart:
         draw(results, arguments.sets, arguments.chart)
 

@@ -46,8 +46,8 @@ SCRIPTS = {
     "ranks": (["mpi4py"], ["One / two"]),
     "sparse_input": (["sklearn", "resource"], ["Fit, s"]),
     "streaming": (["resource"], ["% of the speed"]),
-    "table_costs": (["sklearn", "pandas", "resource"], ["anymlp"] * 2),
-    "tables": (["sklearn", "pandas"], ["anymlp, s"]),
+    "table_costs": (["sklearn", "pandas", "resource"], ["anymlp", "anymlp", "explain"]),
+    "tables": (["sklearn", "pandas"], ["anymlp, s"] * 3 + ["Error, median"]),
     "thread_pool": ([], ["Executor / native"]),
     "uci": (["sklearn", "pandas"], ["RMSE"]),
 }
@@ -120,7 +120,7 @@ def test_script_gives_figures(run_small, tmp_path, linear, script):
     np.savez(tmp_path / "set.npz", X=linear[0], y=linear[1], test_indices=[range(10)])
     arguments = {
         "c_export": ["tiny"],
-        "tables": ["UNSEEN"],
+        "tables": ["UNSEEN", "COUNTS", "FORECASTS"],
         "uci": [tmp_path / "set.npz"],
     }
     tables = tables_in(run_small(f"{script}.py", *arguments.get(script, [])))

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import pdtrc
 
 from .columns import CATEGORIES, NUMBERS, Column
 from .rows import FREE, Ids, TableRows, combined_ids, factorize
 
 _RARE = 0.03  # a row cannot recur by chance if fewer rows than this are expected to have its values
-_EXCESS = 4  # and if such rows recur this many times as often as expected
+_EXCESS = 4  # and if such rows clearly recur more than this many times as often as expected
 _ROUNDING = 1e-4  # copies may differ by this share of a column's interquartile range
 
 
@@ -34,7 +35,8 @@ def tie_copies(rows: TableRows) -> Ids:
     expected = _expected_rows(columns, np.bincount(ids, rows.weights))
     is_copied = (expected < _RARE)[ids] & is_repeated
     # Among thousands of rare rows, a few do recur by chance.
-    return np.where(is_copied & (is_copied.sum() > _EXCESS * expected[expected < _RARE].sum()), ids, FREE)
+    by_chance = pdtrc(np.count_nonzero(is_copied) - 1, _EXCESS * expected[expected < _RARE].sum())
+    return np.where(is_copied & (by_chance < _RARE), ids, FREE)
 
 
 def _is_unique_id(column: Column) -> bool:

@@ -22,7 +22,7 @@ members : int, optional
 cv : int, splitter or list of (train, test), optional
     How to hold rows out, so that they are as new to the model as future rows will be: a scikit-learn
     splitter such as `GroupKFold()` or `TimeSeriesSplit()`, or a number of folds in place of `members`.
-    By default the folds are stratified, and keep duplicates and the rows of an entity together.
+    By default the folds are random and stratified.
 backend : str, default "numpy"
     The array library to train on, such as "numpy" or "cupy". Results are always NumPy arrays.
 random_state : int, RandomState or Generator, optional
@@ -47,7 +47,7 @@ with_shared_text = shared_text(
     table_attributes=_TABLE_ATTRIBUTES,
     table_X="""\
 X : DataFrame, array-like or list of dict, of shape (n_samples, n_features)
-    The table. Named columns are matched by name, and extra ones are ignored.""",
+    The table. Named columns are matched by name. Extra ones are ignored, and unused ones may be absent.""",
     table_errors=f"""{PREDICTION_ERRORS}
-    If a column of the fit is absent or now holds another kind of value.""",
+    If a used column is absent or now holds another kind of value.""",
 )

@@ -169,7 +169,10 @@ class NetworkTrainer:
         Returns the out-of-fold logits of both, or None if the time did not suffice.
         """
         (best, config, rates), self._deadline = self._best, self._stage_end
-        again = self.train_one(task, config, np.tile(rates, (task.members, 1)))
+        # Single inputs' rates would tell which values of a column had unusual targets, so they are pooled.
+        columns = np.searchsorted(task.layout.ends, np.arange(len(rates)), "right")
+        pooled = np.sqrt(np.bincount(columns, rates**2)[columns] / np.bincount(columns)[columns])
+        again = self.train_one(task, config, np.tile(pooled, (task.members, 1)))
         return (best.logits, again.logits) if again.epochs == config.epochs else None
 
     def _show(self, share: float, text: str) -> None:

@@ -65,11 +65,13 @@ def find_entities(table: TableRows) -> Entities | None:
 
 
 def _chances(column: Column, codes: Ids) -> NDArray[Any]:
-    """The chance of each value: its frequency, but for numbers no more than their resolution allows."""
-    shares, values = np.bincount(codes) / len(codes), np.unique(column.values[np.isfinite(column.values)]) / 2
-    if column.kind == CATEGORIES or len(values) < 2:
-        return shares
-    return shares * min(1.0, len(values) * np.diff(values).min() / np.ptp(values))
+    """The chance of each value: its frequency, or less for numbers that leave most of their grid empty."""
+    shares, gaps = (
+        np.bincount(codes) / len(codes),
+        np.diff(np.unique(column.values[np.isfinite(column.values)]) / 2),
+    )
+    is_on_grid = column.kind == CATEGORIES or not len(gaps) or not gaps.all()
+    return shares if is_on_grid else shares * min(1.0, 2 * gaps.min() / np.median(gaps))
 
 
 def _grow(codes: Ids, chances: list[Any], seed: int, random: np.random.Generator) -> tuple[float, list[int]]:
@@ -84,7 +86,7 @@ def _grow(codes: Ids, chances: list[Any], seed: int, random: np.random.Generator
     while (distinct := ids.max() + 1) < rows / _FAR_FEWER:
         shuffled = np.sum(-np.expm1(-expected - 1e-12) / (expected + 1e-12))
         # Columns that are merely correlated leave a long tail of values that have one row.
-        is_clear = shuffled > _NEARLY_ALL * rows or np.sum(np.bincount(ids) == 1) < distinct / 3
+        is_clear = np.mean(np.bincount(ids) == 1) < (2 / 3 if shuffled > _NEARLY_ALL * rows else 1 / 3)
         if is_clear and shuffled > _FAR_FEWER * distinct:
             best = max(best, ((shuffled - distinct) / rows, [*chosen]))
         agreements = _pairs(ids * (codes.max() + 1) + codes) / _pairs(ids[None])

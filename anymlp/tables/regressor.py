@@ -104,7 +104,7 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
     def _widened(self, model: Regression, rows: TableRows, logits: FloatArray) -> Regression:
         low, high = model.noise_interval(model.encoding.features_of(rows.columns), CHECKED_COVERAGE)
         # Widen the errors, since few groups understate the deviation of a new one.
-        errors = (rows.y - model.outputs(logits)) * np.sqrt(1 + 8 / (rows.groups.max() + 1))
+        errors = (rows.y - model.outputs(logits)) * np.sqrt(1 + 4 / (rows.groups.max() + 1))
         split = (low + high) / 2 + errors, rows.weights, low, high
         return model._replace(drift=model.drift.covering([split]))
 

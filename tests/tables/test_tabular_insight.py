@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+import runpy
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from sklearn.metrics import log_loss, r2_score, roc_auc_score
 from sklearn.model_selection import TimeSeriesSplit
 
 from anymlp.sklearn import TabularClassifier, TabularRegressor
+from tests.support import ROOT
 
 
 def table(rows, seed):
@@ -194,3 +196,15 @@ def test_the_summary_tells_the_columns_the_folds_and_the_scores(quick, tmp_path)
     assert lines[-1] == "Out of fold: accuracy {:.4g}, log loss {:.4g}, AUC {:.4g}".format(*scores)
     model.save(tmp_path / "model")
     assert TabularClassifier.load(tmp_path / "model").summary() == model.summary()
+
+
+def test_the_example_draws_a_floor_that_counts_only_with_a_lift(quick, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    found = runpy.run_path(ROOT / "examples/flats.py")
+    is_top, has_lift = found["flats"]["floor"] == 8, found["flats"]["lift"]
+    assert (
+        found["contributions"][is_top & has_lift, 2].mean()
+        > found["contributions"][is_top & ~has_lift, 2].mean() + 50
+    )
+    assert (tmp_path / "explain.png").exists()
