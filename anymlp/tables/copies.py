@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from scipy.special import pdtrc
 
 from .columns import CATEGORIES, NUMBERS, Column
-from .rows import FREE, Ids, TableRows, combined_ids, factorize
+from .rows import FREE, MAX_EVENTS, Ids, TableRows, combined_ids, factorize
 
-_RARE = 0.03  # a row cannot recur by chance if fewer rows than this are expected to have its values
-_EXCESS = 4  # and if such rows clearly recur more than this many times as often as expected
+_EXCESS = 4  # rows are copies if they clearly recur more than this many times as often as chance explains
+_RARE = 0.03  # a share of rows, or a probability, that counts as none
 _ROUNDING = 1e-4  # copies may differ by this share of a column's interquartile range
 
 
@@ -32,11 +32,15 @@ def tie_copies(rows: TableRows) -> Ids:
     cells = combined_ids((column.values for column in columns), len(firsts))
     if _is_measured(target) and cells.max() + 1 < (1 - _RARE) * len(firsts):
         columns.append(Column(NUMBERS, rows.y[firsts]))
-    expected = _expected_rows(columns, np.bincount(ids, rows.weights))
-    is_copied = (expected < _RARE)[ids] & is_repeated
+    counts = np.bincount(ids, np.clip(rows.weights, 1, MAX_EVENTS))
+    expected = _expected_rows(columns, counts)
+    # If one column tells all rows apart, nothing shows whether the others follow from it, so it takes more.
+    is_named = any(len(np.unique(column.values)) == len(firsts) for column in columns)
+    is_rare = expected < (_RARE if is_named else 1 / _EXCESS)
     # Among thousands of rare rows, a few do recur by chance.
-    by_chance = pdtrc(np.count_nonzero(is_copied) - 1, _EXCESS * expected[expected < _RARE].sum())
-    return np.where(is_copied & (by_chance < _RARE), ids, FREE)
+    copies, by_chance = np.sum(np.floor(counts[is_rare]) - 1), expected[is_rare].sum() * counts.mean()
+    are_copies = copies > 0 and pdtrc(copies - 1, _EXCESS * by_chance) < _RARE
+    return np.where(is_rare[ids] & is_repeated & are_copies, ids, FREE)
 
 
 def _is_unique_id(column: Column) -> bool:

@@ -133,7 +133,7 @@ class NetworkTrainer:
         for index, config in enumerate(configs):
             started = self._budget.elapsed
             seconds = self._deadline - started
-            if index and (seconds <= first_seconds or lowest > config.max_loss * baseline):
+            if index and (seconds <= first_seconds or lowest > config.max_loss * float(baseline)):
                 break
             if config.is_probe and index and _PROBE_TIME_SHARE * seconds < first_seconds:
                 continue

@@ -11,7 +11,7 @@ from sklearn.model_selection import check_cv
 
 from .copies import tie_copies
 from .recipe import default_members
-from .rows import FREE, Ids, TableRows, factorize, merge_equal
+from .rows import FREE, MAX_EVENTS, Ids, TableRows, factorize, merge_equal
 
 TRAIN, TEST = 1, 2
 _MAX_SPLITS, _MAX_FOLDS, _MAX_HOLDOUTS = 1000, 16, 5
@@ -103,7 +103,7 @@ def _deal(
 
     Returns the rows to train on, in which each free one is a group, their folds, and their indices in `rows`.
     """
-    events = np.where(rows.groups == FREE, np.clip(rows.weights, 1, 2**40), 1).astype(np.int64)
+    events = np.where(rows.groups == FREE, np.clip(rows.weights, 1, MAX_EVENTS), 1).astype(np.int64)
     size = min(int(events.sum()), max(2 * len(events), _MAX_COPIES))
     count = (count or default_members(size)) if fixed is None else fixed.max() + 1
     own = stratified_folds(_numbered(rows.groups), rows.y, count, random) if fixed is None else fixed

@@ -12,6 +12,7 @@ from .columns import Column
 
 Ids = NDArray[np.intp]  # a number from 0 for each row
 FREE = -1  # the group of a row whose copies are independent events
+MAX_EVENTS = 2**40  # that one weight counts as, so that their sum stays an integer
 
 
 class TableRows(NamedTuple):

@@ -143,10 +143,11 @@ def test_rows_that_can_recur_by_chance_stay_apart():
     assert len({*folds_of(baskets, town % 2)[1][~baskets.any(axis=1)]}) == 8
 
 
-def test_large_weights_do_not_spread_a_measured_row_over_the_folds():
+@pytest.mark.parametrize("are_measured", [False, True])
+def test_a_surveys_weights_do_not_spread_its_rows_over_the_folds(are_measured):
     random = np.random.default_rng(0)
-    X = random.normal(size=(200, 2))
-    assert folds_of(X, X[:, 0], random.uniform(500, 5000, 200))[0] == 200
+    X = random.normal(size=(200, 2)) if are_measured else np.unique(random.integers(0, 4, (200, 6)), axis=0)
+    assert folds_of(X, X[:, 0] > 0, random.uniform(500, 5000, len(X)))[0] == len(X)
 
 
 def entities_in(X):
