@@ -69,24 +69,28 @@ def _expected_rows(columns: list[Column], weights: NDArray[Any]) -> NDArray[Any]
     return expected
 
 
+def _spread(values: NDArray[Any]) -> float:
+    """The interquartile range of the distinct values."""
+    return 2 * float(np.ptp(np.quantile(np.unique(values[np.isfinite(values)]) / 2, [0.25, 0.75])))
+
+
 def _equal_but_for_rounding(columns: list[Column]) -> Ids:
     """Give one id to rows that are equal, or differ only as after a trip through float32 or a text file."""
     rows, measured = len(columns[0].values), [column.values for column in columns if _is_measured(column)]
     if len(measured) < 2:  # in a single column, distinct rows can be as close as rounding
         return combined_ids((column.values for column in columns), rows)
     exact = combined_ids((column.values for column in columns if not _is_measured(column)), rows)
-    spreads = [np.ptp(np.quantile(x[np.isfinite(x)] / 2, [0.25, 0.75])) * 2 for x in measured]
-    with np.errstate(all="ignore"):  # in the order of a sum of their columns, copies are neighbours
-        sums: Any = sum(
-            np.nan_to_num(x / spread, posinf=0) for x, spread in zip(measured, spreads, strict=True)
-        )
+    with np.errstate(all="ignore"):  # in the order of a sum of some of their columns, copies are neighbours
+        sums = np.nansum([x / (_spread(x) or 1) for x in measured[:8]], axis=0)
     order = np.lexsort((sums, exact))
 
     def is_near(others: Ids) -> NDArray[np.bool_]:
         """For each row in that order, whether it is a copy of the row at this other position."""
-        found = exact[order] == exact[order[others]]
-        for x, spread in zip(measured, spreads, strict=True):
-            found[found] = np.isclose(x[order[found]], x[order[others[found]]], 0, _ROUNDING * spread, True)
+        found = (exact[order] == exact[order[others]]) & (order != order[others])
+        for x in (x for x in measured if found.any()):
+            found[found] = np.isclose(
+                x[order[found]], x[order[others[found]]], 0, _ROUNDING * _spread(x), True
+            )
         return found
 
     positions, ids = np.arange(rows), np.empty(rows, np.intp)

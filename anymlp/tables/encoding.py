@@ -234,8 +234,9 @@ def _fit_levels(column: Column, groups: Ids) -> tuple[ColumnEncoder, NDArray[np.
     order = np.lexsort((hashes[0], -counts[kept]))  # the alphabet's order would help to guess them
     indices = np.full(len(counts), len(kept), np.int32)
     indices[kept[order]] = np.arange(len(kept))
-    codes, has_many = indices[column.values], np.count_nonzero(counts) > _MAX_ONE_HOT
-    one_hot = min(_MAX_ONE_HOT, int(np.sum(counts[kept] >= _ONE_HOT_ROWS * has_many)))
+    codes, one_hot = indices[column.values], len(kept)
+    if np.count_nonzero(counts) > _MAX_ONE_HOT:
+        one_hot = min(_MAX_ONE_HOT // 4, int(np.sum(counts[kept] >= _ONE_HOT_ROWS)))
     has_infrequent = bool(privacy.has_several(codes[None] >= one_hot, groups)[0])
     if len(kept) + has_infrequent < 2 or np.mean(codes < len(kept)) < _SHARE_STEP:
         return ColumnEncoder(EMPTY), None
