@@ -120,15 +120,22 @@ FORECASTS_TUNING = {
     "fpp3/aus_accommodation": "Takings Occupancy CPI",
     "ggplot2/txhousing": "sales volume median listings inventory year month date",
     "fpp3/souvenirs": "Sales",
-}
-FORECASTS = {
     "mosaicData/Births": "births wday year month day_of_year day_of_month day_of_week",
     "ggplot2/economics": "unemploy pce pop psavert uempmed",
+    "modeldata/Chicago": "ridership",
+    "nycflights13/weather": "temp year month day hour dewp humid wind_gust",
+}
+FORECASTS = {
+    "mosaicData/BirthsSSA": "births wday year month day_of_year day_of_month day_of_week",
+    "fpp2/elecdaily": "Demand",
+    "fpp2/usmelec": "value",
+    "fpp2/auscafe": "value",
+    "fpp2/h02": "value",
     "fpp3/us_gasoline": "Barrels",
     "fpp3/canadian_gas": "Volume",
     "fpp3/aus_arrivals": "Arrivals",
-    "modeldata/Chicago": "ridership",
-    "nycflights13/weather": "temp year month day hour dewp humid wind_gust",
+    "datasets/nottem": "value",
+    "datasets/UKDriverDeaths": "value",
 }
 SETS = {
     **{"TUNING": TUNING, "LARGE_TUNING": LARGE_TUNING, "UNSEEN": UNSEEN, "LARGE_UNSEEN": LARGE_UNSEEN},
@@ -151,9 +158,17 @@ def _days_into(year: int, days: pd.Index) -> pd.DatetimeIndex:
     return pd.Timestamp(year, 1, 1) + pd.to_timedelta(days, "D").round("s")
 
 
-# How each forecast's column of times is made. It takes the place of those that `pop` removes.
+def _dates(frame: pd.DataFrame) -> pd.Series | np.ndarray:
+    """Take a column of ISO dates, or of a monthly series' fractional years."""
+    if "date" in frame:
+        return pd.to_datetime(frame.pop("date"))
+    return np.rint(12 * (frame["time"].to_numpy() - 1970)).astype("M8[M]").astype("M8[s]")
+
+
+# How a forecast's column of times is made, where `_dates` will not do.
 _TIMES = {
     "fpp2/elecdemand": lambda frame: _days_into(2014, frame.index / 48),
+    "fpp2/elecdaily": lambda frame: _days_into(2014, frame.index),
     "fpp3/bank_calls": lambda frame: pd.to_datetime(frame.pop("DateTime")).dt.tz_localize(None),
     "fpp3/aus_accommodation": lambda frame: _quarters(frame.pop("Date")),
     "fpp3/aus_arrivals": lambda frame: _quarters(frame.pop("Quarter")),
@@ -191,7 +206,7 @@ def load(tables: str, name: str, seed: int = 0) -> Split:
     """Split a table into rows to fit and rows to test. An ordinary one is cut to 6,000, or else 300,000."""
     (target, *dropped), frame, random = SETS[tables][name].split(), _read(name), np.random.RandomState(seed)
     if tables.startswith("FORECASTS"):
-        frame["time"] = _TIMES.get(name, lambda frame: pd.to_datetime(frame.pop("date")))(frame)
+        frame["time"] = _TIMES.get(name, _dates)(frame)
     frame = frame.drop(columns=dropped).dropna(subset=target)
     codes = _IDS if tables.startswith("PANELS") else _CODES
     frame = frame.astype(dict.fromkeys(codes.intersection(frame.select_dtypes("number")), "category"))

@@ -24,10 +24,8 @@ def on_spellings(rows: TableRows, encoding: Encoding) -> Iterator[str]:
     for index, (column, encoder) in enumerate(zip(rows.columns, encoding.columns, strict=True)):
         levels = [level.casefold() for level in column.levels if level]
         if encoder.kind == CATEGORIES and len(set(levels)) < len(levels):
-            yield (
-                f"{column_label(rows.names, index)} has levels that differ only in case, and they are kept "
-                "apart. If they mean the same, convert the column to lower case"
-            )
+            fault = f"{column_label(rows.names, index)} has levels that differ only in case"
+            yield f"{fault}, and they are kept apart. If they mean the same, convert the column to lower case"
 
 
 def on_gross_targets(rows: TableRows, predictions: FloatArray) -> Iterator[str]:

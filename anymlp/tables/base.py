@@ -5,7 +5,7 @@ import copy
 import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,17 +29,16 @@ from .settings import check_settings, describe_settings, read_settings, without_
 from .summary import summary
 from .task import LearningTask
 
-_MEASURING_SHARE = 0.25  # of a time limit, which is kept for measuring how new entities fare
 _MIN_ROWS = 4
 _FITTED = {"_model", "_oof_prediction", "networks_", "classes_"}
 _FITTED |= {"columns_", "n_features_in_", "feature_names_in_"}
 _TOO_OLD = "it was fitted by an earlier release"
 T = TypeVar("T")
 M = TypeVar("M", Classification, Regression)
+Fitted = tuple[M, FloatArray, LearningTask]  # a model, its out-of-fold logits, and the task that it learned
 
 
-@dataclass
-class SplitModel(Generic[M]):
+class SplitModel(NamedTuple, Generic[M]):
     """A model fitted to one split's training rows, with the test rows on which it is judged."""
 
     model: M
@@ -70,10 +69,8 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
         """Check y, and return it as floats or as class indices."""
 
     @abstractmethod
-    def _fit(
-        self, rows: TableRows, folds: Ids, trainer: NetworkTrainer
-    ) -> tuple[M, FloatArray, LearningTask]:
-        """Fit a model with a member for each fold. Also return its out-of-fold logits and its task."""
+    def _fit(self, rows: TableRows, folds: Ids, trainer: NetworkTrainer) -> Fitted[M]:
+        """Fit a model with a member for each fold."""
 
     @abstractmethod
     def _scores(self, y: NDArray[Any], predictions: FloatArray, weights: FloatArray) -> dict[str, float]:
@@ -165,14 +162,14 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
     def _train(self, folds: Folds, trainer: NetworkTrainer, is_grouped: bool) -> tuple[M, Any, list[str]]:
         """Fit the model to all rows. Return it with their out-of-fold predictions, and any warning."""
         rows, description, messages = folds.rows, folds.description, []
-        entities = None if is_grouped else find_entities(rows)
-        trainer.start_stage(0, len(folds.holdouts) + 1, _MEASURING_SHARE if entities else 0)
+        entities, columns = (not is_grouped and find_entities(rows)) or (None, [])
+        trainer.start_stage(0, len(folds.holdouts) + 1, reserves=entities is not None)
         model, logits, task = self._fit(rows, folds.ids, trainer)
-        if entities and (worse := logits_if_worse(entities.ids, task, trainer)) is not None:
-            logits, model = worse, self._widened(model, rows._replace(groups=entities.ids), worse)
-            names = [rows.names[index] if rows.names else index for index in entities.columns]
+        if entities is not None and (worse := logits_if_worse(entities, task, trainer)) is not None:
+            logits, model = worse, self._widened(model, rows._replace(groups=entities), worse)
+            names = [rows.names[index] if rows.names else index for index in columns]
             description += f". New values of the columns {names} fare worse, and the scores allow for that"
-            messages.append(advice.ENTITIES.format(names, entities.ids.max() + 1))
+            messages.append(advice.ENTITIES.format(names, entities.max() + 1))
         model = model._replace(assessment=model.assessment._replace(folds=description))
         predictions = model.outputs(logits)
         model = self._tested(model, predictions, folds, trainer) if folds.holdouts else model

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..network import MLP
 from ..toolkit import backends, find_output, revision
-from .encoding import Features, row_blocks
+from .encoding import Features
 from .ensemble import TrainedNetwork
-from .features import FloatArray
+from .features import FloatArray, row_blocks
 from .task import LearningTask
 
 _PICKS, _MAX_PICKS = 6, 16  # greedy selection has a round for each network, but within these limits
@@ -50,17 +50,13 @@ class Blend(NamedTuple):
         networks, logits, _, nested, *_ = zip(*trained, strict=True)
         (shares,) = _greedy_shares(task, logits, np.ones((1, task.members)))
         nested_shares = _greedy_shares(task, nested, 1 - np.eye(task.members))
-        out_of_fold = np.zeros_like(logits[0])
-        for by_fold, each in zip(nested_shares.T, nested, strict=True):
-            out_of_fold += by_fold[task.folds, None] * each
+        out_of_fold = np.einsum("rn,nro->ro", nested_shares[task.folds], nested)
         return cls([networks[i] for i in np.flatnonzero(shares)], shares[shares > 0]), out_of_fold
 
     def logits(self, features: Features) -> FloatArray:
-        def blended(block: FloatArray) -> FloatArray:
-            pairs = zip(self.shares.tolist(), self.networks, strict=True)
-            return sum(share * block_logits(each, block, features.shape[0]) for share, each in pairs)  # type: ignore[return-value]
-
-        return np.concatenate([blended(features[rows]) for rows in row_blocks(*features.shape)])
+        blocks, rows = (features[block] for block in row_blocks(*features.shape)), features.shape[0]
+        by_network = ([block_logits(each, block, rows) for each in self.networks] for block in blocks)
+        return np.concatenate([np.einsum("n,nro->ro", self.shares, each) for each in by_network])
 
     @property
     def output(self) -> str:

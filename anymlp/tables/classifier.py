@@ -13,7 +13,7 @@ from ..estimators.inputs import check_targets, check_weights
 from ..estimators.labels import class_indices, find_classes, with_class_weights
 from ..estimators.scoring import Classifier
 from ..toolkit import Schema, loss_with_output
-from .base import BaseTabular, SplitModel
+from .base import BaseTabular, Fitted, SplitModel
 from .blend import Blend
 from .docstrings import with_shared_text
 from .encoding import MAX_ENCODED_TARGETS, Encoding
@@ -89,9 +89,7 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
             weights = with_class_weights(self.class_weight, self.classes_[rows.y], self.classes_, weights)
         return np.maximum(weights, 1e-12 * (weights.max() or 1))  # so that no fold has the weight 0
 
-    def _fit(
-        self, rows: TableRows, folds: Ids, trainer: NetworkTrainer
-    ) -> tuple[Classification, FloatArray, LearningTask]:
+    def _fit(self, rows: TableRows, folds: Ids, trainer: NetworkTrainer) -> Fitted[Classification]:
         labels, weights = rows.y, self._weights(rows)
         totals = np.bincount(labels, weights, minlength=max(2, len(self.classes_)))
         commonest = np.argsort(-totals)[: min(len(totals) - 1, MAX_ENCODED_TARGETS)]
@@ -103,17 +101,13 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
         independent = effective_rows(rows.groups, task.losses(logits))
         factor = _fit_inverse_temperature(logits, labels, weights, independent)
         scaled = blend._replace(shares=factor * blend.shares)
-        assessment = Assessment(
-            permutation_importances(scaled, factor * logits, task, features, trainer.random)
-        )
-        return Classification(encoding, blend, self.classes_, factor, assessment), logits, task
+        importances = permutation_importances(scaled, factor * logits, task, features, trainer.random)
+        return Classification(encoding, blend, self.classes_, factor, Assessment(importances)), logits, task
 
     def _scores(self, y: NDArray[Any], predictions: FloatArray, weights: FloatArray) -> dict[str, float]:
         own, present = np.maximum(predictions[np.arange(len(y)), y], 1e-300), np.unique(y)
-        scores = {
-            "accuracy": accuracy_score(y, predictions.argmax(axis=1), sample_weight=weights),
-            "log loss": np.average(-np.log(own), weights=weights),
-        }
+        scores = {"accuracy": accuracy_score(y, predictions.argmax(axis=1), sample_weight=weights)}
+        scores["log loss"] = np.average(-np.log(own), weights=weights)
         if len(present) > 1:  # each class against the rest. With two, both areas are the same
             classes = present[1:] if len(present) == 2 else present
             areas = [roc_auc_score(y == k, predictions[:, k], sample_weight=weights) for k in classes]
@@ -121,12 +115,9 @@ class TabularClassifier(Classifier, BaseTabular[Classification]):
         return scores
 
     def _calibrated(self, model: Classification, tested: list[SplitModel[Classification]]) -> Classification:
-        parts = [
-            (own.inverse_temperature * own.blend.logits(features), test.y, self._weights(test))
-            for own, test, features in ((each.model, each.test, each.features) for each in tested)
-        ]
-        logits, labels, weights = map(np.concatenate, zip(*parts, strict=True))
-        factor = _fit_inverse_temperature(logits, labels, weights, len(labels))
+        logits = np.concatenate([own.inverse_temperature * own.blend.logits(x) for own, *_, x in tested])
+        labels, weights = np.hstack([(each.test.y, self._weights(each.test)) for each in tested])
+        factor = _fit_inverse_temperature(logits, labels.astype(np.intp), weights, len(labels))
         return model._replace(inverse_temperature=model.inverse_temperature * min(1.0, factor))
 
     @with_shared_text

@@ -179,11 +179,8 @@ def _from_series(series: Any, dtype: Any, label: str) -> Column:
     if zones.by_name(zone) if zone else dtype.is_numeric() or dtype in (nw.Date, nw.Datetime, nw.Duration):
         found = _from_array((series.cast(nw.Float64) if dtype == nw.Int128 else series).to_numpy(), label)
         return Column(ZONED_TIMES, found.values, zone=zone) if zone else found
-    pairs = zip(series.to_list(), series.is_null().to_list(), strict=True)
-    values, is_text = (
-        [None if is_null else v for v, is_null in pairs],
-        dtype in (nw.Categorical, nw.Enum, nw.String),
-    )
+    values = [None if gap else v for v, gap in zip(series.to_list(), series.is_null().to_list(), strict=True)]
+    is_text = dtype in (nw.Categorical, nw.Enum, nw.String)
     return _categories(values) if is_text else _from_objects(values, label)
 
 

@@ -21,7 +21,8 @@ def tie_copies(rows: TableRows) -> Ids:
     """Return groups for merged rows: one for the copies of each row that could not recur, and else FREE."""
     target, is_repeated = Column(NUMBERS, rows.y), rows.weights >= 2
     # An id that no two rows share is unused, so rows that differ only in it are equal.
-    inputs = [each for each in rows.columns if is_repeated.any() or not _is_unique_id(each)]
+    uses = 1 + is_repeated
+    inputs = [c for c in rows.columns if c.kind != CATEGORIES or np.bincount(c.values, uses).max() > 1]
     ids = _equal_but_for_rounding([*inputs, target])
     is_repeated |= np.bincount(ids)[ids] > 1
     if not is_repeated.any():
@@ -41,10 +42,6 @@ def tie_copies(rows: TableRows) -> Ids:
     copies, by_chance = np.sum(np.floor(counts[is_rare]) - 1), expected[is_rare].sum() * counts.mean()
     are_copies = copies > 0 and pdtrc(copies - 1, _EXCESS * by_chance) < _RARE
     return np.where(is_rare[ids] & is_repeated & are_copies, ids, FREE)
-
-
-def _is_unique_id(column: Column) -> bool:
-    return column.kind == CATEGORIES and np.bincount(column.values).max() == 1
 
 
 def _is_measured(column: Column) -> bool:
@@ -88,14 +85,11 @@ def _equal_but_for_rounding(columns: list[Column]) -> Ids:
         """For each row in that order, whether it is a copy of the row at this other position."""
         found = (exact[order] == exact[order[others]]) & (order != order[others])
         for x in (x for x in measured if found.any()):
-            found[found] = np.isclose(
-                x[order[found]], x[order[others[found]]], 0, _ROUNDING * _spread(x), True
-            )
+            own, other = x[order[found]], x[order[others[found]]]
+            found[found] = np.isclose(own, other, rtol=0, atol=_ROUNDING * _spread(x), equal_nan=True)
         return found
 
     positions, ids = np.arange(rows), np.empty(rows, np.intp)
-    firsts = np.maximum.accumulate(
-        np.where(is_near(positions - 1), 0, positions)
-    )  # of each run of neighbours
+    firsts = np.maximum.accumulate(positions * ~is_near(positions - 1))  # of each run of neighbours
     ids[order] = np.where(is_near(firsts), firsts, positions)
     return factorize(ids)

@@ -1,7 +1,7 @@
 """Learns how to encode each column of a table, and makes the networks' inputs."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -25,7 +25,6 @@ _MAX_ONE_HOT = 256
 _ONE_HOT_ROWS = 16  # a level needs this many rows for a one-hot input, if its column has too many levels
 _SAMPLE_ROWS = 2**12
 _CACHED_ELEMENTS = 2**16  # inputs are encoded in blocks of this size, which stay in the CPU's cache
-_ROW_BLOCK_ELEMENTS = 2**19
 _MANY_ROWS, _UNLIKELY = 20, 1e-3  # the warning of an unknown column needs more rows, and a smaller p-value
 _SHARE_STEP = 1 / 16  # a share of rows is rounded down to a multiple of it, so that it shows no single row
 _UNKNOWN = "have a gap or an unseen level there, far more than in the fit. They are predicted without it"
@@ -99,18 +98,11 @@ class Layout:
         """Make the centred inputs from the numerics' and the categories' values. Rows are the last axis."""
         inputs, codes = np.zeros((self.width, numbers.shape[1]), np.float32), codes[self._categories]
         self.piecewise_linear.write(numbers, inputs)
-        inputs[self._one_hot_inputs] = np.where(
-            codes < self._limits, codes == self._levels, means[self._one_hot_inputs, None]
-        )
+        own_means = means[self._one_hot_inputs, None]
+        inputs[self._one_hot_inputs] = np.where(codes < self._limits, codes == self._levels, own_means)
         inputs -= means[:, None]
         np.copyto(inputs, 0, where=np.isnan(inputs))
         return inputs
-
-
-def row_blocks(rows: int, inputs: int) -> Iterator[slice]:
-    """Cut rows into blocks that take a few MB once they are encoded."""
-    step = max(1, _ROW_BLOCK_ELEMENTS // inputs)
-    return (slice(start, start + step) for start in range(0, rows, step))
 
 
 class Features(LazyMatrix):
@@ -216,12 +208,9 @@ def _fit_column(column: Column, numerics: list[NumericEncoder], groups: Ids) -> 
     if column.kind == CATEGORIES:
         encoder, codes = _fit_levels(column, groups)
     else:
-        zone, had_gaps = (
-            column.zone if isinstance(column.zone, str) else None,
-            bool(np.isnan(column.values).any()),
-        )
-        parts, codes = numerics and times.within_span(*numerics), None
-        encoder = ColumnEncoder(column.kind, parts, had_gaps=had_gaps, zone=zone)
+        zone, codes = column.zone if isinstance(column.zone, str) else None, None
+        parts = numerics and times.within_span(*numerics)
+        encoder = ColumnEncoder(column.kind, parts, had_gaps=bool(np.isnan(column.values).any()), zone=zone)
     share = unknown_rows(encoder, ColumnValues([column.values], codes)).mean() // _SHARE_STEP * _SHARE_STEP
     return encoder._replace(unknown_share=float(share)), codes
 

@@ -12,15 +12,7 @@ import numpy as np
 
 from ..estimators.inputs import take_rows
 from ..network import MLP
-from ..toolkit import (
-    Array,
-    Budget,
-    backends,
-    find_activation,
-    first_layer_factor,
-    one_blas_thread,
-    sample_rows,
-)
+from ..toolkit import Budget, backends, find_activation, first_layer_factor, one_blas_thread, sample_rows
 from ..training.history import History
 from . import recipe
 from .features import FloatArray
@@ -39,6 +31,7 @@ _TRAINING_SHARE = 0.93  # of a time limit: the rest is for calibration and impor
 _TIME_SHARE, _PROBE_TIME_SHARE = 0.8, 0.2
 _COMPILE_SECONDS = 0.3  # added to a probe's time
 _PROBES_IN_A_FIT = 20  # a fit's time at the effort 1, in units of one probe's time
+Show = Callable[[float], None]  # moves the progress bar to a share of one network's epochs
 
 
 class TrainedNetwork(NamedTuple):
@@ -99,13 +92,13 @@ class NetworkTrainer:
         """The time that the fit has left for training."""
         return self._budget.remaining(_TRAINING_SHARE)
 
-    def start_stage(self, index: int, count: int, reserve: float = 0.0) -> None:
+    def start_stage(self, index: int, count: int, reserves: bool = False) -> None:
         """Begin one of several models in a fit. It gets half the time that is left, or the last one all.
 
-        A share of that time may be held in `reserve` for `train_best_again`.
+        It `reserves` a share of that time for `train_best_again`.
         """
         now, seconds = self._budget.elapsed, self.seconds_left / min(2, count - index)
-        self._deadline, self._stage_end = now + (1 - reserve) * seconds, now + seconds
+        self._deadline, self._stage_end = now + (_TIME_SHARE if reserves else 1) * seconds, now + seconds
         self._bar_span = index / count, (index + 1) / count
 
     def train_all(self, task: LearningTask) -> list[TrainedNetwork]:
@@ -140,9 +133,9 @@ class NetworkTrainer:
             allowed = _PROBE_TIME_SHARE * seconds + _COMPILE_SECONDS if config.is_probe else math.inf
             seconds = min(allowed, _TIME_SHARE * seconds)
             trained = self._train(task, _narrowed_to_fit(config, rates.size, seconds), rates, seconds, show)
-            yield trained
             if trained.loss < lowest:
                 self._best = trained, config._replace(epochs=trained.epochs, keeps_best=False), rates.mean(0)
+            yield trained
             if config.focus == 1 and index < len(configs) - 1:
                 rates = _importance(trained.network, sample)
             taken = self._budget.elapsed - started
@@ -195,12 +188,7 @@ class NetworkTrainer:
         return network.to(self.backend.xp, self.backend.device)
 
     def _train(
-        self,
-        task: LearningTask,
-        config: NetworkConfig,
-        rates: FloatArray,
-        seconds: float,
-        show: Callable[[float], None],
+        self, task: LearningTask, config: NetworkConfig, rates: FloatArray, seconds: float, show: Show
     ) -> TrainedNetwork:
         """Fit each member outside its fold. All keep one epoch: the best on all their folds together."""
         (rows, inputs), members = task.features.shape, np.arange(task.members)
@@ -255,7 +243,7 @@ def _narrowed_to_fit(config: NetworkConfig, inputs: int, seconds: float) -> Netw
     return config._replace(hidden=(units, *config.hidden[1:]))
 
 
-def _importance(network: MLP, sample: Array) -> FloatArray:
+def _importance(network: MLP, sample: Any) -> FloatArray:
     """Each input's importance to each member, (members, inputs): the RMS of the Jacobian.
 
     It is normalised so that inputs multiplied by it keep their total variance.

@@ -3,7 +3,7 @@
 What it finds changes no prediction. One more network then measures whether new entities would fare worse.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,13 +23,6 @@ _MAX_COLUMNS, _SAMPLE_ROWS = 48, 2048  # bounds on the search
 _WORSE = 1.2  # new entities fare worse if their loss is this many times that of known ones
 
 
-class Entities(NamedTuple):
-    """Each row's entity, and the indices of the columns that tell the entities apart."""
-
-    ids: Ids
-    columns: list[int]
-
-
 def logits_if_worse(entities: Ids, task: LearningTask, trainer: NetworkTrainer) -> NDArray[Any] | None:
     """Train the best network again on folds of whole entities. Return its logits if clearly worse."""
     folds = stratified_folds(entities, np.zeros(len(entities)), task.members, np.random.default_rng(0))
@@ -39,8 +32,11 @@ def logits_if_worse(entities: Ids, task: LearningTask, trainer: NetworkTrainer) 
     return logits[1] if new.sum() > _WORSE * known.sum() and is_clearly_positive(new - known) else None
 
 
-def find_entities(table: TableRows) -> Entities | None:
-    """Find columns that, taken together, have far fewer distinct values than chance would give."""
+def find_entities(table: TableRows) -> tuple[Ids, list[int]] | None:
+    """Find columns that, taken together, have far fewer distinct values than chance would give.
+
+    Returns each row's entity and the indices of those columns, or None.
+    """
     columns = table.take(np.unique(table.groups, return_index=True)[1]).columns  # tied copies count once
     rows, coded = len(columns[0].values), [factorize(column.values) for column in columns]
     indices = [index for index, codes in enumerate(coded) if 0 < codes.max() < rows / _FAR_FEWER]
@@ -60,16 +56,14 @@ def find_entities(table: TableRows) -> Entities | None:
             ids = combined_ids((coded[indices[each]] for each in chosen), rows)
             sizes = np.bincount(ids)
             if rows >= _MIN_ENTITIES * sizes @ sizes / rows and not any(_names(each, ids) for each in names):
-                best, most = Entities(ids[table.groups], sorted(indices[each] for each in chosen)), shortfall
+                best, most = (ids[table.groups], sorted(indices[each] for each in chosen)), shortfall
     return best
 
 
 def _chances(column: Column, codes: Ids) -> NDArray[Any]:
     """The chance of each value: its frequency, or less for numbers that leave most of their grid empty."""
-    shares, gaps = (
-        np.bincount(codes) / len(codes),
-        np.diff(np.unique(column.values[np.isfinite(column.values)]) / 2),
-    )
+    shares, values = np.bincount(codes) / len(codes), column.values
+    gaps = np.diff(np.unique(values[np.isfinite(values)]) / 2)
     is_on_grid = column.kind == CATEGORIES or not len(gaps) or not gaps.all()
     return shares if is_on_grid else shares * min(1.0, 2 * gaps.min() / np.median(gaps))
 

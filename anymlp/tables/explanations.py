@@ -11,8 +11,8 @@ from scipy.sparse import csr_array
 
 from ..toolkit import find_activation, to_host
 from .blend import Blend
-from .encoding import Features, row_blocks
-from .features import FloatArray
+from .encoding import Features
+from .features import FloatArray, row_blocks
 
 
 def contributions(blend: Blend, features: Features) -> tuple[FloatArray, FloatArray]:

@@ -1,6 +1,6 @@
 """The piecewise-linear encoding of numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,13 @@ from . import privacy
 
 FloatArray = NDArray[Any]
 _CLIP_LIMIT = 3.0  # scaled numbers are softly clipped to plus or minus this
-_BLOCK_ELEMENTS = 2**20
+_BLOCK_ELEMENTS = 2**19
+
+
+def row_blocks(rows: int, width: int) -> Iterator[slice]:
+    """Cut rows of this width into blocks that take a few MB."""
+    step = max(1, _BLOCK_ELEMENTS // width)
+    return (slice(start, start + step) for start in range(0, rows, step))
 
 
 class NumericEncoder(NamedTuple):
@@ -34,9 +40,8 @@ class NumericEncoder(NamedTuple):
 def fit_numerics(columns: Sequence[FloatArray], bins: int, groups: NDArray[np.intp]) -> list[NumericEncoder]:
     """Fit an encoder to each column of numbers, many columns at a time."""
     found: list[NumericEncoder] = []
-    step = max(1, _BLOCK_ELEMENTS // len(groups))
-    for start in range(0, len(columns), step):
-        values = np.array(columns[start : start + step])
+    for block in row_blocks(len(columns), len(groups)):
+        values = np.array(columns[block])
         edges, quartiles = privacy.quantiles(values, bins, groups)
         edges.sort(axis=1)
         is_edge = ~np.isnan(edges)
@@ -66,9 +71,7 @@ class PiecewiseLinear:
         self._clipped = np.flatnonzero(ramps > 1)
         self._with_missing = np.flatnonzero([n.has_missing for n in numerics])
         # The lowest and highest edge of each number.
-        self.ranges = np.array([n.edges[[0, -1]] if len(n.edges) else (0, 0) for n in numerics]).reshape(
-            -1, 2
-        )
+        self.ranges = np.reshape([n.edges[[0, -1]] if len(n.edges) else (0, 0) for n in numerics], (-1, 2))
         self._clipped_inputs = (first + ramps)[self._clipped]
         self._missing_inputs = (first + ramps + (ramps > 1))[self._with_missing]
 

@@ -1,5 +1,6 @@
 """The kinds of field from which `saving` declares the file. A field both writes a value and reads it back."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -59,11 +60,8 @@ def number(key: str, **limits: float) -> Field:
 
 def numbers(key: str, **limits: float) -> Field:
     """A vector of such numbers, as a list."""
-    return entry(
-        key,
-        lambda saved: np.array([arguments.real(key, x, **limits) for x in listed(saved)]),
-        np.ndarray.tolist,
-    )
+    check = functools.partial(arguments.real, key, **limits)
+    return entry(key, lambda saved: np.array([*map(check, listed(saved))]), np.ndarray.tolist)
 
 
 def tensor(name: str, dtype: str, **limits: float) -> Field:
@@ -90,9 +88,7 @@ def network(prefix: str = "") -> Field:
     def read(at: Position) -> MLP:
         assert at.backend
         start = at.prefix + prefix
-        own = {
-            name.removeprefix(start): array for name, array in at.tensors.items() if name.startswith(start)
-        }
+        own = {key.removeprefix(start): array for key, array in at.tensors.items() if key.startswith(start)}
         saved = container.with_version(container.Contents({"network": {**at.section}}, own))
         at.section.clear()
         return MLP.from_dict(saved, at.backend.xp, at.backend.device)
@@ -129,10 +125,10 @@ def sections(key: str, field: Field, shortest: int = 0) -> Field:
         for value, position in zip(values, positions(at.section[key], at), strict=True):
             field.write(value, position)
 
-    return Field(
-        write,
-        lambda at: [read_whole(field, each) for each in positions(listed(at.section.pop(key), shortest), at)],
-    )
+    def read(at: Position) -> list[Any]:
+        return [read_whole(field, each) for each in positions(listed(at.section.pop(key), shortest), at)]
+
+    return Field(write, read)
 
 
 def read_whole(field: Field, at: Position) -> Any:

@@ -44,7 +44,6 @@ def check_splits(cv: Any, members: int | None, X: Any, y: NDArray[Any], groups: 
         return Splits(members if cv is None else int(cv))
     folds, tested, is_partition = np.zeros(len(y), np.intp), np.zeros(len(y), np.intp), True
     holdouts: deque[NDArray[np.int8]] = deque(maxlen=_MAX_HOLDOUTS)
-    count = 0
     for count, (train, test) in enumerate(check_cv(cv).split(X, y, groups), 1):
         if count > _MAX_SPLITS:
             raise ValueError(f"cv makes more than {_MAX_SPLITS:,} splits: use one that makes fewer")
@@ -59,7 +58,7 @@ def check_splits(cv: Any, members: int | None, X: Any, y: NDArray[Any], groups: 
         folds[test], is_partition = count - 1, is_partition and bool(roles.all())
         tested += roles == TEST
         holdouts.append(roles)
-    if not count:
+    if not holdouts:
         raise ValueError("cv makes no splits. A generator of splits serves only one fit: pass a list")
     if is_partition and (tested == 1).all():
         return Splits(members, folds if count <= _MAX_FOLDS else folds % (members or default_members(len(y))))

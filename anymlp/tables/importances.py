@@ -9,12 +9,11 @@ from ..network import MLP
 from ..toolkit import find_activation
 from .blend import Blend
 from .encoding import Features
-from .features import FloatArray
+from .features import FloatArray, row_blocks
 from .task import LearningTask
 
 _CELLS, _MIN_ROWS, _MAX_ROWS = 2**16, 32, 2**13  # the sample's rows times columns, and limits on its rows
 _MODEL_STANDARD_ERRORS, _COLUMN_STANDARD_ERRORS = 1.5, 1.0
-_BLOCK_ELEMENTS = 2**19
 
 Spans = Sequence[slice]  # each column's inputs
 
@@ -46,8 +45,8 @@ def permutation_importances(
         own, x = rows[is_own], features[rows[is_own]]
         changes = features[donors[is_own]] - x
         members = [_shuffled_logits(network.member(fold), x, changes) for network in on_host]
-        step = max(1, _BLOCK_ELEMENTS // (len(own) * max(len(task.baseline), 64)))
-        for columns in (used[start : start + step] for start in range(0, len(used), step)):
+        for block in row_blocks(len(used), len(own) * max(len(task.baseline), 64)):
+            columns = used[block]
             chosen = [slice(0), *(spans[index] for index in columns)]  # first with no column shuffled
             logits = np.tensordot(blend.shares, [member(chosen) for member in members], 1)
             losses = task.losses(logits, np.tile(own, len(chosen))).reshape(len(chosen), -1)

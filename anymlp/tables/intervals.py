@@ -18,9 +18,9 @@ from ..network import MLP
 from ..toolkit import backends, sample_rows
 from . import privacy, recipe
 from .blend import Blend, block_logits
-from .encoding import Features, row_blocks
+from .encoding import Features
 from .ensemble import NetworkTrainer
-from .features import FloatArray, NumericEncoder, encode, fit_numerics
+from .features import FloatArray, NumericEncoder, encode, fit_numerics, row_blocks
 from .rows import Ids, effective_rows, intraclass_correlation
 from .task import LearningTask
 
@@ -159,9 +159,8 @@ class Extrapolation(NamedTuple):
                 continue
             # Other columns may have told the levels apart too, and would mislead for a new one.
             guess = max(unknowns[index] ** 2, intraclass_correlation(predicted, codes) * predicted.var())
-            seen = excess[
-                (codes == len(column.levels)) & ~np.isnan(excess)
-            ]  # rows of unknown levels correct it
+            # The errors of any rows with unknown levels correct that.
+            seen = excess[(codes == len(column.levels)) & ~np.isnan(excess)]
             unknowns[index] = np.sqrt(max(0, np.r_[seen, [guess] * privacy.POOLED_ROWS].mean()))
         return cls(*map(privacy.rounded, (_SLOPE_MARGIN * np.transpose(slopes), walks, unknowns)))
 
@@ -179,9 +178,8 @@ class Extrapolation(NamedTuple):
             features.columns, features.values, self.unknowns, strict=True
         ):
             if size and encoder.width:
-                variances += size**2 * (
-                    np.isnan(numbers[0]) if codes is None else codes == len(encoder.levels)
-                )
+                is_new = np.isnan(numbers[0]) if codes is None else codes == len(encoder.levels)
+                variances += size**2 * is_new
         return np.sqrt(variances)
 
 

@@ -13,10 +13,8 @@ class Levels:
     """The levels that a model knows. `hashes` is (spellings, levels), and a level's code is its index."""
 
     def __init__(self, salt: str, hashes: NDArray[np.int64]) -> None:
-        self.salt, self.hashes, self._codes = salt, hashes, []
-        for row in hashes.tolist():
-            counts = Counter(row)
-            self._codes.append({key: code for code, key in enumerate(row) if counts[key] == 1})
+        self.salt, self.hashes, rows = salt, hashes, ((row, Counter(row)) for row in hashes.tolist())
+        self._codes = [{key: code for code, key in enumerate(row) if uses[key] == 1} for row, uses in rows]
         self.missing_code = int(self.codes([None])[0])
 
     def __len__(self) -> int:

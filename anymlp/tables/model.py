@@ -74,8 +74,7 @@ class Regression(NamedTuple):
     def with_deviation(self, features: Features) -> tuple[FloatArray, FloatArray]:
         """The predictions, and the standard deviation of a new target around each."""
         predicted, scales = self._with_scales(features)
-        deviations = scales * self.noise.deviation
-        return self._floored(predicted), self._widened(features, deviations, 1.0)
+        return self._floored(predicted), self._widened(features, scales * self.noise.deviation, 1.0)
 
     def interval(self, features: Features, coverage: float) -> tuple[FloatArray, FloatArray]:
         """The prediction interval: that of the noise, widened for drift and extrapolation."""

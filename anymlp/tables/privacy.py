@@ -52,9 +52,7 @@ def quantiles(values: NDArray[Any], bins: int, groups: NDArray[np.intp]) -> tupl
         gap = distinct[np.clip(picked + 2, low, high)] - distinct[np.clip(picked - 2, low, high)]
         step = 2 ** np.ceil(np.log2(gap))
         cells = distinct[picked] / step - _GRID_OFFSET
-        cells = np.where(
-            picked == low, np.floor(cells), np.where(picked == high, np.ceil(cells), np.rint(cells))
-        )
+        cells = np.select([picked == low, picked == high], [np.floor(cells), np.ceil(cells)], np.rint(cells))
         found = np.where(is_exact[picked], distinct[picked], (cells + _GRID_OFFSET) * step)
     is_kept = has_several(np.isfinite(values), groups)[:, None] & (high > low) & np.isfinite(found)
     found = np.where(is_kept, found, np.nan)

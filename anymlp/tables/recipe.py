@@ -4,6 +4,7 @@ Two small networks, the probes, come first, and measure each input's importance.
 each with other settings, so that one of them suits the table and their errors differ.
 """
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -58,45 +59,24 @@ def network_configs(rows: int, effort: float) -> list[NetworkConfig]:
     """The networks to train, in order. More `effort` makes them more, wider and longer trained."""
     batch_size = int(np.clip(2 ** round(math.log2(5 * math.sqrt(rows))), 16, 4096))
     epoch_factor = min(1.0, _SMALL_ROWS / rows) ** 0.6
-    probe = NetworkConfig(
-        (32,),
-        Adam(CosineDecay(0.015, warmup=0.2), beta2=0.95, weight_decay=0.1),
-        math.ceil(12 * epoch_factor * min(1.0, effort) ** 0.5),
-        batch_size // 2,
-        dropout=0.1,
-        is_probe=True,
-    )
+    adam = Adam(CosineDecay(0.015, warmup=0.2), beta2=0.95, weight_decay=0.1)
+    probe_epochs = math.ceil(12 * epoch_factor * min(1.0, effort) ** 0.5)
+    probe = NetworkConfig((32,), adam, probe_epochs, batch_size // 2, dropout=0.1, is_probe=True)
     width = 16 * max(2, round((3 if rows < _LARGE_ROWS else 4) * effort**0.3))
     # Larger tables have more steps in an epoch, so less decay per step keeps that per epoch similar.
     decay = 0.18 * min(1.0, 3000 / rows) ** 0.5
-    epochs = math.ceil(64 * epoch_factor * effort**0.3)
+    epochs, muon = math.ceil(64 * epoch_factor * effort**0.3), functools.partial(Muon, beta2=0.95)
 
     def main(factor: float, focus: float, ramp_rate: float) -> NetworkConfig:
-        solver = Muon(
-            _warmup_rate,
-            momentum=0.75,
-            adam_factor=0.4,
-            beta2=0.95,
-            weight_decay=decay * factor,
-            average=True,
-        )
+        solver = muon(_warmup_rate, momentum=0.75, adam_factor=0.4, weight_decay=decay * factor, average=True)
         return NetworkConfig((width, width), solver, epochs, batch_size, focus=focus, ramp_rate=ramp_rate)
 
     # With little noise, two more networks help: one that treats all inputs alike, and a deep, smooth one.
     unfocused = main(0.3, 0, 1)._replace(max_loss=_CLEAR_SIGNAL)
-    precise = NetworkConfig(
-        (width - 16,) * 3,
-        Muon(
-            CosineDecay(0.03, warmup=0.1), momentum=0.85, adam_factor=0.3, beta2=0.95, weight_decay=decay / 3
-        ),
-        max(epochs * 3 // 4, min(300, int(_PRECISE_STEPS * effort**0.3) * batch_size // rows)),
-        batch_size,
-        "gelu",
-        focus=0.5,
-        ramp_rate=0.1,
-        has_auxiliary=False,
-        max_loss=_CLEAR_SIGNAL,
-    )
+    annealed = muon(CosineDecay(0.03, warmup=0.1), momentum=0.85, adam_factor=0.3, weight_decay=decay / 3)
+    long = max(epochs * 3 // 4, min(300, int(_PRECISE_STEPS * effort**0.3) * batch_size // rows))
+    deep = NetworkConfig((width - 16,) * 3, annealed, long, batch_size, "gelu", focus=0.5, ramp_rate=0.1)
+    precise = deep._replace(has_auxiliary=False, max_loss=_CLEAR_SIGNAL)
     variants = itertools.islice(itertools.cycle(_VARIANTS), max(1, round(_MAIN_NETWORKS * effort**0.6)))
     return [*[probe] * _PROBES, *itertools.starmap(main, variants), *[unfocused, precise] * (effort >= 1)]
 

@@ -12,7 +12,7 @@ from ..estimators.inputs import check_targets
 from ..estimators.scoring import Regressor
 from ..toolkit import Likelihood, Schema, arguments, backends, loss_with_output, open_array
 from . import advice, privacy
-from .base import BaseTabular, SplitModel
+from .base import BaseTabular, Fitted, SplitModel
 from .blend import Blend
 from .docstrings import with_shared_text
 from .encoding import Encoding
@@ -78,9 +78,7 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
             open_array("y", counted, backends.host()).refuse_any(loss.refuses, loss.requirement)
         return y
 
-    def _fit(
-        self, rows: TableRows, folds: Ids, trainer: NetworkTrainer
-    ) -> tuple[Regression, FloatArray, LearningTask]:
+    def _fit(self, rows: TableRows, folds: Ids, trainer: NetworkTrainer) -> Fitted[Regression]:
         loss, output = loss_with_output(self.loss)
         # Under a robust loss, an outlier must not set the scale of the targets.
         clipped = rows.y if loss.name == "squared_error" or output == "exp" else _winsorized(rows.y)
@@ -109,10 +107,7 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
         return model._replace(drift=model.drift.covering([split]))
 
     def _calibrated(self, model: Regression, tested: list[SplitModel[Regression]]) -> Regression:
-        splits = [
-            (each.test.y, each.test.weights, *each.model.noise_interval(each.features, CHECKED_COVERAGE))
-            for each in tested
-        ]
+        splits = [(t.y, t.weights, *own.noise_interval(x, CHECKED_COVERAGE)) for own, _, t, x in tested]
         last = (model.encoding.features_of(rows.columns) for rows in (tested[0].train, tested[0].test))
         return model._replace(drift=model.drift.covering(splits).with_horizon(*last))
 

@@ -42,9 +42,9 @@ def _distinct(saved: Any, kind: Any, what: str) -> list[Any]:
     return values
 
 
-def _numeric(**values: Any) -> NumericEncoder:
-    _require((values["edges"][1:] > values["edges"][:-1]).all(), "bin edges that rise")
-    return NumericEncoder(**values)
+def _numeric(edges: NDArray[Any], **others: Any) -> NumericEncoder:
+    _require((edges[1:] > edges[:-1]).all(), "bin edges that rise")
+    return NumericEncoder(edges, **others)
 
 
 def _column(**values: Any) -> ColumnEncoder:
@@ -55,6 +55,10 @@ def _column(**values: Any) -> ColumnEncoder:
     _require(column.one_hot_count <= levels, "a level for each one-hot input")
     _require(not levels or column.target_encodings.shape == (levels + 1, numerics), "effects for each level")
     return column
+
+
+def _note(key: str) -> Field:
+    return optional(key, words(key))
 
 
 def _levels(salt: str, hashes: NDArray[np.int64]) -> Levels:
@@ -90,12 +94,7 @@ _ANY_COLUMN = {
     "unknown_share": number("blank", **_SHARE),
     "had_gaps": flag("had_gaps"),
 }
-_OTHER_COLUMN = record(
-    _column,
-    **_ANY_COLUMN,
-    zone=optional("zone", words("zone")),
-    why_unused=optional("why_unused", words("why_unused")),
-)
+_OTHER_COLUMN = record(_column, **_ANY_COLUMN, zone=_note("zone"), why_unused=_note("why_unused"))
 _CATEGORICAL_COLUMN = record(
     _column,
     **_ANY_COLUMN,
@@ -125,7 +124,7 @@ _ANY_MODEL = {
     "assessment": record(
         Assessment,
         scores=entry("scores", lambda saved: {key: arguments.real(key, saved[key]) for key in {**saved}}),
-        folds=optional("folds", words("folds")),
+        folds=_note("folds"),
         importances=optional("importances", fields.numbers("importances", **_SHARE)),
     ),
 }
@@ -174,15 +173,13 @@ def to_contents(kind: str, model: TableModel, settings: dict[str, Any]) -> conta
     return container.Contents({"table": at.section}, at.tensors)
 
 
-def from_contents(
-    kind: str, contents: container.Contents, backend: backends.Backend
-) -> tuple[TableModel, dict[str, Any]]:
+def from_contents(kind: str, contents: container.Contents, place: backends.Backend) -> tuple[TableModel, Any]:
     """Read a model of this kind, and the estimator's settings as JSON."""
     table = {**contents.content.get("table", {"kind": "network"})}
     if (found := table.pop("kind")) != kind:
         raise ValueError(f"it holds a {found}, and no {kind}")
     settings = table.pop("settings")
-    model = fields.read_whole(_MODELS[kind], Position(table, contents.tensors, "", backend))
+    model = fields.read_whole(_MODELS[kind], Position(table, contents.tensors, "", place))
     _check_agreement(model)
     return model, settings
 

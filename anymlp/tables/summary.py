@@ -16,9 +16,8 @@ def summary(model: TableModel) -> str:
     table = zip(names, ["Importance", *shares], ["Read as", *map(_reading, columns)], strict=True)
     width, listed = max(map(len, names)), ", ".join(f"{name} {score:.4g}" for name, score in scores.items())
     lines = [f"{name:{width}}  {share:>10}  {reading}" for name, share, reading in table]
-    return "\n".join(
-        [*lines, "", f"Folds: {folds or 'not recorded'}", f"Out of fold: {listed or 'no score'}"]
-    )
+    lines += ["", f"Folds: {folds or 'not recorded'}", f"Out of fold: {listed or 'no score'}"]
+    return "\n".join(lines)
 
 
 def _reading(column: ColumnEncoder) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from . import privacy
 from .features import FloatArray
@@ -12,20 +11,16 @@ from .rows import Ids, intraclass_correlation
 
 _BACKFITTING_ROUNDS = 3
 _MIN_PRIOR, _MAX_PRIOR = 0.1, 20.0  # an effect is shrunk as if its level had this many more rows with none
+Coded = tuple[Ids, int, int]  # a column's codes, the number of its one-hot levels, and that of all its levels
 
 
 def cross_fit(
-    columns: Sequence[tuple[NDArray[Any], int, int]],
-    others: Sequence[NDArray[Any]],
-    targets: FloatArray,
-    weights: FloatArray,
-    folds: Ids,
+    columns: Sequence[Coded], others: Sequence[Ids], targets: FloatArray, weights: FloatArray, folds: Ids
 ) -> list[tuple[FloatArray, FloatArray]]:
     """Encode categories by their levels' effects on the `targets`, (rows, count), and by their log frequency.
 
-    Each column is given as its codes, the number of its one-hot levels and that of all its levels. The
-    effects are corrected for the `others`, which are codes too. Returns for each column the encoding of each
-    level, with a last row of zeros for unknown ones, and that of each row, which comes from the other folds.
+    The effects are corrected for the `others`, which are codes too. Returns for each column the encoding of
+    each level, with a last row of zeros for unknown ones, and that of each row, from the other folds.
     """
     # No row counts for more than an average one, or a level's encoding could be that row's target.
     codes, weights = [each for each, _, _ in columns], np.minimum(privacy.capped_weights(weights), 1.0)
@@ -36,12 +31,11 @@ def cross_fit(
     priors, residuals = [], targets - sum(parts)
     for part, (own, _, levels) in zip(parts, columns, strict=True):
         # Empirical Bayes: the prior is the variance within a level over that between levels.
-        alike = np.mean(
-            [intraclass_correlation(x, own[own < levels]) for x in (residuals + part)[own < levels].T]
-        )
+        known = own < levels
+        alike = np.mean([intraclass_correlation(x, own[known]) for x in (residuals + part)[known].T])
         priors.append(np.clip(1 / (alike + 1e-9) - 1, _MIN_PRIOR, _MAX_PRIOR))
 
-    def encodings(rows: NDArray[np.bool_]) -> list[FloatArray]:
+    def encodings(rows: Any) -> list[FloatArray]:
         found = backfit([own[rows] for own in codes], priors, targets[rows], weights[rows])
         for index, (own, one_hot, levels) in enumerate(columns):
             table = np.zeros((levels + 1, targets.shape[1] + 1))
@@ -59,9 +53,7 @@ def cross_fit(
     return [*zip(encodings(folds >= 0), by_row, strict=True)]
 
 
-def backfit(
-    columns: Sequence[NDArray[Any]], priors: Sequence[float], targets: FloatArray, weights: FloatArray
-) -> list[FloatArray]:
+def backfit(columns: list[Ids], priors: list[float], targets: FloatArray, weights: FloatArray) -> list[Any]:
     """Fit the effects, (levels, targets), of several columns of codes jointly.
 
     So a film's effect is corrected for the people who rated it.

@@ -12,8 +12,8 @@ from ..estimators.labels import log_softmax
 from ..formulas.losses import Loss
 from ..network import MLP
 from ..toolkit import Array, LazyMatrix, backends, find_output, fits_in_memory, one_blas_thread, row_losses
-from .encoding import Features, Layout, row_blocks
-from .features import FloatArray
+from .encoding import Features, Layout
+from .features import FloatArray, row_blocks
 from .rows import Ids
 
 _MAX_HOST_ELEMENTS = 2**24

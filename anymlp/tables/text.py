@@ -79,15 +79,10 @@ def detect_format(texts: Texts, counts: NDArray[np.intp], label: str) -> re.Patt
         (_LIKE_TIME, DATE, "dates or times", TO_TIMES),
         *([] if is_repeated else [(_WITH_UNIT, NUMBER, "numbers with a unit", TO_NUMBERS)]),
     ):
-        others = _mismatches(present, like)
-        if len(others) < len(present) / 2 and len(others) <= max(
-            _MAX_MISMATCHES, _MISMATCH_SHARE * len(present)
-        ):
-            value = (others or _mismatches(present, exact))[0][:_MAX_LENGTH]
-            raise ValueError(
-                f"{label} seems to hold {kind}, but {value!r} cannot be read as such. "
-                f"{advice}. {AS_CATEGORIES}"
-            )
+        others, allowed = _mismatches(present, like), max(_MAX_MISMATCHES, _MISMATCH_SHARE * len(present))
+        if len(others) < len(present) / 2 and len(others) <= allowed:
+            value = (others or _mismatches(present, exact))[0]
+            raise _unreadable(f"{label} seems to hold {kind}", value, f"{advice}. {AS_CATEGORIES}")
     return None
 
 
@@ -99,16 +94,17 @@ def _are_codes(texts: list[str], is_repeated: bool) -> bool:
     """Whether the texts are codes: zero-padded, as 02134, or repeated long digit strings of one length."""
     digits = [text for text in texts if text.isdecimal()]
     is_padded = any(text[0] == "0" and len(text) > 1 for text in digits) and len(digits) > len(texts) / 2
-    return is_padded or (
-        is_repeated and digits == texts and len({*map(len, texts)}) == 1 and len(texts[0]) > 4
-    )
+    are_long = digits == texts and len({*map(len, texts)}) == 1 and len(texts[0]) > 4
+    return is_padded or (is_repeated and are_long)
+
+
+def _unreadable(start: str, value: str, advice: str) -> ValueError:
+    return ValueError(f"{start}, but {value[:_MAX_LENGTH]!r} cannot be read as such. {advice}")
 
 
 def _require(texts: Texts, pattern: re.Pattern[str], label: str, kind: str, advice: str) -> None:
     for stray in _mismatches([text for text in texts if text is not None], pattern):
-        raise ValueError(
-            f"{label} should hold {kind}, but {stray[:_MAX_LENGTH]!r} cannot be read as such. {advice}"
-        )
+        raise _unreadable(f"{label} should hold {kind}", stray, advice)
 
 
 def numbers(texts: Texts, label: str) -> NDArray[np.float64]:

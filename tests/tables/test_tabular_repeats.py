@@ -177,9 +177,9 @@ IDENTIFIERS = {
 @pytest.mark.parametrize(("people", "each"), [(15, 12), (120, 10), (200, 3)])
 def test_columns_that_repeat_together_are_found(identifier, people, each):
     who, X, _ = (part[: people * each] for part in visits(IDENTIFIERS[identifier], people, each))
-    entities = entities_in(X)
-    assert len({*zip(who, entities.ids, strict=True)}) == people
-    assert entities.ids.max() > 0.9 * people
+    entities, _ = entities_in(X)
+    assert len({*zip(who, entities, strict=True)}) == people
+    assert entities.max() > 0.9 * people
 
 
 def test_independent_correlated_and_named_rows_are_no_entities():
