@@ -91,7 +91,7 @@ def print_ratios(results: Results, sets: list[str]) -> None:
 def draw(results: Results, sets: list[str], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(4.5 * len(sets), 3.8), layout="constrained")
+    figure = Figure(figsize=(2.5 + 4 * len(sets), 3.8), layout="constrained")
     for tables, axes in zip(sets, figure.subplots(1, len(sets), squeeze=False)[0], strict=True):
         for library in LIBRARIES:
             less, more = OTHER_SETTINGS[library]
