@@ -38,7 +38,7 @@ def test_intervals_widen_past_the_range_of_a_trend_but_not_of_an_idle_column():
         {"week": pd.date_range("2020-01-05", periods=208, freq="W"), "x": random.normal(size=208)}
     )
     y = 100 + np.arange(208) + 3 * random.normal(size=208)
-    model = TabularRegressor(random_state=0).fit(X[:156], y[:156])
+    model = TabularRegressor(effort=0.6, random_state=0).fit(X[:156], y[:156])
     assert coverage(model, X[156:], y[156:]) > 0.8
     deviations = model.predict(X, return_std=True)[1]
     assert deviations[20:140].mean() < 6 < 25 < deviations[-1] < 100
@@ -73,7 +73,9 @@ def test_a_time_series_split_shows_the_drift_and_the_model_still_learns_the_last
     random = np.random.default_rng(0)
     X = np.c_[np.arange(500), random.normal(size=500)]
     y = 3 * X[:, 1] + 2 * np.sin(X[:, 0] / 15) + 0.3 * random.normal(size=500)
-    model = TabularRegressor(members=3, cv=TimeSeriesSplit(2), random_state=0).fit(X[:400], y[:400])
+    model = TabularRegressor(members=3, effort=0.6, cv=TimeSeriesSplit(2), random_state=0).fit(
+        X[:400], y[:400]
+    )
     assert coverage(model, X[400:], y[400:]) > 0.8
     assert np.std(model.predict(X[300:400]) - y[300:400]) < 0.6
     assert np.subtract(*model.predict_interval(X[400:])[::-1]).mean() < 12

@@ -109,7 +109,8 @@ def thrice(columns):
 
 def test_copies_of_rows_do_not_narrow_the_intervals():
     X, y = thrice("floats and an id")
-    low, high = TabularRegressor(members=4, random_state=0).fit(X[:900], y[:900]).predict_interval(X[900:])
+    model = TabularRegressor(members=4, effort=0.5, random_state=0).fit(X[:900], y[:900])
+    low, high = model.predict_interval(X[900:])
     assert 0.85 < np.mean((low <= y[900:]) & (y[900:] <= high)) < 0.96
 
 
