@@ -8,7 +8,7 @@ from .columns import CATEGORIES, column_label
 from .encoding import Encoding
 from .features import FloatArray
 from .privacy import POOLED_ROWS
-from .rows import TableRows
+from .rows import FREE, TableRows
 
 _GROSS = 10  # the worst 1% of the errors are gross if their squares sum to this many times the others' spread
 
@@ -26,6 +26,18 @@ def on_spellings(rows: TableRows, encoding: Encoding) -> Iterator[str]:
         if encoder.kind == CATEGORIES and len(set(levels)) < len(levels):
             fault = f"{column_label(rows.names, index)} has levels that differ only in case"
             yield f"{fault}, and they are kept apart. If they mean the same, convert the column to lower case"
+
+
+def on_lists_taken_for_copies(rows: TableRows, encoding: Encoding) -> Iterator[str]:
+    """Name each category that is unused though its levels recur often, because their rows are all copies."""
+    for index, (column, encoder) in enumerate(zip(rows.columns, encoding.columns, strict=True)):
+        if column.kind == CATEGORIES != encoder.kind and (rows.groups == FREE).all():
+            counts = np.bincount(column.values, rows.weights)
+            if np.count_nonzero(counts) > 1 and np.median(counts[counts > 0]) >= POOLED_ROWS:
+                yield (
+                    f"{column_label(rows.names, index)} is unused, because the rows of each of its levels "
+                    "are copies. If they are separate events, such as sales, pass groups=range(len(X))"
+                )
 
 
 def on_gross_targets(rows: TableRows, predictions: FloatArray) -> Iterator[str]:

@@ -86,7 +86,8 @@ class BaseTabular(Saved, BaseEstimator, ABC, Generic[M]):  # type: ignore[misc]
 
     def _advice(self, given: TableRows) -> list[str]:
         """The warnings that a finished fit to these rows calls for."""
-        return [*advice.on_spellings(given, self._model.encoding)]
+        checks = advice.on_spellings, advice.on_lists_taken_for_copies
+        return [message for check in checks for message in check(given, self._model.encoding)]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit the preprocessing, the networks and their calibration.

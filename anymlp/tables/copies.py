@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy.special import pdtrc
 
 from .columns import CATEGORIES, NUMBERS, Column
+from .privacy import POOLED_ROWS
 from .rows import FREE, MAX_EVENTS, Ids, TableRows, combined_ids, factorize
 
 _EXCESS = 4  # rows are copies if they clearly recur more than this many times as often as chance explains
@@ -29,15 +30,17 @@ def tie_copies(rows: TableRows) -> Ids:
         return rows.groups
     firsts = np.unique(ids, return_index=True)[1]
     columns = [column._replace(values=column.values[firsts]) for column in inputs]
+    counts = np.bincount(ids, np.clip(rows.weights, 1, MAX_EVENTS))
+    naming = [column.kind for column in columns if len(np.unique(column.values)) == len(firsts)]
+    if CATEGORIES in naming and np.median(counts) < POOLED_ROWS:  # it is the rows' id, and no price list's
+        return np.where(is_repeated, ids, FREE)
     # Where the inputs fix the target, as in a price list, an equal target is no further coincidence.
     cells = combined_ids((column.values for column in columns), len(firsts))
     if _is_measured(target) and cells.max() + 1 < (1 - _RARE) * len(firsts):
         columns.append(Column(NUMBERS, rows.y[firsts]))
-    counts = np.bincount(ids, np.clip(rows.weights, 1, MAX_EVENTS))
     expected = _expected_rows(columns, counts)
     # If one column tells all rows apart, nothing shows whether the others follow from it, so it takes more.
-    is_named = any(len(np.unique(column.values)) == len(firsts) for column in columns)
-    is_rare = expected < (_RARE if is_named else 1 / _EXCESS)
+    is_rare = expected < (_RARE if naming else 1 / _EXCESS)
     # Among thousands of rare rows, a few do recur by chance.
     copies, by_chance = np.sum(np.floor(counts[is_rare]) - 1), expected[is_rare].sum() * counts.mean()
     are_copies = copies > 0 and pdtrc(copies - 1, _EXCESS * by_chance) < _RARE

@@ -112,8 +112,8 @@ class TabularRegressor(Regressor, BaseTabular[Regression]):
         return model._replace(drift=model.drift.covering(splits).with_horizon(*last))
 
     def _advice(self, given: TableRows) -> list[str]:
-        found, (loss, output) = super()._advice(given), loss_with_output(self.loss)
-        if loss.name == "squared_error" or output == "exp":
+        found, (loss, _) = super()._advice(given), loss_with_output(self.loss)
+        if loss.name in ("squared_error", "poisson"):  # the others are robust, or are meant for long tails
             found += advice.on_gross_targets(given, self._oof_prediction)
         return found
 

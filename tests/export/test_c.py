@@ -89,7 +89,9 @@ def test_a_users_activation_is_exported_and_a_users_text_is_not(path, linear):
     def value(xp, z):
         return xp.atan2(z, xp.trunc(z[..., ::-1])) - xp.mean(z, axis=-1, keepdims=True)
 
-    net = anymlp.MLP([3, 5, 1], activation=anymlp.Activation("zebra */", value), seed=0)
+    net = anymlp.MLP(
+        [3, 5, 1], activation=anymlp.Activation("zebra */", value, lambda xp, z, a: a, exact=False), seed=0
+    )
     net.fit(
         pd.DataFrame(linear[0], columns=["zebra1", "zebra2", "zebra3"]), linear[1], epochs=1, engine="array"
     )

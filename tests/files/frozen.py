@@ -46,6 +46,20 @@ class Gain(anymlp.Layer):
         return {"factors": xp.sum(grad * x, axis=-2, keepdims=True)}
 
 
+GAUSSIAN = anymlp.Loss("gaussian", lambda xp, a, y: ((y - a[:, :1]) * xp.exp(-a[:, 1:])) ** 2 / 2 + a[:, 1:])
+LIMIT = 0.5
+
+
+class Clipped(anymlp.GradientSolver):
+    rate = 0.1
+
+    def init(self, xp, spec, parameter):
+        return ()
+
+    def update(self, xp, spec, gradient, state, scalars):
+        return -scalars["rate"] * xp.clip(gradient, -LIMIT, LIMIT), ()
+
+
 # The network's options, and a function that gives the fit's. None draws random numbers after the start.
 RUNS = {
     "adam": ({}, lambda: {"solver": anymlp.Adam(anymlp.InverseDecay(0.05, 9), weight_decay=0.1), "l2": 0.01}),
@@ -72,8 +86,9 @@ RUNS = {
     ),
     "own-layer": ({"encoding": Gain(), "activation": anymlp.sine(2)}, lambda: {"solver": anymlp.LBFGS()}),
     "bf16": ({"bf16": True}, dict),
+    "head": ({"sizes": [3, 4, 2]}, lambda: {"loss": GAUSSIAN, "solver": Clipped()}),
 }
-FIRST_VERSION = {"layers": 3, "own-layer": 3, "bf16": 5}
+FIRST_VERSION = {"layers": 3, "own-layer": 3, "bf16": 5, "head": 6}
 
 
 def run(name, epochs, checkpoint, callback=None):

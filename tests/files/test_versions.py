@@ -25,7 +25,7 @@ from tests.files import frozen
 from tests.files.frozen import X, Y
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-FOLDER, VERSIONS = frozen.folder(1), [1, 2, 3, 4, 5]
+FOLDER, VERSIONS = frozen.folder(1), [1, 2, 3, 4, 5, 6]
 TABLE = pd.DataFrame({"x": X[:, 0], "text": [*"aaaabbbbaaaabbbbcdef"], "day": np.arange(20).astype("M8[D]")})
 
 

@@ -58,6 +58,7 @@ def test_no_level_value_or_target_of_a_row_is_saved(quick, rows, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["copies", "groups", "weights", "splits"])
+@pytest.mark.filterwarnings("ignore:column 'email' is unused")
 def test_one_persons_many_rows_do_not_make_a_value_common(quick, how, tmp_path):
     X, y = staff(60)
     person, random, given = np.arange(360) % 60, np.random.default_rng(0), {}

@@ -215,3 +215,29 @@ def test_the_measurement_changes_no_prediction_and_warns_only_if_new_entities_fa
         TabularRegressor(members=4, random_state=0).fit(X, y, groups=g) for g in (None, range(600))
     )
     assert_array_equal(found.predict_interval(X), expected.predict_interval(X))
+
+
+@pytest.mark.parametrize("is_measured", [False, True])
+def test_a_few_copies_do_not_make_the_rows_id_a_category(quick, is_measured):
+    random = np.random.default_rng(0)
+    X = pd.DataFrame({"mail": named("p", range(300)), "b": random.integers(0, 5, 300)})
+    y = np.round(X["b"] / 2 + random.normal(size=300), 6 * is_measured)
+    model = TabularRegressor(members=3, random_state=0).fit(X, y, random.integers(1, 6, 300))
+    assert model.columns_["mail"] == "unused"
+    assert model.oof_score_ < 0.45  # a third of the variance can be predicted
+
+
+def test_a_price_list_that_looks_like_copies_says_how_to_learn_it(quick):
+    random, sku = np.random.default_rng(0), np.arange(600) % 40
+    X = pd.DataFrame(random.random((40, 2))[sku], columns=["weight", "width"]).assign(sku=named("s", sku))
+    y, model = random.uniform(5, 99, 40)[sku], TabularRegressor(members=3, random_state=0)
+    with pytest.warns(UserWarning, match=r"'sku' is unused.*groups=range"):
+        model.fit(X, y)
+    assert model.fit(X, y, groups=range(600)).score(X, y) > 0.99
+
+
+def test_long_tailed_claims_give_no_warning_under_their_own_loss(quick, recwarn):
+    y = np.where(np.arange(400) % 20, 0, np.geomspace(100, 1e4, 400))
+    y[0] = 1e6
+    TabularRegressor(loss="tweedie", members=2, random_state=0).fit(np.arange(400)[:, None] % 7, y)
+    assert not recwarn
