@@ -92,6 +92,33 @@ def test_frozen_estimators_that_were_never_fitted_keep_their_settings(quick, fol
     assert classifier.fit(X, LABELS).score(X, LABELS) > 0.5
 
 
+def timed_table(rows):
+    """Times in a named zone, at one offset and in several zones, and more codes than get a one-hot input."""
+    n = np.arange(rows)
+    times = pd.Timestamp("2024-02-20", tz="UTC") + pd.to_timedelta(n * 3, "h")
+    offsets = [["+01:00", "-05:00"][i % 2] for i in n]
+    columns = {
+        "named": times.tz_convert("Europe/Berlin"),
+        "offset": times.strftime("%Y-%m-%dT%H:%M+02:00"),
+        "mixed": [
+            text + offset for text, offset in zip(times.strftime("%Y-%m-%dT%H:%M"), offsets, strict=True)
+        ],
+        "zip": [f"{i * 7 % 270:05}" if i % 50 else None for i in n],
+    }
+    return pd.DataFrame(columns), n % 8 + n / 100 + n * 7 % 270 % 3
+
+
+def test_a_frozen_model_of_times_and_codes_predicts_and_explains_the_same():
+    model = TabularRegressor.load(FOLDERS[5] / "table-times.safetensors")
+    expected, new = (
+        safetensors.numpy.load_file(FOLDERS[5] / "table-outputs.safetensors"),
+        timed_table(620)[0][590:],
+    )
+    assert_allclose(model.predict_interval(new), expected["times"], rtol=1e-5, atol=1e-5)
+    assert_allclose(model.explain(new)[0], expected["contributions"], atol=1e-4)
+    assert "Europe/Berlin" in model.summary()
+
+
 def test_scores_and_importances_are_kept_since_format_4():
     old, new = (TabularRegressor.load(folder / "table-regressor.safetensors") for folder in FOLDERS[2:4])
     expected = safetensors.numpy.load_file(FOLDERS[3] / "table-outputs.safetensors")
