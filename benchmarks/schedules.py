@@ -17,13 +17,15 @@ from anymlp.compiler.cuda.schedules import SCHEDULES
 
 # Each lies near a border between two schedules.
 SHAPES = [
-    "default",
+    "tiny",
+    "12-48-24-4:tanh:64",
     "10-64-64-2:relu:64",
-    "10-128-128-2:relu:32",
-    "10-128-128-2:relu:32*8",
-    "100-128-128-10:relu:256",
+    "10-64-64-2:relu:64*32",
+    "10-64-64-2:relu:64*128",
     "784-32-10:relu:128",
-    "2-64-64-64-1:tanh:2048",
+    "300-128-64-10:relu:256",
+    "300-128-64-10:relu:8192",
+    "32-128-128-128-128-128-128-128-1:tanh:256",
     "2-128-128-128-1:relu:65536",
     "32-96-96-96-96-96-1:relu:16384",
 ]

@@ -4,7 +4,7 @@ resident: a block for each member runs step after step, with the batch and the c
 tiled: each block takes tiles of rows through the step, and keeps a partial sum of every sum over the rows.
 wide: cuBLAS does the large matmuls, and blocks take tiles of rows through what lies between them.
 
-The thresholds are estimates. `benchmarks/schedules.py` times each schedule that a shape allows.
+`benchmarks/schedules.py` times each schedule that a shape allows. The thresholds suit an H100.
 """
 
 import math
@@ -33,7 +33,7 @@ _MAX_RESIDENT_WORK = 1_500_000  # in a step, beyond which two launches on many m
 _MIN_WORK_TO_CAST = 2**28  # in a tiled step, to repay the launch that copies its weights to bfloat16
 _TILES = (512, 256, 128, 96, 64, 48, 32, 16)
 _TILE_OVERHEAD = {Keep.ALL: 24, Keep.ROWS: 64}  # in rows that would take as long
-_MIN_RELOAD_TILE = 32  # for fewer rows, loading a matrix again costs more than cuBLAS would
+_MIN_RELOAD_TILE = 32  # for fewer rows, loading a matrix for tile after tile costs more than cuBLAS would
 _MAX_BLOCKS_ON_A_PROCESSOR = 4
 _WIDE_TILE_ELEMENTS, _MIN_WIDE_TILE, _MAX_WIDE_TILE = 2**14, 4, 128
 _SMALL_SHARED_BYTES = 48 * 1024  # leaves room for several blocks on a multiprocessor
@@ -73,8 +73,8 @@ _Stages = list[tuple[list[Task], list[Kernel]]]
 def _resident(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | None:
     nests, members = with_member_axes([*map(as_nest, plan.kernels)], plan), plan.members
     has_rows = any(nest.row_axis is not None for nest in nests)
-    # The more members there are, the fewer multiprocessors any other schedule could give to each.
-    pays = has_rows and sum(map(work, plan.kernels)) / members <= _MAX_RESIDENT_WORK * max(1, members // 4)
+    can_spread = limits.processors >= 2 * members  # another schedule has several multiprocessors for each
+    pays = has_rows and (not can_spread or sum(map(work, plan.kernels)) / members <= _MAX_RESIDENT_WORK)
     if not (pays or is_forced) or len(stages := make_stages(nests)) > 1:
         return None
     return _tasks(plan, stages, lambda group: (1, 1, Keep.ALL, limits.shared_bytes))
@@ -93,9 +93,11 @@ def _in_best_tiles(plan: Plan, limits: Limits, is_forced: bool) -> _Stages | Non
         tile, keep = attempt
         return _tiles_for_each_block(plan, tile, limits.processors) * (tile + _TILE_OVERHEAD[keep])
 
-    is_large = plan.step_rows * plan.members >= _TILES[-1] * limits.processors
+    def reloading_pays(tile: int) -> bool:
+        return tile >= _MIN_RELOAD_TILE or _tiles_for_each_block(plan, tile, limits.processors) == 1
+
     attempts = [(tile, Keep.ALL) for tile in _TILES]
-    attempts += [(tile, Keep.ROWS) for tile in _TILES if is_forced or (is_large and tile >= _MIN_RELOAD_TILE)]
+    attempts += [(tile, Keep.ROWS) for tile in _TILES if is_forced or reloading_pays(tile)]
     factors = (access.buffer for k in plan.kernels if isinstance(k, Matmul) for access in k.reads)
     matrices = [buffer for buffer in factors if not any(map(is_rows, buffer.shape))]
     if any(buffer.nbytes > limits.shared_bytes * plan.members for buffer in matrices):

@@ -73,6 +73,18 @@ def test_one_network_of_some_work_is_spread_over_the_multiprocessors(step_graph)
         assert (program.schedule, len(program.step)) == ("tiled", 2)
 
 
+def test_members_are_spread_while_each_can_have_two_multiprocessors(step_graph):
+    half = H100.processors // 2
+    graphs = (step_graph([10, 64, 64, 2], 64, {"members": count}) for count in (half, half + 1))
+    assert [make_program(graph, H100).schedule for graph in graphs] == ["tiled", "resident"]
+
+
+@pytest.mark.parametrize("batch_size", [32, 2048])
+def test_a_small_batch_is_tiled_though_the_weights_fit_only_one_at_a_time(step_graph, batch_size):
+    program = make_program(step_graph([300, 128, 64, 10], batch_size), H100)
+    assert (program.schedule, len(program.step)) == ("tiled", 2)
+
+
 def test_bf16_keeps_tiny_cuda_nns_weights_activations_and_gradients_on_the_chip(step_graph):
     program = make_program(step_graph([64] * 13, 131072, {"bf16": True, "output": "identity"}), H100)
     (task,) = program.launches[1].tasks
@@ -95,7 +107,7 @@ def test_bf16_gives_cublas_operands_that_the_loops_before_it_store(step_graph):
 
 
 def test_the_devices_limits_decide(step_graph):
-    graph = step_graph([20, 100, 3], 200, {"members": 64})
+    graph = step_graph([20, 100, 3], 200, {"members": 100})
     assert [make_program(graph, limits).schedule for limits in (H100, A100)] == ["resident", "tiled"]
     with pytest.raises(NotCompilable, match="does not fit"):
         make_program(graph, A100, schedule="resident")
