@@ -52,7 +52,7 @@ SCRIPTS = {
     "thread_pool": ([], ["Executor / native"]),
     "uci": (["sklearn", "pandas"], ["RMSE"]),
 }
-WITH_OWN_TESTS = {"measure", "schedules", "speed"}
+WITH_OWN_TESTS = {"devices", "measure", "schedules", "speed"}
 
 
 def tables_in(output):
@@ -291,6 +291,12 @@ def test_schedules_on_gpu(cupy, flags):
     assert numbers(table["Chosen / fastest"])[0] >= 1
 
 
+def test_devices_on_gpu(cupy):
+    (table,) = tables_in(run_apart("devices.py"))
+    _, cells = table.values()
+    assert min(numbers(time for cell in cells for time in cell.split("; "))) > 0
+
+
 @pytest.fixture
 def gpu_script(tmp_path):
     """Runs ci/gpu.sh with these made-up modules. With `echoes`, its Python only prints its arguments."""
@@ -353,7 +359,7 @@ def test_only_the_named_stages_run(gpu_script):
 
 def test_all_stages_run_by_default_though_one_fails(gpu_script):
     status, output, files = gpu_script("report", echoes=True)  # the made-up Python fails on --tf32
-    assert (status, len(files)) == (1, 7)
+    assert (status, len(files)) == (1, 8)
     assert re.findall(r"(\w+) failed", output) == ["tf32"]
     assert files["tests.txt"].startswith("small=0 -m pytest -p no:benchmark")
 
