@@ -274,7 +274,7 @@ def are_labels(y: InputArray, architecture: Architecture) -> bool:
 def _try_loss(y: InputArray, objective: Objective, backend: Backend) -> None:
     (architecture, loss, _), labelled = objective, are_labels(y, objective.architecture)
 
-    def first_targets() -> NDArray[np.float64]:
+    def first_targets() -> Any:
         block = backends.to_host(next(y.blocks())[1])
         block = block[sample_rows(len(block), _ROWS_TO_TRY)]
         return (block == np.arange(architecture.outputs) if labelled else block).astype(float)
