@@ -58,9 +58,8 @@ class Saved:
 def as_json(value: Any) -> Any:
     """Turn a setting, such as a solver, into JSON. Of a function it only says that it is one."""
     if dataclasses.is_dataclass(value) or isinstance(value, Saved):
-        has_fields = "__dataclass_fields__" in vars(
-            type(value)
-        )  # a subclass that is no dataclass may have more attributes
+        # A subclass that is no dataclass may have more attributes than the fields that it inherits.
+        has_fields = "__dataclass_fields__" in vars(type(value))
         names = [field.name for field in dataclasses.fields(value)] if has_fields else []  # type: ignore[arg-type]
         settings = {name: getattr(value, name) for name in names or vars(value) if not name.startswith("_")}
         if isinstance(value, Saved):

@@ -180,14 +180,9 @@ def _over(divisor: Callable[..., Array]) -> Callable[..., Array]:
     return lambda xp, t, *values: t / divisor(xp, *values)
 
 
-def _with_poles(rule: Callable[..., Array]) -> Callable[..., Array]:
-    """Make a rule give 0 for a tangent of 0 also where the derivative is infinite, as in √max(x, 0)."""
-
-    def apply(xp: Namespace, t: Array, *values: Array) -> Array:
-        term = rule(xp, t, *values)
-        return xp.where((t == 0) & xp.isnan(term), 0.0, term)
-
-    return apply
+def _zero_at_poles(xp: Namespace, t: Array, term: Array) -> Array:
+    """Make a term 0 for a tangent t of 0, also where the derivative is infinite, as in √max(x, 0)."""
+    return xp.where((t == 0) & xp.isnan(term), 0.0, term)
 
 
 def _unchanged(xp: Namespace, t: Array, *values: Array) -> Array:
@@ -200,9 +195,9 @@ def _negated(xp: Namespace, t: Array, *values: Array) -> Array:
 
 def _power_by_base(xp: Namespace, t: Array, x: Array, p: Array, y: Array) -> Array:
     if not isinstance(p, numbers.Real):
-        return _with_poles(_times(lambda xp: p * x ** xp.where(p == 0, xp.ones_like(p), p - 1)))(xp, t)
-    rule = _times(lambda xp: p * x ** (p - 1) if p else 0.0)
-    return (rule if float(p) >= 1 else _with_poles(rule))(xp, t)
+        return _zero_at_poles(xp, t, t * (p * x ** xp.where(p == 0, xp.ones_like(p), p - 1)))
+    term = t * (p * x ** (p - 1) if p else 0.0)
+    return term if float(p) >= 1 else _zero_at_poles(xp, t, term)
 
 
 def _power_by_exponent(xp: Namespace, x: Array, p: Array, y: Array) -> Array:
@@ -218,7 +213,7 @@ _UNARY: dict[str, Any] = {
     "abs": lambda xp, t, x, y: xp.where(x > 0, t, -t),
     "square": _times(lambda xp, x, y: 2 * x),
     "reciprocal": _times(lambda xp, x, y: -y * y),
-    "sqrt": _with_poles(_over(lambda xp, x, y: 2 * y)),
+    "sqrt": lambda xp, t, x, y: _zero_at_poles(xp, t, t / (2 * y)),
     "exp": _times(lambda xp, x, y: y),
     "expm1": _times(lambda xp, x, y: xp.exp(x)),
     "log": _over(lambda xp, x, y: x),

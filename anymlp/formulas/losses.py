@@ -282,11 +282,12 @@ def row_losses(
 
 def loss_gradient(xp: Namespace, loss: Loss, a: Array, y: Array) -> Array:
     """Return dE/da."""
-    return loss.gradient(xp, a, y) if loss.gradient else gradient_by_columns(xp, loss.value, a, y)
+    assert loss.gradient  # a user's loss gets one from its guard
+    return loss.gradient(xp, a, y)
 
 
 def gradient_by_columns(
-    xp: Namespace, value: Callable[..., Array], a: Array, y: Array, one_by_one: bool = False
+    xp: Namespace, value: Callable[..., Array], a: Array, y: Array, one_by_one: bool
 ) -> Array:
     """Differentiate a loss of independent rows on dual numbers, in one direction for each output."""
 

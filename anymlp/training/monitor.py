@@ -166,9 +166,8 @@ class Callback:
     def _constants(self, state: State) -> Any:
         """Describe what the compiled step holds as constants."""
         (architecture, loss, _), moments = self._objective, state.solver.by_parameter if state.solver else {}
-        return solver_constants(self._options.solver, architecture, moments), step_constants(
-            architecture, loss
-        )
+        of_solver = solver_constants(self._options.solver, architecture, moments)
+        return of_solver, step_constants(architecture, loss)
 
     def __call__(self, history: History, state: State) -> tuple[bool, State | None]:
         """Return whether the fit is to stop and, if its steps must be made anew, the state to go on from."""

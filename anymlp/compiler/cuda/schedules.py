@@ -150,7 +150,7 @@ def _suits_library(kernel: Kernel) -> bool:
 def _over_tiles(
     plan: Plan, by_library: Collection[Kernel], tile: int, blocks: int, keep: Keep, shared_bytes: int
 ) -> _Stages | None:
-    """StepSchedule a step in which up to `blocks` blocks take the rows, in tiles of this length."""
+    """Schedule a step in which up to `blocks` blocks take the rows, in tiles of this length."""
     tile = min(tile, plan.step_rows)
     partials = Partials(math.ceil(plan.step_rows / (tile * _tiles_for_each_block(plan, tile, blocks))), tile)
     kernels: list[Kernel] = []
