@@ -37,7 +37,7 @@ from .formulas.objective import Examples, Objective
 from .formulas.scaling import Scaling, exact_dtype
 from .inference import Evaluator, LayerTrace, Query
 from .state import Model, State
-from .training import advice, gradients, online
+from .training import advice, copying, gradients, online
 from .training.fit import fit
 from .training.history import DivergenceError, History
 from .training.options import DEFAULT_EPOCHS, REDUCTIONS, Options, Reduction, Solver
@@ -479,6 +479,39 @@ class MLP:
             state = parameters.with_parameters(self._model, values)
         self._require_scaling("set_parameters")
         self._replace_parameters(state)
+
+    @_changes_network
+    def copy_from(self, other: "MLP", share: float = 1.0) -> None:
+        """Take over another network's function, or move a share of the way to it, as a target network does.
+
+        This network gets the other's scaling and column names, and drops its own optimizer state. If the
+        scalings differ, its weights are first restated in the other's units, at each end that is dense.
+
+        Parameters
+        ----------
+        other : MLP
+            A network with the same layers, output and members, on any backend and in either dtype.
+        share : float, default 1
+            Each parameter p becomes ``p + share * (other's - p)``.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If `other` is no such network, or `share` is not between 0 and 1. The network is unchanged.
+
+        Examples
+        --------
+        >>> import anymlp
+        >>> target, net = (anymlp.MLP.from_weights([[[w]]], [[0.0]]) for w in (1.0, 5.0))
+        >>> target.copy_from(net, share=0.25)
+        >>> target.predict([[1]]).tolist()
+        [[2.0]]
+        """
+        if not isinstance(other, MLP):
+            raise TypeError(f"other must be an anymlp.MLP, not {type(other).__name__}")
+        share = arguments.real("share", share, at_least=0, at_most=1)
+        with self._model.backend.computing(waits=True):
+            self._model.state = copying.moved_towards(self._model, other._model, share)
 
     def _replace_parameters(self, state: State) -> None:
         self._model.state = state._replace(solver=None, diverged=(), run=None, is_drawn=False)
@@ -1006,7 +1039,7 @@ class MLP:
             if self.members:
                 raise ValueError("a step of backward needs a network without members")
             self._require_scaling("a step")
-            rule = gradients.find_gradient_solver(solver)
+            rule = gradients.find_gradient_solver(solver, model.architecture)
             try:
                 (by_inputs,), gradient = self._evaluator(inference.BACKWARD_WITH_GRADIENT)(chosen, x, grad)
             except inference.ResultNotFinite as error:

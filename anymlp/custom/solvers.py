@@ -43,6 +43,7 @@ class GuardedGradientSolver(GradientSolver):
     """A user's `GradientSolver`."""
 
     rate, weight_decay, average = map(_forwarded, ("rate", "weight_decay", "average"))
+    max_norm, factors = map(_forwarded, ("max_norm", "factors"))
     refresh_every, _kind = map(_forwarded, ("refresh_every", "_kind"))
     _reads_only_scalars = False
 

@@ -10,7 +10,7 @@ from .. import arguments
 from ..backends import Array, Namespace
 from ..formulas.layers import ParameterSpec
 from ..schemas import Schema
-from .base import GradientSolver, ParameterState, Scalars
+from .base import ADDED_SETTINGS, GradientSolver, ParameterState, Scalars
 
 
 @dataclass
@@ -33,6 +33,10 @@ class Adam(GradientSolver):
         Each step also takes ``rate * weight_decay * w`` from each weight, but not from the biases.
     average : bool, default False
         Whether the network predicts from a running average of its weights: see `GradientSolver`.
+    max_norm : float, optional
+        Clips the whole gradient to this length.
+    factors : dict of float, optional
+        Factors on the rate of named parameters, where 0 freezes one: see `GradientSolver`.
 
     Examples
     --------
@@ -46,7 +50,7 @@ class Adam(GradientSolver):
     beta2: float = 0.999
     epsilon: float = 1e-8
 
-    _schema: ClassVar[Schema] = Schema("Adam", "rate beta1 beta2 epsilon weight_decay", average=False)
+    _schema: ClassVar[Schema] = Schema("Adam", "rate beta1 beta2 epsilon weight_decay", **ADDED_SETTINGS)
 
     def check(self) -> None:
         super().check()

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -23,6 +23,8 @@ from .schedules import Rate
 
 ParameterState = tuple[Array, ...]  # what a solver remembers about one parameter, such as Adam's moments
 Scalars = Mapping[str, Scalar]
+# The settings of all gradient solvers that older files lack, with the values that those imply.
+ADDED_SETTINGS = {"average": False, "max_norm": None, "factors": None}
 
 
 @dataclass
@@ -43,6 +45,13 @@ class GradientSolver(Saved, ABC):
     average : bool, default False
         Whether the network's parameters are a running average of those that the steps lead to. Step k moves
         it 8 / (k + 7) of the way, so it needs no horizon. Validation, early stopping and predictions use it.
+    max_norm : float, optional
+        A gradient that is longer than this is scaled down to it. Its length is the Euclidean norm over all
+        trained parameters, in scaled units and with any L2 penalty. Each member is clipped on its own.
+    factors : dict of float, optional
+        Factors on the learning rate, by the names in `MLP.parameters`. A factor of 0 freezes a parameter: it
+        keeps its bits, has no optimizer state, and is left out of the gradient and the L2 penalty. When one
+        is trained again, the optimizer state starts afresh.
 
     Attributes
     ----------
@@ -62,10 +71,12 @@ class GradientSolver(Saved, ABC):
     _: KW_ONLY
     weight_decay: float | Sequence[float] = 0.0
     average: bool = False
+    max_norm: float | None = None
+    factors: Mapping[str, float] | None = None
 
     refresh_every = None  # type: int | None
     _reads_only_scalars: ClassVar[bool] = True  # then one compiled step serves any settings
-    _schema: ClassVar[Schema] = Schema("", "", weight_decay=0.0, average=False)
+    _schema: ClassVar[Schema] = Schema("", "", weight_decay=0.0, **ADDED_SETTINGS)
 
     def __post_init__(self) -> None:
         self.check()
@@ -77,6 +88,19 @@ class GradientSolver(Saved, ABC):
         self.average = arguments.flag("average", self.average)
         if self.refresh_every is not None:
             arguments.integer("refresh_every", self.refresh_every)
+        if self.max_norm is not None:
+            arguments.real("max_norm", self.max_norm, at_least=1e-37)  # float32 must not round it to 0
+        if self.factors is not None:
+            if not isinstance(self.factors, Mapping):
+                raise TypeError(f"factors must be a dict such as {{'weights.0': 0}}, not {self.factors!r}")
+            for name, factor in self.factors.items():
+                arguments.real(f"the factor of {name}", factor, at_least=0)
+
+    @property
+    def _form(self) -> Hashable:
+        """The part of these shared settings that a compiled step depends on. Their numbers are its inputs."""
+        factors = tuple([(name, bool(f)) for name, f in self.factors.items()]) if self.factors else ()
+        return self.average, self.max_norm is None, factors
 
     def init(self, xp: Namespace, spec: ParameterSpec, parameter: Array) -> ParameterState:
         """Make one parameter's optimizer state, before the first step. By default it is empty.

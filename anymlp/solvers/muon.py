@@ -49,6 +49,10 @@ class Muon(Adam):
         Each step also takes ``rate * weight_decay * w`` from each weight, but not from the biases.
     average : bool, default False
         Whether the network predicts from a running average of its weights: see `GradientSolver`.
+    max_norm : float, optional
+        Clips the whole gradient to this length.
+    factors : dict of float, optional
+        Factors on the rate of named parameters, where 0 freezes one: see `GradientSolver`.
 
     Examples
     --------
@@ -63,7 +67,10 @@ class Muon(Adam):
     adam_factor: float = 0.2
 
     _schema: ClassVar[Schema] = Schema(
-        "Muon", "rate momentum adam_factor beta1 beta2 epsilon weight_decay average"
+        "Muon",
+        "rate momentum adam_factor beta1 beta2 epsilon weight_decay average",
+        max_norm=None,
+        factors=None,
     )
 
     def check(self) -> None:

@@ -12,7 +12,7 @@ from ..backends import Array, Namespace
 from ..formulas.layers import ParameterSpec
 from ..formulas.objective import is_zero
 from ..schemas import Schema
-from .base import GradientSolver, ParameterState, Scalars
+from .base import ADDED_SETTINGS, GradientSolver, ParameterState, Scalars
 from .schedules import Rate
 
 
@@ -33,6 +33,10 @@ class SGD(GradientSolver):
         Each step also takes ``rate * weight_decay * w`` from each weight, but not from the biases.
     average : bool, default False
         Whether the network predicts from a running average of its weights: see `GradientSolver`.
+    max_norm : float, optional
+        Clips the whole gradient to this length.
+    factors : dict of float, optional
+        Factors on the rate of named parameters, where 0 freezes one: see `GradientSolver`.
 
     Examples
     --------
@@ -46,7 +50,7 @@ class SGD(GradientSolver):
     momentum: float = 0.0
     nesterov: bool = False
 
-    _schema: ClassVar[Schema] = Schema("SGD", "rate momentum nesterov weight_decay", average=False)
+    _schema: ClassVar[Schema] = Schema("SGD", "rate momentum nesterov weight_decay", **ADDED_SETTINGS)
 
     def check(self) -> None:
         super().check()

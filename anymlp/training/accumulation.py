@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -79,7 +80,7 @@ class Accumulator(Generic[Total]):
         step: Step[Total, _Constants, Any],
         example: tuple[Total, Parameters, GradientScalars | None],
         max_rows: int,
-        name: str,
+        name: Hashable,
     ) -> None:
         """Prepare the step for operands like `example`, and for calls of about `max_rows` rows."""
         architecture, backend = objective.architecture, data.backend
@@ -161,7 +162,7 @@ def gradient_accumulator(
     trained = {name: parameters[name] for name in objective.architecture.trained}
     example = (LossAndGradient(_no_loss(objective, data.backend), trained), parameters, scalars)
     step = functools.partial(_add_gradient, objective)
-    return Accumulator(engine, objective, data, step, example, max_rows, "add gradient")
+    return Accumulator(engine, objective, data, step, example, max_rows, ("add gradient", *trained))
 
 
 def loss_accumulator(

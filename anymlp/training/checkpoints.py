@@ -203,7 +203,8 @@ class Checkpoints:
         solver = self._options.solver
         if isinstance(solver, GradientSolver):
             for name, value in solver._schema.restored(saved).items():
-                if value != as_json(getattr(solver, name, value)) and isinstance(value, int | float | list):
+                is_plain = isinstance(value, int | float | list) or name in ("max_norm", "factors")
+                if is_plain and value != as_json(getattr(solver, name, value)):
                     setattr(solver, name, value)
             solver.check()
 

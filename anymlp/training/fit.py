@@ -20,6 +20,7 @@ from ..state import Model, State
 from . import advice, divergence, online
 from .accumulation import total_loss
 from .checkpoints import Checkpoints, FitState
+from .freezing import frozen_names
 from .fullbatch import FullBatchTrainer
 from .history import DivergenceError, History
 from .identity import rank_identity
@@ -110,10 +111,11 @@ def _scale(
     rows, weights = subsets[0]
     training = TrainingRows(examples._replace(sample_weights=weights), rows, comm)
     resumed = bool(start.history.loss)  # its scaling has then seen these rows already
+    frozen = frozen_names(options.solver)
     if state.scaling is None:
-        state = with_first_scaling(state, model, objective, training, is_stream=options.rescale)
+        state = with_first_scaling(state, model, objective, training, options.rescale, frozen)
     elif not resumed:
-        state = with_updated_scaling(state, model, training, options.rescale)
+        state = with_updated_scaling(state, model, training, options.rescale, frozen)
     if objective.loss._takes_raw_targets:
         rescale = None if resumed else options.rescale
         objective, state = with_loss_scale(objective, state, backend, *training, rescale)

@@ -12,6 +12,7 @@ from ..data.dataset import make_datasets
 from ..data.inputs import InputArray
 from ..distributed import ALONE
 from ..engines import Engine
+from ..formulas.architecture import Architecture
 from ..formulas.layers import Parameters
 from ..formulas.losses import squared_error
 from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective
@@ -92,8 +93,8 @@ def require_no_overflow(model: Model, objective: Objective, x: InputArray, loss:
         raise ValueError("the loss or its gradient overflows float32: call this on net.to(dtype='float64')")
 
 
-def find_gradient_solver(solver: Any) -> GradientSolver:
-    if not isinstance(found := find_solver(solver, None), GradientSolver):
+def find_gradient_solver(solver: Any, architecture: Architecture) -> GradientSolver:
+    if not isinstance(found := find_solver(solver, architecture), GradientSolver):
         raise TypeError(
             f"solver must be one that follows the gradient, such as anymlp.Adam(), not {solver!r}"
         )

@@ -174,7 +174,7 @@ class AccumulatingTrainer(MinibatchTrainer):
         own_rows = math.ceil(self._batch_size * data.count / data.total)
         example = _for_all_pieces(self._example.gradient)
         self._accumulate = gradient_accumulator(
-            self._engine, objective, data, self.start.parameters, example, own_rows
+            self._engine, self._optimizer.objective, data, self.start.parameters, example, own_rows
         )
 
     def _batches(self) -> None:

@@ -167,14 +167,14 @@ class Callback:
         """Describe what the compiled step holds as constants."""
         (architecture, loss, _), moments = self._objective, state.solver.by_parameter if state.solver else {}
         of_solver = solver_constants(self._options.solver, architecture, moments)
-        return of_solver, step_constants(architecture, loss)
+        return of_solver, getattr(self._options.solver, "_form", None), step_constants(architecture, loss)
 
     def __call__(self, history: History, state: State) -> tuple[bool, State | None]:
         """Return whether the fit is to stop and, if its steps must be made anew, the state to go on from."""
         options, comm = self._options, self._comm
         self._compiled_in = self._compiled_in or self._constants(state)
         asks_to_stop = bool(options.callback and _is_true(self._model.lock.lend(options.callback, history)))
-        check_solver(options.solver, self._objective.architecture.members)
+        check_solver(options.solver, self._objective.architecture)
         if self._model.architecture.precision != self._objective.architecture.precision:
             raise ValueError("a callback cannot change bf16 or tf32: end the fit, set it, and fit again")
         if comm.size > 1:

@@ -21,6 +21,7 @@ from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scaling
 from ..solvers.base import GradientSolver
 from ..state import Model, State
+from .freezing import frozen_names
 from .history import History
 from .minibatch import MinibatchTrainer
 from .monitor import as_reported
@@ -83,7 +84,7 @@ class OnlineFit:
         assert isinstance(options.solver, GradientSolver)
         self._objective, self._options, self._trainer = objective, options, trainer
         self._state: State | None = state
-        self._solver, self._averages = options.solver, options.solver.average
+        self._solver, self._solver_form = options.solver, options.solver._form
         self._form, self._rows = _form(data), data.count
 
     def again(self, model: Model, given: Examples[Any], solver: Any) -> History | None:
@@ -96,7 +97,11 @@ class OnlineFit:
         if examples.x.rows > self._rows or names != known:
             return None
         scaled = with_updated_scaling(
-            state, model, TrainingRows(examples, None, ALONE), self._options.rescale
+            state,
+            model,
+            TrainingRows(examples, None, ALONE),
+            self._options.rescale,
+            frozen_names(self._solver),
         )
         if scaled.scaling is not state.scaling:
             return None
@@ -121,9 +126,9 @@ class OnlineFit:
         """Take this call's solver, which is of the same kind. Returns whether the compiled step suits it."""
         if solver is None or isinstance(solver, str):
             return True
-        check_solver(solver, None)
+        check_solver(solver, self._objective.architecture)
         self._solver = solver
-        return isinstance(solver.rate, float) and solver.average == self._averages
+        return isinstance(solver.rate, float) and solver._form == self._solver_form
 
 
 def keep_set_up(

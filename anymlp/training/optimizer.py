@@ -12,12 +12,14 @@ from ..backends import Array, Namespace
 from ..custom.solvers import guard_solver
 from ..data.dataset import Dataset
 from ..engines import MAX_STEPS, ONE_INDEX, Arrays, Engine, Operands, StepKey, Tables, operand_form
+from ..formulas.architecture import Architecture
 from ..formulas.layers import Parameters, ParameterSpec
 from ..formulas.objective import GradientScalars, LossAndGradient, Objective, Scalar, gather, is_zero
 from ..formulas.scaling import Scaling
 from ..solvers.base import GradientSolver, ParameterState, Scalars
 from ..solvers.schedules import rates_at
 from ..state import AVERAGED_STEPS, SolverState, State
+from .freezing import frozen_names, with_frozen
 
 Losses = NDArray[np.float64]  # (epochs, members or 1)
 
@@ -33,7 +35,7 @@ class TrainCarry(NamedTuple):
 
 
 class TrainConstants(NamedTuple):
-    untrained: Parameters
+    untrained: Parameters  # constants and frozen ones
     input_rates: Array | None  # a column of factors on the change of each input's weights
     units: Scaling
     given: LossAndGradient | None  # the gradient, if it was accumulated outside the step
@@ -52,6 +54,8 @@ class StepScalars(NamedTuple):
     solver: Scalars
     decay: Scalar
     average_share: Scalar | None
+    max_norm: Scalar | None
+    factors: dict[str, Scalar] | None  # on the changes of some parameters
 
 
 def train_step(
@@ -75,15 +79,23 @@ def train_step(
             xp, carry.parameters, found, batch_scalars.penalty, batch_scalars.gradient.factor
         )
 
+    gradient: Parameters = {name: found.gradient[name] for name in architecture.trained}
+    if scalars.max_norm is not None:
+        gradient = clipped(xp, gradient, scalars.max_norm)
     new, new_state = {}, {}
     for name, spec in architecture.trained.items():
+        is_first = constants.input_rates is not None and name == architecture.dense[0].matrix
         parameter, state = carry.parameters[name], carry.optimizer_state[name]
-        change, new_state[name] = solver.update(xp, spec, found.gradient[name], state, scalars.solver)
-        if constants.input_rates is not None and name == architecture.dense[0].matrix:
-            change = change * constants.input_rates
-        if spec.is_weight and not is_zero(scalars.decay):
-            change = change - scalars.decay * parameter
-        new[name] = parameter + change
+        new[name], new_state[name] = updated(
+            xp,
+            solver,
+            spec,
+            parameter,
+            gradient[name],
+            state,
+            scalars,
+            constants.input_rates if is_first else None,
+        )
 
     average = carry.average and {
         name: a + scalars.average_share * (new[name] - a) for name, a in carry.average.items()
@@ -95,6 +107,35 @@ def train_step(
             places == batch_scalars.epoch, xp.reshape(loss, (*architecture.leading_shape, 1, 1)), 0.0
         )
     return TrainCarry(new, new_state, average, carry.losses + loss, carry.steps + 1), ()
+
+
+def clipped(xp: Namespace, gradient: Parameters, max_norm: Scalar) -> Parameters:
+    """Scale each member's whole gradient down to the length `max_norm`, if it is longer."""
+    norm = xp.sqrt(sum(xp.sum(g * g, axis=(-2, -1), keepdims=True) for g in gradient.values()))
+    # A norm that overflows gives NaN, which is reported. A factor of 0 would stall the fit in silence.
+    factor = max_norm / xp.where(norm > max_norm, norm, max_norm) + 0 * norm
+    return {name: g * factor for name, g in gradient.items()}
+
+
+def updated(
+    xp: Namespace,
+    solver: GradientSolver,
+    spec: ParameterSpec,
+    parameter: Array,
+    gradient: Array,
+    state: ParameterState,
+    scalars: StepScalars,
+    row_rates: Array | None,
+) -> tuple[Array, ParameterState]:
+    """Return one parameter and its optimizer state after the step."""
+    change, state = solver.update(xp, spec, gradient, state, scalars.solver)
+    if row_rates is not None:
+        change = change * row_rates
+    if spec.is_weight and not is_zero(scalars.decay):
+        change = change - scalars.decay * parameter
+    if scalars.factors and spec.name in scalars.factors:
+        change = change * scalars.factors[spec.name]
+    return parameter + change, state
 
 
 class SyncResult(NamedTuple):
@@ -128,11 +169,13 @@ class Optimizer:
 
         `batches` is the dataset and the largest batch. Without it, each step is given its gradient.
         """
-        architecture, backend = objective.architecture, engine.backend
         self.solver = solver = guard_solver(solver)
+        self._frozen = frozen_names(solver)
+        architecture, backend = with_frozen(objective.architecture, self._frozen), engine.backend
+        self.objective = objective = objective._replace(architecture=architecture)
         self._schedule = schedule
         self._architecture, self._backend = architecture, backend
-        self._known = _solver_state(solver, backend.xp, architecture.trained, state)
+        self._known = _solver_state(solver, backend.xp, architecture, state)
         self.start = state if self._known is state.solver else state._replace(solver=self._known)
         self.steps = self._synced_steps = 0
         self._last_rates: Any = None
@@ -153,19 +196,18 @@ class Optimizer:
             return Operands(carry, self._constants, tables, [ONE_INDEX], self._scalars(example, 1, 0.0))
 
         # A solver that may read anything is recorded anew each time. Equal graphs compile once.
-        name = (solver._kind, solver.average, operand_form(tables, units, rates, example))
+        name = (solver._kind, solver._form, operand_form(tables, units, rates, example))
         key = StepKey(name if solver._reads_only_scalars else None, architecture, objective.loss)
         self.scan = engine.scan(functools.partial(train_step, objective, solver), operands, batch_size, key)
         self.scan.load(carry)
 
     def _carry_of(self, state: State) -> TrainCarry:
         assert state.solver
-        own, iterates = state.parameters, state.solver.iterates
+        parts: Any = state.parameters, state.solver.iterates, state.solver.by_parameter
         if self._architecture.constants:
-            own = {name: own[name] for name in self._architecture.trained}
-        return TrainCarry(
-            iterates or own, state.solver.by_parameter, iterates and own, self.no_loss, self._synced_steps
-        )
+            parts = (part and {name: part[name] for name in self._architecture.trained} for part in parts)
+        own, iterates, moments = parts
+        return TrainCarry(iterates or own, moments, iterates and own, self.no_loss, self._synced_steps)
 
     def run(self, tables: Tables, rows: Array, scalars: BatchScalars, steps: int, passes: int = 1) -> None:
         """Take this many steps, on the batches of these rows of the tables."""
@@ -173,7 +215,10 @@ class Optimizer:
 
     def apply(self, found: LossAndGradient, scalars: BatchScalars) -> None:
         """Take one step down a gradient that was worked out elsewhere."""
-        self._run(self._constants._replace(given=found), None, self._backend.put(ONE_INDEX), scalars, 1, 1)
+        given = LossAndGradient(
+            found.loss, {name: found.gradient[name] for name in self._architecture.trained}
+        )
+        self._run(self._constants._replace(given=given), None, self._backend.put(ONE_INDEX), scalars, 1, 1)
 
     def _run(
         self,
@@ -211,7 +256,8 @@ class Optimizer:
             decay = solver.weight_decay * rates if solver.weight_decay else 0.0
         self._last_rates = rates
         own = solver.scalars(rates, numbers[:, None, None, None] if members else numbers)
-        return StepScalars(batch, own, decay, share)
+        factors = {name: float(f) for name, f in solver.factors.items() if f} if solver.factors else None
+        return StepScalars(batch, own, decay, share, solver.max_norm and float(solver.max_norm), factors)
 
     @property
     def last_rate(self) -> float:
@@ -251,9 +297,13 @@ class Optimizer:
         if carry.average:
             own, iterates, scalars = carry.average, own, {AVERAGED_STEPS: scalars[AVERAGED_STEPS] + steps}
         is_verified = self.solver._reads_only_scalars  # a user's solver may have the name of a built-in one
-        solver = SolverState(
-            known.kind, known.steps + steps, carry.optimizer_state, iterates, (), scalars, is_verified
-        )
+        moments = carry.optimizer_state
+        if self._frozen:
+            moments, iterates = (
+                known.by_parameter | moments,
+                iterates and {**(known.iterates or {}), **iterates},
+            )
+        solver = SolverState(known.kind, known.steps + steps, moments, iterates, (), scalars, is_verified)
         parameters = {**start.parameters, **own} if self._architecture.constants else own
         state = start._replace(parameters=parameters, epochs=epochs, steps=start.steps + steps, solver=solver)
         return SyncResult(state, np.array(losses).reshape(-1, passes).T, is_finite)
@@ -263,16 +313,29 @@ class Optimizer:
 
 
 def _solver_state(
-    solver: GradientSolver, xp: Namespace, specs: dict[str, ParameterSpec], state: State
+    solver: GradientSolver, xp: Namespace, architecture: Architecture, state: State
 ) -> SolverState:
-    """Return the last solver's state if this one can go on from it, or else a new state."""
-    known = state.solver_of_kind(solver._kind)
-    if not (known and known.is_verified and solver._reads_only_scalars):
-        new = {name: solver.init(xp, spec, state.parameters[name]) for name, spec in specs.items()}
-        shapes = [trees.form(each, lambda a: tuple(a.shape)) for each in (new, known and known.by_parameter)]
-        known = known if known and shapes[0] == shapes[1] else SolverState(solver._kind, 0, new)
-    if solver.average == bool(known.iterates):
-        return known
-    # Without averaging, the steps go on from the parameters that the network predicts with.
-    iterates = {name: state.parameters[name] for name in specs} if solver.average else None
-    return known._replace(iterates=iterates, scalars={AVERAGED_STEPS: 0.0} if solver.average else {})
+    """Return the last solver's state if this one can go on from it, or else a new state.
+
+    A frozen parameter has none. So when it thaws, all starts anew, as Adam's correction of its bias needs.
+    """
+    known, specs, parameters = state.solver_of_kind(solver._kind), architecture.trained, state.parameters
+    names = [name for name, spec in architecture.specs.items() if spec.role != "constant"]
+    if not (
+        known and known.is_verified and solver._reads_only_scalars and all(map(known.by_parameter.get, specs))
+    ):
+        new = {name: solver.init(xp, spec, parameters[name]) for name, spec in specs.items()}
+        old = known and {name: known.by_parameter[name] for name in specs}
+        shapes = [trees.form(each, lambda a: tuple(a.shape)) for each in (new, old)]
+        if not known or shapes[0] != shapes[1]:
+            known = SolverState(solver._kind, 0, {name: new.get(name, ()) for name in names})
+    if solver.average != bool(known.iterates):
+        # Without averaging, the steps go on from the parameters that the network predicts with.
+        iterates = {name: parameters[name] for name in names} if solver.average else None
+        known = known._replace(iterates=iterates, scalars={AVERAGED_STEPS: 0.0} if solver.average else {})
+    if frozen := [name for name in names if name not in specs]:
+        known = known._replace(
+            by_parameter=known.by_parameter | dict.fromkeys(frozen, ()),
+            iterates=known.iterates and {**known.iterates, **{name: parameters[name] for name in frozen}},
+        )
+    return known

@@ -18,6 +18,7 @@ from ..files.container import PathLike
 from ..formulas.architecture import Architecture
 from ..formulas.objective import Objective
 from ..solvers.base import GradientSolver, SearchSolver
+from .freezing import frozen_names
 from .history import History
 
 Solver = GradientSolver | SearchSolver
@@ -65,7 +66,7 @@ class Options:
 
     def __post_init__(self, objective: Objective) -> None:
         architecture, self.budget = objective.architecture, Budget(self.time_limit, self.progress)
-        self.solver = find_solver("adam" if self.solver is None else self.solver, architecture.members)
+        self.solver = find_solver("adam" if self.solver is None else self.solver, architecture)
         self.has_default_epochs = self.epochs is DEFAULT_EPOCHS
         self.epochs = arguments.integer("epochs", self.epochs)
         if self.batch_size is not None:
@@ -102,21 +103,26 @@ class Options:
 _pick_settings = operator.itemgetter(*(field.name for field in fields(Options)))
 
 
-def find_solver(solver: Any, members: int | None) -> Solver:
+def find_solver(solver: Any, architecture: Architecture) -> Solver:
     """Return the checked solver. A name stands for that solver with its defaults."""
     if isinstance(solver, str):
         return SOLVERS[arguments.choice("solver", solver, SOLVERS)]()
     if not isinstance(solver, (GradientSolver, SearchSolver)):
         raise TypeError(f"solver must be a name, or a solver such as anymlp.Adam(1e-3), not {solver!r}")
-    check_solver(solver, members)  # it may have changed since it was made
+    check_solver(solver, architecture)  # it may have changed since it was made
     return solver
 
 
-def check_solver(solver: Solver, members: int | None) -> None:
+def check_solver(solver: Solver, architecture: Architecture) -> None:
     guard_solver(solver).check()
     if isinstance(solver, GradientSolver):
-        require_one_for_each_member("rate", solver.rate, members)
-        require_one_for_each_member("weight_decay", solver.weight_decay, members)
+        require_one_for_each_member("rate", solver.rate, architecture.members)
+        require_one_for_each_member("weight_decay", solver.weight_decay, architecture.members)
+        if solver.factors:
+            for name in solver.factors:
+                arguments.choice("each name in factors", name, architecture.trained)
+            if len(frozen_names(solver)) == len(architecture.trained):
+                raise ValueError("factors freezes every parameter, so there is nothing to train")
 
 
 def require_one_for_each_member(name: str, value: Any, members: int | None) -> None:

@@ -5,11 +5,12 @@
 2. An open column gets a new scale when it first varies, or when its mean or deviation has drifted.
 3. The change is folded into the weights, so that the network computes the same function. But a network that
    is still untrained keeps its scaled weights instead, if they give the lower loss.
+   A frozen layer can take no change, so its side keeps its statistics and its scale.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,9 @@ _FROZEN_RATE = 1e-7  # a fit at a lower learning rate is meant to change nothing
 _MAX_WAITING_ELEMENTS = 2**15
 
 
-def with_updated_scaling(state: State, model: Model, training: TrainingRows, rescale: bool) -> State:
+def with_updated_scaling(
+    state: State, model: Model, training: TrainingRows, rescale: bool, frozen: Set[str]
+) -> State:
     """Apply the rules to these rows. If the scaling stays, the result has the same `Scaling` object."""
     known, old = state.summaries, state.scaling
     if not (known and old and old.inputs):  # it has no scaling, or one that the user has given
@@ -44,16 +47,22 @@ def with_updated_scaling(state: State, model: Model, training: TrainingRows, res
     if known.targets and training.examples.y.width != model.architecture.outputs:  # they estimate no targets
         known = known.up_to_date()._replace(targets=None, open_columns=None)
         state = state._replace(summaries=known)
-    if skipped := _defer_batch(known, training) if rescale else _skip_if_settled(known, training):
+    keeps_inputs, keeps_targets = _frozen_sides(model.architecture, old.inputs, frozen)
+    if rescale:
+        skipped = None if keeps_inputs or keeps_targets else _defer_batch(known, training)
+    else:
+        skipped = _skip_if_settled(known, training)
+    if skipped:
         return state if skipped is known else state._replace(summaries=skipped)
 
     known, kind = known.up_to_date(), model.architecture.output.kind
     of_inputs, of_targets = summarisers(*training)
-    inputs, new_inputs = _update_columns(
-        known.inputs, old.inputs, of_inputs, statistics.is_constant, input_scale, rescale
-    )
-    targets, new_targets = known.targets, old.targets
-    if targets and new_targets:
+    inputs, new_inputs, targets, new_targets = known.inputs, old.inputs, known.targets, old.targets
+    if not keeps_inputs:
+        inputs, new_inputs = _update_columns(
+            inputs, new_inputs, of_inputs, statistics.is_constant, input_scale, rescale
+        )
+    if targets and new_targets and not keeps_targets:
         make_scale = functools.partial(statistics.target_scale, kind=kind)
         targets, new_targets = _update_columns(
             targets, new_targets, of_targets, _is_constant_target, make_scale, rescale
@@ -62,8 +71,18 @@ def with_updated_scaling(state: State, model: Model, training: TrainingRows, res
     if not rescale and inputs is known.inputs and targets is known.targets:
         summaries = summaries._replace(open_columns=_list_open_columns(summaries))
     if new_inputs is not old.inputs or new_targets is not old.targets:
-        state = _with_new_scaling(state, model, known, old, Scaling(new_inputs, new_targets))
+        state = _with_new_scaling(state, model, known, old, Scaling(new_inputs, new_targets), frozen)
     return state._replace(summaries=summaries)
+
+
+def _frozen_sides(architecture: Architecture, inputs: Scale, frozen: Set[str]) -> tuple[bool, bool]:
+    """Whether a new scale of the inputs, and one of the targets, would change a frozen parameter."""
+    if not frozen:
+        return False, False
+    first, last = (
+        not frozen.isdisjoint(end or ()) for end in (architecture.input_map, architecture.output_map)
+    )
+    return first or (last and bool(np.isinf(inputs.deviation).all())), last  # see `_restart_from_mean`
 
 
 def _update_columns(
@@ -101,7 +120,9 @@ def _are_equal_in_float32(a: Any, b: Any) -> Flags:
     return (a.astype(np.float32) == b) | (a == b.astype(np.float32))
 
 
-def _with_new_scaling(state: State, model: Model, known: Summaries, old: Scaling, new: Scaling) -> State:
+def _with_new_scaling(
+    state: State, model: Model, known: Summaries, old: Scaling, new: Scaling, frozen: Set[str]
+) -> State:
     """Apply rule 3: change the scaling, and the weights with it. `old` was made from `known`."""
     assert old.inputs
     assert new.inputs
@@ -124,7 +145,9 @@ def _with_new_scaling(state: State, model: Model, known: Summaries, old: Scaling
     if inputs and first and first.matrix not in architecture.trained:
         # Fourier frequencies are not trained, so those of a column that starts to vary must not become 0.
         inputs = Scale(inputs.mean, np.where(np.isinf(inputs.deviation), 1.0, inputs.deviation))
-    return _fold_change(state, model, Scaling(inputs, targets))._replace(scaling=new)
+    folded = fold_change(state, model, Scaling(inputs, targets), balances=not frozen)
+    kept = {name: state.parameters[name] for name in frozen}  # folding in no change would turn -0 into 0
+    return folded._replace(parameters={**folded.parameters, **kept}, scaling=new)
 
 
 def _restart_from_mean(architecture: Architecture, backend: Backend, parameters: Parameters) -> Parameters:
@@ -144,7 +167,7 @@ def _restart_from_mean(architecture: Architecture, backend: Backend, parameters:
     }
 
 
-def _fold_change(state: State, model: Model, change: Scaling) -> State:
+def fold_change(state: State, model: Model, change: Scaling, balances: bool) -> State:
     """Fold a change of scaling into the parameters and, if those are an average, into the solver's too."""
     architecture, backend = model.architecture, model.backend
     # Unless large offsets must cancel, the network's dtype will do, and spares wide networks some copies.
@@ -152,7 +175,7 @@ def _fold_change(state: State, model: Model, change: Scaling) -> State:
     change = trees.map_leaves(lambda row: row.astype(dtype), change)
     before = trees.map_leaves(backends.to_host, state.parameters)
     after = fold(architecture, before, change)
-    factors = _balancing_factors(architecture, before, after)
+    factors = _balancing_factors(architecture, before, after) if balances else {}
 
     def balanced(folded: Parameters, names: Iterable[str]) -> Parameters:
         arrays = {

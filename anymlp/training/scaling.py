@@ -1,7 +1,7 @@
 """Learns a network's scaling in its first fit, and weighs any gradients against the values in those units."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +63,12 @@ def summarisers(
 
 
 def with_first_scaling(
-    state: State, model: Model, objective: Objective, training: TrainingRows, is_stream: bool
+    state: State,
+    model: Model,
+    objective: Objective,
+    training: TrainingRows,
+    is_stream: bool,
+    frozen: Set[str],
 ) -> State:
     """Learn a network's first scaling. Its initial weights are in scaled units, so nothing is folded in."""
     architecture, kind, examples = model.architecture, model.architecture.output.kind, training.examples
@@ -89,7 +94,9 @@ def with_first_scaling(
     targets = summary(of_targets, examples.y) if is_scaled else None
     if targets and not targets.deviation.all():  # with weights of 0, a constant target's output is exact
         varies = model.backend.put(targets.deviation > 0, architecture.dtype)
-        last_layer = {name: state.parameters[name] * varies for name in architecture.output_map or ()}
+        last_layer = {
+            n: state.parameters[n] * varies for n in architecture.output_map or () if n not in frozen
+        }
         state = state._replace(parameters={**state.parameters, **last_layer})
     input_side = input_scale(inputs)
     if targets and examples.gradients and kind == "identity":

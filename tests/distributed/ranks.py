@@ -38,6 +38,7 @@ def equal_to_one_process():
         (network(), anymlp.SGD(0.001, momentum=0.9), descent | {"engine": "compiled"}),
         (network(members=2), anymlp.Adam(0.01), descent | {"engine": "compiled"}),
         (network(), anymlp.Adam(0.01), {"engine": "array"}),
+        (network(), anymlp.SGD(0.1, max_norm=0.01, factors={"weights.0": 0}), {"engine": "array"}),
         (network(backend=array_api_strict, device=array_api_strict.Device("device1")), anymlp.Adam(0.01), {}),
         (network(), anymlp.LBFGS(), {"engine": "compiled"}),
         (network(), anymlp.LevenbergMarquardt(), {"engine": "array"}),
