@@ -4,6 +4,7 @@ from .approximation import Approximation, Log, Round, approximate
 from .backends import BackendUnavailable, OutOfDeviceMemory
 from .equations import Equation, Solution, Unknown, solve
 from .formulas.activations import Activation, leaky_relu, sigmoid, sine
+from .formulas.encodings import Embedding, HashGrid
 from .formulas.layers import Activate, Dense, Dropout, Fourier, Layer, LayerNorm, ParameterSpec, Residual
 from .formulas.losses import Loss, huber, quantile, tweedie
 from .inference import LayerTrace
@@ -34,10 +35,12 @@ __all__ = [
     "DivergenceError",
     "DivergenceWarning",
     "Dropout",
+    "Embedding",
     "Equation",
     "ExponentialDecay",
     "Fourier",
     "GradientSolver",
+    "HashGrid",
     "History",
     "InverseDecay",
     "Layer",

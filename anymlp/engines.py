@@ -486,9 +486,7 @@ def _budget(backend: Backend) -> tuple[int, int]:
 def _row_cost(architecture: Architecture, entries: int | None) -> tuple[int, int]:
     """Return the operations and the activations of one row. `entries` counts a sparse row's nonzeros."""
     absent = 0 if entries is None else max(0, architecture.inputs - _ENTRY_COST * entries)
-    weights = (
-        architecture.parameter_count - absent * (architecture.members or 1) * architecture.placed[0].outputs
-    )
+    weights = architecture.dense_count - absent * (architecture.members or 1) * architecture.placed[0].outputs
     return 6 * weights + _UNIT_WORK * (architecture.unit_count - absent), architecture.unit_count - absent
 
 
@@ -508,7 +506,7 @@ def capacity_for(rows: int, architecture: Architecture, backend: Backend, limit:
     """Return the batch size to compile for `rows` rows. There are few, since each costs a compilation."""
     capacities: tuple[int, ...] = _DEVICE_CAPACITIES
     if backend.on_host:  # a program for few rows has matmuls, and shares for threads, that suit them
-        is_large = architecture.parameter_count > _MANY_PARAMETERS
+        is_large = architecture.dense_count > _MANY_PARAMETERS
         capacities = (1, 16, 256) if is_large or architecture.bf16 else (1,)
     for capacity in capacities:
         if rows <= capacity < limit:
@@ -535,7 +533,9 @@ def chunk_steps(
     """
     max_work, _ = _budget(backend)
     row_work, _ = _row_cost(architecture, entries if ranks == 1 else None)
-    work = batch_size * row_work + _UPDATE_WORK * architecture.parameter_count
+    work = batch_size * row_work + _UPDATE_WORK * (
+        architecture.dense_count if engine == "compiled" and ranks == 1 else architecture.parameter_count
+    )
     limit = MAX_STEPS if engine == "compiled" else _STEPS_BETWEEN_FLUSHES
     if work * limit > max_work and backend.on_host and ranks == 1:
         max_work *= max(1, core_count() // 2)

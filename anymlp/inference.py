@@ -8,7 +8,7 @@ import numpy as np
 
 from . import backends, trees
 from .backends import Array, Backend, Namespace, nan_unless_finite
-from .data.checks import elements_in_a_block, require_one_piece, require_positive_log_inputs, require_scalable
+from .data.checks import elements_in_a_block, require_one_piece, require_scalable, require_valid_inputs
 from .data.dataset import scale_on
 from .data.inputs import InputArray, SparseReader
 from .data.sparse import Entries, SparseScaler
@@ -111,12 +111,12 @@ def _pass_back(
     """Backpropagate from dE/d(outputs) to dE/dx, both in the user's units."""
     parameters, (inputs, targets) = network
     values = propagation.forward(xp, architecture, parameters, x)
-    grad = xp.astype(grad, x.dtype, copy=False)
-    grad = grad if targets is None else grad * xp.astype(targets.deviation, x.dtype)
+    grad = xp.astype(grad, values[-1].dtype, copy=False)
+    grad = grad if targets is None else grad * xp.astype(targets.deviation, grad.dtype)
     grad = xp.broadcast_to(grad, values[-1].shape)
     grads = propagation.backward_from_outputs(xp, architecture, parameters, values, grad, to_inputs=True)
     by_inputs = xp.mean(grads[0], axis=0) if architecture.members else grads[0]
-    by_inputs = by_inputs if inputs is None else by_inputs / xp.astype(inputs.deviation, x.dtype)
+    by_inputs = by_inputs if inputs is None else by_inputs / xp.astype(inputs.deviation, grad.dtype)
     gradient = propagation.gradients(xp, architecture, parameters, values, grads) if sums_gradient else None
     return [by_inputs], gradient
 
@@ -219,14 +219,18 @@ def query_step(
         if tables:
             x: Array = SparseMatrix(xp, gather(xp, tables, rows[0]).x, architecture.inputs)
         else:
-            x = to_scaled(xp, rows[0], scale, dtype)
+            x = to_scaled(xp, rows[0], scale, getattr(xp, architecture.input_dtype))
         results, gradient = query.formula(xp, architecture, network, x, *rows[1:])
         if query.to_user and not is_scaled:
             results = [query.to_user(xp, results[0], network.scaling, getattr(xp, result_dtype))]
         if totals is not None:
             checked = x if scale is None else x * 0 * xp.astype(rows[0], dtype, copy=False)
-            gradient = totals.gradient and gradient and propagation.add_gradients(totals.gradient, gradient)
-            probe = totals.probe + nan_unless_finite(xp, checked, (-2, -1))
+            gradient = (
+                totals.gradient
+                and gradient
+                and propagation.add_gradients(xp, architecture, totals.gradient, gradient)
+            )
+            probe = totals.probe + nan_unless_finite(xp, xp.astype(checked, dtype, copy=False), (-2, -1))
             if query.refuses_overflow:
                 probe = probe + nan_unless_finite(xp, xp.astype(results[0] * 0, dtype, copy=False))
             totals = Totals(probe, gradient)
@@ -373,7 +377,7 @@ class Evaluator:
         is_suspect = checks and float(scan.peek().probe) != 0
         if is_suspect:
             require_scalable(x, self._scaling.inputs, architecture.dtype)
-            require_positive_log_inputs(x, architecture)
+            require_valid_inputs(x, architecture)
         if is_suspect or (checks and on_host):  # the probe does not see the host's scaling
             self._require_finite(joined[0])
         gradient = scan.carry().gradient if query.sums_gradient else None
@@ -447,7 +451,7 @@ class Evaluator:
         for _, block in array.blocks(rows):
             if scales:
                 with np.errstate(all="ignore"):
-                    block = to_scaled(np, block, self._scaling.inputs, self._architecture.dtype)
+                    block = to_scaled(np, block, self._scaling.inputs, self._architecture.input_dtype)
             yield self._backend.put(block, None if self._backend.has_float64 else "float32")
 
     def _to_user_on_host(self, result: Array) -> Array:

@@ -34,7 +34,7 @@ from .formulas.initialization import initial_parameters
 from .formulas.layers import Layer
 from .formulas.losses import Loss
 from .formulas.objective import Examples, Objective
-from .formulas.scaling import Scaling, exact_dtype
+from .formulas.scaling import Scaling, box_scale, exact_dtype
 from .inference import Evaluator, LayerTrace, Query
 from .state import Model, State
 from .training import advice, copying, gradients, online
@@ -141,6 +141,8 @@ class MLP:
         self._set_up(architecture, found, _new_state(architecture, found, standardize, seed))
 
     def _set_up(self, architecture: Architecture, backend: Backend, state: State) -> None:
+        if architecture.input_dtype != architecture.dtype and not backend.has_float64:
+            raise ValueError(f"so many ids need float64, which {backend} does not have")
         backend.finish()  # the network may be used on another CUDA stream next
         self._model = Model(architecture, backend, state)
         self._evaluators: dict[str, Evaluator] = {}
@@ -518,7 +520,12 @@ class MLP:
 
     def _require_scaling(self, purpose: str) -> None:
         """Raise unless the scaling is fixed. Until then, the first fit will change what the weights mean."""
-        if self._model.state.scaling is None:
+        architecture, scaling = self._model.architecture, self._model.state.scaling
+        if scaling is not None and architecture.grid and not scaling.inputs:
+            raise ValueError(
+                f"{purpose} needs the grid's box: fit the network first, or give HashGrid(box=...)"
+            )
+        if scaling is None:
             raise ValueError(
                 f"{purpose} needs a network whose scaling is settled: fit it first, or make it with "
                 "standardize=False or from_weights"
@@ -1195,7 +1202,9 @@ class MLP:
         >>> anymlp.MLP([3, 8, 1]).to_c("surrogate.c", name="surrogate")
         """
         if input_dtype is None:
-            input_dtype = exact_dtype(self.dtype, *(self._model.state.scaling or ()))
+            input_dtype = exact_dtype(
+                self._model.architecture.input_dtype, *(self._model.state.scaling or ())
+            )
         try:
             source = to_c(*prediction_graph(self._model, input_dtype), name)
         except NotCompilable as error:
@@ -1236,6 +1245,8 @@ def _new_state(architecture: Architecture, backend: Backend, standardize: bool, 
     scaling = None if arguments.flag("standardize", standardize) else Scaling()
     if scaling is None and architecture.log_inputs:
         raise ValueError("layers with Log inputs need standardize=False: centred inputs have no logarithm")
+    if scaling is not None and architecture.grid and architecture.grid.box:
+        scaling = Scaling(box_scale(architecture.grid.box))
     require_memory(architecture, backend, "hold", copies=3)  # the values are drawn in float64
     number = _seed(seed)
     drawn = initial_parameters(architecture, functools.partial(random_stream, number, Stream.START))

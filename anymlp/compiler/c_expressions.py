@@ -116,6 +116,11 @@ def expression(instruction: Instruction, args: Sequence[str], dialect: Dialect =
     return f"{_C_NAMES.get(op, op)}{'f' * (dtype == 'float32')}({', '.join(args)})"
 
 
+def clamped(index: str, count: int) -> str:
+    """Write a computed index, brought into `range(count)`."""
+    return f"{index} < 0 ? 0 : {index} < {count} ? {index} : {count - 1}"
+
+
 def reduction_start(reduction: str, dtype: str, dialect: Dialect = CUDA) -> str:
     """Write the value from which a sum or a maximum starts."""
     return dialect.literal(np.array(_REDUCTIONS[reduction][1], dtype).tobytes(), dtype)

@@ -34,12 +34,13 @@ def place(sizes: Iterable[tuple[Buffer, int]], alignment: int) -> tuple[dict[Buf
 def lay_out(
     plan: Plan, others: Iterable[tuple[Buffer, int]], alignment: int
 ) -> tuple[dict[Buffer, slice], int]:
-    """Place the carried buffers and `others` (with their sizes) in one allocation. Also return its size.
+    """Place the carried buffers, `others` (with their sizes) and the sums in one allocation, with its size.
 
     Carried arrays come first and by dtype, so that one copy takes a snapshot and one pass checks it.
     """
     carried = sorted(plan.inputs[Role.CARRIED], key=lambda buffer: buffer.dtype)
-    return place([*((buffer, buffer.nbytes) for buffer in carried), *others], alignment)
+    first, last = ([(buffer, buffer.nbytes) for buffer in each] for each in (carried, plan.inputs[Role.SUMS]))
+    return place([*first, *others, *last], alignment)
 
 
 def carried_floats(spans: dict[Buffer, slice]) -> dict[str, slice]:
@@ -91,6 +92,8 @@ class Executable(ABC):
         for buffer, span in spans.items():
             if buffer.data:
                 self._memory[span] = xp.asarray(np.frombuffer(buffer.data, np.uint8))
+            elif buffer.role is Role.SUMS:
+                self._memory[span].fill(0)
 
     @abstractmethod
     def _allocate(self, nbytes: int) -> Array: ...

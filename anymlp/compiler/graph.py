@@ -42,6 +42,7 @@ class Role(Enum):
     FIXED = "the caller, the same in every step"
     STREAM = "the next rows of the caller's array"
     SCALAR = "the next entry of a list of numbers"
+    SUMS = "zeros, which each step puts back"  # only a plan has these, for the results of `scatter_add`
 
 
 class Node(NamedTuple):
@@ -66,6 +67,7 @@ class Graph(NamedTuple):
 SOURCES = frozenset({"input", "constant"})
 VIEWS = frozenset({"permute", "reshape", "slice", "broadcast"})
 REDUCTIONS = frozenset({"sum", "max"})  # along the last axis, which is kept
+MAX_ENTRIES = 2**31 - 1  # of a matrix that is read or written at computed indices, which are int32
 
 # Elementwise operations, by the kinds of dtype that they take: b(oolean), i(nteger), f(loat).
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})

@@ -14,6 +14,7 @@ from .graph import Dim, Precision, Role, Shape, capacity
 
 Entry = TypeVar("Entry")
 BFLOAT16 = "bfloat16"  # no graph has this dtype, only the buffers that a target adds
+_INDEXED_WORK = 50  # for one access at a computed index, in the units of `work`
 
 
 def itemsize(dtype: str) -> int:
@@ -46,14 +47,18 @@ class Access(NamedTuple):
     offset: int
     strides: tuple[int, ...]
 
+    def at_first_entries(self) -> "Access":
+        """Return the access that stays at the start of each matrix, from where an index is counted."""
+        return self._replace(strides=(*self.strides[:-2], 0, 0))
+
 
 class Instruction(NamedTuple):
     """One value in a loop's body. `args` are the positions of earlier instructions."""
 
-    op: str  # "load", "constant", or an elementwise operation
+    op: str  # "load", "lookup", "constant", or an elementwise operation
     args: tuple[int, ...]
     dtype: str
-    detail: Any = None  # a load's position among the reads; a constant's bytes
+    detail: Any = None  # a load's or a lookup's position among the reads; a constant's bytes
 
 
 class Store(NamedTuple):
@@ -65,7 +70,10 @@ class Store(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """Fused elementwise operations, some of which may end in a reduction. One store for each write."""
+    """Fused elementwise operations, some of which may end in a reduction. One store for each write.
+
+    A lookup's read stands at the first entry of a matrix. Its argument is the index, which it clamps.
+    """
 
     shape: Shape
     reads: tuple[Access, ...]
@@ -108,7 +116,61 @@ class SparseMatmul:
     is_transposed: bool
 
 
-Kernel = Loop | Matmul | Gather | SparseMatmul
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """Adds values to a matrix of sums, at computed indices. Its shape is that of the values.
+
+    It reads `terms` arrays of indices, as many of values and, if the sums are integers, the values' bound.
+    The columns come in `groups`. Each names one whole row of the matrix, which no other group ever names.
+    """
+
+    shape: Shape
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+    terms: int
+    groups: int
+
+
+@dataclass(frozen=True, eq=False)
+class SparseLoop:
+    """Runs a loop over a matrix on only those entries that a `Scatter` has touched, and clears their sums.
+
+    It has that kernel's shape. It reads what the loop reads and then the indices, and it writes what the loop
+    writes and then the sums. Its accesses to a matrix stand at the first entry.
+    """
+
+    shape: Shape
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+    loop: Loop
+    groups: int
+
+    @property
+    def indices(self) -> tuple[Access, ...]:
+        return self.reads[len(self.loop.reads) :]
+
+    def is_entrywise(self, read: int) -> bool:
+        """Whether one of the loop's reads differs from entry to entry. The others are single numbers."""
+        access = self.loop.reads[read]
+        return any(access.strides[-2:]) or access.buffer is self.writes[-1].buffer
+
+
+Kernel = Loop | Matmul | Gather | SparseMatmul | Scatter | SparseLoop
+
+
+def entry_count(matrices: Buffer) -> int:
+    """Return the number of entries in each matrix of a buffer."""
+    return math.prod(map(capacity, matrices.shape[-2:]))
+
+
+def indexed_buffers(kernel: Kernel) -> set[Buffer]:
+    """Return the buffers that a kernel reads or writes at computed indices."""
+    if isinstance(kernel, Loop):
+        return {kernel.reads[each.detail].buffer for each in kernel.body if each.op == "lookup"}
+    if isinstance(kernel, SparseLoop):
+        reads = (kernel.reads[i] for i in range(len(kernel.loop.reads)) if kernel.is_entrywise(i))
+        return {access.buffer for access in (*reads, *kernel.writes)}
+    return {kernel.writes[0].buffer} if isinstance(kernel, Scatter) else set()
 
 
 class Plan(NamedTuple):
@@ -165,4 +227,9 @@ def work(kernel: Kernel) -> int:
         return 2 * elements * capacity(kernel.depth)
     if isinstance(kernel, SparseMatmul):  # the number of entries is not known, so this is a guess
         return elements * (4 if kernel.is_transposed else 200)
-    return elements * (16 + 2 * len(kernel.body) if isinstance(kernel, Loop) else 16)
+    if isinstance(kernel, Scatter):
+        return elements * kernel.terms * _INDEXED_WORK
+    if isinstance(kernel, SparseLoop):
+        return elements * len(kernel.indices) * len(kernel.writes) * _INDEXED_WORK
+    costs = (_INDEXED_WORK if each.op == "lookup" else 2 for each in getattr(kernel, "body", ()))
+    return elements * (16 + sum(costs))

@@ -22,6 +22,9 @@ class RecordingNamespace:
     finfo, iinfo, isdtype = np.finfo, np.iinfo, staticmethod(np.isdtype)
     matmul = staticmethod(record.matmul)
     sparse_matmul = staticmethod(record.sparse_matmul)  # not in the Array API, and only for the CPU
+    # Neither are these, which `formulas/indexing.py` explains.
+    lookup, scatter_add = staticmethod(record.lookup), staticmethod(record.scatter_add)
+    squared_norm = staticmethod(record.squared_norm)
     broadcast_to = staticmethod(record.broadcast_to)
     permute_dims = staticmethod(record.permute)
     reshape = staticmethod(record.reshape)

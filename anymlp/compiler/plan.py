@@ -7,9 +7,23 @@ from dataclasses import replace
 from typing import TypeVar
 
 from .graph import ELEMENTWISE, REDUCTIONS, SOURCES, VIEWS, DynamicDim, Graph, Node, Role, Shape, capacity
-from .kernels import Access, Buffer, Gather, Instruction, Kernel, Loop, Matmul, Plan, SparseMatmul, Store
+from .kernels import (
+    Access,
+    Buffer,
+    Gather,
+    Instruction,
+    Kernel,
+    Loop,
+    Matmul,
+    Plan,
+    Scatter,
+    SparseMatmul,
+    Store,
+)
+from .sparse_loops import with_sparse_loops
 
 Item = TypeVar("Item")
+_IN_LOOPS = {*ELEMENTWISE, "lookup"}
 
 
 def make_plan(graph: Graph) -> Plan:
@@ -45,11 +59,14 @@ class _Planner:
                 role, _ = node.detail
                 self.buffers[position] = Buffer(node.shape, node.dtype, role)
                 inputs[role].append(self.buffers[position])
+            elif node.op == "scatter_add" and position in self.consumers:
+                self.buffers[position] = Buffer(node.shape, node.dtype, Role.SUMS)
+                inputs[Role.SUMS].append(self.buffers[position])
         kernels = [self._kernel(group) for group in self._fuse()]
         updates = (self.buffers[position] for position in self.graph.updates)
         kernels = _update_in_place(kernels, dict(zip(updates, inputs[Role.CARRIED], strict=True)))
         results = [self.buffers[position] for position in self.graph.results]
-        return Plan(tuple(kernels), inputs, results, self.graph.members)
+        return Plan(tuple(with_sparse_loops(kernels)), inputs, results, self.graph.members)
 
     def _scalar_arithmetic(self) -> set[int]:
         """Find the arithmetic on scalars, such as `1 - rate`, which each loop computes for itself."""
@@ -78,9 +95,10 @@ class _Planner:
 
     def _fusible(self, producer: int, consumer: int) -> bool:
         first, second = self.nodes[producer], self.nodes[consumer]
-        if first.op not in ELEMENTWISE or producer in self.inlined:
+        is_table = second.op == "lookup" and producer == second.args[0]
+        if first.op not in _IN_LOOPS or producer in self.inlined or is_table:
             return False
-        return second.op in REDUCTIONS or (second.op in ELEMENTWISE and first.shape == second.shape)
+        return second.op in REDUCTIONS or (second.op in _IN_LOOPS and first.shape == second.shape)
 
     def _fuse(self) -> list[list[int]]:
         """Return the nodes of each kernel, in running order.
@@ -114,6 +132,10 @@ class _Planner:
             reads = (still[0] if node.detail else spans, *still[1:], dense)
             depth = self.nodes[node.args[3]].shape[-2]
             return SparseMatmul(node.shape, reads, (self._access(group[0]),), depth, node.detail)
+        if node.op == "scatter_add":
+            shape, sums = self.nodes[node.args[0]].shape, self._access(group[0]).at_first_entries()
+            reads = tuple(_align(self._access(arg), shape) for arg in node.args)
+            return Scatter(shape, reads, (sums,), len(reads) // 2, node.detail)
         if node.op == "take":
             table, indices = map(self._access, node.args)
             column = indices._replace(strides=(*indices.strides, 0))
@@ -134,10 +156,14 @@ class _Planner:
                     continue
                 node = self.nodes[position]
                 if position in inside or position in self.inlined:
-                    if missing := [arg for arg in node.args if arg not in values]:
+                    args = node.args[node.op == "lookup" :]
+                    if missing := [arg for arg in args if arg not in values]:
                         pending += [position, *reversed(missing)]
                         continue
-                    instruction = Instruction(node.op, tuple(values[arg] for arg in node.args), node.dtype)
+                    instruction = Instruction(node.op, tuple(values[arg] for arg in args), node.dtype)
+                    if node.op == "lookup":
+                        instruction = instruction._replace(detail=len(reads))
+                        reads.append(_align(self._access(node.args[0]).at_first_entries(), shape))
                 elif node.op == "constant" and node.shape == ():
                     instruction = Instruction("constant", (), node.dtype, node.detail)
                 else:

@@ -12,6 +12,7 @@ from .graph import (
     COMPARISONS,
     DTYPES,
     ELEMENTWISE,
+    MAX_ENTRIES,
     VIEWS,
     Dim,
     DynamicDim,
@@ -32,6 +33,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self._positions: dict[Node, int] = {}
+        self.nodes: list[Node] = []
         self._inputs = dict.fromkeys(Role, 0)
         self.precision: Precision = None  # of the matmuls that are recorded next
 
@@ -46,7 +48,9 @@ class Recorder:
         if any(arg.recorder is not self for arg in args):
             raise NotCompilable("an array was kept from an earlier call")
         node = Node(op, tuple(arg.position for arg in args), shape, _NAMES[dtype], detail)
-        return Tensor(self, self._positions.setdefault(node, len(self._positions)), op, shape, dtype)
+        if (position := self._positions.setdefault(node, len(self.nodes))) == len(self.nodes):
+            self.nodes.append(node)
+        return Tensor(self, position, op, shape, dtype)
 
     def input(self, role: Role, shape: Shape, dtype: Any) -> Tensor:
         self._inputs[role] += 1
@@ -56,9 +60,17 @@ class Recorder:
         array = np.asarray(value, dtype=dtype)
         return self.add("constant", (), array.shape, array.dtype, array.tobytes())
 
+    def parts(self, x: Tensor) -> tuple[list[Tensor], Any]:
+        """Return the arguments and the detail of the operation that gave `x`."""
+        nodes, node = self.nodes, self.nodes[x.position]
+        args = [
+            Tensor(self, at, nodes[at].op, nodes[at].shape, np.dtype(nodes[at].dtype)) for at in node.args
+        ]
+        return args, node.detail
+
     def graph(self, updates: Sequence[Tensor], results: Sequence[Tensor] = ()) -> Graph:
         """Finish recording, given the next value of each carried input and the rows to put out."""
-        carried = [n for n in self._positions if n.op == "input" and n.detail[0] is Role.CARRIED]
+        carried = [n for n in self.nodes if n.op == "input" and n.detail[0] is Role.CARRIED]
         for before, after in zip(carried, updates, strict=True):
             if (before.shape, before.dtype) != (after.shape, _NAMES[after.dtype]):
                 raise NotCompilable("a carried array changed its shape or dtype")
@@ -70,7 +82,7 @@ class Recorder:
             while x.op not in ELEMENTWISE or x.position in outputs:
                 x = copy(x)
             outputs.append(x.position)
-        return Graph(tuple(self._positions), tuple(outputs[: len(updates)]), tuple(outputs[len(updates) :]))
+        return Graph(tuple(self.nodes), tuple(outputs[: len(updates)]), tuple(outputs[len(updates) :]))
 
 
 def _overrides_operators(other: Any) -> bool:
@@ -227,6 +239,8 @@ def reduce(op: str, x: Tensor, axis: int) -> Tensor:
     axis = range(x.ndim)[axis]
     if x.shape[axis] == 1:
         return x
+    if (op, x.op, axis) == ("sum", "scatter_add", 0) and x.ndim > 2:
+        return _scattered_together(x)[None]
     if axis == x.ndim - 1 and isinstance(x.shape[axis], int):
         return x.recorder.add(op, [x], _checked_shape((*x.shape[:-1], 1)), x.dtype)
     if op == "max" and isinstance(x.shape[axis], DynamicDim):
@@ -248,6 +262,53 @@ def take(table: Tensor, indices: Tensor) -> Tensor:
         raise NotCompilable(f"take needs integer indices, not {indices.dtype}")
     shape = _checked_shape((indices.shape[0], table.shape[1]))
     return table.recorder.add("take", [table, indices], shape, table.dtype)
+
+
+def lookup(table: Tensor, indices: Tensor) -> Tensor:
+    """Record `formulas.indexing.lookup`. An index outside the table is clamped."""
+    _require_indices([indices], table.shape)
+    table = copy(table) if table.op in VIEWS else table
+    shape = (*broadcast_shapes(table.shape[:-2], indices.shape[:-2]), *indices.shape[-2:])
+    return table.recorder.add("lookup", [table, indices], _checked_shape(shape), table.dtype)
+
+
+def scatter_add(
+    indices: Sequence[Tensor], values: Sequence[Tensor], shape: tuple[int, int], groups: int
+) -> Tensor:
+    """Record `formulas.indexing.scatter_add`. An index outside the table is clamped."""
+    _require_indices(indices, shape)
+    terms = _checked_shape(broadcast_shapes(*(each.shape for each in (*indices, *values))))
+    dtype = _promote(values)
+    if len(indices) != len(values) or dtype.kind != "f" or terms[-1] != groups * shape[1]:
+        raise NotCompilable(f"{dtype} {terms} are no terms for {groups} rows of a table of shape {shape}")
+    args = [broadcast_to(each, terms) for each in (*indices, *(astype(v, dtype) for v in values))]
+    return args[0].recorder.add("scatter_add", args, (*terms[:-2], *shape), dtype, groups)
+
+
+def _require_indices(indices: Sequence[Tensor], table: Shape) -> None:
+    if len(table) < 2 or any(each.ndim < 2 or each.dtype != np.int32 for each in indices):
+        raise NotCompilable("computed indices must be matrices of int32, and their table a matrix")
+    if math.prod(map(capacity, table[-2:])) > MAX_ENTRIES:
+        raise NotCompilable(f"a table has at most {MAX_ENTRIES:,} entries")
+
+
+def _scattered_together(stack: Tensor) -> Tensor:
+    """Record the sum of a stack of `scatter_add`s as a single one, which stays sparse."""
+    args, groups = stack.recorder.parts(stack)
+    slices = [each[at] for each in args for at in range(capacity(stack.shape[0]))]
+    half, rows, width = len(slices) // 2, *map(capacity, stack.shape[-2:])
+    return scatter_add(slices[:half], slices[half:], (rows, width), groups)
+
+
+def squared_norm(x: Tensor) -> Tensor:
+    """Record the sum of each matrix's squares. That of a `scatter_add` is Σ value · x[index]."""
+    squares = x * x
+    if x.op == "scatter_add":
+        args, _ = x.recorder.parts(x)
+        indices, values = args[: len(args) // 2], args[len(args) // 2 :]
+        first, *others = (value * lookup(x, at) for at, value in zip(indices, values, strict=True))
+        squares = sum(others, first)
+    return abs(reduce("sum", reduce("sum", squares, -1), -2))  # terms that cancel can round to below 0
 
 
 def sparse_matmul(
@@ -313,6 +374,8 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
     shape = tuple(shape)
     if shape == x.shape:
         return x
+    if x.op == "reshape" and (source := x.recorder.parts(x)[0][0]).shape == shape:
+        return source
     if [dim for dim in shape if dim != 1] != [dim for dim in x.shape if dim != 1]:
         if any(isinstance(dim, DynamicDim) for dim in (*shape, *x.shape)):
             raise NotCompilable("it reshapes the rows of a batch")

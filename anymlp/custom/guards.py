@@ -7,9 +7,9 @@ from typing import Any
 from .. import arguments
 from ..backends import Array, Namespace
 from ..formulas.activations import Activation, BuiltInActivation
-from ..formulas.architecture import Architecture, check_depth, member_count
+from ..formulas.architecture import BUILT_IN_LAYERS, Architecture, check_depth, member_count
 from ..formulas.duals import entrywise_derivative
-from ..formulas.layers import BUILT_IN_LAYERS, Layer, Parameters, ParameterSpec
+from ..formulas.layers import Layer, Parameters, ParameterSpec
 from ..formulas.losses import BuiltInLoss, Loss, find_loss, gradient_by_columns
 from . import tracing
 from .tracing import SAVED_DIGITS, Digests, trace, trace_on_rows

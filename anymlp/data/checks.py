@@ -11,7 +11,7 @@ from .. import arguments, backends
 from ..backends import Backend
 from ..custom.checks import check_loss
 from ..distributed import Communicator
-from ..formulas.architecture import Architecture
+from ..formulas.architecture import FLOAT32_INTEGERS, Architecture
 from ..formulas.losses import Likelihood, Loss
 from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scale, to_scaled
@@ -97,7 +97,7 @@ def check_examples(
         weights = open_beside(x, f"{prefix}sample_weight", given.sample_weights, backend)
         weights = _sample_weights(weights, architecture.members)
     x.require_finite(architecture.dtype)
-    require_positive_log_inputs(x, architecture)
+    require_valid_inputs(x, architecture)
     examples = Examples(x, y, weights, target_weights)
     if has_gradients:
         examples = with_gradients(examples, given, architecture, prefix)
@@ -192,9 +192,28 @@ def _check_mask(validation: Any, rows: int, members: int | None) -> NDArray[np.b
     return mask
 
 
-def require_positive_log_inputs(x: InputArray, architecture: Architecture) -> None:
+def require_valid_inputs(x: InputArray, architecture: Architecture) -> None:
+    """Refuse an entry that the first layer cannot take."""
+    if architecture.id_counts:
+        _require_valid_ids(x, architecture.id_counts)
     if architecture.log_inputs:
         x.refuse_any(lambda values: (values <= 0) & architecture.log_inputs, "a Log input must be positive")
+
+
+def _require_valid_ids(x: InputArray, counts: dict[int, int]) -> None:
+    xp, columns = x.backend.xp, x.backend.put(np.array([*counts]))
+    # A larger float32 may be a rounded neighbour of the id that was meant.
+    exact = FLOAT32_INTEGERS if x.float_dtype == "float32" else math.inf
+    limits = x.backend.put(np.minimum([*counts.values()], exact), x.float_dtype)
+    for span, block in x.blocks():
+        ids = xp.take(block, columns, axis=1)
+        if xp.any(is_wrong := (ids < 0) | (ids >= limits) | (ids != xp.floor(ids))):
+            row, place = np.argwhere(backends.to_host(is_wrong))[0].tolist()
+            column, value = [*counts][place], float(ids[row, place])
+            reason = f"its ids must be whole numbers from 0 to {counts[column] - 1:,}"
+            if exact <= value < counts[column]:
+                reason = "float32 cannot tell ids so large apart, so give X as integers or as float64"
+            raise ValueError(f"{x.name} has {value:.15g} {x.position(span.start + row, column)}: {reason}")
 
 
 def require_scalable(source: InputArray, scale: Scale | None, dtype: str) -> None:

@@ -147,7 +147,7 @@ def make_datasets(
     sparse = None
     if x.entries and not examples.gradients:  # gradients are as large as dense inputs
         sparse = _sparse_table(x, y, SparseScaler(architecture, backend, scaling.inputs))
-    is_streamed = sparse is None and _must_stream(examples, scaling.inputs, conversion.dtype, backend)
+    is_streamed = sparse is None and _must_stream(examples, scaling.inputs, conversion.input_dtype, backend)
     in_step = is_streamed and backend.has_float64  # scaling costs next to nothing there
     units = Scaling(scale_on(backend, scaling.inputs) if in_step else None, conversion.output_units)
     shared = None if is_streamed else _load_tables(examples, sparse, conversion, backend)
@@ -177,12 +177,13 @@ class _Conversion(NamedTuple):
 
     scaling: Scaling  # on the host
     dtype: str
+    input_dtype: str
     target_dtype: str
     normalises: bool  # whether each row of targets is divided by its sum
     output_units: Scale | None  # if the targets stay unscaled: the scale to undo on the outputs
 
     def of_inputs(self, backend: Backend) -> Convert:
-        return _scaler(backend, self.scaling.inputs, self.dtype)
+        return _scaler(backend, self.scaling.inputs, self.input_dtype)
 
     def of_targets(self, backend: Backend) -> Convert:
         return _scaler(backend, self.scaling.targets, self.target_dtype, self.normalises)
@@ -200,7 +201,7 @@ def _conversion(
         scaling = scaling._replace(targets=None)
     # δ = softmax(z) - y needs rows that sum to exactly 1.
     normalises = not is_labelled and isinstance(loss, Likelihood) and loss.output == "softmax"
-    return _Conversion(scaling, dtype, target_dtype, normalises, output_units)
+    return _Conversion(scaling, dtype, architecture.input_dtype, target_dtype, normalises, output_units)
 
 
 def _require_convertible(examples: Examples[InputArray], conversion: _Conversion, kind: str | None) -> None:
@@ -220,7 +221,7 @@ def _load_tables(
     """Put the scaled examples on the backend, without sample weights. `sparse` has any sparse inputs."""
     (x, y), dtype, inputs = examples[:2], conversion.dtype, sparse
     if inputs is None:
-        is_ready = _is_ready(x, conversion.scaling.inputs, dtype)
+        is_ready = _is_ready(x, conversion.scaling.inputs, conversion.input_dtype)
         inputs = backend.put(x.array if is_ready else x.converted(conversion.of_inputs(x.backend)))
     targets = backend.put(y.converted(conversion.of_targets(y.backend)))
     target_weights = examples.target_weights and backend.put(examples.target_weights.array, dtype)
@@ -241,7 +242,7 @@ def _streamer(
 ) -> Streamer:
     """Set host examples up to be read a window at a time."""
     host, dtype = sources.x.backend, conversion.dtype
-    convert_x, x_dtype = None, dtype
+    convert_x, x_dtype = None, conversion.input_dtype
     if conversion.scaling.inputs and scales_in_step:
         x_dtype = sources.x.float_dtype
     elif conversion.scaling.inputs:

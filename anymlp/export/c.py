@@ -13,9 +13,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..compiler.c_expressions import C99, TYPES, c_number, expression, reduction_start, reduction_step
+from ..compiler.c_expressions import (
+    C99,
+    TYPES,
+    c_number,
+    clamped,
+    expression,
+    reduction_start,
+    reduction_step,
+)
 from ..compiler.graph import DynamicDim, Graph, NotCompilable, Role, Shape, capacity
-from ..compiler.kernels import Access, Buffer, Gather, Kernel, Loop, Matmul
+from ..compiler.kernels import Access, Buffer, Gather, Kernel, Loop, Matmul, entry_count
 from ..compiler.plan import dense_strides, make_plan
 from .c_memory import make_member_loops, make_stack
 from .c_names import function_name
@@ -212,6 +220,10 @@ class _CWriter:
                 for position, instruction in enumerate(loop.body):
                     if instruction.op == "load":
                         text = self._at(loop.reads[instruction.detail], *row, j)
+                    elif instruction.op == "lookup":
+                        table = loop.reads[instruction.detail]
+                        index = clamped(f"v{instruction.args[0]}", entry_count(table.buffer))
+                        text = f"(&{self._at(table, *row, j)})[{index}]"
                     elif (instruction.op, instruction.dtype) == ("tanh", "float32"):
                         text = f"{self._tanh()}(v{instruction.args[0]})"
                     else:

@@ -23,7 +23,11 @@ def prediction_graph(model: Model, input_dtype: Any = None) -> tuple[Graph, list
     state = model.state._replace(solver=None).moved(host.put)
     architecture, parameters = without_diverged(model.architecture, host, state)
     dtype = architecture.dtype
-    input_dtype = exact_dtype(dtype, scaling.inputs) if input_dtype is None else host.float_name(input_dtype)
+    input_dtype = (
+        exact_dtype(architecture.input_dtype, scaling.inputs)
+        if input_dtype is None
+        else host.float_name(input_dtype)
+    )
     step = query_step(OUTPUTS, architecture, exact_dtype(dtype, scaling.targets))
     if dtype == "float32":
         parameters, scaling = _with_float32_scaling(architecture, parameters, scaling, input_dtype)

@@ -135,6 +135,14 @@ class _OnnxWriter:
                 x = self._op("Gather", x, self._constant(start + step * np.arange(dim)), axis=axis)
         return x
 
+    def _power_of_two_above(self, position: int) -> int | None:
+        """Return 2ⁿ if a node is the integer 2ⁿ - 1, a mask of the lowest bits."""
+        op, _, shape, dtype, data = self._graph.nodes[position]
+        if op != "constant" or shape or not dtype.startswith("int"):
+            return None
+        modulus = int(np.frombuffer(data, dtype)[0]) + 1
+        return modulus if 0 < modulus <= np.iinfo(dtype).max and modulus.bit_count() == 1 else None
+
     def _translate(self, node: Node, args: list[str]) -> str:
         op, dtype, detail = node.op, node.dtype, node.detail
         if op == "input":
@@ -157,6 +165,17 @@ class _OnnxWriter:
             return self._op("Concat", *args, axis=detail)
         if op == "take":
             return self._op("Gather", *args)
+        if op == "lookup":
+            table, indices = (self._graph.nodes[arg].shape for arg in node.args)
+            if len(indices) == 2:  # then all members read the same places
+                return self._op(
+                    "Gather",
+                    self._op("Reshape", args[0], self._constant([*table[:-2], -1])),
+                    args[1],
+                    axis=-1,
+                )
+        if op == "bitwise_and" and (modulus := self._power_of_two_above(node.args[1])):
+            return self._op("Mod", args[0], self._constant(modulus, dtype))  # BitwiseAnd needs opset 18
         if op in _OR_EQUAL and self._opset >= 12:
             return self._op(f"{_OR_EQUAL[op]}OrEqual", *args)
         if op in _OR_EQUAL:

@@ -13,8 +13,9 @@ from ..custom import fingerprints
 from ..custom.guards import GuardedLayer, guard
 from ..data.statistics import Summary
 from ..formulas.activations import Activation, built_in
-from ..formulas.architecture import MAX_LISTED_LAYERS, Architecture, stack_of_layers
-from ..formulas.layers import BUILT_IN_LAYERS, Activate, Dropout, Layer, Parameters, Residual
+from ..formulas.architecture import BUILT_IN_LAYERS, MAX_LISTED_LAYERS, Architecture, stack_of_layers
+from ..formulas.encodings import Embedding
+from ..formulas.layers import Activate, Dropout, Layer, Parameters, Residual
 from ..formulas.scaling import Scale, Scaling
 from ..schemas import as_json
 from ..solvers.base import ParameterState
@@ -154,6 +155,10 @@ def _read_architecture(
                 found.append(_read_own_layer(each, width, layers, backend, largest))
             elif each["kind"] == "Activate":
                 found.append(Activate(activation(next(remaining, None), width)))
+            elif each["kind"] == "Embedding":  # the keys of JSON are text
+                found.append(
+                    Embedding({int(column): n for column, n in each["columns"].items()}, each["width"])
+                )
             elif each["kind"] == "Residual":
                 found.append(Residual(read_layers(each["layers"], width, remaining)[0]))
             else:

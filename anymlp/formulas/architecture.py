@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from .. import arguments
 from ..compiler.graph import Precision
 from .activations import Activation, find_activation, find_output, is_rectifier
+from .encodings import Embedding, HashGrid
 from .layers import (
     Activate,
     Dense,
@@ -23,6 +24,10 @@ from .layers import (
     check_layers,
 )
 
+BUILT_IN_LAYERS: dict[str, type[Layer]] = {
+    kind.__name__: kind
+    for kind in (Dense, Activate, Dropout, LayerNorm, Fourier, Logarithm, Residual, Embedding, HashGrid)
+}
 Activations = str | Activation | Sequence[str | Activation]
 # These limits bound the Python work of making a network, which grows with its members and layers.
 MAX_MEMBERS, MAX_LAYERS = 100_000, 10_000
@@ -30,6 +35,7 @@ MAX_LISTED_LAYERS = 5 * MAX_LAYERS  # `stack_of_layers` makes up to five for eac
 MAX_NESTING = 50  # of `Residual`s: saving, copying and printing them all recurse
 Guard = Callable[[Any, int], Any]  # wraps a layer or an activation, given its input's width, if it needs that
 _MIN_INPUTS_TO_ROUND = 16  # a narrower layer is no quicker in bf16, and may hold precise coordinates
+FLOAT32_INTEGERS = 2**24  # float32 holds every whole number up to it
 _FORMULAS = ("output_width", "parameters", "forward", "backward", "gradients")
 
 
@@ -56,6 +62,7 @@ class Architecture:
     """A network's layers, output, dtype and members: all that training leaves alone. Treat it as immutable.
 
     A parameter's name is the layer's own name for it, numbered through the network: weights.0, weights.1.
+    An `Embedding` numbers its own, by their columns.
     """
 
     def __init__(
@@ -108,6 +115,15 @@ class Architecture:
         self.output_map = self.dense[-1] if type(last.layer) is Dense else None
         # For each input, whether its logarithm is taken. It is empty if none is.
         self.log_inputs = [k > 0 for k in first.layer.factors] if type(first.layer) is Logarithm else []
+        self.id_counts = dict(first.layer.columns) if isinstance(first.layer, Embedding) else {}  # by column
+        self.grid = first.layer if isinstance(first.layer, HashGrid) else None
+        self.input_dtype = "float64" if max(self.id_counts.values(), default=0) > FLOAT32_INTEGERS else dtype
+        self.tables = [name for name, spec in self.specs.items() if spec.role == "table"]
+        # The parameters that each row reads. Of a first layer's tables, it reads next to none.
+        looked_up = first.names.values() if self.id_counts or self.grid else ()
+        self.dense_count = self.parameter_count - (members or 1) * sum(
+            math.prod(self.specs[name].shape) for name in looked_up
+        )
 
         hidden = [
             (each.layer.activation, each.outputs) for each in self.placed if type(each.layer) is Activate
@@ -157,7 +173,14 @@ def _place(
     def add(layer: Layer, width: int) -> int:
         shortcut = None
         _require_same_formulas(layer)
-        if isinstance(layer, Residual):
+        if isinstance(layer, Embedding | HashGrid):
+            if type(layer) not in (Embedding, HashGrid):
+                raise TypeError(f"{type(layer).__name__} cannot subclass this layer: subclass anymlp.Layer")
+            if placed or layer is not layers[0]:
+                raise ValueError(
+                    f"{type(layer).__name__} reads the columns of X, so it must be the first layer"
+                )
+        elif isinstance(layer, Residual):
             shortcut, inner = len(placed), width
             for each in layer.layers:
                 inner = add(each, inner)
@@ -170,7 +193,7 @@ def _place(
         else:
             layer = guard(layer, width)
         specs = layer.parameters(width)
-        names = {own: f"{own}.{len(groups[own])}" for own in specs}
+        names = {own: own if "." in own else f"{own}.{len(groups[own])}" for own in specs}
         for own, spec in specs.items():
             groups[own].append(dataclasses.replace(spec, name=names[own]))
         if type(layer) is Dropout:  # a training step puts its masks among the parameters

@@ -13,7 +13,7 @@ from ..backends import Array, Namespace, over_rows
 from ..schemas import Saved, Schema
 from .activations import Activation, activation_backward, find_activation
 
-ParameterRole = Literal["weight", "output_weight", "bias", "gain", "constant"]
+ParameterRole = Literal["weight", "output_weight", "bias", "gain", "table", "constant"]
 Initializer = Callable[[np.random.Generator, tuple[int, int]], Array]
 Parameters = Mapping[str, Array]  # by name
 
@@ -27,9 +27,10 @@ class ParameterSpec:
     shape : tuple of two ints
         Every parameter is a matrix, so a bias is ``(1, units)``. With members, its array has their axis in
         front of these two.
-    role : {"weight", "bias", "gain", "constant"}, default "weight"
-        L2 and weight decay act on weights alone, and a constant is saved but never trained. A solver sees
-        the weights of the last layer that has any as ``"output_weight"``.
+    role : {"weight", "bias", "gain", "table", "constant"}, default "weight"
+        L2 and weight decay act on weights and tables alone, and a constant is saved but never trained. A
+        step leaves those entries of a table alone whose gradient is 0. A solver sees the weights of the last
+        layer that has any as ``"output_weight"``.
     initial : float or callable, optional
         One number for all entries, or ``initial(random, shape)``, which draws them from a NumPy generator.
         By default weights are random, with a deviation that suits ``shape[0]`` inputs, gains are 1, and the
@@ -60,7 +61,7 @@ class ParameterSpec:
 
     @property
     def is_weight(self) -> bool:
-        """Whether L2 and weight decay act on the parameter."""
+        """Whether L2 and weight decay act on the whole parameter."""
         return self.role in ("weight", "output_weight")
 
 
@@ -438,11 +439,6 @@ class Residual(Layer):
 
     def backward(self, xp: Namespace, p: Parameters, x: Array, y: Array, grad: Array) -> Array:
         return grad
-
-
-BUILT_IN_LAYERS: dict[str, type[Layer]] = {
-    kind.__name__: kind for kind in (Dense, Activate, Dropout, LayerNorm, Fourier, Logarithm, Residual)
-}
 
 
 def check_layers(layers: Sequence[Layer]) -> tuple[Layer, ...]:

@@ -114,7 +114,7 @@ class Objective(NamedTuple):
     def inputs(self, xp: Namespace, batch: Examples[Array], units: Scaling) -> Array:
         if isinstance(batch.x, SparseRows):
             return SparseMatrix(xp, batch.x, self.architecture.inputs)
-        return to_scaled(xp, batch.x, units.inputs, getattr(xp, self.architecture.dtype))
+        return to_scaled(xp, batch.x, units.inputs, getattr(xp, self.architecture.input_dtype))
 
     def delta(self, xp: Namespace, z: Array, y: Array, units: Scale | None, factor: Scalar) -> Array:
         """Return the derivative of `factor * E` by the last layer's output, before `units` made it `z`."""

@@ -6,6 +6,7 @@ from typing import Any
 from ..backends import Array, Namespace
 from .architecture import Architecture, PlacedLayer
 from .duals import jvp, unit_tangents
+from .indexing import where_touched
 from .layers import Parameters
 
 
@@ -68,8 +69,13 @@ def gradients(
     return found
 
 
-def add_gradients(first: Parameters, second: Parameters) -> Parameters:
-    return {name: first[name] + second[name] for name in first}
+def add_gradients(
+    xp: Namespace, architecture: Architecture, total: Parameters, more: Parameters
+) -> Parameters:
+    sums = {name: total[name] + more[name] for name in total}
+    return sums | {
+        n: where_touched(xp, more[n], sums[n], total[n]) for n in architecture.tables if n in total
+    }
 
 
 def member_outputs(xp: Namespace, architecture: Architecture, parameters: Parameters, x: Array) -> Array:

@@ -38,6 +38,12 @@ class Scaling(NamedTuple):
     targets: Scale | None = None
 
 
+def box_scale(box: Any) -> Scale:
+    """Return the scale that maps a (low, high) for each column to 0 and 1, as a `HashGrid` needs."""
+    low, high = np.array(box, float).T[:, None].copy()
+    return Scale(low, high - low)
+
+
 def to_scaled(xp: Namespace, values: Array, scale: Scale | None, dtype: Any) -> Array:
     """Return (values - mean) / deviation. The cast comes last, so that a large offset costs no precision."""
     if scale is not None:

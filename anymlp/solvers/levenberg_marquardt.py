@@ -67,6 +67,10 @@ class LevenbergMarquardt(SearchSolver):
             raise ValueError(
                 f"Levenberg-Marquardt needs loss='squared_error', not {loss.name!r}: LBFGS takes any loss"
             )
+        if architecture.tables:
+            raise ValueError(
+                f"Levenberg-Marquardt cannot train the table {architecture.tables[0]}: use Adam or LBFGS"
+            )
         if architecture.parameter_count > self.max_parameters:
             raise ValueError(
                 f"{architecture.parameter_count:,} parameters are too many for Levenberg-Marquardt, whose "

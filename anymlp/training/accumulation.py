@@ -66,7 +66,9 @@ def _add_gradient(
     assert tables
     batch = gather(xp, tables, rows[0])
     loss, gradient = objective.value_and_gradient(xp, constants.parameters, batch, constants.units, scalars)
-    return LossAndGradient(total.loss + loss, add_gradients(total.gradient, gradient)), ()
+    return LossAndGradient(
+        total.loss + loss, add_gradients(xp, objective.architecture, total.gradient, gradient)
+    ), ()
 
 
 class Accumulator(Generic[Total]):

@@ -30,7 +30,7 @@ from .monitor import Callback, EarlyStopping, Monitor, show_progress
 from .optimizer import Losses, SyncResult
 from .options import Options
 from .rescaling import undo_fold_if_untrained, with_updated_scaling
-from .scaling import TrainingRows, gradient_factors, with_first_scaling
+from .scaling import TrainingRows, gradient_factors, with_box, with_first_scaling
 
 _SUSPECT_GROWTH = 100  # of the loss over its least value: the last step is then checked for divergence
 
@@ -114,6 +114,8 @@ def _scale(
     frozen = frozen_names(options.solver)
     if state.scaling is None:
         state = with_first_scaling(state, model, objective, training, options.rescale, frozen)
+    elif architecture.grid and not state.scaling.inputs:
+        state = with_box(state, architecture, training)
     elif not resumed:
         state = with_updated_scaling(state, model, training, options.rescale, frozen)
     if objective.loss._takes_raw_targets:

@@ -13,6 +13,7 @@ from ..custom.solvers import guard_solver
 from ..data.dataset import Dataset
 from ..engines import MAX_STEPS, ONE_INDEX, Arrays, Engine, Operands, StepKey, Tables, operand_form
 from ..formulas.architecture import Architecture
+from ..formulas.indexing import squared_norm, where_touched
 from ..formulas.layers import Parameters, ParameterSpec
 from ..formulas.objective import GradientScalars, LossAndGradient, Objective, Scalar, gather, is_zero
 from ..formulas.scaling import Scaling
@@ -80,22 +81,15 @@ def train_step(
         )
 
     gradient: Parameters = {name: found.gradient[name] for name in architecture.trained}
-    if scalars.max_norm is not None:
-        gradient = clipped(xp, gradient, scalars.max_norm)
+    clip = None if scalars.max_norm is None else _clip_factor(xp, gradient, scalars.max_norm)
     new, new_state = {}, {}
     for name, spec in architecture.trained.items():
         is_first = constants.input_rates is not None and name == architecture.dense[0].matrix
-        parameter, state = carry.parameters[name], carry.optimizer_state[name]
-        new[name], new_state[name] = updated(
-            xp,
-            solver,
-            spec,
-            parameter,
-            gradient[name],
-            state,
-            scalars,
+        old, rates = (
+            (carry.parameters[name], carry.optimizer_state[name]),
             constants.input_rates if is_first else None,
         )
+        new[name], new_state[name] = _updated(xp, solver, spec, *old, gradient[name], clip, scalars, rates)
 
     average = carry.average and {
         name: a + scalars.average_share * (new[name] - a) for name, a in carry.average.items()
@@ -109,33 +103,43 @@ def train_step(
     return TrainCarry(new, new_state, average, carry.losses + loss, carry.steps + 1), ()
 
 
-def clipped(xp: Namespace, gradient: Parameters, max_norm: Scalar) -> Parameters:
-    """Scale each member's whole gradient down to the length `max_norm`, if it is longer."""
-    norm = xp.sqrt(sum(xp.sum(g * g, axis=(-2, -1), keepdims=True) for g in gradient.values()))
+def _clip_factor(xp: Namespace, gradient: Parameters, max_norm: Scalar) -> Array:
+    """Return the factor that scales each member's whole gradient down to `max_norm`, if it is longer."""
+    norm = xp.sqrt(sum(squared_norm(xp, g) for g in gradient.values()))
     # A norm that overflows gives NaN, which is reported. A factor of 0 would stall the fit in silence.
-    factor = max_norm / xp.where(norm > max_norm, norm, max_norm) + 0 * norm
-    return {name: g * factor for name, g in gradient.items()}
+    return max_norm / xp.where(norm > max_norm, norm, max_norm) + 0 * norm
 
 
-def updated(
+def _updated(
     xp: Namespace,
     solver: GradientSolver,
     spec: ParameterSpec,
     parameter: Array,
-    gradient: Array,
     state: ParameterState,
+    gradient: Array,
+    clip: Array | None,
     scalars: StepScalars,
     row_rates: Array | None,
 ) -> tuple[Array, ParameterState]:
     """Return one parameter and its optimizer state after the step."""
-    change, state = solver.update(xp, spec, gradient, state, scalars.solver)
+    is_table, (weighting, penalty, _) = spec.role == "table", scalars.batch
+    followed = gradient if clip is None else gradient * clip
+    if is_table and penalty is not None:  # `with_penalty` would take a pass over all entries
+        followed = followed + penalty * weighting.factor * parameter
+    change, new_state = solver.update(xp, spec, followed, state, scalars.solver)
     if row_rates is not None:
         change = change * row_rates
-    if spec.is_weight and not is_zero(scalars.decay):
+    if (spec.is_weight or is_table) and not is_zero(scalars.decay):
         change = change - scalars.decay * parameter
     if scalars.factors and spec.name in scalars.factors:
         change = change * scalars.factors[spec.name]
-    return parameter + change, state
+    if not is_table:
+        return parameter + change, new_state
+    new, *kept = (
+        where_touched(xp, gradient, after, before) if before.shape == parameter.shape else after
+        for before, after in zip((parameter, *state), (parameter + change, *new_state), strict=True)
+    )
+    return new, tuple(kept)
 
 
 class SyncResult(NamedTuple):
@@ -207,7 +211,8 @@ class Optimizer:
         if self._architecture.constants:
             parts = (part and {name: part[name] for name in self._architecture.trained} for part in parts)
         own, iterates, moments = parts
-        return TrainCarry(iterates or own, moments, iterates and own, self.no_loss, self._synced_steps)
+        average = iterates and {name: own[name] for name in own if name not in self._architecture.tables}
+        return TrainCarry(iterates or own, moments, average, self.no_loss, self._synced_steps)
 
     def run(self, tables: Tables, rows: Array, scalars: BatchScalars, steps: int, passes: int = 1) -> None:
         """Take this many steps, on the batches of these rows of the tables."""
@@ -294,8 +299,12 @@ class Optimizer:
         )
         self._synced_steps = steps = int(steps)
         own, iterates, scalars = carry.parameters, None, known.scalars
-        if carry.average:
-            own, iterates, scalars = carry.average, own, {AVERAGED_STEPS: scalars[AVERAGED_STEPS] + steps}
+        if carry.average is not None:
+            own, iterates, scalars = (
+                {**own, **carry.average},
+                own,
+                {AVERAGED_STEPS: scalars[AVERAGED_STEPS] + steps},
+            )
         is_verified = self.solver._reads_only_scalars  # a user's solver may have the name of a built-in one
         moments = carry.optimizer_state
         if self._frozen:

@@ -96,6 +96,10 @@ class Options:
             raise ValueError(f"{solver._kind} cannot train members: use Adam, SGD or Muon")
         if any(self.dropout) or self.input_rates is not None:
             raise ValueError(f"{solver._kind} cannot use dropout or input_rates: use Adam, SGD or Muon")
+        if self.l2 and objective.architecture.tables:
+            raise ValueError(
+                f"{solver._kind} cannot put l2 on a table's touched entries: use Adam, SGD or Muon"
+            )
         assert isinstance(self.l2, float)
         solver.check_task(objective.architecture, objective.loss, self.l2)
 

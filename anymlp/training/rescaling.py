@@ -5,7 +5,7 @@
 2. An open column gets a new scale when it first varies, or when its mean or deviation has drifted.
 3. The change is folded into the weights, so that the network computes the same function. But a network that
    is still untrained keeps its scaled weights instead, if they give the lower loss.
-   A frozen layer can take no change, so its side keeps its statistics and its scale.
+   A frozen layer can take no change, so its side keeps its statistics and its scale. So does a grid.
 """
 
 import functools
@@ -20,7 +20,7 @@ from ..backends import Array, Backend
 from ..data import statistics
 from ..data.dataset import Dataset
 from ..data.inputs import Rows
-from ..data.statistics import Flags, Summary, input_scale, merge_two, where
+from ..data.statistics import Flags, Summary, merge_two, where
 from ..formulas.activations import is_rectifier
 from ..formulas.architecture import Architecture
 from ..formulas.layers import Parameters
@@ -29,7 +29,15 @@ from ..formulas.propagation import forward
 from ..formulas.scaling import Scale, Scaling, between, fold, on_logits
 from ..state import Model, State, Summaries
 from .accumulation import total_loss
-from .scaling import FEW_ROWS, ROWS_TO_FIX_SCALE, Summarise, TrainingRows, clip_rare_outliers, summarisers
+from .scaling import (
+    FEW_ROWS,
+    ROWS_TO_FIX_SCALE,
+    Summarise,
+    TrainingRows,
+    clip_rare_outliers,
+    input_scale_for,
+    summarisers,
+)
 
 _DRIFT = 0.1  # of its deviation: a column gets a new scale once its mean or deviation has moved this far
 _UNTRAINED_STEPS = 100  # after at most this many, a network is still mostly its random start
@@ -59,8 +67,9 @@ def with_updated_scaling(
     of_inputs, of_targets = summarisers(*training)
     inputs, new_inputs, targets, new_targets = known.inputs, old.inputs, known.targets, old.targets
     if not keeps_inputs:
+        make_scale = functools.partial(input_scale_for, model.architecture)
         inputs, new_inputs = _update_columns(
-            inputs, new_inputs, of_inputs, statistics.is_constant, input_scale, rescale
+            inputs, new_inputs, of_inputs, statistics.is_constant, make_scale, rescale
         )
     if targets and new_targets and not keeps_targets:
         make_scale = functools.partial(statistics.target_scale, kind=kind)
@@ -76,13 +85,15 @@ def with_updated_scaling(
 
 
 def _frozen_sides(architecture: Architecture, inputs: Scale, frozen: Set[str]) -> tuple[bool, bool]:
-    """Whether a new scale of the inputs, and one of the targets, would change a frozen parameter."""
+    """Whether a new scale of the inputs, and one of the targets, would change a frozen parameter or a box."""
     if not frozen:
-        return False, False
+        return bool(architecture.grid), False
     first, last = (
         not frozen.isdisjoint(end or ()) for end in (architecture.input_map, architecture.output_map)
     )
-    return first or (last and bool(np.isinf(inputs.deviation).all())), last  # see `_restart_from_mean`
+    return bool(architecture.grid) or first or (
+        last and bool(np.isinf(inputs.deviation).all())
+    ), last  # see `_restart_from_mean`
 
 
 def _update_columns(

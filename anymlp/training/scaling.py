@@ -16,7 +16,7 @@ from ..data.statistics import FURTHEST_INPUT, Flags, Floats, Summary, input_scal
 from ..distributed import Communicator
 from ..formulas.architecture import Architecture
 from ..formulas.objective import Examples, Objective
-from ..formulas.scaling import Scale, Scaling
+from ..formulas.scaling import Scale, Scaling, box_scale
 from ..state import Model, State, Summaries
 from .output_scale import SampledLoss, output_scale
 
@@ -82,15 +82,14 @@ def with_first_scaling(
 
     of_inputs, of_targets = summarisers(*training)
     inputs = summary(of_inputs, examples.x)
+    input_side = input_scale_for(architecture, inputs)
     is_scaled = kind in ("identity", "exp")
     if is_scaled and objective.loss._takes_raw_targets:
         loss = SampledLoss(objective, model.backend, _sample_targets(training))
         if outputs := training.comm.broadcast(
             "the outputs' scale", lambda: None if loss.estimates_targets() else output_scale(loss, kind)
         ):
-            return state._replace(
-                scaling=Scaling(input_scale(inputs), outputs), summaries=Summaries(inputs, None)
-            )
+            return state._replace(scaling=Scaling(input_side, outputs), summaries=Summaries(inputs, None))
     targets = summary(of_targets, examples.y) if is_scaled else None
     if targets and not targets.deviation.all():  # with weights of 0, a constant target's output is exact
         varies = model.backend.put(targets.deviation > 0, architecture.dtype)
@@ -98,12 +97,29 @@ def with_first_scaling(
             n: state.parameters[n] * varies for n in architecture.output_map or () if n not in frozen
         }
         state = state._replace(parameters={**state.parameters, **last_layer})
-    input_side = input_scale(inputs)
     if targets and examples.gradients and kind == "identity":
         steepness = GradientScaler(architecture, Scaling(input_side)).steepness(1.0, *training)
         targets = targets._replace(deviation=_spread(targets.deviation, steepness))
     scaling = Scaling(input_side, targets and statistics.target_scale(targets, kind))
     return state._replace(scaling=scaling, summaries=Summaries(inputs, targets))
+
+
+def input_scale_for(architecture: Architecture, summary: Summary) -> Scale:
+    """Make the inputs' scale. Ids stay as they are, and a grid's box goes to the unit cube."""
+    if grid := architecture.grid:
+        for column in () if grid.box else np.flatnonzero(summary.low == summary.high):
+            raise ValueError(
+                f"column {column} of X is constant, so the rows show no box: give HashGrid(box=...)"
+            )
+        return box_scale(grid.box or np.concatenate([summary.low, summary.high]).T)
+    is_id = np.isin(np.arange(architecture.inputs)[None], [*architecture.id_counts])
+    return where(is_id, Scale(np.zeros(is_id.shape), np.ones(is_id.shape)), input_scale(summary))
+
+
+def with_box(state: State, architecture: Architecture, training: TrainingRows) -> State:
+    """Take a grid's box from the first fit's rows, in a network that learns no other scaling."""
+    of_inputs, _ = summarisers(*training)
+    return state._replace(scaling=Scaling(input_scale_for(architecture, of_inputs())))
 
 
 def _sample_targets(training: TrainingRows) -> Floats:

@@ -13,7 +13,19 @@ from typing import Any, NamedTuple
 
 from ..executable import aligned
 from ..graph import Dim, DynamicDim, Role, capacity
-from ..kernels import Buffer, Gather, Kernel, Loop, Matmul, Plan, SparseMatmul, keeps_to_slice, work
+from ..kernels import (
+    Buffer,
+    Gather,
+    Kernel,
+    Loop,
+    Matmul,
+    Plan,
+    Scatter,
+    SparseLoop,
+    SparseMatmul,
+    keeps_to_slice,
+    work,
+)
 from .bfloat16 import mark_bfloat16
 from .entries import (
     HEADER_WORDS,
@@ -40,6 +52,7 @@ from .rewrites import (
     reading_work,
     split_sums,
 )
+from .scatter import emit_scatter, emit_sparse_loop
 from .scratch import place_private_buffers
 from .sparse import emit_sparse_matmul
 from .stages import Chain, ChainStage, Section, by_rows, make_sections, split_at_carry
@@ -101,7 +114,7 @@ class _StageWriter:
         self.target, self.parts = target, parts
         self.module, self.optimised = Module(), sum(map(work, plan.kernels)) < _SHORT_STEP_WORK
         self.flowing = set(plan.flowing)
-        roles = (Role.FIXED, Role.CARRIED, Role.SCALAR)
+        roles = (Role.FIXED, Role.CARRIED, Role.SCALAR, Role.SUMS)
         external = [*plan.flowing, *(buffer for role in roles for buffer in plan.inputs[role])]
         self.slots = {buffer: slot for slot, buffer in enumerate(external)}
         self.working_bytes = self.scratch_bytes = 0
@@ -177,14 +190,17 @@ class _StageWriter:
         self._emit_chain(chain, 0, self._length(rows), capacity(rows), one_slice)
 
     def _emit_part(self, chain: Chain, part: Value, parts: Value) -> None:
-        """Emit one thread's share of a chain: a cell of a grid, a range of rows, or a small chain whole."""
-        code, rows = self.code, chain[0].shape[-2]
+        """Emit one thread's share of a chain: a cell of a grid, some columns, some rows, or all of it."""
+        code, rows, groups = self.code, chain[0].shape[-2], getattr(chain[0], "groups", None)
+        is_small = self.parts == 1 or sum(map(work, chain)) < _WORK_TO_SHARE
         if isinstance(chain[0], GridMatmul):
             self._emit_cell(chain[0], part, parts)
-        elif capacity(rows) == 1 or self.parts == 1 or sum(map(work, chain)) < _WORK_TO_SHARE:
+        elif is_small or (groups or capacity(rows)) == 1:
             self._small_chains += 1
             with code.when((code.index(self._small_chains) % parts).equals(part)):
                 self._emit_all_rows(chain)
+        elif groups:
+            self._emit_chain(chain, 0, self._length(rows), capacity(rows), columns=(part, parts))
         else:
             length, unit = self._length(rows), _fixed_block(chain) or 1
             units = (length + (unit - 1)) // unit
@@ -281,6 +297,14 @@ class _StageWriter:
             self.code.invoke(
                 emit_loop(self.module, kernel, self.target), *pointers, rows, capacity(kernel.shape[-1])
             )
+        elif isinstance(kernel, Scatter | SparseLoop):
+            name, needed = (
+                (emit_scatter(self.module, kernel), 0)
+                if isinstance(kernel, Scatter)
+                else emit_sparse_loop(self.module, kernel, self.target)
+            )
+            self.scratch_bytes = max(self.scratch_bytes, scratch_used + needed)
+            self.code.invoke(name, *pointers, rows, *(columns or (0, 1)), self.frame.scratch + scratch_used)
         elif isinstance(kernel, Gather):
             self.code.invoke(emit_gather(self.module, kernel), *pointers, rows)
         elif isinstance(kernel, SparseMatmul):

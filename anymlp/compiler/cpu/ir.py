@@ -73,6 +73,11 @@ class Value:
     def at_least(self, limit: Any) -> Value:
         return Value.select(self < limit, limit, self)
 
+    def below(self, count: int) -> Value:
+        """Clamp an index to `range(count)`. It is frozen first: one that was cast from NaN is undefined."""
+        frozen = self.code.emit(f"freeze {self}", self.kind, self.lanes)
+        return frozen.intrinsic("smax", 0).intrinsic("smin", count - 1)
+
     def select(self, chosen: Any, other: Any) -> Value:
         model = chosen if isinstance(chosen, Value) else other
         text = f"select {self}, {model.like(chosen)}, {model.like(other)}"
@@ -184,6 +189,15 @@ class Pointer:
     def gather(self, stride: int, lanes: int, count: int) -> Value:
         """Load `count` elements that lie `stride` apart."""
         return self.code.vector([(self + lane * stride).load() for lane in range(count)], lanes)
+
+    def load_at(self, indices: Value) -> Value:
+        """Load the element at each of a vector of indices."""
+        code, lanes, suffix = self.code, indices.lanes, mangled(self.kind, indices.lanes)
+        text = f"getelementptr {self.kind}, {self.typed(self.kind)}, {indices}"
+        mask, zeros = code.first_lanes(lanes, lanes), code.constant(0, self.kind, lanes)
+        args = [code.emit(text, f"{self.kind}*", lanes), code.constant(SIZES[self.kind], "i32"), mask, zeros]
+        name = f"llvm.masked.gather.{suffix}.v{lanes}p0{mangled(self.kind, 0)}"
+        return code.call(name, args, self.kind, lanes)
 
     def store(self, value: Value, count: Value | int | None = None) -> None:
         if value.kind == "i1":
@@ -416,14 +430,19 @@ class FunctionBuilder:
 
     @contextmanager
     def loop(
-        self, start: Value | int, stop: Value | int, step: int = 1, carried: list[Value] | None = None
+        self, start: Value | int, stop: Value | int, step: Value | int = 1, carried: list[Value] | None = None
     ) -> Iterator[Value]:
         """Emit `for index in range(start, stop, step)`, which must not be empty.
 
         The body reads and replaces the items of `carried`; afterwards they hold the final values.
         """
         carried = [] if carried is None else carried
-        if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
+        if (
+            isinstance(start, int)
+            and isinstance(stop, int)
+            and isinstance(step, int)
+            and start + step >= stop
+        ):
             yield self.index(start)
             return
         before, body, after = self.block, self.label(), self.label()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..graph import Role, capacity
-from ..kernels import Access, Gather, Instruction, Loop
+from ..kernels import Access, Gather, Instruction, Loop, entry_count
 from . import elementary
 from .ir import FLOATS, KINDS, SIZES, FunctionBuilder, Module, Pointer, Value
 from .target import CACHE_LINE, Target
@@ -85,12 +85,14 @@ def _convert(x: Value, kind: str) -> Value:
 class _Body:
     """Emits a loop's instructions on vectors. `known` has the values that an enclosing loop has emitted."""
 
-    def __init__(self, code: FunctionBuilder, loop: Loop, lanes: int, known: dict[int, Value] | None = None):
-        self.code, self.loop, self.lanes, self.known = code, loop, lanes, dict(known or {})
+    def __init__(self, code: FunctionBuilder, loop: Loop, lanes: int, reads: Sequence[Pointer]) -> None:
+        self.code, self.loop, self.lanes, self.reads = code, loop, lanes, reads
+        self.known: dict[int, Value] = {}
 
     def given(self, loads: dict[int, Value]) -> "_Body":
         """Return a copy that also has these loaded values, and has emitted all that they determine."""
-        body = _Body(self.code, self.loop, self.lanes, self.known)
+        body = _Body(self.code, self.loop, self.lanes, self.reads)
+        body.known |= self.known
         for position, instruction in enumerate(self.loop.body):
             if position in body.known:
                 continue
@@ -105,6 +107,8 @@ class _Body:
         op, _, dtype, detail = instruction
         if op == "constant":
             return self.code.constant(np.frombuffer(detail, dtype).item(), KINDS[dtype], self.lanes)
+        if op == "lookup":
+            return self.reads[detail].load_at(args[0].below(entry_count(self.loop.reads[detail].buffer)))
         if op == "astype":
             return _convert(args[0], KINDS[dtype])
         return _OPERATIONS.get(op, functools.partial(elementary.c_library, op))(*args)
@@ -137,7 +141,7 @@ def emit_loop(module: Module, loop: Loop, target: Target) -> str:
     if not flat and not short_rows:
         lanes = min(lanes, 1 << (columns - 1).bit_length())
     scalars = {i: reads[i].load().splat(lanes) for i, access in enumerate(loop.reads) if _is_scalar(access)}
-    body = _Body(code, loop, lanes).given(scalars)
+    body = _Body(code, loop, lanes, reads).given(scalars)
     if flat:
         _emit_flat(body, reads, writes, rows * runtime_columns)
     elif short_rows:

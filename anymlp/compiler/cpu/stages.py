@@ -11,12 +11,29 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..graph import Role, capacity
-from ..kernels import Access, Buffer, Hazards, Kernel, Loop, Matmul, is_stack, keeps_to_slice, work
+from ..kernels import (
+    Access,
+    Buffer,
+    Hazards,
+    Kernel,
+    Loop,
+    Matmul,
+    Scatter,
+    SparseLoop,
+    is_stack,
+    keeps_to_slice,
+    work,
+)
 from ..plan import connected_components
 from .rewrites import GridMatmul, PartialMatmul, SymmetricMatmul
 
 Chain = list[Kernel]
 ChainStage = list[Chain]
+_BY_COLUMNS = {
+    GridMatmul,
+    Scatter,
+    SparseLoop,
+}  # threads share these otherwise, so each is a chain of its own
 _MIN_BALANCE = 0.8  # the share of the time that threads must be busy, where slices divide unevenly
 
 
@@ -24,7 +41,8 @@ def by_rows(kernel: Kernel) -> list[tuple[Access, bool]]:
     """Return a kernel's reads and then its writes, each with whether row r touches only its row r."""
     if isinstance(kernel, PartialMatmul):
         return [*((access, True) for access in kernel.reads), (kernel.writes[0], False)]
-    reads = [(access, isinstance(kernel, Loop) or i == 0) for i, access in enumerate(kernel.reads)]
+    is_entrywise = isinstance(kernel, Loop | Scatter | SparseLoop)
+    reads = [(access, is_entrywise or i == 0) for i, access in enumerate(kernel.reads)]
     return reads + [(access, not isinstance(kernel, SymmetricMatmul)) for access in kernel.writes]
 
 
@@ -52,7 +70,7 @@ def make_stages(kernels: Sequence[Kernel]) -> list[ChainStage]:
 
 def _same_rows(first: Kernel, i: int, second: Kernel, j: int) -> bool:
     """Whether operand i of one kernel and operand j of another meet only in equal rows."""
-    if first.shape[:-1] != second.shape[:-1] or GridMatmul in (type(first), type(second)):
+    if first.shape[:-1] != second.shape[:-1] or _BY_COLUMNS & {type(first), type(second)}:
         return False
     if all(dim == 1 for dim in first.shape[:-1]):
         return True
@@ -88,7 +106,7 @@ def split_at_carry(kernels: Sequence[Kernel]) -> tuple[list[Kernel], list[Kernel
     from_carry: set[Buffer] = set()
     for kernel in kernels:
         buffers = [access.buffer for access in (*kernel.reads, *kernel.writes)]
-        if any(buffer.role is Role.CARRIED or buffer in from_carry for buffer in buffers):
+        if any(buffer.role in (Role.CARRIED, Role.SUMS) or buffer in from_carry for buffer in buffers):
             from_carry.update(access.buffer for access in kernel.writes)
             ordered.append(kernel)
         else:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..c_expressions import TYPES, expression, instruction_count, reduction_start, reduction_step
-from ..kernels import Gather, Loop, itemsize
+from ..c_expressions import TYPES, clamped, expression, instruction_count, reduction_start, reduction_step
+from ..kernels import Gather, Loop, entry_count, itemsize
 from .operands import THREADS, WARP, Operand, Part, block, unravel, when, within
 
 _UNROLLED_INSTRUCTIONS, _MAX_UNROLL = 64, 4
@@ -25,20 +25,20 @@ def loop_code(part: Part) -> Code:
     assert isinstance(part.kernel, Loop)
     if any(store.reduction for store in part.kernel.stores):
         return _reduction(part, part.kernel)
-    width, indices = _vector_width(part), _indices(part)
+    width, indices = _vector_width(part), index_names(part)
     is_copy = [instruction.op for instruction in part.kernel.body] == ["load"] and len(part.writes) == 1
     if is_copy and not part.reads[0].is_value:
-        return _each_vector(part, width, 1, _copy(part.writes[0], part.reads[0], indices, width))
-    return _each_vector(part, width, instruction_count(part.kernel), *vector_code(part, indices, width))
+        return each_vector(part, width, 1, _copy(part.writes[0], part.reads[0], indices, width))
+    return each_vector(part, width, instruction_count(part.kernel), *vector_code(part, indices, width))
 
 
 def gather_code(part: Part, table_rows: str) -> Code:
     """Write a gather. A bad index sets a flag, since checking on the host would make the host wait."""
     assert isinstance(part.kernel, Gather)
-    (picks, table), width, indices = part.reads, _vector_width(part), _indices(part)
+    (picks, table), width, indices = part.reads, _vector_width(part), index_names(part)
     pitch = part.kernel.reads[1].strides[0]
     row = table._replace(code=f"{table.code} + picked * {pitch}", alignment=math.gcd(table.alignment, pitch))
-    return _each_vector(
+    return each_vector(
         part,
         width,
         4,
@@ -54,7 +54,10 @@ def vector_code(part: Part, indices: Sequence[str], width: int) -> list[str]:
     assert isinstance(loop, Loop)
     before, inside, after = [], [], []
     for position, instruction in enumerate(loop.body):
-        if instruction.op != "load":
+        if instruction.op == "lookup":
+            index = clamped(f"v{instruction.args[0]}", entry_count(loop.reads[instruction.detail].buffer))
+            value = f"({part.reads[instruction.detail].address(indices)})[{index}]"
+        elif instruction.op != "load":
             value = expression(instruction, [f"v{arg}" for arg in instruction.args])
         elif (operand := part.reads[instruction.detail]).is_value:
             value = operand.code
@@ -95,7 +98,8 @@ def _copy(target: Operand, source: Operand, indices: Sequence[str], width: int) 
     return _store(target, indices, width, _load(source, indices, width))
 
 
-def _indices(part: Part) -> list[str]:
+def index_names(part: Part) -> list[str]:
+    """Return the names of a thread's indices along a part's axes."""
     return [*(f"i{axis}" for axis in range(len(part.lengths) - 1)), "column"]
 
 
@@ -113,11 +117,12 @@ def _unroll(instructions: int) -> str:
     return f"#pragma unroll {max(1, min(_MAX_UNROLL, _UNROLLED_INSTRUCTIONS // instructions))}"
 
 
-def _each_vector(part: Part, width: int, instructions: int, *lines: str) -> Code:
+def each_vector(part: Part, width: int, instructions: int, *lines: str) -> Code:
+    """Run these lines, which take about so many instructions, for each `width` columns of a part."""
     counts = [length.maximum for length in part.lengths]
     counts[-1] //= width
     items = math.prod(counts)
-    inside = [f"item < {items}"] * bool(items % THREADS) + within(_indices(part), part.lengths)
+    inside = [f"item < {items}"] * bool(items % THREADS) + within(index_names(part), part.lengths)
     rounds = block(
         f"for (unsigned round = 0; round < {math.ceil(items / THREADS)}; round++)",
         f"const unsigned item = round * {THREADS} + thread;",
@@ -130,7 +135,7 @@ def _each_vector(part: Part, width: int, instructions: int, *lines: str) -> Code
 
 def _reduction(part: Part, loop: Loop) -> Code:
     """Write a loop with reductions. Lanes of one warp share each row, so its total has a fixed order."""
-    (*outer, columns), width, indices = part.lengths, _vector_width(part), _indices(part)
+    (*outer, columns), width, indices = part.lengths, _vector_width(part), index_names(part)
     rows, lanes = math.prod(length.maximum for length in outer), 1
     is_global = any(each.strides[-1] and not each.is_shared for each in part.reads)
     while (

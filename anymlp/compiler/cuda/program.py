@@ -13,6 +13,7 @@ from ..plan import make_plan
 from .cublas import Gemm, as_gemm
 from .memory import Memory
 from .rounding import exact
+from .scatter import in_fixed_point
 from .schedules import Limits, choose_schedule, is_replayed
 from .source import advance_source, check_source, launch_source
 from .tasks import Task
@@ -86,7 +87,7 @@ class CudaProgram:
 
 @functools.lru_cache(_CACHED_PROGRAMS)
 def make_program(graph: Graph, limits: Limits, schedule: str | None = None) -> CudaProgram:
-    return CudaProgram(make_plan(graph), limits, schedule)
+    return CudaProgram(make_plan(in_fixed_point(graph)), limits, schedule)
 
 
 def _global_uses(launch: Launch) -> list[tuple[Buffer, bool]]:

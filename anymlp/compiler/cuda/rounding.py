@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..graph import COMPARISONS, capacity
-from ..kernels import BFLOAT16, Access, Buffer, Gather, Kernel, Loop, Matmul, Plan
+from ..kernels import BFLOAT16, Access, Buffer, Gather, Kernel, Loop, Matmul, Plan, indexed_buffers
 from ..plan import copy_kernel
 from .nests import is_number
 
@@ -85,7 +85,7 @@ def _can_store_copy(kernel: Kernel, position: int, beside_float32: bool) -> bool
 
 def _takes_only_sign(kernel: Kernel, read: int) -> bool:
     """Whether a loop only compares a read with 0, as ReLU's derivative does. Rounding keeps the answer."""
-    if not isinstance(kernel, Loop):
+    if not isinstance(kernel, Loop) or kernel.reads[read].buffer in indexed_buffers(kernel):
         return False
     body = kernel.body
     load = next(place for place, each in enumerate(body) if (each.op, each.detail) == ("load", read))

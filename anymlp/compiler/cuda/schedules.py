@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ..graph import NotCompilable, capacity
-from ..kernels import Kernel, Matmul, Plan, work
+from ..kernels import Kernel, Matmul, Plan, Scatter, SparseLoop, indexed_buffers, work
 from .cublas import as_gemm, with_own_operands
 from .grouping import Stage, make_stages
 from .nests import (
@@ -162,7 +162,9 @@ def _over_tiles(
     nests = [*map(with_tile_axis, with_member_axes([*map(as_nest, kernels)], plan))]
 
     def settings(group: Sequence[Nest]) -> tuple[int, int, Keep, int]:
-        if group[0].row_axis is not None:
+        # Atomic operations wait long for memory, so they get many small blocks, as work without rows does.
+        scatters = any(isinstance(nest.kernel, Scatter | SparseLoop) for nest in group)
+        if group[0].row_axis is not None and (any(nest.sums_rows for nest in group) or not scatters):
             return tile, capacity(partials), keep, shared_bytes
         return (*_tiles_without_rows(group), Keep.WHAT_FITS, _SMALL_SHARED_BYTES)
 
@@ -194,6 +196,9 @@ def _tasks(
     parts += [[as_nest(kernel)] for stage in stages for kernel in stage.library_calls]
     users = Counter(buffer for part in parts for buffer in {a.buffer for nest in part for a in nest.accesses})
     private = {b for b, count in users.items() if count == 1 and not b.role and not b.data} - {*plan.results}
+    private -= {
+        buffer for kernel in plan.kernels for buffer in indexed_buffers(kernel)
+    }  # they keep their layout
     found: _Stages = []
     for groups, library_calls in stages:
         tasks = []

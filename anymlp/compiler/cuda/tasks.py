@@ -14,7 +14,7 @@ import numpy as np
 from ..c_expressions import instruction_count
 from ..executable import aligned
 from ..graph import Dim, DynamicDim, Role, capacity
-from ..kernels import Access, Buffer, Gather, Loop, Matmul
+from ..kernels import Access, Buffer, Gather, Loop, Matmul, indexed_buffers
 from ..plan import copy_kernel, dense_strides
 from .grouping import Use, dependencies
 from .nests import Nest, as_nest, is_number
@@ -214,6 +214,12 @@ def _offsets(slots: dict[Buffer, Slot], lives: dict[Buffer, range]) -> dict[Buff
 def _persistent(task: Task) -> tuple[dict[Buffer, Slot], set[Buffer]]:
     """Find the buffers whose part is the same in every tile and step. Also return the written buffers."""
     written = {access.buffer for nest in task.nests for _, access, writes in nest.uses() if writes}
+    indexed = {
+        b
+        for whole in task.nests
+        for nest in {whole, whole.epilogue or whole}
+        for b in indexed_buffers(nest.kernel)
+    }
     persistent = {}
     for buffer, uses in _uses(task).items():
         if (
@@ -221,6 +227,7 @@ def _persistent(task: Task) -> tuple[dict[Buffer, Slot], set[Buffer]]:
             or buffer.role in (Role.STREAM, Role.SCALAR)
             or (buffer in written and buffer.role is not Role.CARRIED)
             or any(isinstance(dim, DynamicDim) for dim in buffer.shape)
+            or buffer in indexed
             or any(isinstance(nest.kernel, Gather) for nest, _ in uses)
             or any(_moves(access, nest.tile_axis) for nest, access in uses)
         ):

@@ -1,0 +1,58 @@
+"""Makes the work on a `scatter_add`'s result follow the entries that it touched, and not the table's size.
+
+The sums live in a buffer of zeros, so nothing has to fill it. Their last reader puts the zeros back.
+"""
+
+from collections.abc import Sequence
+
+from .kernels import Access, Instruction, Kernel, Loop, Scatter, SparseLoop
+
+
+def with_sparse_loops(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """End the uses of each `Scatter`'s sums with a `SparseLoop`.
+
+    That is the last reader itself if it changes nothing where a sum is 0. Otherwise it only clears the sums.
+    """
+    found = list(kernels)
+    for scatter in (kernel for kernel in kernels if isinstance(kernel, Scatter)):
+        sums = scatter.writes[0]
+        last = max(i for i, kernel in enumerate(found) if any(r.buffer is sums.buffer for r in kernel.reads))
+        reader = found[last]
+        if isinstance(reader, Loop) and _skips_zeros(reader, sums):
+            found[last] = _sparse_loop(reader, scatter)
+        else:
+            found.insert(last + 1, _sparse_loop(Loop(sums.buffer.shape, (), (), (), ()), scatter))
+    return found
+
+
+def _sparse_loop(loop: Loop, scatter: Scatter) -> SparseLoop:
+    reads = (*map(Access.at_first_entries, loop.reads), *scatter.reads[: scatter.terms])
+    writes = (*map(Access.at_first_entries, loop.writes), *scatter.writes)
+    return SparseLoop(scatter.shape, reads, writes, loop, scatter.groups)
+
+
+def _skips_zeros(loop: Loop, sums: Access) -> bool:
+    """Whether each store is `where(astype(sums, bool), new, old)`, in place, and all have one layout."""
+    body, layout = loop.body, loop.writes[0].strides
+
+    def loaded(instruction: Instruction) -> Access | None:
+        return loop.reads[instruction.detail] if instruction.op == "load" else None
+
+    def is_guarded(value: Instruction, write: Access) -> bool:
+        if value.op != "where" or (condition := body[value.args[0]]).op != "astype":
+            return False
+        return (
+            loaded(body[condition.args[0]]) == (sums.buffer, 0, layout)
+            and loaded(body[value.args[2]]) == write
+        )
+
+    return (
+        loop.shape == sums.buffer.shape
+        and all(each.op != "lookup" for each in body)
+        and all(read.strides == layout or not any(read.strides[-2:]) for read in loop.reads)
+        and all(read.strides == layout for read in loop.reads if read.buffer is sums.buffer)
+        and all(
+            not store.reduction and is_guarded(body[store.value], write)
+            for store, write in zip(loop.stores, loop.writes, strict=True)
+        )
+    )
