@@ -104,7 +104,7 @@ class GradientResiduals(ValueResiduals):
         weights = weighted(xp, batch.gradient_weights, batch.sample_weights)
         bend = weighted(xp, before - 2 * middle + after, derivative_loss.stacked(xp, architecture, weights))
         own = derivative_loss.gradient(xp, architecture, path[1], batch.x, bend)
-        return add_gradients(super().geodesic_rhs(xp, path, batch), own)
+        return add_gradients(xp, architecture, super().geodesic_rhs(xp, path, batch), own)
 
 
 def joined_rows(xp: Namespace, r: Array, jacobian: Parameters) -> Array:
