@@ -16,9 +16,15 @@ SHAPES = {
     "small": Workload((12, 48, 24, 4), "tanh", 64, 160, 5),
     "large": Workload((100, 384, 192, 8), "relu", 256, 80, 5),
     "tiny": Workload((8, 32, 32, 3), "tanh", 32, 320, 5),
+    "control": Workload((4, 64, 64, 2), "relu", 64, 160, 5),
     "deep": Workload((30, *[72] * 6, 5), "relu", 100, 100, 5),
 }
 _MEMBERS, _DROPOUT, _FULL_BATCH, _SOME = 8, 0.1, 150, 2000
+
+
+def log_cosh(xp: Any, a: Any, y: Any) -> Any:
+    """A loss that no library has built in, for each to differentiate."""
+    return xp.log(xp.exp(a - y) + xp.exp(y - a))
 
 
 class Library:
@@ -27,6 +33,7 @@ class Library:
         self.folder = tempfile.TemporaryDirectory()
         self.x, self.labels = self.X[: workload.batch_size], self.y[: workload.batch_size]
         self.grad = np.random.default_rng(0).standard_normal((len(self.X), workload.sizes[-1]), np.float32)
+        self.targets = self.grad[: workload.batch_size]
 
 
 class Predicts(Library):
@@ -146,7 +153,7 @@ class AnyMLP(Trains, Estimators):
 
     def network(self, **options: Any) -> Any:
         w = self.workload
-        return self.anymlp.MLP(w.sizes, activation=w.activation, output="softmax", seed=0, **options)
+        return self.anymlp.MLP(w.sizes, activation=w.activation, seed=0, **{"output": "softmax"} | options)
 
     def fitted(self) -> Any:
         net = self.network()
@@ -179,6 +186,14 @@ class AnyMLP(Trains, Estimators):
 
     def one_batch(self) -> Call:
         return functools.partial(self.fitted().fit, self.x, self.labels, epochs=1, batch_size=None)
+
+    def own_loss(self) -> Call:
+        net, loss = self.network(output="identity"), self.anymlp.Loss("log cosh", log_cosh)
+        net.fit(self.X[:_SOME], self.grad[:_SOME], loss=loss, epochs=1, engine="array")
+        return functools.partial(net.fit, self.x, self.targets, loss=loss, epochs=1, batch_size=None)
+
+    def backward_step(self) -> Call:
+        return functools.partial(self.fitted().backward, self.x, self.targets, solver=self.anymlp.Adam())
 
     def full_batch(self) -> Call:
         data = self.X[:_FULL_BATCH], self.y[:_FULL_BATCH]
@@ -277,7 +292,7 @@ class PyTorch(Trains):
 
         return gradient
 
-    def stepper(self, model: Any, solver: str = "adam") -> Any:
+    def stepper(self, model: Any, solver: str = "adam", criterion: Any = None) -> Any:
         hidden = [layer.weight for layer in model[:-1] if isinstance(layer, self.torch.nn.Linear)] * (
             solver == "muon"
         )
@@ -290,7 +305,7 @@ class PyTorch(Trains):
         def step(x: Any, y: Any) -> Any:
             for optimizer in optimizers:
                 optimizer.zero_grad()
-            (loss := self.loss(model(x), y)).backward()
+            (loss := (criterion or self.loss)(model(x), y)).backward()
             for optimizer in optimizers:
                 optimizer.step()
             return loss
@@ -300,6 +315,25 @@ class PyTorch(Trains):
     def one_batch(self) -> Call:
         step, tensor, labels = self.stepper(self.model()), self.torch.from_numpy, self.labels.astype(np.int64)
         return lambda: step(tensor(self.x), tensor(labels)).item()
+
+    def own_loss(self) -> Call:
+        step = self.stepper(self.model(), criterion=lambda a, y: log_cosh(self.torch, a, y).sum(-1).mean())
+        tensor = self.torch.from_numpy
+        return lambda: step(tensor(self.x), tensor(self.targets)).item()
+
+    def backward_step(self) -> Call:
+        torch, model = self.torch, self.model()
+        optimizer = torch.optim.Adam(model.parameters(), fused=True)
+
+        def step() -> Any:
+            optimizer.zero_grad()
+            model(x := torch.from_numpy(self.x).requires_grad_()).softmax(-1).backward(
+                torch.from_numpy(self.targets)
+            )
+            optimizer.step()
+            return x.grad.numpy()
+
+        return step
 
     def trainer(self, epochs: int = 5, validates: bool = False, solver: str = "adam", **form: Any) -> Call:
         torch, model = self.torch, self.model(**form)
@@ -383,9 +417,9 @@ class Jax(Trains):
         parameters, gradient = self.start(), self.jax.jit(self.jax.value_and_grad(self.loss))
         return lambda x, y: self.jax.block_until_ready(gradient(parameters, x, y))
 
-    def stepper(self, parameters: Any, solver: str = "adam", members: int = 0) -> tuple[Any, Any]:
+    def stepper(self, parameters: Any, solver: str = "adam", members: int = 0, loss: Any = None) -> tuple[Any, Any]:
         """Return the first state, and a function from a state and a batch to the next state and the loss."""
-        gradient_of, optimizer = self.jax.value_and_grad(self.loss), self.optax.adam(1e-3)
+        gradient_of, optimizer = self.jax.value_and_grad(loss or self.loss), self.optax.adam(1e-3)
         if solver == "muon":
             labels = [("muon" if k < len(parameters) - 1 else "adam", "adam") for k in range(len(parameters))]
             optimizer = self.optax.partition(
@@ -413,6 +447,22 @@ class Jax(Trains):
 
     def one_batch(self) -> Call:
         return self.repeated(*self.stepper(self.start()), self.x, self.labels)
+
+    def own_loss(self) -> Call:
+        def loss(parameters: Any, x: Any, y: Any, _: None) -> Any:
+            return log_cosh(self.jax.numpy, self.logits(parameters, x), y).sum(-1).mean()
+
+        return self.repeated(*self.stepper(self.start(), loss=loss), self.x, self.targets)
+
+    def backward_step(self) -> Call:
+        jax, optax, optimizer, start = self.jax, self.optax, self.optax.adam(1e-3), self.start()
+
+        def step(state: Any, x: Any, grad: Any) -> Any:
+            gradient, by_inputs = jax.vjp(lambda *a: jax.nn.softmax(self.logits(*a)), state[0], x)[1](grad)
+            updates, moments = optimizer.update(gradient, state[1], state[0])
+            return (optax.apply_updates(state[0], updates), moments), by_inputs
+
+        return self.repeated((start, optimizer.init(start)), step, self.x, self.targets)
 
     def full_batch(self) -> Call:
         state, step = self.stepper(self.start())

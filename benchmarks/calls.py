@@ -19,6 +19,8 @@ from report import child_lines, hardware, is_installed, print_table, sized
 
 CALLS = {
     "one_batch": "`fit(epochs=1)` on one batch",
+    "own_loss": "The same with an own loss",
+    "backward_step": "`backward(solver=)`, one batch",
     "partial_fit": "`MLPClassifier.partial_fit`",
     "partial_fit_regressor": "`MLPRegressor.partial_fit`",
     "one_row": "`predict`, one row",
