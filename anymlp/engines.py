@@ -41,6 +41,7 @@ _KEPT_BYTES = 2**27  # a larger scan is freed on release, unless it stays bound
 Carry = TypeVar("Carry")
 Constants = TypeVar("Constants")
 Scalars = TypeVar("Scalars")
+Value = TypeVar("Value")
 Tables = Examples[Array] | None
 Arrays = Sequence[Array]
 # step(xp, carry, constants, tables, rows, scalars) -> (carry, results), with a row of results for each row.
@@ -55,6 +56,21 @@ class Operands(NamedTuple, Generic[Carry, Constants, Scalars]):
     tables: Tables  # likewise, but of any length: a step can only `take` rows from them
     rows: Arrays  # each step gets their next rows: examples, or their indices in the tables
     scalars: Scalars  # each is one number for all steps, or an array with an entry for each
+
+
+class Later(Generic[Value]):
+    """A value that is made when it is first asked for. All threads get the same object."""
+
+    __slots__ = ("_made", "_make")
+
+    def __init__(self, make: Callable[[], Value]) -> None:
+        self._make = make
+        self._made: list[Value] = []
+
+    def __call__(self) -> Value:
+        if not self._made:
+            self._made.append(self._make())
+        return self._made[0]
 
 
 class StepKey(NamedTuple):
@@ -264,25 +280,26 @@ class CompiledScan(Scan[Carry, Constants, Scalars]):
         self._idle = weakref.ref(idle)  # a cycle would hold on to a deleted network's memory
         self._build = trees.builder(carry)
         self._live = self._build(map(executable.peek, itertools.count()))
-        self._current: list[
-            Array
-        ] = []  # arrays known to equal the executable's carry, so `load` can skip them
+        self._current: Callable[[], Carry] | None = (
+            None  # arrays that equal the executable's, for `load` to skip
+        )
         self._constants: Constants | None = None
         self._tables: Tables = None
 
     def load(self, carry: Carry) -> None:
-        values = trees.leaves(carry)
-        differs = map(operator.is_not, values, self._current) if self._current else itertools.repeat(True)
+        values, current = trees.leaves(carry), self._current and trees.leaves(self._current())
+        self._current = None
+        differs = map(operator.is_not, values, current) if current else itertools.repeat(True)
         for position in itertools.compress(range(len(values)), differs):
             self._executable.load(position, values[position])
-        self._current = values
+        self._current = lambda: carry
 
     def load_zeros(self, like: Carry) -> None:
-        self._current = []
+        self._current = None
         self._executable.clear()
 
     def clear(self, part: Array) -> None:
-        self._current = []
+        self._current = None
         part.fill(0)
 
     def unbind(self) -> None:
@@ -296,18 +313,36 @@ class CompiledScan(Scan[Carry, Constants, Scalars]):
             self._constants, self._tables = constants, tables
 
     def run(self, rows: Arrays, scalars: Scalars, passes: int = 1) -> Arrays:
-        self._current = []
+        self._current = None
         return self._executable.run(rows, () if scalars is None else trees.leaves(scalars), passes)
 
     def carry(self) -> Carry:
-        self._current = self._executable.snapshot()
-        return self._build(iter(self._current))
+        return self._copy_carry()()
+
+    def _copy_carry(self) -> Later[Carry]:
+        """Copy the carry's memory. Making its arrays takes longer, so that waits until they are needed."""
+        build, arrays_in, memory = self._build, self._executable.layout, self._executable.copy_carried()
+        self._current = later = Later(lambda: build(iter(arrays_in(memory))))
+        return later
+
+    def step(
+        self, rows: Arrays, numbers: Sequence[float], part: Array
+    ) -> tuple[Arrays, Later[Carry], float | None]:
+        """Take one step, given the leaves of its scalars. On a GPU, it waits once.
+
+        Returns the results, the carry, and this part of `peek()` as a number, or None unless all is finite.
+        """
+        self._current = None
+        results = self._executable.run(rows, numbers)
+        carry = self._copy_carry()
+        (number,), is_finite = self._executable.read([part])
+        return results, carry, number if is_finite else None
 
     def peek(self) -> Carry:
         return self._live
 
     def flat(self) -> Array:
-        self._current = []
+        self._current = None
         return self._executable.carried_floats()
 
     def load_flat(self, vector: Array) -> None:
@@ -332,6 +367,7 @@ class Engine:
     """The array engine, and the base of the compiled one."""
 
     name = "array"  # by which users choose it
+    can_compile = False
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -363,7 +399,7 @@ class CompiledEngine(Engine):
     def __init__(self, backend: Backend, name: str) -> None:
         super().__init__(backend)
         self.name = name
-        self._can_compile = backend.is_numpy or backend.is_cupy
+        self.can_compile = backend.is_numpy or backend.is_cupy
         self._has_warned = False
         self._idle: dict[
             Hashable, _IdleScans | str
@@ -371,7 +407,7 @@ class CompiledEngine(Engine):
 
     def max_epochs(self, architecture: Architecture) -> int:
         epochs, losses = _HOST_EPOCHS if self.backend.on_host else _DEVICE_EPOCHS
-        return max(1, min(epochs, losses // (architecture.members or 1))) if self._can_compile else 1
+        return max(1, min(epochs, losses // (architecture.members or 1))) if self.can_compile else 1
 
     def scan(
         self,
@@ -388,7 +424,7 @@ class CompiledEngine(Engine):
             except IndexError:
                 pass
             try:
-                if not self._can_compile:
+                if not self.can_compile:
                     raise NotCompilable(f"there is no compiled engine for {self.backend.name}")
                 operands = example()
                 executable = self._build(record(step, operands, batch_size, key.architecture))

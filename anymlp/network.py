@@ -1040,15 +1040,23 @@ class MLP:
 
     @_changes_network
     def _backward_with_step(self, X: Any, output_gradient: Any, solver: str | Solver, engine: str) -> Array:
-        model, chosen = self._model, self._engine(engine)
+        model, call = self._model, (engine, solver if type(solver) is str else type(solver))
+        if type(kept := model.single_step) is gradients.BackwardStep and kept.call == call:
+            with model.backend.active():
+                if (by_inputs := kept.again(model, X, output_gradient, solver)) is not None:
+                    return by_inputs
+        chosen, model.single_step = self._engine(engine), None
         with model.backend.computing(waits=True):
             x, grad = self._open_with_gradient(X, output_gradient)
             if self.members:
                 raise ValueError("a step of backward needs a network without members")
             self._require_scaling("a step")
             rule = gradients.find_gradient_solver(solver, model.architecture)
+            evaluator = self._evaluator(inference.BACKWARD_WITH_GRADIENT)  # it refuses too small derivatives
+            if (by_inputs := gradients.step_on_one_batch(model, chosen, rule, x, grad, call)) is not None:
+                return by_inputs
             try:
-                (by_inputs,), gradient = self._evaluator(inference.BACKWARD_WITH_GRADIENT)(chosen, x, grad)
+                (by_inputs,), gradient = evaluator(chosen, x, grad)
             except inference.ResultNotFinite as error:
                 raise DivergenceError(str(error)) from None
             assert gradient

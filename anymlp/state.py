@@ -10,7 +10,7 @@ import numpy as np
 from . import trees
 from .backends import Array, Backend
 from .data.statistics import Flags, Summary, merge_two, summarise_rows
-from .engines import make_engines
+from .engines import Later, make_engines
 from .formulas.architecture import Architecture
 from .formulas.layers import Parameters
 from .formulas.scaling import Scaling
@@ -161,14 +161,24 @@ class Model:
     """What an `MLP` is made of, for the code that trains it, evaluates it and saves it."""
 
     def __init__(self, architecture: Architecture, backend: Backend, state: State) -> None:
-        self.backend, self.state = backend, state
+        self.backend = backend
+        self.latest: State | Later[State] = state  # a single step leaves it to whoever reads it to make it
         self.repeats: Any = None  # for `training/advice.py`: how many fits in a row had the same schedule
         self._locks: dict[int, ChangeLock] = {}
         self.set_architecture(architecture)
 
     def set_architecture(self, architecture: Architecture) -> None:
         self.architecture, self.engines = architecture, make_engines(self.backend)
-        self.online_fit: Any = None  # the `OnlineFit` that the last fit has left, if any
+        self.single_step: Any = None  # the set-up that the last call has left, if that took a single step
+
+    @property
+    def state(self) -> State:
+        latest = self.latest
+        return latest if isinstance(latest, State) else latest()
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self.latest = state
 
     @property
     def lock(self) -> ChangeLock:

@@ -417,7 +417,9 @@ class Jax(Trains):
         parameters, gradient = self.start(), self.jax.jit(self.jax.value_and_grad(self.loss))
         return lambda x, y: self.jax.block_until_ready(gradient(parameters, x, y))
 
-    def stepper(self, parameters: Any, solver: str = "adam", members: int = 0, loss: Any = None) -> tuple[Any, Any]:
+    def stepper(
+        self, parameters: Any, solver: str = "adam", members: int = 0, loss: Any = None
+    ) -> tuple[Any, Any]:
         """Return the first state, and a function from a state and a batch to the next state and the loss."""
         gradient_of, optimizer = self.jax.value_and_grad(loss or self.loss), self.optax.adam(1e-3)
         if solver == "muon":

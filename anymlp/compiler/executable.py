@@ -6,7 +6,7 @@ microsecond, so whatever follows from the plan alone is worked out in the constr
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +75,8 @@ class Executable(ABC):
     Executables of the same graph share their code.
     """
 
+    layout: Callable[[Array], list[Array]]  # it keeps no executable alive
+
     def __init__(self, xp: Any, plan: Plan, spans: dict[Buffer, slice], nbytes: int, max_steps: int) -> None:
         """`max_steps` bounds the steps of one run, if the plan has scalar inputs."""
         self._array_type, self._empty, self._xp = xp.ndarray, xp.empty, xp
@@ -88,6 +90,9 @@ class Executable(ABC):
         self._carried_memory = self._memory[: max((spans[buffer].stop for buffer in carried), default=0)]
         self.clear()
         self._carried = [self._view(self._memory, buffer) for buffer in carried]
+        self._places = [
+            (a.shape, a.dtype, spans[b].start) for a, b in zip(self._carried, carried, strict=True)
+        ]
         self._floats = [self._memory[span].view(dtype) for dtype, span in carried_floats(spans).items()]
         for buffer, span in spans.items():
             if buffer.data:
@@ -111,8 +116,12 @@ class Executable(ABC):
         """Return the values of these small arrays from `peek`, and whether every carried number is finite."""
 
     @abstractmethod
+    def copy_carried(self) -> Array:
+        """Return a copy of the bytes that hold all carried arrays. `layout` finds them in it."""
+
     def snapshot(self) -> list[Array]:
         """Return copies of all carried arrays."""
+        return self.layout(self.copy_carried())
 
     @property
     def nbytes(self) -> int:

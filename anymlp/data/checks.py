@@ -19,7 +19,7 @@ from .derivatives import with_gradients
 from .inputs import LARGEST, InputArray, is_on_disk, open_array, require_no_mask
 from .randomness import sample_rows
 
-_SUM_TOLERANCE = 0.01  # probabilities that were rounded, or held as float16, miss 1 by about this much
+SUM_TOLERANCE = 0.01  # probabilities that were rounded, or held as float16, miss 1 by about this much
 _SHARE_OF_MEMORY = 0.25  # the most that one copy of the data may take
 _ROWS_TO_TRY = 256  # of the targets, on which a loss is checked
 _MAX_ROWS = 2**31 - 1  # rows are numbered in int32
@@ -285,13 +285,13 @@ def open_beside(x: InputArray, name: str, data: Any, backend: Backend) -> InputA
     return source
 
 
-def are_labels(y: InputArray, architecture: Architecture) -> bool:
-    """Whether the targets are class labels, which the loss gets as one-hot rows."""
-    return y.width == 1 < architecture.outputs and architecture.output.kind in ("softmax", "sigmoid")
+def are_labels(width: int, architecture: Architecture) -> bool:
+    """Whether targets of this width are class labels, which the loss gets as one-hot rows."""
+    return width == 1 < architecture.outputs and architecture.output.kind in ("softmax", "sigmoid")
 
 
 def _try_loss(y: InputArray, objective: Objective, backend: Backend) -> None:
-    (architecture, loss, _), labelled = objective, are_labels(y, objective.architecture)
+    (architecture, loss, _), labelled = objective, are_labels(y.width, objective.architecture)
 
     def first_targets() -> Any:
         block = backends.to_host(next(y.blocks())[1])
@@ -303,7 +303,7 @@ def _try_loss(y: InputArray, objective: Objective, backend: Backend) -> None:
 
 def _check_targets(y: InputArray, architecture: Architecture, loss: Loss) -> None:
     outputs, kind, xp = architecture.outputs, architecture.output.kind, y.backend.xp
-    labelled = are_labels(y, architecture)
+    labelled = are_labels(y.width, architecture)
     if y.width != outputs and not (labelled or loss._takes_raw_targets):
         hint = " (class labels need output='softmax')" if y.width == 1 else ""
         raise ValueError(f"{y.name} has {y.width} columns, but the network has {outputs} outputs{hint}")
@@ -320,7 +320,7 @@ def _check_targets(y: InputArray, architecture: Architecture, loss: Loss) -> Non
     if isinstance(loss, Likelihood) and kind == "softmax":
         for span, block in y.blocks():
             sums = backends.to_host(xp.sum(block, axis=1))
-            for row in np.flatnonzero(abs(sums - 1) > _SUM_TOLERANCE):
+            for row in np.flatnonzero(abs(sums - 1) > SUM_TOLERANCE):
                 raise ValueError(
                     f"row {span.start + row} of {y.name} sums to {sums[row]:g}, but the targets of the "
                     f"loss {loss.name!r} must be labels, or rows that sum to 1"

@@ -157,7 +157,7 @@ def make_datasets(
     for rows, weights in subsets:
         counts = comm.all_gather("rows", x.rows if rows is None else len(rows))
         mean_weight = 1.0 if weights is None else _total_weight(weights, rows, comm) / sum(counts)
-        relative = functools.partial(_relative_weights, mean_weight, conversion.dtype)
+        relative = functools.partial(relative_weights, mean_weight, conversion.dtype)
         if shared is None:
             sources = examples._replace(y=y.on_host(), sample_weights=weights)
             streamer = _streamer(sources, rows, conversion, relative, in_step, backend)
@@ -193,7 +193,7 @@ def _conversion(
     y: InputArray, scaling: Scaling, objective: Objective, backend: Backend, in_user_units: bool
 ) -> _Conversion:
     architecture, loss = objective.architecture, objective.loss
-    dtype, is_labelled = architecture.dtype, are_labels(y, architecture)
+    dtype, is_labelled = architecture.dtype, are_labels(y.width, architecture)
     target_dtype, output_units = "int32" if is_labelled else dtype, None
     if scaling.targets and (in_user_units or loss._takes_raw_targets):
         target_dtype = exact_dtype(dtype, scaling.targets) if backend.has_float64 else dtype
@@ -252,7 +252,7 @@ def _streamer(
     return Streamer(sources, conversions, dtypes, rows, backend)
 
 
-def _relative_weights(mean_weight: Any, dtype: str, weights: Array) -> Array:
+def relative_weights(mean_weight: Any, dtype: str, weights: Array) -> Array:
     return (weights.astype(np.float64) / mean_weight).astype(dtype)
 
 

@@ -1,5 +1,6 @@
 """Checks X, y and sample weights by scikit-learn's conventions."""
 
+import math
 import numbers
 from typing import Any
 
@@ -56,7 +57,8 @@ def _require_real(name: str, data: Any) -> None:
 def check_targets(estimator: Any, y: Any, rows: int, dtype: str | None, name: str = "y") -> NDArray[Any]:
     """Check y, and return a vector or a matrix of several columns. `dtype` is None for labels."""
     if _is_numeric_array(y) and y.shape[:1] == (rows,) and (y.ndim == 1 or (y.ndim == 2 and y.shape[1] > 1)):
-        open_array(name, y, backends.host()).require_finite("float64")
+        if y.dtype.kind == "f" and not math.isfinite(sum(backends.extremes(y))):
+            open_array(name, y, backends.host()).require_finite("float64")
         return y
     if y is None:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None")

@@ -19,6 +19,7 @@ from ..estimators.inputs import (
     take_rows,
 )
 from ..formulas.activations import Activation
+from ..formulas.layers import Activate
 from ..formulas.losses import Loss
 from ..network import MLP
 from ..toolkit import (
@@ -26,7 +27,6 @@ from ..toolkit import (
     Array,
     backends,
     column_names,
-    find_activation,
     fingerprints,
     require_same_columns,
 )
@@ -70,7 +70,7 @@ def has_partial_fit(estimator: Settings) -> bool:
 
 def _has_activations(network: MLP, activations: list[Activation]) -> bool:
     """Whether the network's hidden layers compute these activations, with the same settings."""
-    if (known := [*map(find_activation, network.activations)]) == activations:
+    if (known := [layer.activation for layer in network.layers if type(layer) is Activate]) == activations:
         return True
     place, widths = backends.find_again((network.backend, ""), network.dtype), network.sizes[1:-1]
     ours, theirs = (
@@ -208,7 +208,9 @@ class BaseMLP(Settings, CoefficientsMixin):
         settings.check(self)
         if self.early_stopping:
             raise ValueError("partial_fit does not support early_stopping=True")
-        is_first, random = not self.__sklearn_is_fitted__(), random_source(self.random_state)
+        is_first = not self.__sklearn_is_fitted__()
+        # Only a first call draws, and seeding a generator takes longer than a small network's step.
+        random = random_source(self.random_state if is_first else None)
         data = self._check_data(X, y, sample_weight, is_first)
         self._prepare_network(data.X, is_first, random)
         if not hasattr(self, "_plateau_epochs"):
@@ -291,12 +293,13 @@ class BaseMLP(Settings, CoefficientsMixin):
         network, solver = self._fitted_network(), settings.make_solver(self)
         stops_early = self.early_stopping and self.solver != "lbfgs"
         validation: Any = held_out
-        weights = np.ones(len(data.y)) if data.weights is None else data.weights
+        rows, weights = len(data.y), data.weights
         if stops_early and held_out is None:
             validation = stratified_holdout(
                 self.validation_fraction, self._strata(data.y), data.weights, random
             )
-            held_out, weights = data.at(np.flatnonzero(validation)), weights[~validation]
+            held_out = data.at(np.flatnonzero(validation))
+            rows, weights = rows - len(held_out.y), None if weights is None else weights[~validation]
 
         def score() -> float:
             assert held_out is not None
@@ -304,10 +307,10 @@ class BaseMLP(Settings, CoefficientsMixin):
                 held_out, backends.to_host(network.logits(held_out.X, engine=self.engine, check_finite=False))
             )
 
-        batch_size, l2 = settings.batch_and_penalty(self, len(weights), weights.sum() / len(weights))
-        callback = EpochCallback(
-            self, solver, len(weights), held_out is not None, score if stops_early else None
+        batch_size, l2 = settings.batch_and_penalty(
+            self, rows, 1.0 if weights is None else weights.sum() / rows
         )
+        callback = EpochCallback(self, solver, rows, held_out is not None, score if stops_early else None)
         is_one_epoch = epochs == 1 and not stops_early  # the callback then runs after the fit, for speed
         history = network.fit(
             data.X,

@@ -47,7 +47,7 @@ class EpochCallback:
         estimator.t_ += self._rows if uses_batches(estimator) else 0
         estimator.loss_ = monitored = history.loss[-1]
         estimator.loss_curve_.append(monitored)
-        report = f"Iteration {estimator.n_iter_}, loss = {monitored:.8f}"
+        report = ""
         if history.validation_loss:
             estimator.validation_loss_curve_.append(history.validation_loss[-1])
             report += f", validation loss = {history.validation_loss[-1]:.8f}"
@@ -59,7 +59,7 @@ class EpochCallback:
         else:
             estimator.best_loss_ = min(estimator.best_loss_, monitored)
         if estimator.verbose:
-            print(report)
+            print(f"Iteration {estimator.n_iter_}, loss = {estimator.loss_:.8f}{report}")
         if estimator.solver == "sgd" and estimator.learning_rate == "invscaling":
             self._set_rate((estimator.t_ + 1) ** -estimator.power_t)
         return self._has_stalled(monitored, history.loss_scale) and not self._lowers_rate()

@@ -99,7 +99,7 @@ class GradientSolver(Saved, ABC):
     @property
     def _form(self) -> Hashable:
         """The part of these shared settings that a compiled step depends on. Their numbers are its inputs."""
-        factors = tuple([(name, bool(f)) for name, f in self.factors.items()]) if self.factors else ()
+        factors = frozenset([(name, bool(f)) for name, f in self.factors.items()]) if self.factors else None
         return self.average, self.max_norm is None, factors
 
     def init(self, xp: Namespace, spec: ParameterSpec, parameter: Array) -> ParameterState:

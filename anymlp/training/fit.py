@@ -44,7 +44,6 @@ def fit(
     comm: Communicator,
 ) -> History:
     """Train the model on the user's data, and return the record of that."""
-    model.online_fit = None  # this fit may take over its compiled step
     examples, validation, names = check_fit_data(
         given, validation, objective, model.backend, model.state.column_names
     )
@@ -57,15 +56,21 @@ def fit(
         return history
 
     objective, datasets, state = _scale(model, objective, examples, validation, start, options, comm)
-    del examples, validation  # on a GPU they can hold an unscaled copy of the data
     if names != state.column_names:
         state = state._replace(columns=names[0], target_columns=names[1])
+    if online.is_one_step(model, options, examples, objective, datasets):
+        stepped = online.OnlineFit(model.backend, objective, options, datasets[0], state).first(
+            model, examples
+        )
+        if stepped is not None:  # or else the loop finds out what went wrong
+            model.repeats, stepped.seconds = None, options.budget.elapsed
+            return stepped
+    del examples, validation  # on a GPU they can hold an unscaled copy of the data
 
     loop = _TrainingLoop(
         model, objective, options, datasets, FitState(state, history, start.stopping), checkpoints
     )
     loop.run()
-    online.keep_set_up(model, objective, options, loop.trainer, datasets[0], start.state)
     advice.warn_of_diverged_members(history)
     advice.warn_of_too_few_steps(options, history, model.state.steps)
     advice.warn_of_stuck_schedule(model, options, loop.trainer.steps_per_epoch)

@@ -1,29 +1,34 @@
 """The work behind `loss_and_gradient`, `parameter_gradients` and the optimizer step of `backward`."""
 
+import functools
 import itertools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from .. import backends
-from ..backends import Array, nan_unless_finite
-from ..data.dataset import make_datasets
+from ..backends import Array, Namespace, nan_unless_finite
+from ..data import in_step
+from ..data.dataset import make_datasets, scale_on
 from ..data.inputs import InputArray
 from ..distributed import ALONE
-from ..engines import Engine
+from ..engines import Arrays, Engine, Tables, max_batch_rows, next_power_of_two
 from ..formulas.architecture import Architecture
 from ..formulas.layers import Parameters
 from ..formulas.losses import squared_error
 from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective
 from ..formulas.scaling import Scaling
+from ..inference import BACKWARD_WITH_GRADIENT, Network
 from ..parameters import gradient_in_user_units, in_user_units, with_finite_scaling
 from ..solvers.base import GradientSolver
 from ..state import Model, State
 from .accumulation import gradient_accumulator, require_set_in_one_piece
 from .history import DivergenceError
-from .optimizer import BatchScalars, Optimizer
+from .optimizer import Batches, BatchScalars, Optimizer
 from .options import find_solver
+from .single_step import SingleStep, can_compile, plain_matrix, step_on_raw_rows
 
 _FLOAT32_UNITS = 1e9  # float32 may not hold the loss of targets this much larger or smaller than 1
 # A step whose gradient is given evaluates no loss, and does not weight that gradient.
@@ -106,12 +111,16 @@ def find_gradient_solver(solver: Any, architecture: Architecture) -> GradientSol
     return found
 
 
+def _schedule(state: State, solver: GradientSolver) -> tuple[int, None]:
+    """In `backward`, a schedule counts the steps that this kind of solver has taken, and has no total."""
+    return known.steps if (known := state.solver_of_kind(solver._kind)) else 0, None
+
+
 def descend(model: Model, engine: Engine, gradient: Parameters, solver: GradientSolver) -> State:
-    """Take one step down a gradient. A schedule counts the steps that this kind of solver has taken."""
+    """Take one step down a gradient."""
     state = model.state
-    done = known.steps if (known := state.solver_of_kind(solver._kind)) else 0
     objective, scalars = Objective(model.architecture, _ANY_LOSS), _UNIT_SCALARS
-    optimizer = Optimizer(solver, engine, objective, state, scalars, (done, None))
+    optimizer = Optimizer(solver, engine, objective, state, scalars, _schedule(state, solver))
     optimizer.apply(LossAndGradient(optimizer.no_loss, gradient), scalars)
     new, _, is_finite = optimizer.sync(state.epochs)
     optimizer.scan.release()
@@ -120,3 +129,65 @@ def descend(model: Model, engine: Engine, gradient: Parameters, solver: Gradient
             f"a step at the rate {optimizer.last_rate:g} would make the weights NaN or infinite"
         )
     return new._replace(run=None, is_drawn=False) if new.run or new.is_drawn else new
+
+
+def _passed_back(
+    xp: Namespace, objective: Objective, network: Network, tables: Tables, rows: Arrays, _: GradientScalars
+) -> tuple[LossAndGradient, Arrays]:
+    """Check and scale X, and return the gradient that `output_gradient` leads to, and dE/dX."""
+    architecture, grad = objective.architecture, xp.astype(rows[1], getattr(xp, objective.architecture.dtype))
+    x, probe = in_step.scaled_inputs(xp, architecture, rows[0], network.scaling.inputs)
+    results, gradient = BACKWARD_WITH_GRADIENT.formula(xp, architecture, network, x, grad)
+    assert gradient
+    return LossAndGradient(
+        probe + nan_unless_finite(xp, grad) + nan_unless_finite(xp, results[0]), gradient
+    ), results
+
+
+def _unit_scalars(first: int, steps: int) -> BatchScalars:
+    return _UNIT_SCALARS
+
+
+class BackwardStep:
+    """The set-up of `backward(solver=)` on one batch."""
+
+    def __init__(
+        self, model: Model, engine: Engine, solver: GradientSolver, rows: Arrays, call: Hashable
+    ) -> None:
+        state, backend, architecture = model.state, model.backend, model.architecture
+        assert state.scaling is not None
+        self.call, self._backend = call, backend
+        capacity = min(next_power_of_two(len(rows[0])), max_batch_rows(architecture, backend))
+        self._counts = range(next_power_of_two(capacity) // 2 + 1, capacity + 1)
+        units = Scaling(*(scale_on(backend, scale) for scale in state.scaling))
+        step = functools.partial(step_on_raw_rows, _passed_back)
+        batches = Batches(capacity, None, units, rows, step, name="backward")
+        objective, start = Objective(architecture, _ANY_LOSS), state._replace(run=None, is_drawn=False)
+        self._step = SingleStep(
+            engine, objective, solver, start, batches, _UNIT_SCALARS, _schedule(state, solver), 0
+        )
+
+    def first(self, model: Model, rows: Arrays) -> Array | None:
+        taken = self._step.take(model, None, rows, _unit_scalars, "") if self._step.is_compiled else None
+        model.single_step = self if self._step.release(model) and taken else None
+        return taken and taken[1][0]
+
+    def again(self, model: Model, X: Any, output_gradient: Any, solver: Any) -> Array | None:
+        """Repeat the call on plain arrays. If they need more than that, change nothing and return None."""
+        x, grad = plain_matrix(self._backend, X), plain_matrix(self._backend, output_gradient)
+        if x is None or grad is None or len(x) not in self._counts or not self._step.can_go_on(model, solver):
+            return None
+        if (taken := self._step.take(model, None, [x, grad], _unit_scalars, "")) is None:
+            return None
+        return taken[1][0] if type(taken[1][0]) is type(X) else backends.of(X).take_back(taken[1][0])
+
+
+def step_on_one_batch(
+    model: Model, engine: Engine, solver: GradientSolver, x: InputArray, grad: InputArray, call: Hashable
+) -> Array | None:
+    """Take the step of `backward` as a `SingleStep`, and return dE/dX. Or change nothing and return None."""
+    if not can_compile(engine, solver) or x.rows > max_batch_rows(model.architecture, model.backend):
+        return None
+    rows = [each.converted(lambda block: block) for each in (x, grad)]
+    found = BackwardStep(model, engine, solver, rows, call).first(model, rows)
+    return None if found is None else x.caller_backend.take_back(found)

@@ -15,6 +15,13 @@ from ..state import State
 from .scaling import ROWS_TO_FIX_SCALE, summarisers
 
 
+def is_measured(state: State, rescale: bool) -> bool:
+    """Whether `with_loss_scale`, which has led to this state, would give the same for any further rows."""
+    if not (state.summaries and (summary := state.summaries.loss_gradients)):
+        return True
+    return not rescale and bool(summary.nonzero.any()) and bool(summary.rows.max() >= ROWS_TO_FIX_SCALE)
+
+
 def with_loss_scale(
     objective: Objective,
     state: State,

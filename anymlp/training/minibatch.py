@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from ..formulas.objective import GradientScalars, Objective
 from ..solvers.base import GradientSolver
 from ..state import State
 from .accumulation import RowCursor, gradient_accumulator, whole_batch_rows
-from .optimizer import BatchScalars, Optimizer, SyncResult, for_members
+from .optimizer import Batches, BatchScalars, Optimizer, SyncResult, for_members
 from .options import Options
 
 _MAX_INDICES = 2**24  # row indices in a chunk of several epochs
@@ -33,6 +33,42 @@ class Chunk(NamedTuple):
     tables: Tables = None
     order: Array = None  # the indices of its rows in the tables
     epochs: int = 1
+
+
+def compiled_rows(objective: Objective, options: Options, data: Dataset) -> int:
+    """Return the batch size to compile a step for."""
+    limit = whole_batch_rows(objective, data, data.row_entries)
+    return min(options.batch_size or limit, next_power_of_two(data.count), limit)
+
+
+def dropout_keys(state: State, options: Options) -> Callable[[int, int], Array] | None:
+    """Return a function from the first of some steps after this state, and their count, to their keys."""
+    if not any(options.dropout):
+        return None
+    key, done = random_stream(state.seed, Stream.DROPOUT).integers(2**31, dtype=np.int32), state.steps
+    return lambda first, count: scramble((done + first + np.arange(count)).astype(np.int32) ^ key)
+
+
+def batch_scalars(
+    objective: Objective,
+    options: Options,
+    sizes: Any,
+    mean_weight: Any,
+    keys: Array | None,
+    epoch: Any = None,
+) -> BatchScalars:
+    """Compute the scalars of batches of these sizes: one for all, or one for each. `keys` are dropout's."""
+    members, loss_scale, penalty = objective.architecture.members, objective.loss_scale, None
+    if options.has_penalty and members:
+        penalty = for_members(options.l2, members) * np.reshape(sizes, (-1, 1, 1, 1)) * loss_scale
+    elif options.has_penalty:
+        penalty = options.l2 * sizes * loss_scale
+    if options.reduction == "sum":
+        factor = (np.reshape(mean_weight, (1, -1, 1, 1)) if members else mean_weight) / loss_scale
+    else:
+        factor = 1 / sizes / loss_scale
+    dropout = None if keys is None else dropout_scalars(keys, options.dropout)
+    return BatchScalars(GradientScalars(factor, dropout), penalty, epoch)
 
 
 class MinibatchTrainer:
@@ -56,9 +92,7 @@ class MinibatchTrainer:
         self.steps_per_epoch = math.ceil(data.total / self._batch_size)
         self.loss_precedes_step = self.steps_per_epoch == 1
         self._shuffler = Shuffler(state.seed) if options.shuffle and self.steps_per_epoch > 1 else None
-        self._epochs, self._first_step, self._dropout_key = state.epochs, state.steps, None
-        if any(options.dropout):
-            self._dropout_key = random_stream(state.seed, Stream.DROPOUT).integers(2**31, dtype=np.int32)
+        self._epochs, self._dropout_keys = state.epochs, dropout_keys(state, options)
         batches = self._batches()
         self._loss_slots = engine.max_epochs(objective.architecture) if batches else 1
         schedule = (epochs_done * self.steps_per_epoch, options.epochs * self.steps_per_epoch)
@@ -76,9 +110,9 @@ class MinibatchTrainer:
             data.row_entries,
         )
 
-    def _batches(self) -> tuple[Dataset, int] | None:
-        limit = whole_batch_rows(self._objective, self._data, self._data.row_entries)
-        return self._data, min(self._options.batch_size or limit, next_power_of_two(self._data.count), limit)
+    def _batches(self) -> Batches | None:
+        data = self._data
+        return Batches(compiled_rows(self._objective, self._options, data), data.tables, data.units)
 
     def _chunk_rows(self) -> int:
         return self._batch_size * min(self._chunk_steps, self._optimizer.steps_before_sync())
@@ -107,47 +141,27 @@ class MinibatchTrainer:
 
     def _batch_scalars(self, first: int, rows: int, epochs: int = 1) -> BatchScalars:
         """Compute the scalars of the steps from `first` on, which cover `rows` rows in each epoch."""
-        options, (architecture, _, loss_scale) = self._options, self._objective
-        members = architecture.members
         full, rest = divmod(rows, self._batch_size)
-        count, mean_weight = full + bool(rest), self._data.mean_weight
+        count = full + bool(rest)
         sizes: Any = (
             np.tile([*[float(self._batch_size)] * full, rest], epochs)
             if full and rest
             else float(rest or self._batch_size)
         )
-        penalty = dropout = epoch = None
-        if options.has_penalty and members:
-            penalty = for_members(options.l2, members) * np.reshape(sizes, (-1, 1, 1, 1)) * loss_scale
-        elif options.has_penalty:
-            penalty = options.l2 * sizes * loss_scale
-        if self._dropout_key is not None:
-            steps = (self._first_step + first + np.arange(count * epochs)).astype(np.int32)
+        keys = epoch = None
+        if self._dropout_keys:
             # Ranks number their rows alike, but their masks must differ.
             first_row = np.int32(sum(self._data.counts[: self._data.comm.rank]) % 2**31)
-            dropout = dropout_scalars(scramble(steps ^ self._dropout_key) + first_row, options.dropout)
+            keys = self._dropout_keys(first, count * epochs) + first_row
         if self._loss_slots > 1:
             epoch = np.arange(count * epochs) // count if epochs > 1 else 0
-        if options.reduction == "sum":
-            factor = (np.reshape(mean_weight, (1, -1, 1, 1)) if members else mean_weight) / loss_scale
-        else:
-            factor = 1 / sizes / loss_scale
-        return BatchScalars(GradientScalars(factor, dropout), penalty, epoch)
+        return batch_scalars(self._objective, self._options, sizes, self._data.mean_weight, keys, epoch)
 
     def sync(self) -> SyncResult:
         return self._optimizer.sync(self._epochs, self._passes)
 
     def load_state(self, state: State) -> None:
         self._optimizer.load_state(state)
-
-    def step_on(self, data: Dataset, solver: GradientSolver) -> SyncResult:
-        """After `close`, take one more epoch of one step, on other rows of the same form."""
-        self._data, self._optimizer.solver, self._epochs = data, solver, self._epochs + 1
-        self.step(Chunk(data.count, data.tables, data.order(None, 0)))
-        synced = self.sync()
-        self.scan.unbind()
-        del self._data
-        return synced
 
     def close(self) -> None:
         self.scan.release()

@@ -1,43 +1,49 @@
-"""Online learning: `fit(epochs=1)` on one small batch, again and again.
-
-Setting up a fit takes longer than one step of a small network. So a fit of one step leaves its set-up with
-the model, and the same call with other rows only checks those, scales them and takes the step.
-"""
+"""Online learning: `fit(epochs=1)` on one batch, as a `SingleStep` that the same call can take again."""
 
 import functools
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .. import budget
-from ..custom.solvers import guard_solver
-from ..data.checks import check_fit_data
-from ..data.dataset import Dataset, make_datasets
+from .. import backends, budget
+from ..backends import Array, Backend, Namespace
+from ..data import in_step
+from ..data.checks import check_fit_data, require_scalable
+from ..data.dataset import Dataset, relative_weights, scale_on
+from ..data.inputs import InputArray
+from ..data.randomness import row_numbers
+from ..data.sparse import SparseScaler
 from ..distributed import ALONE
-from ..engines import next_power_of_two
-from ..formulas.losses import BuiltInLoss, Likelihood
-from ..formulas.objective import Examples, Objective
+from ..engines import Arrays, Tables, next_power_of_two
+from ..formulas.losses import BuiltInLoss, Likelihood, Loss
+from ..formulas.objective import Examples, GradientScalars, LossAndGradient, Objective, gather
 from ..formulas.scaling import Scaling
+from ..inference import Network
 from ..solvers.base import GradientSolver
 from ..state import Model, State
+from .accumulation import whole_batch_rows
 from .freezing import frozen_names
 from .history import History
-from .minibatch import MinibatchTrainer
-from .monitor import as_reported
-from .options import Options, check_solver
-from .rescaling import with_updated_scaling
+from .loss_scale import is_measured, with_loss_scale
+from .minibatch import batch_scalars, compiled_rows, dropout_keys
+from .optimizer import Batches, BatchScalars
+from .options import Options
+from .rescaling import is_settled, with_updated_scaling
 from .scaling import TrainingRows
+from .single_step import SingleStep, can_compile, plain_matrix, step_on_raw_rows
 
 Fit = TypeVar("Fit", bound=Callable[..., History])
 
 # The arguments of `MLP.fit` that `OnlineFit.again` reads anew in each call.
-_READ_AGAIN = frozenset({"sample_weight", "target_weight", "solver"})
-# Those that it takes from the set-up. With any other argument that is not None, the call is a whole fit.
+_READ_AGAIN = frozenset({"sample_weight", "target_weight", "solver", "l2"})
+# Those that it takes from the set-up. With any other argument that is not None, the call is set up anew.
 _SET_UP = frozenset(
-    {"loss", "epochs", "batch_size", "shuffle", "reduction", "l2", "dropout", "rescale", "progress", "engine"}
+    {"loss", "epochs", "batch_size", "shuffle", "reduction", "dropout", "rescale", "progress", "engine"}
 )
-_IMMUTABLE = frozenset({bool, int, float, np.float64, str, BuiltInLoss, Likelihood})
+_NUMBERS = frozenset({int, float, np.float64})
+_IMMUTABLE = _NUMBERS | {bool, str, BuiltInLoss, Likelihood, Loss}
 
 
 def with_shortcut(whole_fit: Fit) -> Fit:
@@ -46,118 +52,260 @@ def with_shortcut(whole_fit: Fit) -> Fit:
     @functools.wraps(whole_fit)
     def fit(network: Any, X: Any, y: Any, **keywords: Any) -> History:
         model, call = network._model, _describe_call(keywords)
-        if call and (kept := model.online_fit) and kept.call == call:
-            given = Examples(X, y, keywords.get("sample_weight"), keywords.get("target_weight"))
-            with model.backend.computing(waits=True):
-                if history := kept.again(model, given, keywords.get("solver")):
-                    return history
+        if call and type(kept := model.single_step) is OnlineFit and kept.call == call:
+            try:
+                if model.backend.is_numpy:
+                    history = kept.again(model, X, y, keywords)
+                else:
+                    with model.backend.active():
+                        history = kept.again(model, X, y, keywords)
+            except KeyboardInterrupt as interrupt:
+                vars(interrupt)["result"] = History()
+                raise
+            if history is not None:
+                return history
+        model.single_step = None
         history = whole_fit(network, X, y, **keywords)
-        if call and model.online_fit:
-            model.online_fit.call = call
-        else:
-            model.online_fit = None
+        if type(kept := model.single_step) is OnlineFit and call:
+            kept.call = call
         return history
 
     return cast(Fit, fit)
 
 
-def _describe_call(keywords: dict[str, Any]) -> dict[str, Any] | None:
-    """Describe a call's settings, so that equal ones need the same set-up. None if it needs a whole fit."""
+def _describe_call(keywords: dict[str, Any]) -> list[Any] | None:
+    """Describe a call's settings, so that equal ones need the same set-up. None if none can be kept."""
     solver = keywords.get("solver")
-    call: dict[str, Any] = {"solver": solver if isinstance(solver, str) else type(solver)}
+    call = [solver if type(solver) is str else type(solver)]
     for name, value in keywords.items():
         if value is None or (name in _SET_UP and type(value) in _IMMUTABLE):
-            call[name] = type(value), value  # True equals 1, but is no number of epochs
-        elif name not in _READ_AGAIN:
+            call += name, type(value), value  # True equals 1, but is no number of epochs
+        elif name in _READ_AGAIN:
+            call.append(name)
+        else:
             return None
     return call
 
 
-class OnlineFit:
-    """The set-up of a fit that took one step, and led to `state`."""
+def is_one_step(
+    model: Model,
+    options: Options,
+    examples: Examples[InputArray],
+    objective: Objective,
+    datasets: list[Dataset],
+) -> bool:
+    """Whether a fit is one step on all its rows, with nothing to do before or after it."""
+    data, solver = datasets[0], options.solver
+    if options.epochs > 1 or datasets[1:] or data.comm.size > 1 or data.streamer or examples.gradients:
+        return False
+    extras = options.callback, options.checkpoint, options.patience, options.time_limit, options.input_rates
+    if options.progress or objective.architecture.members or any(each is not None for each in extras):
+        return False
+    is_whole = data.count <= min(
+        options.batch_size or data.count, whole_batch_rows(objective, data, data.row_entries)
+    )
+    return (
+        is_whole
+        and can_compile(model.engines[options.engine], solver)
+        and isinstance(getattr(solver, "rate", None), float)
+    )
 
-    call: dict[str, Any] | None = None  # as `_describe_call` gives it
+
+def _gradient(
+    fields: tuple[str, ...],
+    xp: Namespace,
+    objective: Objective,
+    network: Network,
+    tables: Tables,
+    rows: Arrays,
+    scalars: GradientScalars,
+) -> tuple[LossAndGradient, Arrays]:
+    """Check and scale a batch, whose `fields` the rows are, and return its loss and gradient."""
+    batch, (inputs, targets) = (
+        Examples(None, None)._replace(**dict(zip(fields, rows, strict=True))),
+        network.scaling,
+    )
+    if batch.target_weights is not None:
+        batch = batch._replace(
+            target_weights=xp.astype(batch.target_weights, getattr(xp, objective.architecture.dtype))
+        )
+    y, probe = in_step.scaled_targets(xp, objective, batch, targets)
+    if tables:  # of sparse inputs, which the host has checked and scaled
+        x = gather(xp, tables, batch.ids).x
+    else:
+        x, x_probe = in_step.scaled_inputs(xp, objective.architecture, batch.x, inputs)
+        probe = probe + x_probe
+    batch = batch._replace(x=x, y=y, ids=None if batch.ids is None else batch.ids[:, None])
+    units = Scaling(None, targets if objective.loss._takes_raw_targets else None)
+    loss, gradient = objective.value_and_gradient(xp, network.parameters, batch, units, scalars)
+    return LossAndGradient(loss + probe, gradient), ()
+
+
+class OnlineFit:
+    """The set-up of a fit of one step. Its batches are `Examples` of float matrices in the user's units."""
+
+    call: list[Any] | None = None  # as `_describe_call` gives it
+    _step: SingleStep
 
     def __init__(
-        self, objective: Objective, options: Options, trainer: MinibatchTrainer, data: Dataset, state: State
+        self, backend: Backend, objective: Objective, options: Options, data: Dataset, state: State
     ) -> None:
+        """`data` is what a longer fit would make of the first batch."""
+        architecture, scaling = objective.architecture, state.scaling or Scaling()
+        self._objective, self._options, self._backend, self._start = objective, options, backend, state
+        self._capacity, self._dropout_keys = (
+            compiled_rows(objective, options, data),
+            dropout_keys(state, options),
+        )
+        # Other counts of rows get other code, so that no result depends on the calls before.
+        self._counts = range(next_power_of_two(data.count) // 2 + 1, self._capacity + 1)
+        self._scaler = (
+            None if data.row_entries is None else SparseScaler(architecture, backend, scaling.inputs)
+        )
+        self._ids = row_numbers(self._capacity, backend) if self._scaler or any(options.dropout) else None
+        self._units = Scaling(
+            scale_on(backend, scaling.inputs), data.units.targets or scale_on(backend, scaling.targets)
+        )
+        self._is_settled = not options.rescale and is_settled(state)
+        self._measures_loss = objective.loss._takes_raw_targets and not is_measured(state, options.rescale)
+        self._count, self._mean_weight = data.count, 1.0
+
+    def first(self, model: Model, examples: Examples[InputArray]) -> History | None:
+        """Compile the step, and take it on examples that have been checked, and have set the scaling."""
+        options, state, (tables, batch) = self._options, self._start, self._from_checked(examples)
         assert isinstance(options.solver, GradientSolver)
-        self._objective, self._options, self._trainer = objective, options, trainer
-        self._state: State | None = state
-        self._solver, self._solver_form = options.solver, options.solver._form
-        self._form, self._rows = _form(data), data.count
-
-    def again(self, model: Model, given: Examples[Any], solver: Any) -> History | None:
-        """Repeat the fit on these examples. If they need a whole fit, change nothing and return None."""
-        started, state, objective, backend = budget.clock(), model.state, self._objective, model.backend
-        if state is not self._state or not self._adopt_solver(solver):
-            return None
-        known = state.column_names
-        examples, _, names = check_fit_data(given, None, objective, backend, known)
-        if examples.x.rows > self._rows or names != known:
-            return None
-        scaled = with_updated_scaling(
-            state,
-            model,
-            TrainingRows(examples, None, ALONE),
-            self._options.rescale,
-            frozen_names(self._solver),
+        self._widths = (
+            self._objective.architecture.inputs,
+            examples.y.width,
+            1,
+            self._objective.architecture.outputs,
         )
-        if scaled.scaling is not state.scaling:
-            return None
-        (data,) = make_datasets(
-            examples, [(None, examples.sample_weights)], state.scaling or Scaling(), objective, backend, ALONE
+        rows = self._rows(batch)
+        fields = tuple(
+            name for name, each in batch._replace(ids=self._ids)._asdict().items() if each is not None
         )
-        if _form(data) != self._form:
+        step = functools.partial(step_on_raw_rows, functools.partial(_gradient, fields))
+        batches = Batches(self._capacity, tables, self._units, rows, step, name=fields)
+        engine, example = model.engines[options.engine], self._scalars(0, 1)
+        self._step = SingleStep(engine, self._objective, options.solver, state, batches, example, (0, 1), 1)
+        # While a stream's scaling keeps changing, the next call would only find that it needs a new set-up.
+        is_steady = model.state.scaling is None or model.state.scaling is state.scaling
+        history = self._take(model, tables, rows) if self._step.is_compiled else None
+        if self._step.release(model) and history is not None and is_steady:
+            model.single_step = self
+        return history
+
+    def again(self, model: Model, X: Any, y: Any, keywords: dict[str, Any]) -> History | None:
+        """Repeat the fit on these rows. If they need a new set-up, change nothing and return None."""
+        started, options, l2 = budget.clock(), self._options, keywords.get("l2", 0.0)
+        if type(l2) not in _NUMBERS or not (0 < l2 < math.inf if options.has_penalty else l2 == 0):
             return None
-        self._state = None  # a step that fails leaves the set-up unusable
-        new, losses, is_finite = self._trainer.step_on(data, self._solver)
-        if not is_finite:
+        if (
+            not self._step.can_go_on(model, keywords.get("solver"))
+            or type(self._step.solver.rate) is not float
+        ):
             return None
-        model.state = self._state = (
-            new if new.summaries is scaled.summaries else new._replace(summaries=scaled.summaries)
-        )
-        loss = as_reported(losses.item() / data.count, data, self._options)
-        return History(
-            [float(loss)], stop_reason="epochs", engine="compiled", seconds=budget.clock() - started
-        )
+        options.l2 = float(l2)
+        given = X, y, keywords.get("sample_weight"), keywords.get("target_weight")
+        tables = examples = None
+        if (batch := self._from_plain(given)) is None:
+            with self._backend.computing():
+                known = self._start.column_names
+                examples, _, names = check_fit_data(
+                    Examples(*given), None, self._objective, self._backend, known
+                )
+                if names != known or not self._suits(examples.x):
+                    return None
+                tables, batch = self._from_checked(examples)
+        if not (rows := self._rows(batch)):
+            return None
+        if self._measures_loss or not self._is_settled:
+            with np.errstate(all="ignore"):
+                if not self._keeps_scaling(model, examples or _on_host(batch)):
+                    return None
+        history = self._take(model, tables, rows)
+        if history is not None:
+            history.seconds = budget.clock() - started
+        return history
 
-    def _adopt_solver(self, solver: Any) -> bool:
-        """Take this call's solver, which is of the same kind. Returns whether the compiled step suits it."""
-        if solver is None or isinstance(solver, str):
-            return True
-        check_solver(solver, self._objective.architecture)
-        self._solver = solver
-        return isinstance(solver.rate, float) and solver._form == self._solver_form
+    def _from_plain(self, given: Sequence[Any]) -> Sequence[Array] | None:
+        """Return the batch if all arguments are plain arrays of the right shapes. It reads no value."""
+        batch: list[Array] = []
+        count = 0
+        for data, width in zip(given, self._widths):  # noqa: B905 (a keyword slows it)
+            if data is not None or len(batch) < 2:
+                if (data := plain_matrix(self._backend, data)) is None:
+                    return None
+                count = count or len(data)
+                if data.shape != (count, width):
+                    return None
+            batch.append(data)
+        return batch if count in self._counts and not self._scaler else None
+
+    def _suits(self, x: InputArray) -> bool:
+        """Whether a new set-up would give these inputs the same code."""
+        if x.rows not in self._counts or bool(self._scaler) != bool(entries := x.entries):
+            return False
+        if self._scaler and entries:
+            require_scalable(
+                x, self._start.scaling and self._start.scaling.inputs, self._objective.architecture.dtype
+            )
+            return self._scaler.is_faster(entries)
+        return True
+
+    def _from_checked(self, examples: Examples[InputArray]) -> tuple[Tables, Examples[Array]]:
+        """Return the table of any sparse inputs, and the rest of the batch."""
+        tables, sources = None, list[Any](examples[:4])
+        if self._scaler and (entries := examples.x.entries):
+            tables, sources[0] = Examples(self._scaler(entries), None), None
+        return tables, Examples(*(each and each.converted(lambda block: block) for each in sources))
+
+    def _rows(self, batch: Sequence[Array]) -> Arrays:
+        """Return the arrays that the compiled step takes, or none if the sample weights are unsound."""
+        x, y, weights, target_weights = batch[:4]
+        self._count, rows = len(y), [y] if x is None else [x, y]
+        if weights is not None:
+            with np.errstate(all="ignore"):
+                weights = backends.to_host(weights).astype(np.float64, copy=False)
+                self._mean_weight = weights.sum(axis=0).item() / len(y)
+                if not (0 < self._mean_weight < math.inf and weights.item(weights.argmin()) >= 0):
+                    return []
+                rows.append(relative_weights(self._mean_weight, self._objective.architecture.dtype, weights))
+        if target_weights is not None:
+            rows.append(target_weights)
+        if self._ids is not None:
+            rows.append(self._ids[: len(y)])
+        return rows
+
+    def _keeps_scaling(self, model: Model, examples: Examples[InputArray]) -> bool:
+        """Add the batch to the statistics that are still open, and return whether the scaling stays."""
+        step, rescale, training = self._step, self._options.rescale, TrainingRows(examples, None, ALONE)
+        state = with_updated_scaling(step.start, model, training, rescale, frozen_names(step.solver))
+        if state.scaling is not step.start.scaling:
+            return False
+        if self._measures_loss:
+            self._objective, state = with_loss_scale(
+                self._objective, state, self._backend, *training, rescale
+            )
+            self._measures_loss = not is_measured(state, rescale)
+        step.start, self._is_settled = state, not rescale and is_settled(state)
+        return True
+
+    def _scalars(self, first: int, steps: int) -> BatchScalars:
+        keys = self._dropout_keys and self._dropout_keys(first, steps)
+        return batch_scalars(self._objective, self._options, float(self._count), self._mean_weight, keys)
+
+    def _take(self, model: Model, tables: Tables, rows: Arrays) -> History | None:
+        options, count, loss_scale = self._options, self._count, self._objective.loss_scale
+        is_sum = options.reduction == "sum"
+        key = count, options.l2, loss_scale, is_sum and self._mean_weight
+        if (taken := self._step.take(model, tables, rows, self._scalars, key)) is None:
+            return None
+        loss = taken[0] / count * count * self._mean_weight if is_sum else taken[0] / count
+        return History([loss], [], [], [], [], "epochs", engine="compiled", loss_scale=loss_scale)
 
 
-def keep_set_up(
-    model: Model, objective: Objective, options: Options, trainer: Any, data: Dataset, start: State
-) -> None:
-    """Leave a finished fit's set-up with the model, if it took one compiled step that cannot change."""
-    architecture, solver = objective.architecture, options.solver
-    if options.epochs > 1 or options.progress or type(trainer) is not MinibatchTrainer or data.streamer:
-        return
-    is_one_compiled_step = trainer.steps_per_epoch == 1 and trainer.scan.idle
-    # While a stream's scaling keeps changing, the next call would only find that it needs a whole fit.
-    is_steady = start.scaling is None or model.state.scaling is start.scaling
-    if not (is_one_compiled_step and is_steady and isinstance(getattr(solver, "rate", None), float)):
-        return
-    is_fixed = (
-        not architecture.guards and type(objective.loss) in _IMMUTABLE and guard_solver(solver) is solver
-    )
-    if is_fixed and not architecture.members:
-        model.online_fit = OnlineFit(objective, options, trainer, data, model.state)
-
-
-def _form(data: Dataset) -> Hashable:
-    """Describe all about a dataset that can differ between calls, and that the compiled step depends on."""
-    _, y, sample_weights, target_weights, *_ = data.tables
-    return (
-        next_power_of_two(data.count),
-        data.row_entries is None,
-        y.dtype,
-        sample_weights is None,
-        target_weights is None,
-        data.streamer,
-    )
+def _on_host(batch: Sequence[Array]) -> Examples[InputArray]:
+    host = backends.host()
+    opened: list[Any] = [None if a is None else InputArray("", host.put(a), host, host) for a in batch]
+    return Examples(*opened)

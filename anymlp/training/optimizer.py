@@ -1,7 +1,8 @@
 """One step of a gradient solver, and the optimizer that runs such steps on an engine."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,18 @@ from numpy.typing import NDArray
 from .. import trees
 from ..backends import Array, Namespace
 from ..custom.solvers import guard_solver
-from ..data.dataset import Dataset
-from ..engines import MAX_STEPS, ONE_INDEX, Arrays, Engine, Operands, StepKey, Tables, operand_form
+from ..engines import (
+    MAX_STEPS,
+    ONE_INDEX,
+    Arrays,
+    CompiledScan,
+    Engine,
+    Later,
+    Operands,
+    StepKey,
+    Tables,
+    operand_form,
+)
 from ..formulas.architecture import Architecture
 from ..formulas.indexing import squared_norm, where_touched
 from ..formulas.layers import Parameters, ParameterSpec
@@ -142,6 +153,17 @@ def _updated(
     return new, tuple(kept)
 
 
+class Batches(NamedTuple):
+    """Where an optimizer's steps get their rows."""
+
+    size: int  # of the largest
+    tables: Tables
+    units: Scaling  # the scaling that is left to each step
+    rows: Arrays = (ONE_INDEX,)  # an example
+    step: Callable[..., tuple[TrainCarry, Arrays]] = train_step
+    name: Hashable = None  # of any other step
+
+
 class SyncResult(NamedTuple):
     state: State
     losses: Losses  # the sums of E since the last sync
@@ -166,12 +188,12 @@ class Optimizer:
         state: State,
         example: BatchScalars,
         schedule: tuple[int, int | None],
-        batches: tuple[Dataset, int] | None = None,
+        batches: Batches | None = None,
         input_rates: NDArray[np.float64] | None = None,
     ) -> None:
         """`schedule` is the first step's position in the learning rate's schedule, and the total of steps.
 
-        `batches` is the dataset and the largest batch. Without it, each step is given its gradient.
+        Without `batches`, each step is given its gradient.
         """
         self.solver = solver = guard_solver(solver)
         self._frozen = frozen_names(solver)
@@ -189,20 +211,25 @@ class Optimizer:
             () if example.epoch is None else (1, engine.max_epochs(architecture))
         )
         self.no_loss = backend.put(np.zeros(shape, architecture.dtype))
-        carry, (data, batch_size) = self._carry_of(self.start), batches or (None, 1)
-        tables, units = (data.tables, data.units) if data else (None, Scaling())
+        carry = self._carry_of(self.start)
+        batch_size, tables, units, rows, step, step_name = batches or Batches(1, None, Scaling())
         rates = None if input_rates is None else backend.put(input_rates[..., None], architecture.dtype)
         untrained = {name: state.parameters[name] for name in architecture.constants}
-        given = None if data else LossAndGradient(self.no_loss, carry.parameters)
+        given = None if batches else LossAndGradient(self.no_loss, carry.parameters)
         self._constants = TrainConstants(untrained, rates, units, given)
 
         def operands() -> Operands[TrainCarry, TrainConstants, StepScalars]:
-            return Operands(carry, self._constants, tables, [ONE_INDEX], self._scalars(example, 1, 0.0))
+            return Operands(carry, self._constants, tables, rows, self._scalars(example, 1, 0.0))
 
         # A solver that may read anything is recorded anew each time. Equal graphs compile once.
-        name = (solver._kind, solver._form, operand_form(tables, units, rates, example))
+        name = (
+            step_name,
+            solver._kind,
+            solver._form,
+            operand_form(tables, units, rates, example, tuple(rows)),
+        )
         key = StepKey(name if solver._reads_only_scalars else None, architecture, objective.loss)
-        self.scan = engine.scan(functools.partial(train_step, objective, solver), operands, batch_size, key)
+        self.scan = engine.scan(functools.partial(step, objective, solver), operands, batch_size, key)
         self.scan.load(carry)
 
     def _carry_of(self, state: State) -> TrainCarry:
@@ -224,6 +251,22 @@ class Optimizer:
             found.loss, {name: found.gradient[name] for name in self._architecture.trained}
         )
         self._run(self._constants._replace(given=given), None, self._backend.put(ONE_INDEX), scalars, 1, 1)
+
+    def step_once(
+        self, tables: Tables, rows: Arrays, numbers: tuple[Any, ...]
+    ) -> tuple[Arrays, Later[TrainCarry], float | None]:
+        """Take one compiled step, given its entry of `scalars_by_step`. It returns what the scan's does."""
+        scan = self.scan
+        assert isinstance(scan, CompiledScan)
+        scan.bind(self._constants, tables)
+        self.steps += 1
+        return scan.step(rows, numbers, scan.peek().losses)
+
+    def scalars_by_step(self, batch: BatchScalars, count: int) -> list[tuple[Any, ...]]:
+        """Return the leaves of the scalars of each of the next `count` steps. Not for members."""
+        leaves = trees.leaves(self._scalars(batch, count, self.solver.rate))
+        columns = [n.tolist() if isinstance(n, np.ndarray) else itertools.repeat(n, count) for n in leaves]
+        return list(zip(*columns, strict=True))
 
     def _run(
         self,
@@ -261,7 +304,9 @@ class Optimizer:
             decay = solver.weight_decay * rates if solver.weight_decay else 0.0
         self._last_rates = rates
         own = solver.scalars(rates, numbers[:, None, None, None] if members else numbers)
-        factors = {name: float(f) for name, f in solver.factors.items() if f} if solver.factors else None
+        factors = (
+            {name: float(f) for name, f in sorted(solver.factors.items()) if f} if solver.factors else None
+        )
         return StepScalars(batch, own, decay, share, solver.max_norm and float(solver.max_norm), factors)
 
     @property
@@ -292,12 +337,17 @@ class Optimizer:
     def sync(self, epochs: int, passes: int = 1) -> SyncResult:
         """Read back the finished steps. The new state counts `epochs`, and `passes` of them have just run."""
         carry, self._has_old_losses = self.scan.carry(), True
-        start, known = self.start, self._known
         live = self.scan.peek()
         (*losses, steps), is_finite = self.scan.read(
             live.losses[..., :passes] if live.losses.ndim > 1 else live.losses, live.steps
         )
         self._synced_steps = steps = int(steps)
+        state = self.state_after(self.start, carry, steps, epochs)
+        return SyncResult(state, np.array(losses).reshape(-1, passes).T, is_finite)
+
+    def state_after(self, start: State, carry: TrainCarry, steps: int, epochs: int) -> State:
+        """Return the state that `steps` steps from the start have led to, and that counts `epochs`."""
+        known = self._known
         own, iterates, scalars = carry.parameters, None, known.scalars
         if carry.average is not None:
             own, iterates, scalars = (
@@ -314,8 +364,7 @@ class Optimizer:
             )
         solver = SolverState(known.kind, known.steps + steps, moments, iterates, (), scalars, is_verified)
         parameters = {**start.parameters, **own} if self._architecture.constants else own
-        state = start._replace(parameters=parameters, epochs=epochs, steps=start.steps + steps, solver=solver)
-        return SyncResult(state, np.array(losses).reshape(-1, passes).T, is_finite)
+        return start._replace(parameters=parameters, epochs=epochs, steps=start.steps + steps, solver=solver)
 
     def load_state(self, state: State) -> None:
         self.scan.load(self._carry_of(state))

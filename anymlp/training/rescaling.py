@@ -84,6 +84,14 @@ def with_updated_scaling(
     return state._replace(summaries=summaries)
 
 
+def is_settled(state: State) -> bool:
+    """Whether no rows can change the scaling or its statistics, unless a fit asks to rescale."""
+    if not (state.summaries and state.scaling and state.scaling.inputs):
+        return True
+    columns = _list_open_columns(state.summaries)
+    return columns is not None and not any(map(len, columns))
+
+
 def _frozen_sides(architecture: Architecture, inputs: Scale, frozen: Set[str]) -> tuple[bool, bool]:
     """Whether a new scale of the inputs, and one of the targets, would change a frozen parameter or a box."""
     if not frozen:
@@ -293,7 +301,7 @@ def _defer_batch(known: Summaries, training: TrainingRows) -> Summaries | None:
             if not source.is_one_block:
                 return None
             batch.append(values := source.array.astype(np.float64))
-            if np.count_nonzero((values < summary.low) | (values > summary.high)):
+            if np.count_nonzero(values < summary.low) or np.count_nonzero(values > summary.high):
                 return None
     known = known._replace(waiting=(*known.waiting, tuple(batch)), waiting_rows=known.waiting_rows + x.rows)
     return known.up_to_date() if known.waiting_rows * (x.width + y.width) > _MAX_WAITING_ELEMENTS else known

@@ -4,6 +4,7 @@ import collections
 import ctypes
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -68,8 +69,13 @@ class CpuExecutable(Executable):
         self._scalars = [
             self._memory[spans[b]].view(b.dtype).reshape(-1, *b.shape) for b in plan.inputs[Role.SCALAR]
         ]
-        self._carried_layouts = [
-            (array.shape, array.dtype, _address(array) - _address(self._memory)) for array in self._carried
+        # Python's own numbers are far quicker to write through a memoryview.
+        self._number_views = [values.data for values in self._scalars]
+        self._number_types = [type(values.item(0)) if values.ndim == 1 else None for values in self._scalars]
+        self._too_short = (0, 0)  # the rows and passes of the last run that no limit would give more threads
+        places = self._places
+        self.layout = lambda memory: [
+            np.ndarray(shape, dtype, memory, start) for shape, dtype, start in places
         ]
         self._lookups, self._sparse_tables = _find_lookups(plan), find_sparse_tables(plan)
         base = _address(self._memory)
@@ -102,10 +108,10 @@ class CpuExecutable(Executable):
         start = -_address(memory) % CACHE_LINE
         return memory[start : start + nbytes]
 
-    def snapshot(self) -> list[NDArray[Any]]:
+    def copy_carried(self) -> NDArray[np.uint8]:
         memory = self._allocate(len(self._carried_memory))
         memory[:] = self._carried_memory
-        return [np.ndarray(shape, dtype, memory, start) for shape, dtype, start in self._carried_layouts]
+        return memory
 
     def read(self, arrays: Sequence[Any]) -> tuple[list[float], bool]:
         numbers = [number for array in arrays for number in array.ravel().tolist()]
@@ -128,20 +134,28 @@ class CpuExecutable(Executable):
         if self._lookups:
             self._verify_indices([*(self._bound or ()), *flowing])
         if self._scalars or scalars:
-            steps = slice(-(-pass_rows // self._step_rows) * passes)
-            for values, given in zip(self._scalars, scalars, strict=True):
-                values[steps] = given
+            self._write_scalars(scalars, -(-pass_rows // self._step_rows) * passes)
         table, slot = self._table, HEADER_WORDS
         table[PASS_ROWS], table[PASSES] = pass_rows, passes
         for array in flowing:
             table[slot] = id(array) + _DATA_FIELD
             slot += 1
-        if pass_rows * passes < self._rows_to_share:
+        if pass_rows * passes < self._rows_to_share or (pass_rows, passes) == self._too_short:
             self._run_alone()
         else:
             self._run_on_threads(pass_rows, passes)
 
+    def _write_scalars(self, scalars: Sequence[Any], steps: int) -> None:
+        if steps == 1 and [*map(type, scalars)] == self._number_types:
+            for position, view in enumerate(self._number_views):
+                view[0] = scalars[position]
+            return
+        for values, given in zip(self._scalars, scalars, strict=True):
+            values[:steps] = given
+
     def _run_on_threads(self, pass_rows: int, passes: int) -> None:
+        if self._sharing.choose(pass_rows, passes, sys.maxsize)[1] == 1:
+            self._too_short = pass_rows, passes  # asking for the limit can take a third of such a run's time
         entry, threads = self._sharing.choose(pass_rows, passes, limit := thread_limit())
         if threads == 1:
             self._run_alone()

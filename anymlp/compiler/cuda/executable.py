@@ -39,6 +39,8 @@ class CudaExecutable(Executable):
         self._program = program = make_program(graph, device.limits, device.schedule)
         self._device, self._kernels, memory = device, device.kernels(program), program.memory
         super().__init__(device.cupy, program.plan, memory.spans, memory.nbytes, max_steps)
+        view, places = self._array_type, self._places
+        self.layout = lambda copy: [view(shape, dtype, copy.data + start) for shape, dtype, start in places]
         self._positions = {buffer: position for position, buffer in enumerate(memory.external)}
         self._alignments = [*map(memory.alignment, memory.external)]
         self._tables = [self._positions[table] for table in memory.tables]
@@ -76,12 +78,8 @@ class CudaExecutable(Executable):
         kept = self._replayed
         return super().nbytes + (kept.working.nbytes + kept.control.nbytes if kept else 0)
 
-    def snapshot(self) -> list[Array]:
-        memory = self._carried_memory.copy().data
-        return [
-            self._array_type(array.shape, array.dtype, memory + (array.data.ptr - self._memory.data.ptr))
-            for array in self._carried
-        ]
+    def copy_carried(self) -> Array:
+        return self._carried_memory.copy()
 
     def _attach(self, fixed: Sequence[Array]) -> None:
         if self._may_have_bad_index and self._bound is None:  # an earlier use must not fail this one
