@@ -8,7 +8,7 @@ import math
 
 from ..backends import Array, Namespace, nan_unless_finite
 from ..formulas.activations import exp_limit
-from ..formulas.architecture import Architecture
+from ..formulas.architecture import FLOAT32_INTEGERS, Architecture
 from ..formulas.losses import Likelihood
 from ..formulas.objective import Examples, Objective
 from ..formulas.scaling import Scale, to_scaled
@@ -29,10 +29,16 @@ def scaled_inputs(
     xp: Namespace, architecture: Architecture, x: Array, scale: Scale | None
 ) -> tuple[Array, Array]:
     """Return the scaled inputs, and a probe: 0 if they are sound, and otherwise NaN."""
-    scaled = to_scaled(xp, x, scale, getattr(xp, architecture.dtype))
+    scaled = to_scaled(xp, x, scale, getattr(xp, architecture.input_dtype))
     probe = _overflows(xp, x, scaled, architecture.dtype)
     if architecture.log_inputs:
         probe = probe + _nan_if_any(xp, (x <= 0) & xp.asarray([architecture.log_inputs]), architecture.dtype)
+    if counts := architecture.id_counts:
+        exact = FLOAT32_INTEGERS if x.dtype == xp.float32 else math.inf
+        limits = [min(counts.get(column, 0), exact) for column in range(architecture.inputs)]
+        limit = xp.asarray([limits], dtype=x.dtype)
+        is_wrong = (limit > 0) & ((x < 0) | (x >= limit) | (x != xp.floor(x)))
+        probe = probe + _nan_if_any(xp, is_wrong, architecture.dtype)
     return scaled, probe
 
 

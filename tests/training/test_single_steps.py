@@ -131,6 +131,22 @@ def test_data_in_any_form_takes_the_same_steps(repeats):
         net.fit(np.ma.masked_greater(X[:16], 5), Y[:16], epochs=1)
 
 
+def test_ids(place, repeats):
+    net = place.net([2, 5, 2], encoding=anymlp.Embedding({0: 3}, width=2))
+    x = np.c_[LABELS, X[:, 0]]
+    net.fit(x, Y, epochs=1, engine="array")
+    general = copy.deepcopy(net)
+    for wrong in (3, -1, 0.5):
+        for each, engine in [(net, "compiled"), (general, "array")]:
+            each.fit(x[:16], Y[:16], l2=0.1, epochs=1, engine=engine)
+            each.backward(x[:16], Y[:16], solver="adam", engine=engine)
+            each.fit(x[:16], Y[:16], l2=0.1, epochs=1, engine=engine)
+        with pytest.raises(ValueError, match="row 3, column 0: its ids"):
+            net.fit(spoiled(x[:16], wrong), Y[:16], l2=0.1, epochs=1, engine="compiled")
+    assert repeats == [False] * 3
+    assert_allclose(named(net), named(general))
+
+
 def test_sparse_rows(repeats):
     x = scipy.sparse.random(400, 300, 0.01, "csr", random_state=0)
     net = anymlp.MLP([300, 5, 2], dtype="float64", standardize=False, seed=0)
