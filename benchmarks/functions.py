@@ -1,8 +1,17 @@
-"""Functions to approximate, in groups that share a tolerance and a time to meet it in."""
+"""Functions to approximate, and `approximate` on a small budget beside a Gaussian process and a plane.
 
+precision.py takes `GROUPS`, each of which shares a tolerance and a time to meet it in.
+"""
+
+import argparse
+import time
+import warnings
 from typing import NamedTuple
 
 import numpy as np
+from report import hardware, print_table, sized
+
+import anymlp
 
 
 class Group(NamedTuple):
@@ -52,6 +61,33 @@ def circuit(b1, b2, feedback, c1, c2, gain):
     return ((base + 0.74) * loop + 11.35 * feedback + 0.74 * feedback * loop / c1) / (loop + feedback)
 
 
+def borehole(well, radius, upper_flow, upper_head, lower_flow, lower_head, length, conductivity):
+    """The flow of water through a borehole between two aquifers."""
+    log = np.log(radius / well)
+    drag = 1 + 2 * length * upper_flow / (log * well**2 * conductivity) + upper_flow / lower_flow
+    return 2 * np.pi * upper_flow * (upper_head - lower_head) / (log * drag)
+
+
+def wing_weight(area, fuel, aspect, sweep, pressure, taper, thickness, load, gross, paint):
+    cos = np.cos(np.radians(sweep))
+    shape = (aspect / cos**2) ** 0.6 * taper**0.04 * (100 * thickness / cos) ** -0.3
+    return (
+        0.036 * area**0.758 * fuel**0.0035 * pressure**0.006 * shape * (load * gross) ** 0.49 + area * paint
+    )
+
+
+def piston(mass, area, volume, spring, pressure, ambient, gas):
+    """The time of a piston's cycle."""
+    force, energy = pressure * area + 19.62 * mass - spring * volume / area, pressure * volume * ambient / gas
+    swept = area / (2 * spring) * (np.sqrt(force**2 + 4 * spring * energy) - force)
+    return 2 * np.pi * np.sqrt(mass / (spring + area**2 * energy / swept**2))
+
+
+def robot_arm(*inputs):
+    """The reach of an arm, from the angles and then the lengths of its four parts."""
+    return abs((np.exp(1j * np.cumsum(inputs[:4], axis=0)) * inputs[4:]).sum(axis=0))
+
+
 WAVE_BOX = [(-2, 2), (-3, 3)]
 ONE_INPUT = {
     "Runge's 1 / (1 + 25 x²)": (lambda x: 1 / (1 + 25 * x**2), [(-1, 1)]),
@@ -86,3 +122,71 @@ GROUPS = {
     "more": Group(1e-4, None, MORE_INPUTS),
     "cone": Group(1e-2, None, {"A cone": (np.hypot, [(-1, 2), (-1, 1)])}),
 }
+BOREHOLE_BOX = [(0.05, 0.15), (100, 5e4), (63070, 115600), (990, 1110), (63.1, 116), (700, 820)]
+BOREHOLE_BOX += [(1120, 1680), (9855, 12045)]
+WING_BOX = [(150, 200), (220, 300), (6, 10), (-10, 10), (16, 45), (0.5, 1), (0.08, 0.18), (2.5, 6)]
+WING_BOX += [(1700, 2500), (0.025, 0.08)]
+PISTON_BOX = [(30, 60), (0.005, 0.02), (0.002, 0.01), (1e3, 5e3), (9e4, 1.1e5), (290, 296), (340, 360)]
+SIMULATORS = {
+    "OTL circuit": MORE_INPUTS["A circuit"],
+    "Borehole": (borehole, BOREHOLE_BOX),
+    "Wing weight": (wing_weight, WING_BOX),
+    "Piston": (piston, PISTON_BOX),
+    "Robot arm": (robot_arm, [(0, 2 * np.pi)] * 4 + [(0, 1)] * 4),
+    "Beam deflection": MORE_INPUTS["Beam deflection"],
+    "A damped swing": THREE_INPUTS["A damped swing"],
+    "Franke's": TWO_INPUTS["Franke's"],
+    "Branin's": TWO_INPUTS["Branin's"],
+}
+
+
+def gaussian_process(points: np.ndarray, y: np.ndarray, seed: int):
+    """A length for each input and a noise, by the best likelihood from a sound start and two random ones."""
+    from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
+    smooth = kernels.RBF(np.full(points.shape[1], points.shape[1] ** 0.5 / 2), (0.03, 1e3))
+    kernel = kernels.ConstantKernel(1, (1e-2, 1e7)) * smooth + kernels.WhiteKernel(1e-3, (1e-12, 1))
+    model = GaussianProcessRegressor(kernel, normalize_y=True, n_restarts_optimizer=2, random_state=seed)
+    with warnings.catch_warnings(action="ignore"):  # an input without effect reaches the bound on its length
+        return model.fit(points, y)
+
+
+def on_a_budget(f, box: list, count: int, seed: int) -> list[float]:
+    """The errors of `approximate`, a Gaussian process and a plane, and the seconds of the first two."""
+    from scipy.stats import qmc
+
+    low, high = np.transpose(box)
+    fresh = np.random.default_rng(1).random((sized(5000, 50), len(box)))
+    result = anymlp.approximate(f, box, max_evaluations=count, seed=seed)
+    points, started = qmc.LatinHypercube(len(box), seed=seed).random(count), time.perf_counter()
+    process = gaussian_process(points, f(*(low + points * (high - low)).T), seed)
+    seconds, (x, y), X = time.perf_counter() - started, result.samples, low + fresh * (high - low)
+    plane = np.linalg.lstsq(np.c_[(x - low) / (high - low), np.ones(len(x))], y[:, 0])[0]
+    found = result.network.predict(X)[:, 0], process.predict(fresh), fresh @ plane[:-1] + plane[-1]
+    return [
+        *(np.sqrt(np.mean((each - f(*X.T)) ** 2)) / f(*X.T).std() for each in found),
+        result.seconds,
+        seconds,
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--samples-per-input", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=sized(5, 1))
+    options = parser.parse_args()
+
+    def row(name: str) -> list[object]:
+        f, box = SIMULATORS[name]
+        count = max(32, options.samples_per_input * len(box))
+        runs = np.array([on_a_budget(f, box, count, seed) for seed in range(options.seeds)])
+        own, process, plane, *seconds = np.median(runs, axis=0)
+        return [name, count, own, process, plane, own / process, max(runs[:, 0] / runs[:, 2]), *seconds]
+
+    print(hardware())
+    header = ["Function", "Samples", "anymlp", "Gaussian process", "Plane", "anymlp / process"]
+    print_table(
+        "RMS errors as shares of the deviation, and seconds: the median over the seeds",
+        [*header, "Largest anymlp / plane", "Seconds", "Seconds of the process"],
+        map(row, sized(list(SIMULATORS), ["Branin's"])),
+    )

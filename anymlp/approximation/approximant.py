@@ -1,27 +1,53 @@
 """A fitted network in the user's units, with its errors at the samples."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from ..surrogates.box import Floats
 from ..surrogates.network import ScaledNetwork, parameter_count
-from .function import SampledFunction
+from ..toolkit import Backend, has_levelled_off
+from .function import SampledFunction, SampleIds
 from .goal import Goal
 
 EPSILON = float(np.finfo(float).eps)
+PEAK = 30.0  # an error of this many times the typical one is a narrow peak
+
+
+def has_stalled(errors: list[float], rounds: int) -> bool:
+    """Return whether none of the last rounds has halved the error of the round before them."""
+    return has_levelled_off(errors, rounds, 1 / 2, best_of=rounds)
+
+
+class Design(NamedTuple):
+    """What the user has said about the network."""
+
+    activation: str
+    depths: list[int]  # the numbers of hidden layers that may be tried
+    max_units: float
+    backend: Backend
+
+    def converted(self, network: ScaledNetwork) -> ScaledNetwork:
+        """Give a network with one layer of tanh units this activation, by tanh z = 2 sigmoid 2z - 1."""
+        if self.activation == "tanh":
+            return network
+        (weights, last), (biases, offsets) = network.weights, network.biases
+        return ScaledNetwork(
+            [2 * weights, 2 * last], [2 * biases, offsets - last.sum(axis=1)], "sigmoid", network.targets
+        )
 
 
 class Approximant:
     """One round's network, with its errors at all samples of f, later ones included.
 
-    It was fitted to the goal's targets at `points` samples. Unless it `is_trained`, it has a fixed layer.
+    It was fitted to the goal's targets at the samples `rows`. Unless it `is_trained`, it has a fixed layer.
     """
 
     def __init__(
-        self, scaled: ScaledNetwork, f: SampledFunction, goal: Goal, points: int, is_trained: bool
+        self, scaled: ScaledNetwork, f: SampledFunction, goal: Goal, rows: SampleIds, is_trained: bool
     ) -> None:
-        self.scaled, self.points, self.is_trained = scaled, points, is_trained
+        self.scaled, self.rows, self.is_trained = scaled, rows, is_trained
         self._f, self._is_logarithmic, sizes = f, goal.is_logarithmic, scaled.sizes
         output = "exp" if goal.is_logarithmic else "identity"
         self.network = scaled.in_user_units(f.box.scale, f.box.encoding, output)
@@ -44,6 +70,13 @@ class Approximant:
             found[~np.isfinite(y).all(axis=1)] = 0
             self._differences = np.concatenate([self._differences, found])
         return self._differences
+
+    def count_left_out(self, errors: Floats) -> None:
+        """Raise the errors at `rows` to these leave-one-out errors, which are on the scale of the targets."""
+        errors, differences = errors * self.scaled.targets.deviation, self.differences()
+        with np.errstate(over="ignore"):
+            errors = self._f.y[self.rows] * np.expm1(-errors) if self._is_logarithmic else errors
+        differences[self.rows] = np.maximum(differences[self.rows], abs(errors))
 
     def errors(self, goal: Goal) -> Floats:
         """Return each sample's largest error over the outputs, as a multiple of the error that is allowed."""

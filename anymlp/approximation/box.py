@@ -102,11 +102,15 @@ class Domain(Box):
         shape = (count, self.inputs)
         return (self.random.permuted(np.indices(shape)[0], axis=0) + self.random.random(shape)) / count
 
+    def uniform_points(self, count: int) -> Floats:
+        """Return a Latin hypercube in unit coordinates."""
+        return 2 * self._latin_hypercube(count) - 1
+
     def random_points(self, count: int) -> Floats:
         """Return random points: half uniform, half denser near the boundary, and some of those on it."""
         points = np.empty((count, self.inputs))
         points[::2] = -np.cos(np.pi * self._latin_hypercube(len(points[::2])))
-        points[1::2] = 2 * self._latin_hypercube(count // 2) - 1
+        points[1::2] = self.uniform_points(count // 2)
         if self.inputs > 1:  # one coordinate stays inside, since the corners have been sampled already
             is_moved = np.arange(self.inputs) != self.random.integers(self.inputs, size=(len(points[::4]), 1))
             points[::4] = np.where(is_moved, np.clip(1.5 * points[::4], -1, 1), points[::4])

@@ -8,21 +8,21 @@ from ..surrogates.box import Floats
 from ..surrogates.network import ScaledNetwork
 from .approximant import Approximant
 from .box import Domain
-from .function import SampledFunction, SampleIds
+from .function import TRIES, SampledFunction, SampleIds
 from .goal import Goal
 
 SAFETY_FACTOR = 2.0  # by which the true error may exceed what a check finds
 POINTS_PER_SQUARED_INPUT = 100  # the default size of a check
-_CHEAP_SECONDS, _SWEEP_PER_INPUT = 3e-6, 10_000  # an f that is quicker for each point gets a dense sweep
+_SWEEP_PER_INPUT, _MAX_SWEEP = 10_000, 40_000
+_KEPT_BACK = 1 / 8  # of a budget that cannot pay for a check, to estimate the error all the same
 _POINTS_PER_UNKNOWN = 2  # the least number of random points, for each fitted parameter of an output
-_LOG_UNIFORM_SHARE = 0.25  # of the random points, where an input spans decades
 _MAX_SEARCH_PER_INPUT = 2000  # the evaluations of the local search that follows the random points
-_KINK_SHARE, _RIPPLE_SHARE = 0.25, 0.25  # of those: at curvature peaks, and around the worst points
+_PARTS = 4  # each special kind of point gets one of this many parts of the random points, or of the search
 _RIPPLE_RADII = (0.01, 0.3)  # the distances from the worst points, in unit coordinates
 _STEPS_PER_INPUT, _MAX_STEPS = 7, 40  # of one hill climb
 _STARTS = 2000  # the points from which the starts of hill climbs are chosen
-_MAX_BRACKET_POINTS, _BISECTIONS = 1000, 52  # to find where a unit is steepest
-_TRIES, _CLIMB_STEPS = 8, 10  # to find a curvature peak: the random moves in each step, and the steps
+_BISECTIONS = 52  # to find where a unit is steepest
+_MOVES, _CLIMB_STEPS = 8, 10  # to find a curvature peak: the random moves in each step, and the steps
 _DIFFERENCE_STEP, _PEAK_DISTANCE = 1e-4, 0.1  # in unit coordinates
 
 
@@ -30,26 +30,24 @@ class Checker:
     """Searches for the largest error: at `points` or more random points, and then by hill climbing."""
 
     def __init__(self, f: SampledFunction, points: int | None) -> None:
-        """Without `points` or `max_evaluations`, the check is small, and a cheap f also gets one sweep."""
-        self._f, self._points = f, points or POINTS_PER_SQUARED_INPUT * f.box.inputs**2
+        """Without `points` or `max_evaluations`, the first full check also sweeps the box densely."""
+        self._f, self.points = f, points or POINTS_PER_SQUARED_INPUT * f.box.inputs**2
         self._may_sweep = points is None and f.max_evaluations == math.inf
+        self.is_reserved = sum(self._sizes(0)) < f.left  # whether the budget for a full check is set aside
 
     def _sizes(self, unknowns: float) -> tuple[int, int]:
         """Return a check's random points and its evaluations for local search, for a fit of this size."""
-        search = min(max(self._points, unknowns), _MAX_SEARCH_PER_INPUT * self._f.box.inputs)
-        return int(max(self._points, _POINTS_PER_UNKNOWN * unknowns)), int(search)
+        search = min(max(self.points, unknowns), _MAX_SEARCH_PER_INPUT * self._f.box.inputs)
+        return int(max(self.points, _POINTS_PER_UNKNOWN * unknowns)), int(search)
 
     def spare(self, unknowns: float) -> float:
         """Return the evaluations that a fit of this size may spend, leaving enough for its check."""
         f, cost = self._f, sum(self._sizes(unknowns))
-        if cost <= min(f.left, 0.85 * f.max_evaluations):
-            return f.left - cost
-        # A whole check is out of reach, but some points are still needed to estimate `max_error`.
-        return max(0, f.left - f.max_evaluations // 8)
+        return max(0, f.left - (cost if self.is_reserved else int(_KEPT_BACK * f.max_evaluations)))
 
     def quick_check(self, fitted: Approximant, goal: Goal, allowance: float) -> SampleIds:
         """Climb from the worst samples with few evaluations, and return the peaks of the error."""
-        f, allowance = self._f, int(min(allowance, self.spare(fitted.unknowns) / 4))
+        f, allowance = self._f, int(min(allowance, self.spare(fitted.unknowns) / _PARTS))
         steep = self._steepest(fitted)[: allowance // 2]
         f(steep)
         return self._climb_from_worst(fitted, goal, allowance - len(steep))
@@ -63,26 +61,26 @@ class Checker:
         def has_missed() -> bool:
             return ends_early and SAFETY_FACTOR * fitted.errors(goal).max() > 1
 
-        kinks = self._at_curvature_peaks(fitted, goal, int(_KINK_SHARE * search))
+        kinks = self._at_curvature_peaks(fitted, goal, search // _PARTS)
         if has_missed():
             return False
-        logarithmic = int(_LOG_UNIFORM_SHARE * size) * bool(box.spans_decades.any())
+        logarithmic = size // _PARTS * bool(box.spans_decades.any())
         found = len(f.valid(f.at(box.log_uniform(logarithmic)))) if logarithmic else 0
-        for _ in range(20):  # replace the points at which f fails
+        for _ in range(TRIES):
             if found < size:
                 before = f.evaluations
                 found += (new := f.spread_over(box.random_points(size - found)))
                 end += max(0, f.evaluations - before - new)
         if has_missed():
             return False
-        f(self._steepest(fitted)[: search // 4])
-        self._sample_around(np.append(kinks[:1], fitted.errors(goal).argmax()), int(_RIPPLE_SHARE * search))
+        f(self._steepest(fitted)[: search // _PARTS])
+        self._sample_around(np.append(kinks[:1], fitted.errors(goal).argmax()), search // _PARTS)
         self._climb_from_worst(fitted, goal, int(end - f.evaluations) // 2)
         # Beside a sharp feature, peaks lie closer together.
         self._climb_from_worst(fitted, goal, int(end - f.evaluations), closeness=5)
-        if self._may_sweep and f.seconds_per_point < _CHEAP_SECONDS and not has_missed():
+        if self._may_sweep and not has_missed():
             self._may_sweep = False  # its points stay among the samples, on which every network is judged
-            f(box.random_points(_SWEEP_PER_INPUT * min(box.inputs, 4)))
+            f(box.random_points(min(_SWEEP_PER_INPUT * box.inputs, _MAX_SWEEP)))
             self._climb_from_worst(fitted, goal, search // 2)
         return is_whole and found >= size and not f.is_cut_short
 
@@ -114,7 +112,7 @@ class Checker:
         shows where it is.
         """
         f, box = self._f, self._f.box
-        count = min(allowance, 2 * box.inputs, 8, 1 + allowance // (2 * _STEPS_PER_INPUT * box.inputs))
+        count = min(allowance, 2 * box.inputs, 1 + allowance // (2 * _STEPS_PER_INPUT * box.inputs))
         if not count:
             return f.spread[:0]
         points, curvatures = _curvature_peaks(fitted.scaled, box, box.to_unit(f.x), count)
@@ -154,7 +152,7 @@ def _steepest_points(network: ScaledNetwork, x: Floats, random: np.random.Genera
 
     A steep unit can hide a jump of f that lies between all the sampled points.
     """
-    x, found = x[random.permutation(len(x))[:_MAX_BRACKET_POINTS]], []
+    x, found = x[random.permutation(len(x))[:_STARTS]], []
     for layer in range(1, len(network.sizes) - 1):
         front = network._replace(weights=network.weights[:layer], biases=network.biases[:layer]).to_mlp()
         signs = front.predict(x, engine="array") > 0
@@ -192,7 +190,7 @@ def _curvature_peaks(
     points = points[np.argsort(-curvature(points))]
     points = points[_well_separated(points, _PEAK_DISTANCE, 2 * max_count)]
     for radius in _PEAK_DISTANCE / 2.0 ** np.arange(_CLIMB_STEPS):
-        tried = (points + radius * box.random.normal(size=(_TRIES, *points.shape))).clip(-1, 1)
+        tried = (points + radius * box.random.normal(size=(_MOVES, *points.shape))).clip(-1, 1)
         options = np.concatenate([points[None], tried])
         found = curvature(options.reshape(-1, box.inputs)).reshape(options.shape[:2])
         points, peaks = options[found.argmax(axis=0), np.arange(len(points))], found.max(axis=0)

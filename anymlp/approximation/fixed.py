@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from ..surrogates import layout
 from ..surrogates.box import Floats
 from ..surrogates.network import ScaledNetwork
-from ..toolkit import Backend, has_levelled_off, to_host
-from .approximant import Approximant
+from ..toolkit import to_host
+from .approximant import PEAK, Approximant, Design, has_stalled
 from .function import SampledFunction
 from .goal import Goal
 
@@ -17,6 +17,7 @@ _GROWTH, _ROUNDS = 1.5, 12  # with several inputs: the factor on the units in a 
 _HELD_OUT = 0.1  # the new points that test a solve, as a share of those it needed. The next one fits them
 _MAX_POINTS_PER_UNIT, _CHEAP_POINTS = 4, 4000  # a solve takes about this many samples at most, by the larger
 _STALLED_ROUNDS = 16  # without halving the error, as at a jump, end the refinement
+_ROUNDS_IN_NOISE = 3  # an evenly spread error that this many rounds do not halve is the noise of f
 _FIRST_LEVEL, _LAST_LEVEL = 3, 40  # on level l, centres are 2⁻ˡ apart
 _PATCH = np.arange(-12, 13)  # the centres that go around a point with a large error
 
@@ -91,23 +92,23 @@ class _PatchedLayer:
 class FixedRounds:
     """Fits fixed layers of growing size. It `is_over` once the layer cannot grow, or a budget forbids it."""
 
-    def __init__(self, f: SampledFunction, activation: str, backend: Backend, max_units: float) -> None:
-        self._f, self._activation, self._backend, inputs = f, activation, backend, f.box.inputs
+    def __init__(self, f: SampledFunction, design: Design) -> None:
+        self._f, self._design, inputs = f, design, f.box.inputs
         self._layer = _PatchedLayer() if inputs == 1 else _EvenLayer(inputs)
-        self._max_units = max_units
-        self.is_over = self.units > self._max_units
+        self.is_over = self.units > design.max_units
         self.is_exhausted = False  # whether the layer has its largest size, or has long stopped gaining
         self.errors: list[float] = []  # the largest of each round, as a multiple of the allowed error
-        self._local_rows = f.spread[:0]
+        self._local_rows, self._is_everywhere = f.spread[:0], False
 
     @property
     def units(self) -> int:
         """The size of the next round."""
         return self._layer.units
 
-    def is_flat(self, rounds: int) -> bool:
-        """Whether the last rounds have failed to halve the error."""
-        return has_levelled_off(self.errors, rounds, 0.5, best_of=rounds)
+    @property
+    def is_in_noise(self) -> bool:
+        """Whether the error has stopped falling and is everywhere, as noise is, unlike a kink's."""
+        return self._is_everywhere and has_stalled(self.errors, _ROUNDS_IN_NOISE)
 
     @property
     def _wanted(self) -> int:
@@ -132,7 +133,7 @@ class FixedRounds:
 
     def fit(self, goal: Goal) -> Approximant:
         """Solve for the output weights, on the evenly spread samples and the latest others."""
-        f, backend, xp = self._f, self._backend, self._backend.xp
+        f, backend, xp = self._f, self._design.backend, self._design.backend.xp
         valid, most = np.flatnonzero(f.is_valid), max(_MAX_POINTS_PER_UNIT * self.units, _CHEAP_POINTS)
         rows = np.unique(
             np.concatenate([f.spread[: max(self._wanted, most // 2)], valid[-most // 2 :], self._local_rows])
@@ -146,16 +147,14 @@ class FixedRounds:
             else:  # each output weighs the points differently
                 sides = ((backend.put(factors[:, [i]]), y[:, i : i + 1]) for i in range(goal.outputs))
                 solution = np.hstack([to_host(layout.ridge_solution(xp, k * a, k * t)) for k, t in sides])
-        last, offsets = solution[:-1].T, solution[-1]
-        if self._activation == "sigmoid":  # tanh z = 2 sigmoid 2z - 1
-            weights, biases, last, offsets = 2 * weights, 2 * biases, 2 * last, offsets - last.sum(axis=1)
-        network = ScaledNetwork([weights, last], [biases, offsets], self._activation, goal.scale)
-        return Approximant(network, f, goal, len(rows), is_trained=False)
+        network = ScaledNetwork([weights, solution[:-1].T], [biases, solution[-1]], "tanh", goal.scale)
+        return Approximant(self._design.converted(network), f, goal, rows, is_trained=False)
 
     def refine(self, errors: Floats) -> None:
         """Choose the next round's layer, from the last one's errors at the samples."""
         self.errors.append(errors.max())
+        self._is_everywhere = bool(errors.max() < PEAK * np.median(errors))
         has_grown = self._layer.refine(self._f.box.to_unit(self._f.x), errors)
         is_full = not has_grown or self.units > _MAX_UNITS[self._f.box.inputs - 1]
-        self.is_exhausted = is_full or self.is_flat(_STALLED_ROUNDS)
-        self.is_over = self.is_exhausted or self.units > self._max_units
+        self.is_exhausted = is_full or has_stalled(self.errors, _STALLED_ROUNDS)
+        self.is_over = self.is_exhausted or self.units > self._design.max_units

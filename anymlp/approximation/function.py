@@ -1,6 +1,5 @@
 """Calls the user's function within its budgets, checks what it returns, and keeps every sample."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +12,9 @@ from .box import Domain
 
 SampleIds = NDArray[np.intp]  # row numbers in a `SampledFunction`'s x and y
 NOT_EVALUATED = -1
-_FIRST_BATCH, _BATCH_SHARE = 64, 8  # a call gets at most 64 points, or an eighth of all so far
+_FIRST_BATCH, _BATCH_SHARE = 16, 8  # a call gets at most 16 points, or an eighth of all so far
 _POINTS_PER_LOGARITHMIC = 8  # where an input spans decades, one log-uniform point is added for every 8
+TRIES = 20  # to replace the points at which f fails
 _ADVICE = "If f takes single numbers, pass numpy.vectorize(f)."
 
 
@@ -51,7 +51,6 @@ class SampledFunction:
         self.on_progress: Callable[[], None] = lambda: None  # called after each batch
         self.evaluations = 0
         self.is_cut_short = False  # whether the time limit has left a point unevaluated
-        self.seconds_per_point = math.inf  # in f's quickest call
         self.last_failure: Exception | None = None  # once f has raised one, it gets its points one by one
         self._outputs: int | None = None  # once f has answered
         self._outputs_first: bool | None = None  # whether f returns the shape (outputs, points)
@@ -80,12 +79,14 @@ class SampledFunction:
         (x, y), new = self._given, slice(self._first_new, None)
         return np.concatenate([x, self.x[new]]), np.concatenate([self._as_wide(y, self.y), self.y[new]])
 
-    def cover(self, count: int, allowance: float) -> None:
-        """Spend up to `allowance` evaluations, to have `count` rows in `spread`."""
+    def cover(self, count: float, allowance: float, draw: Callable[[int], Floats] | None = None) -> None:
+        """Spend up to `allowance` evaluations, to have `count` rows in `spread`. `draw` gives the points."""
         box = self.box
-        for _ in range(10):  # some points may fail
+        for _ in range(TRIES):
             wanted = int(max(0, min(count - len(self.spread), allowance)))
-            self.spread_over(box.quasi_random(wanted))
+            if not wanted:
+                break
+            self.spread_over((draw or box.quasi_random)(wanted))
             extra = int(min(wanted // _POINTS_PER_LOGARITHMIC * box.spans_decades.any(), allowance - wanted))
             if extra > 0:
                 self.at(box.log_uniform(extra))
@@ -129,9 +130,7 @@ class SampledFunction:
         """Call f on one batch. Return how many of its first rows are now known."""
         self.evaluations += len(x)
         try:
-            started = self._budget.elapsed
             answer = self._f(*x.T.copy())
-            self.seconds_per_point = min(self.seconds_per_point, (self._budget.elapsed - started) / len(x))
         except Exception as error:
             if self._skips_failures:
                 self.last_failure = error

@@ -1,11 +1,20 @@
 """What `approximate` returns: its result, and the record of each round."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ..network import MLP
 from ..surrogates.box import Floats
 from ..toolkit import Saved, Schema
+
+# For each way to end without converging: the cause, and what may help.
+CAUSES = {
+    "time_limit": "The time ran out: raise time_limit, or give max_evaluations if f is costly",
+    "max_evaluations": "The evaluations ran out: go on with samples=result.samples and more of them",
+    "max_units": "The network has reached its largest size: raise the tolerance, or max_units if you gave it",
+    "stalled": "More units no longer help: f may have a jump, or noise or rounding above the tolerance",
+    "interrupted": "An exception ended the search: go on with samples=result.samples",
+}
 
 
 # Pickles hold the fields in order, so a new one needs a default.
@@ -67,6 +76,8 @@ class Approximation(Saved):
     samples : pair of arrays of shape (points, inputs) and (points, outputs)
         All known values of `f`, which a later call can start from. A point that failed has NaN or infinity.
         It is None in a result that was pickled without them.
+    message : str or None
+        Why it has not converged, and what may help. It is None if it has.
 
     Examples
     --------
@@ -87,10 +98,15 @@ class Approximation(Saved):
     rounds: list[Round] = field(repr=False)
     tolerance: tuple[float, ...] = ()
     samples: tuple[Floats, Floats] | None = field(default=None, repr=False, compare=False)
+    message: str | None = None
 
     _schema: ClassVar[Schema] = Schema(
         "Approximation",
         "network max_error converged stop_reason worst_point evaluations seconds rounds",
         tolerance=(),
         samples=None,
+        message=None,
     )
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        super().__setstate__({"message": CAUSES.get(saved["stop_reason"])} | saved)

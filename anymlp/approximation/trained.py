@@ -11,32 +11,40 @@ from ..solvers.levenberg_marquardt import LevenbergMarquardt
 from ..surrogates.box import Floats
 from ..surrogates.growth import grow
 from ..surrogates.network import ScaledNetwork, parameter_count
-from ..toolkit import Backend, has_levelled_off, to_host
+from ..toolkit import has_levelled_off, to_host
 from ..training.history import History
-from .approximant import Approximant
+from .approximant import PEAK, Approximant, Design, has_stalled
 from .checking import SAFETY_FACTOR, Checker
 from .function import SampledFunction, SampleIds
 from .goal import Goal
 
 _MAX_ITERATIONS = 300
 _PLATEAU_ITERATIONS, _PLATEAU_RATIO = 15, 0.8  # a fit ends if 15 iterations leave over 0.8 of the loss
-_GROWTH = 1.4  # the factor on the parameters in a round
-_POINTS_PER_PARAMETER = 4
+_FIRST_UNITS, _GROWTH = 6, 1.4  # the factor is on the parameters, in a round
+POINTS_PER_PARAMETER = 4
 _HELD_OUT = 0.3  # the points that test a fit, as a share of its training points. The next round fits them
-# The limits on the assumed ratio of the largest error to the RMS error, which sets a fit's target. A higher
-# ratio means a peak between the training points, which more iterations would not lower.
-_PEAK_TO_RMS = (20.0, 200.0)
+_RESOLVED = 0.1  # a mean error below this share of half the range of f
 _DEPTH_CHOICE_PARAMETERS = 200  # past this size, only the better depth goes on
 _DEPTH_BONUS = 10  # divides the loss for each layer, since a deeper network gains more from later units
 _STALLED_ROUNDS, _STALLED_PARAMETERS = 6, 400  # a larger network stalls if 6 rounds do not halve its error
 
 
+def first_parameters(inputs: int, outputs: int) -> float:
+    """Return the size of the first round's networks."""
+    return _FIRST_UNITS * (inputs + 1.0 + outputs)
+
+
+def first_samples(inputs: int) -> float:
+    """Return the samples that the first round needs for one output."""
+    return (1 + _HELD_OUT) * POINTS_PER_PARAMETER * first_parameters(inputs, 1)
+
+
 class GrowingNetwork:
     """A network of one depth, which each round widens and trains further."""
 
-    def __init__(self, depth: int, activation: str, f: SampledFunction, goal: Goal, backend: Backend) -> None:
-        self.depth, self._f, self._backend = depth, f, backend
-        self._network = ScaledNetwork.empty(f.box.inputs, depth, activation, goal.scale)
+    def __init__(self, depth: int, f: SampledFunction, goal: Goal, design: Design) -> None:
+        self.depth, self._f, self._backend, self._max_units = depth, f, design.backend, design.max_units
+        self._network = ScaledNetwork.empty(f.box.inputs, depth, design.activation, goal.scale)
         self._is_logarithmic = goal.is_logarithmic
         self.loss = math.inf
         self.fitted: Approximant | None = None
@@ -45,10 +53,10 @@ class GrowingNetwork:
     def width(self) -> int:
         return self._network.sizes[1]
 
-    def max_width(self, parameters: float, max_units: float) -> int:
-        """Return the largest width of the hidden layers that keeps within both limits, and at least 1."""
+    def max_width(self, parameters: float) -> int:
+        """Return the largest width that keeps within these parameters and `max_units`, and at least 1."""
         inputs, *_, outputs = self._network.sizes
-        widths = range(1, int(min(parameters, max_units / self.depth)) + 1)
+        widths = range(1, int(min(parameters, self._max_units / self.depth)) + 1)
         count = bisect.bisect_right(
             widths, parameters, key=lambda width: parameter_count([inputs, *[width] * self.depth, outputs])
         )
@@ -93,7 +101,7 @@ class GrowingNetwork:
             weights=[*map(to_host, mlp.weights)], biases=[*map(to_host, mlp.biases)]
         )
         self.loss, self._is_logarithmic = history.loss[-1], goal.is_logarithmic
-        self.fitted = Approximant(self._network, f, goal, len(rows), is_trained=True)
+        self.fitted = Approximant(self._network, f, goal, rows, is_trained=True)
         return self.fitted
 
 
@@ -104,24 +112,20 @@ class TrainedRounds:
     """
 
     def __init__(
-        self,
-        f: SampledFunction,
-        checker: Checker,
-        goal: Callable[[], Goal],
-        networks: list[GrowingNetwork],
-        max_units: float,
+        self, f: SampledFunction, checker: Checker, goal: Callable[[], Goal], design: Design
     ) -> None:
-        self._f, self._checker, self._goal, self._max_units = f, checker, goal, max_units
-        self.networks, self._outputs = networks, f.y.shape[1]
-        self.parameters = 6.0 * (f.box.inputs + 1 + self._outputs)  # of each network in the next round
-        self._rows, self._peak_to_rms = f.spread[:0], _PEAK_TO_RMS[0]
+        self._f, self._checker, self._goal, self._outputs = f, checker, goal, f.y.shape[1]
+        self.networks = [GrowingNetwork(n, f, goal(), design) for n in design.depths if n <= design.max_units]
+        self.parameters = first_parameters(f.box.inputs, self._outputs)  # of each network in the next round
+        self._rows = f.spread[:0]
         self.errors: list[float] = []  # of each round's best network, as a multiple of the allowed error
+        self.is_resolved = False  # whether a network has the overall shape of f
         self.stop_reason: str | None = None
 
     @property
     def _wanted(self) -> int:
         """The evenly spread training points that this round needs."""
-        return int(_POINTS_PER_PARAMETER * (self.parameters / self._outputs))
+        return int(POINTS_PER_PARAMETER * (self.parameters / self._outputs))
 
     def begin_round(self) -> None:
         """Sample f for networks of the next size, and hold some of the samples out."""
@@ -134,10 +138,10 @@ class TrainedRounds:
         self, network: GrowingNetwork, seconds: Callable[[], float], on_progress: Callable[[], None]
     ) -> Approximant:
         """Grow a network and train it. Train it again if its error has high peaks between the points."""
-        network.grow(network.max_width(self.parameters, self._max_units), self._rows, self._goal())
+        network.grow(network.max_width(self.parameters), self._rows, self._goal())
         for _ in range(3):
             goal = self._goal()
-            target = goal.scaled_tolerance / SAFETY_FACTOR / self._peak_to_rms
+            target = goal.scaled_tolerance / SAFETY_FACTOR / PEAK
             fitted = network.fit(self._rows, goal, target, seconds(), on_progress)
             peaks = self._checker.quick_check(fitted, goal, self._wanted / 4)
             if not self._add_points_at_peaks(fitted, goal, peaks) or seconds() <= 0:
@@ -159,7 +163,8 @@ class TrainedRounds:
         self.errors.append(errors.max())
         if self.parameters >= _DEPTH_CHOICE_PARAMETERS:
             self.networks = [min(self.networks, key=lambda each: each.loss / _DEPTH_BONUS**each.depth)]
-        self.stop_reason = self._stop_reason(errors[self._f.spread].mean() * goal.scaled_tolerance < 0.1)
+        self.is_resolved = errors[self._f.spread].mean() * goal.scaled_tolerance < _RESOLVED
+        self.stop_reason = self._stop_reason()
         self.parameters = min(self.parameters * _GROWTH, LevenbergMarquardt.max_parameters)
 
     def _add_points_at_peaks(self, fitted: Approximant, goal: Goal, peaks: SampleIds) -> bool:
@@ -168,26 +173,24 @@ class TrainedRounds:
         if SAFETY_FACTOR * errors.max() <= 1:
             return False
         rmse = self.add_worst_samples(errors)
-        self._peak_to_rms = float(np.clip(4 * errors.max() / max(rmse, 1e-100), *_PEAK_TO_RMS))
         # A very high peak is narrow, but its width is unknown, so it gets points at many distances.
-        sharp = np.repeat(f.x[peaks[errors[peaks] > 10 * rmse][:4]], 8, axis=0)
+        sharp = np.repeat(f.x[peaks[errors[peaks] > PEAK * rmse][:4]], 8, axis=0)
         radii = 1e-3 ** box.random.random((len(sharp), 1)) * len(self._rows) ** (-1 / box.inputs)
         near = box.perturbed(sharp, 2 * radii * box.random.normal(size=sharp.shape))
         count = int(min(len(near), self._checker.spare(fitted.unknowns) / 5))
         self._rows = np.union1d(self._rows, f.valid(f.at(near[:count])))
-        return bool(errors.max() > 30 * rmse)
+        return bool(errors.max() > PEAK * rmse)
 
-    def _stop_reason(self, is_roughly_fitted: bool) -> str | None:
+    def _stop_reason(self) -> str | None:
         """Return the budget that has run out, or "stalled", or None to go on."""
-        if self.parameters > len(self._rows) * self._outputs:
+        if 2 * self.parameters > len(self._rows) * self._outputs:
             return "max_evaluations" if self._f.max_evaluations < math.inf else "stalled"
         is_widest = all(
-            each.width == each.max_width(LevenbergMarquardt.max_parameters, self._max_units)
-            for each in self.networks
+            each.width == each.max_width(LevenbergMarquardt.max_parameters) for each in self.networks
         )
-        if is_widest and has_levelled_off(self.errors, 2, 0.7):
+        if is_widest and has_stalled(self.errors, 2):
             return "max_units"
-        may_stall = is_roughly_fitted and self.parameters > _STALLED_PARAMETERS
-        if may_stall and has_levelled_off(self.errors, _STALLED_ROUNDS, 0.5, best_of=3):
+        may_stall = self.is_resolved and self.parameters > _STALLED_PARAMETERS
+        if may_stall and has_stalled(self.errors, _STALLED_ROUNDS):
             return "stalled"
         return None

@@ -47,7 +47,7 @@ def test_a_small_network_is_preferred_and_can_be_demanded():
 
     assert hidden(1e-4)[0] <= 11
     assert hidden(1e-12)[0] > 30
-    assert len(hidden(1e-12, hidden_layers=2, max_evaluations=100)) == 2
+    assert len(hidden(1e-12, hidden_layers=2, max_evaluations=32)) == 2
 
 
 @pytest.mark.parametrize(
@@ -61,11 +61,14 @@ def test_a_small_network_is_preferred_and_can_be_demanded():
         pytest.param([100] * 5, [90, 60, 40], 2, 9, False, id="a kink"),
         pytest.param([100] * 5, [90, 60, 40], 1, 9, True, id="a kink that patches can resolve"),
         pytest.param([100] * 5, [90, 60, 40], 2, 1, True, id="the fixed layer is still small"),
-        pytest.param([900] * 5, [900, 800, 700], 2, 9, True, id="nothing is resolved yet"),
     ],
 )
 def test_the_choice_of_the_next_round(trained, fixed, inputs, size_ratio, expected):
-    assert prefers_fixed_layer(trained, fixed, inputs, 1e-3, size_ratio) == expected
+    assert prefers_fixed_layer(trained, fixed, inputs, True, size_ratio) == expected
+
+
+def test_a_kink_is_not_assumed_while_nothing_is_resolved():
+    assert prefers_fixed_layer([900] * 5, [900, 800, 700], 2, False, 9)
 
 
 def test_a_fixed_layer_spans_a_smooth_function():
@@ -91,3 +94,17 @@ def test_it_fits_on_any_backend(backend):
     assert result.converged
     assert result.network.backend == anymlp.MLP([1, 1], backend=backend.backend).backend
     assert_allclose(to_host(result.network.predict(x)), np.transpose(f(x)), rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.parametrize("options", [{"tolerance": 1e-12}, {"max_evaluations": 32}], ids=["rounds", "scarce"])
+def test_the_network_lies_on_the_device(options):
+    xp = pytest.importorskip("array_api_strict")
+    device = xp.Device("device1")
+    result = anymlp.approximate(np.sin, [(0, 1)], check_points=32, backend=xp, device=device, **options)
+    assert result.network.weights[0].device == device
+    assert result.max_error < 1e-6
+
+
+def test_a_wrong_device_is_refused_before_f_is_called():
+    with pytest.raises(ValueError, match="cannot use the device 'gpu'"):
+        anymlp.approximate(lambda x: 1 / 0, [(0, 1)], device="gpu")

@@ -48,23 +48,45 @@ def test_a_relative_tolerance_holds_where_f_is_small(f, absolute, output):
     assert_allclose(predict(result, T)[:, 0], f(T), rtol=1e-4, atol=absolute)
 
 
-def test_an_easy_function_is_asked_little_if_it_is_slow_or_has_a_budget(clock):
-    def slow(x):
-        clock.now += 2e-4 * len(x)
-        return np.sin(x)
-
+def test_an_easy_function_is_asked_little_if_it_has_a_budget():
     calls = []
     quick = anymlp.approximate(recording(np.sin, calls), [(0, 1)], tolerance=1e-2, max_evaluations=10**6)
     assert quick.converged
     assert quick.evaluations == len(np.unique(np.concatenate(calls))) == len(quick.samples[0]) < 320
-    assert_array_equal(
-        anymlp.approximate(slow, [(0, 1)], tolerance=1e-2, time_limit=5).samples, quick.samples
-    )
     assert_array_equal(quick.samples[1], np.sin(quick.samples[0]))
 
 
+def peak(x):
+    return np.sin(x) + np.exp(-(((x - 1.234) / 0.004) ** 2))
+
+
+def slowed(f, clock, seconds):
+    def slow(*x):
+        clock.now += seconds * len(x[0])
+        return f(*x)
+
+    return slow
+
+
+def test_the_answer_does_not_depend_on_the_speed_of_f_or_of_the_machine(clock):
+    quick = anymlp.approximate(peak, [(0, 5)], tolerance=1e-2)
+    clock.tick = 1e-3
+    slow = anymlp.approximate(slowed(peak, clock, 1e-3), [(0, 5)], tolerance=1e-2)
+    assert (slow.converged, slow.message) == (True, None)
+    assert_array_equal(slow.samples, quick.samples)
+    assert_array_equal(predict(slow, 5 * T), predict(quick, 5 * T))
+    assert predict(slow, [1.234]).item() == pytest.approx(peak(1.234), abs=1e-2)
+
+
+def test_a_sweep_that_the_time_limit_cuts_short_is_no_convergence(clock):
+    result = anymlp.approximate(slowed(np.sin, clock, 0.1), [(0, 1)], tolerance=1e-2)
+    assert (result.converged, result.stop_reason) == (False, "time_limit")
+    assert "within the tolerance, but the check is incomplete" in result.message
+    assert "give max_evaluations" in result.message
+
+
 @pytest.mark.parametrize("check_points", [None, 10_000])
-def test_a_narrow_feature_is_found_if_f_is_cheap_or_the_check_is_large(check_points):
+def test_a_narrow_feature_is_found_by_the_sweep_or_a_large_check(check_points):
     def f(x):
         return x + np.exp(-(((x - 0.61) / 1e-4) ** 2))
 
