@@ -267,6 +267,8 @@ def take(table: Tensor, indices: Tensor) -> Tensor:
 def lookup(table: Tensor, indices: Tensor) -> Tensor:
     """Record `formulas.indexing.lookup`. An index outside the table is clamped."""
     _require_indices([indices], table.shape)
+    if capacity(indices.shape[-1]) % capacity(table.shape[-1]):
+        raise NotCompilable(f"indices of shape {indices.shape} name no whole rows of {table.shape}")
     table = copy(table) if table.op in VIEWS else table
     shape = (*broadcast_shapes(table.shape[:-2], indices.shape[:-2]), *indices.shape[-2:])
     return table.recorder.add("lookup", [table, indices], _checked_shape(shape), table.dtype)

@@ -1,7 +1,8 @@
 """Reading a table at computed indices, and the transpose of that: adding terms up in a table.
 
 The Array API has neither for stacks of tables. The recorder has both, and this file has them for all other
-namespaces. An index counts the entries of one matrix in C order, and must lie within it.
+namespaces. Indices are int32 arrays of (..., rows, groups · width), for tables of (..., height, width). Each
+counts the entries of one table in C order, and each group of columns names one whole row of it, in order.
 """
 
 import math
@@ -17,7 +18,7 @@ from .duals import DualNamespace
 
 
 def lookup(xp: Namespace, table: Array, indices: Array) -> Array:
-    """Return the entries of `table`, (..., height, width), at `indices`, (..., rows, columns) of int32."""
+    """Return the entries of a table at these indices. The leading axes of the two are broadcast."""
     if isinstance(xp, DualNamespace):
         at, (values, tangent) = xp.primal(indices), xp.split(table)
         found = lookup(xp.inner, values, at)
@@ -39,8 +40,7 @@ def scatter_add(
 ) -> Array:
     """Return a table of this shape in which each entry is the sum of the values whose index names it.
 
-    Each array is (..., rows, groups · width), and its leading axes come before the table's. In it, each group
-    of columns names one whole row of the table, in order, and no two groups ever name the same row.
+    Leading axes give a stack of tables. No two groups may ever name the same row, so threads can divide them.
     """
     if isinstance(xp, DualNamespace):
         at, tangent = xp.primal(indices), None

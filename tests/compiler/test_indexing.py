@@ -97,18 +97,20 @@ def test_a_value_that_is_not_finite_reaches_the_table(place):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("shapes", [((9, 2), (5, 19)), ((3, 9, 2), (4, 1)), ((3, 9, 2), (2, 1, 4, 3))])
-def test_a_lookup_reads_each_tables_own_entries_and_clamps(shapes, dtype):
-    random = np.random.default_rng(0)
-    table, indices = (
-        random.standard_normal(shapes[0]).astype(dtype),
-        random.integers(-9, 30, shapes[1], np.int32),
-    )
-    flat, within = table.reshape(*table.shape[:-2], -1), indices.clip(0, 17)
-    expected = flat[np.arange(3)[:, None, None], within] if table.ndim == 3 else flat[within]
+@pytest.mark.parametrize(("members", "groups", "width"), [((), 19, 1), ((3,), 1, 2), ((), 5, 6), ((3,), 2, 32)])
+def test_a_lookup_reads_each_tables_own_entries(members, groups, width, dtype):
+    table = np.random.default_rng(0).standard_normal((*members, groups * HEIGHT, width)).astype(dtype)
+    indices, _ = terms(7, groups, width)
+    expected = table.reshape(*members, -1)[..., indices]
+    assert_array_equal(lookup(np, table, indices), expected)
     assert_array_equal(compiled(lookup, table, indices), expected)
     assert_array_equal(compiled(lambda xp, t, i: lookup(xp, t.mT.mT * 1, i + 0), table, indices), expected)
-    assert_array_equal(lookup(np, table, within), expected)
+
+
+@pytest.mark.parametrize("width", [1, 2, 8])
+def test_a_lookup_stays_within_its_table(width):
+    indices = np.int32([[-1], [2**31 - 1], [-(2**31)], [5 * width - 1]]).repeat(width, axis=1)
+    assert (compiled(lookup, np.ones((5, width)), indices) == 1).all()
 
 
 def test_a_stack_of_sums_is_added_up_as_one():

@@ -190,15 +190,6 @@ class Pointer:
         """Load `count` elements that lie `stride` apart."""
         return self.code.vector([(self + lane * stride).load() for lane in range(count)], lanes)
 
-    def load_at(self, indices: Value) -> Value:
-        """Load the element at each of a vector of indices."""
-        code, lanes, suffix = self.code, indices.lanes, mangled(self.kind, indices.lanes)
-        text = f"getelementptr {self.kind}, {self.typed(self.kind)}, {indices}"
-        mask, zeros = code.first_lanes(lanes, lanes), code.constant(0, self.kind, lanes)
-        args = [code.emit(text, f"{self.kind}*", lanes), code.constant(SIZES[self.kind], "i32"), mask, zeros]
-        name = f"llvm.masked.gather.{suffix}.v{lanes}p0{mangled(self.kind, 0)}"
-        return code.call(name, args, self.kind, lanes)
-
     def store(self, value: Value, count: Value | int | None = None) -> None:
         if value.kind == "i1":
             value = value.cast("zext", "i8")

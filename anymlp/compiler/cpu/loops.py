@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..graph import Role, capacity
-from ..kernels import Access, Gather, Instruction, Loop, entry_count
+from ..kernels import Access, Buffer, Gather, Instruction, Loop, entry_count
 from . import elementary
-from .ir import FLOATS, KINDS, SIZES, FunctionBuilder, Module, Pointer, Value
+from .ir import FLOATS, KINDS, SIZES, FunctionBuilder, Module, Pointer, Value, concatenate
 from .target import CACHE_LINE, Target
 
 _SMALLEST_NORMAL = {"float": 2.0**-126, "double": 2.0**-1022}
@@ -82,6 +82,14 @@ def _convert(x: Value, kind: str) -> Value:
     return x.cast("sitofp" if kind in FLOATS else "sext" if wider else "trunc", kind)
 
 
+def _look_up(first: Pointer, table: Buffer, indices: Value) -> Value:
+    """Load a table's entries. Neighbouring lanes name one of its rows, so they share a load."""
+    run = math.gcd(capacity(table.shape[-1]), indices.lanes)
+    starts = indices.below(entry_count(table) - run + 1)
+    picked = (starts.lane(lane).cast("zext", "i64") for lane in range(0, indices.lanes, run))
+    return concatenate([(first + start).load(run) for start in picked])
+
+
 class _Body:
     """Emits a loop's instructions on vectors. `known` has the values that an enclosing loop has emitted."""
 
@@ -108,7 +116,7 @@ class _Body:
         if op == "constant":
             return self.code.constant(np.frombuffer(detail, dtype).item(), KINDS[dtype], self.lanes)
         if op == "lookup":
-            return self.reads[detail].load_at(args[0].below(entry_count(self.loop.reads[detail].buffer)))
+            return _look_up(self.reads[detail], self.loop.reads[detail].buffer, args[0])
         if op == "astype":
             return _convert(args[0], KINDS[dtype])
         return _OPERATIONS.get(op, functools.partial(elementary.c_library, op))(*args)
