@@ -1,5 +1,6 @@
 """First layers that look their outputs up in trained tables: embeddings of ids, and hash grids."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,19 +17,25 @@ from ..schemas import Schema
 from .indexing import lookup, scatter_add
 from .layers import Layer, Parameters, ParameterSpec
 
-_START = 1e-4  # the largest first output: too small to be noise, but enough to leave a saddle at 0
+# Entries start below this size, which any step exceeds. They are not 0, where a product of two would stay.
+_START = 1e-12
 # A grid's outputs are its entries times this. An entry gets few steps, so they must be longer than usual.
 _GRID_GAIN = 10.0
 _MAX_RESOLUTION = 2**20  # float32 still places a point within a finer cell to 4 bits
 _MAX_LEVELS, _MAX_WIDTH = 64, 4096
 
 
-def _table(height: int, width: int, gain: float = 1.0) -> ParameterSpec:
+def _table(height: int, width: int) -> ParameterSpec:
     if height * width > MAX_ENTRIES:
         raise ValueError(f"a table holds at most {MAX_ENTRIES:,} numbers, not {height:,} rows of {width}")
     return ParameterSpec(
-        (height, width), "table", lambda random, shape: random.uniform(-_START / gain, _START / gain, shape)
+        (height, width), "table", lambda random, shape: random.uniform(-_START, _START, shape)
     )
+
+
+def is_untrained(entries: Array) -> Array:
+    """Whether each of a table's entries still has its starting value. A 0 is one that the user has set."""
+    return (abs(entries) <= _START) & (entries != 0)
 
 
 def _joined(xp: Namespace, parts: Sequence[Array]) -> Array:
@@ -43,7 +50,8 @@ class Embedding(Layer):
     """A first layer that replaces each id by a trained vector, and passes the other columns through.
 
     Ids are whole numbers from 0, and are never scaled. The vectors of column c are the rows of the parameter
-    ``"embedding.c"``. They start next to 0, where those of ids that training never sees stay.
+    ``"embedding.c"``. An id that no step has trained reads ``"unseen.c"`` instead, which `MLP.fit` sets to
+    give about the average prediction over the trained ids.
 
     Parameters
     ----------
@@ -91,13 +99,26 @@ class Embedding(Layer):
             raise ValueError(
                 f"{self!r} names column {max(self.columns)}, but the inputs are 0 to {inputs - 1}"
             )
-        return {f"embedding.{column}": _table(count, self.width) for column, count in self.columns.items()}
+        tables = {f"embedding.{column}": _table(count, self.width) for column, count in self.columns.items()}
+        return tables | {f"unseen.{c}": ParameterSpec((1, self.width), "constant") for c in self.columns}
+
+    def outputs_of(self, column: int) -> slice:
+        """Return where the vector of a column's id lies in the output.
+
+        Parameters
+        ----------
+        column : int
+            A column of ids.
+        """
+        return slice(self._place(column), self._place(column + 1))
+
+    def _place(self, column: int) -> int:
+        return column + (self.width - 1) * sum(each < column for each in self.columns)
 
     def _pieces(self, inputs: int) -> list[tuple[slice, slice]]:
         """Cut the inputs into single columns of ids and runs of others. Each comes with its outputs."""
         cuts = sorted({0, inputs, *self.columns, *(column + 1 for column in self.columns)})
-        places = [cut + (self.width - 1) * sum(column < cut for column in self.columns) for cut in cuts]
-        return [(slice(*cuts[i : i + 2]), slice(*places[i : i + 2])) for i in range(len(cuts) - 1)]
+        return [(slice(*ends), slice(*map(self._place, ends))) for ends in itertools.pairwise(cuts)]
 
     def _find(self, xp: Namespace, x: Array, column: int) -> tuple[Array, Array]:
         """Return the indices of each row's vector, and whether its id is valid. If not, they are id 0's."""
@@ -113,7 +134,9 @@ class Embedding(Layer):
             if inputs.start not in self.columns:
                 return xp.astype(x[..., inputs], dtype, copy=False)
             indices, is_valid = self._find(xp, x, inputs.start)
-            return xp.where(is_valid, lookup(xp, p[f"embedding.{inputs.start}"], indices), math.nan)
+            vectors = lookup(xp, p[f"embedding.{inputs.start}"], indices)
+            vectors = xp.where(is_untrained(vectors), vectors + p[f"unseen.{inputs.start}"], vectors)
+            return xp.where(is_valid, vectors, math.nan)
 
         return _joined(xp, [output(inputs) for inputs, _ in self._pieces(x.shape[-1])])
 
@@ -130,10 +153,9 @@ class Embedding(Layer):
     def gradients(self, xp: Namespace, p: Parameters, x: Array, y: Array, grad: Array) -> Parameters:
         return {
             f"embedding.{column}": scatter_add(
-                xp, [self._find(xp, x, column)[0]], [grad[..., outputs]], (self.columns[column], self.width)
+                xp, [self._find(xp, x, column)[0]], [grad[..., self.outputs_of(column)]], (count, self.width)
             )
-            for inputs, outputs in self._pieces(x.shape[-1])
-            if (column := inputs.start) in self.columns
+            for column, count in self.columns.items()
         }
 
 
@@ -206,7 +228,7 @@ class HashGrid(Layer):
             raise ValueError(f"a HashGrid takes one to four inputs, not {inputs}")
         if self.box and len(self.box) != inputs:
             raise ValueError(f"the box has {len(self.box)} ranges, but the network has {inputs} inputs")
-        return {"grid": _table(int(self._levels(inputs).starts[-1]), self.features, _GRID_GAIN)}
+        return {"grid": _table(int(self._levels(inputs).starts[-1]), self.features)}
 
     def _levels(self, inputs: int) -> _Levels:
         """Lay out the levels. A vertex v has the row (strides · v) mod table_size of its level.

@@ -31,6 +31,7 @@ from .optimizer import Losses, SyncResult
 from .options import Options
 from .rescaling import undo_fold_if_untrained, with_updated_scaling
 from .scaling import TrainingRows, gradient_factors, with_box, with_first_scaling
+from .unseen import with_unseen_vectors
 
 _SUSPECT_GROWTH = 100  # of the loss over its least value: the last step is then checked for divergence
 
@@ -156,8 +157,8 @@ class Trainer(Protocol):
     def step(self, chunk: Chunk) -> None:
         """Take one step for each batch of the chunk."""
 
-    def sync(self) -> SyncResult:
-        """Wait for the steps so far, and read back their state and their losses."""
+    def sync(self, copies: bool = True) -> SyncResult:
+        """Wait for the steps so far, and read back their losses and their state, which need not be a copy."""
 
     def load_state(self, state: State) -> None:
         """Go on from this state, in place of the one that `sync` gave."""
@@ -197,10 +198,14 @@ class _TrainingLoop:
         self._history, self._checkpoints, comm = start.history, checkpoints, datasets[0].comm
         self._monitor = Monitor(objective, options, datasets, start.history, start.stopping)
         self._start_trainer(start.state)
+        self._uncopied: State | None = None  # the latest state, if it lies only in the engine's memory
+        self._rows_since_copy = 0
         has_callback = options.callback or comm.size > 1  # another rank may have one
         self._callback = Callback(model, objective, options, comm) if has_callback else None
         self._first_epoch = len(start.history.loss)
-        self._syncs_each_epoch = bool(self._callback or checkpoints or options.patience or datasets[1:])
+        self._keeps_each_epoch = bool(self._callback or checkpoints or options.patience)
+        self._syncs_each_epoch = bool(self._keeps_each_epoch or datasets[1:])
+        self._first_step = start.state.steps - self._first_epoch * self.trainer.steps_per_epoch  # if resumed
 
     def run(self) -> None:
         """Train epoch after epoch, until there is a reason to stop."""
@@ -209,9 +214,11 @@ class _TrainingLoop:
         self.trainer.close()
         self._monitor.close()
         final = self._final(self._state, self._monitor.stopping)
-        if self._data.comm.size > 1:
-            failed = self._data.comm.broadcast("failed members", lambda: final.diverged)
-            final = final._replace(diverged=failed)
+        if self._data.comm.size > 1:  # the ranks have judged by their own rows
+            found = {name: to_host(final.parameters[name]) for name in self._objective.architecture.constants}
+            failed, found = self._data.comm.broadcast("the end", lambda: (final.diverged, found))
+            constants = {name: self._data.backend.put(array) for name, array in found.items()}
+            final = final._replace(diverged=failed, parameters={**final.parameters, **constants})
         self._adopt(final)
 
     def _run_epochs(self) -> None:
@@ -221,10 +228,12 @@ class _TrainingLoop:
                 before = self._state
                 losses, is_whole = self._train(self._epochs_at_once())
                 evaluated = before if self.trainer.loss_precedes_step else self._state
-                self._monitor.record(losses, evaluated, self._state)
+                self._monitor.record(losses, evaluated, self._uncopied or self._state)
                 self._show_progress()
                 history.stop_reason = self._stop_reason(is_whole)
                 if history.stop_reason:
+                    if self._uncopied:
+                        self._accept(self.trainer.sync())
                     self._check_last_step(before)
                 if checkpoints and is_whole:
                     steps = len(history.loss) * self.trainer.steps_per_epoch
@@ -260,6 +269,7 @@ class _TrainingLoop:
             for chunk in chunks:
                 trainer.step(chunk)  # for each of its batches, one `train_step`
                 rows += chunk.rows
+                self._rows_since_copy += chunk.rows * chunk.epochs
                 if rows == all_rows:
                     break
                 wait_for_device()
@@ -267,7 +277,7 @@ class _TrainingLoop:
                     break
                 self._show_progress(rows / all_rows)
                 if trainer.needs_sync:
-                    total = total + self._accept(trainer.sync())
+                    total = total + self._accept(trainer.sync(self._is_copy_due()))
         except KeyboardInterrupt:  # keep the steps that have finished
             synced = trainer.sync()
             if synced.is_finite and synced.state.steps > self._state.steps:
@@ -275,19 +285,29 @@ class _TrainingLoop:
             raise
         finally:
             chunks.close()
-        synced = trainer.sync()
-        if epochs > 1 and not synced.is_finite:  # take these epochs again, to find the one that failed
+        synced = trainer.sync(self._keeps_each_epoch or self._is_copy_due())
+        if epochs > 1 and not (synced.is_finite or self._uncopied):  # take them again, to find which failed
             self._syncs_each_epoch = True
             trainer.close()
             self._start_trainer(self._state)
             return self._train(1)
         return (total + self._accept(synced)) / rows, rows == all_rows
 
+    def _is_copy_due(self) -> bool:
+        """Whether to copy the state. A step touches little of a table, so that waits for a row per entry."""
+        architecture = self._objective.architecture
+        entries = (architecture.parameter_count - architecture.dense_count) // (architecture.members or 1)
+        return self._rows_since_copy >= entries or bool(self._state.diverged)
+
     def _accept(self, synced: SyncResult) -> Losses:
         """Adopt the new state, with diverged members rolled back. Raise if all have diverged."""
-        state, losses, is_finite = synced
+        state, losses, is_finite, is_copy = synced
         if self._data.comm.size > 1:  # all use rank 0's losses, so that they stop together however they round
             losses = self._data.comm.all_gather("losses", losses)[0]
+        if not is_copy:
+            self._uncopied = state
+            return losses
+        self._uncopied, self._rows_since_copy = None, 0
         if self._state.diverged or not is_finite:
             rolled_back = divergence.roll_back(
                 self._data.backend, self._state, state, losses[0], self._monitor.has_stopped()
@@ -341,7 +361,9 @@ class _TrainingLoop:
         state = stopping.restore(self._data.backend, state) if stopping else state
         if self._objective.architecture.members:
             state = divergence.with_runaways(self._objective, self._data, state)
-        return state
+        return with_unseen_vectors(
+            self._objective, self._data, self._first_step, state, frozen_names(self._options.solver)
+        )
 
     def _start_trainer(self, state: State) -> None:
         """Put the steps from this state on the engine, with the user's formulas as they are now."""

@@ -143,7 +143,7 @@ class FullBatchTrainer:
         self._point = self._solver.step(self._problem, self._point)
         self._iterations += 1
 
-    def sync(self) -> SyncResult:
+    def sync(self, copies: bool = True) -> SyncResult:
         point, start, problem = self._point, self.start, self._problem
         scalars = {name: float(n) for name, n in {**point.scalars, EVALUATIONS: problem.evaluations}.items()}
         solver = self._known._replace(

@@ -122,7 +122,7 @@ def descend(model: Model, engine: Engine, gradient: Parameters, solver: Gradient
     objective, scalars = Objective(model.architecture, _ANY_LOSS), _UNIT_SCALARS
     optimizer = Optimizer(solver, engine, objective, state, scalars, _schedule(state, solver))
     optimizer.apply(LossAndGradient(optimizer.no_loss, gradient), scalars)
-    new, _, is_finite = optimizer.sync(state.epochs)
+    new, _, is_finite, _ = optimizer.sync(state.epochs, 1, copies=True)
     optimizer.scan.release()
     if not is_finite:
         raise DivergenceError(

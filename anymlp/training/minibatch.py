@@ -157,8 +157,8 @@ class MinibatchTrainer:
             epoch = np.arange(count * epochs) // count if epochs > 1 else 0
         return batch_scalars(self._objective, self._options, sizes, self._data.mean_weight, keys, epoch)
 
-    def sync(self) -> SyncResult:
-        return self._optimizer.sync(self._epochs, self._passes)
+    def sync(self, copies: bool = True) -> SyncResult:
+        return self._optimizer.sync(self._epochs, self._passes, copies)
 
     def load_state(self, state: State) -> None:
         self._optimizer.load_state(state)

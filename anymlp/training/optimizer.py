@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import trees
-from ..backends import Array, Namespace
+from ..backends import Array, Namespace, to_host
 from ..custom.solvers import guard_solver
 from ..engines import (
     MAX_STEPS,
@@ -168,6 +168,7 @@ class SyncResult(NamedTuple):
     state: State
     losses: Losses  # the sums of E since the last sync
     is_finite: bool  # True if the losses, the parameters and the optimizer state are all finite
+    is_copy: bool = True  # or else the state lies in the engine's memory, and the next step changes it
 
 
 def for_members(value: Any, members: int, of_one: Callable[[Any], Any] = float) -> NDArray[np.float64]:
@@ -334,13 +335,19 @@ class Optimizer:
         }
         self.scan.load(carry._replace(optimizer_state=refreshed))
 
-    def sync(self, epochs: int, passes: int = 1) -> SyncResult:
-        """Read back the finished steps. The new state counts `epochs`, and `passes` of them have just run."""
-        carry, self._has_old_losses = self.scan.carry(), True
-        live = self.scan.peek()
-        (*losses, steps), is_finite = self.scan.read(
-            live.losses[..., :passes] if live.losses.ndim > 1 else live.losses, live.steps
-        )
+    def sync(self, epochs: int, passes: int, copies: bool) -> SyncResult:
+        """Read back the finished steps. The new state counts `epochs`, and `passes` of them have just run.
+
+        Unless it `copies`, it looks only at the losses, as long as those are finite.
+        """
+        live, self._has_old_losses = self.scan.peek(), True
+        own = live.losses[..., :passes] if live.losses.ndim > 1 else live.losses
+        if not copies and np.isfinite(sums := to_host(own).astype(float)).all():
+            self._synced_steps = self.steps
+            state = self.state_after(self.start, live, self.steps, epochs)
+            return SyncResult(state, sums.reshape(-1, passes).T, True, False)
+        carry = self.scan.carry()
+        (*losses, steps), is_finite = self.scan.read(own, live.steps)
         self._synced_steps = steps = int(steps)
         state = self.state_after(self.start, carry, steps, epochs)
         return SyncResult(state, np.array(losses).reshape(-1, passes).T, is_finite)

@@ -123,9 +123,11 @@ def check_solver(solver: Solver, architecture: Architecture) -> None:
         require_one_for_each_member("rate", solver.rate, architecture.members)
         require_one_for_each_member("weight_decay", solver.weight_decay, architecture.members)
         if solver.factors:
-            for name in solver.factors:
-                arguments.choice("each name in factors", name, architecture.trained)
-            if len(frozen_names(solver)) == len(architecture.trained):
+            for name, factor in solver.factors.items():
+                arguments.choice(
+                    "each name in factors", name, architecture.trained if factor else architecture.specs
+                )
+            if frozen_names(solver).issuperset(architecture.trained):
                 raise ValueError("factors freezes every parameter, so there is nothing to train")
 
 

@@ -97,7 +97,9 @@ def test_a_value_that_is_not_finite_reaches_the_table(place):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize(("members", "groups", "width"), [((), 19, 1), ((3,), 1, 2), ((), 5, 6), ((3,), 2, 32)])
+@pytest.mark.parametrize(
+    ("members", "groups", "width"), [((), 19, 1), ((3,), 1, 2), ((), 5, 6), ((3,), 2, 32)]
+)
 def test_a_lookup_reads_each_tables_own_entries(members, groups, width, dtype):
     table = np.random.default_rng(0).standard_normal((*members, groups * HEIGHT, width)).astype(dtype)
     indices, _ = terms(7, groups, width)

@@ -116,8 +116,10 @@ def test_gradients_match_finite_differences_with_members_too(setup, encoding):
     net, X = small_net(encoding, setup.net, members=2), rows_for(encoding)
     y = np.sin(X[:, :2])
     _, found = net.parameter_gradients(X, y, engine=setup.engine)
-    for name, expected in finite_differences(net.member(1).to("numpy"), X, y).items():
-        assert_allclose(found[name][1], expected, atol=1e-8, err_msg=name)
+    expected = finite_differences(net.member(1).to("numpy"), X, y)
+    assert len(found) == 4 + (2 if encoding is IDS else 1)
+    for name, gradient in found.items():
+        assert_allclose(gradient[1], expected[name], atol=1e-8, err_msg=name)
 
 
 @pytest.mark.parametrize("members", [None, 2])

@@ -169,3 +169,39 @@ def test_a_box_that_cannot_be_known_is_asked_for():
 def test_a_solver_that_cannot_take_a_table_says_so(solver, l2):
     with pytest.raises(ValueError, match="table"):
         small_net(IDS).fit(X := rows_for(IDS), X[:, :2], solver=solver, l2=l2)
+
+
+def test_unseen_ids_get_the_average_of_a_rare_class(fast_setup):
+    """The trained vectors all drift towards low odds, so the origin would give the class twice its share."""
+    random = np.random.default_rng(0)
+    X, effects = random.integers(0, [100, 20], (10_000, 2)), random.normal(size=100)
+    y = effects[X[:, 0]] + random.logistic(size=len(X)) > 3
+    net = fast_setup.net([2, 64, 1], encoding=Embedding({0: 101, 1: 20}), output="sigmoid", members=2)
+    before = to_host(net.parameters["embedding.0"])[:, 100]
+    fast_setup.fit(net, X, y, epochs=1, batch_size=100, solver=Adam(0.005))
+    average = fast_setup.predict(net, X).mean()
+    assert fast_setup.predict(net, np.where([True, False], 100, X)).mean() == pytest.approx(average, rel=0.1)
+    assert_array_equal(to_host(net.parameters["embedding.0"])[:, 100], before)
+    assert not net.parameters["unseen.1"].any()
+
+
+@pytest.mark.parametrize(("options", "copies"), [({}, 1), ({"validation": 0.2}, 1), ({"patience": 9}, 6)])
+def test_a_fit_copies_a_large_table_only_if_it_must_keep_each_epoch(monkeypatch, options, copies):
+    def fit(**more):
+        net, X = MLP([1, 4, 1], encoding=Embedding({0: 10_000}, 2), seed=0), np.arange(100)
+        history = net.fit(X, np.sin(X), epochs=6, batch_size=10, **options | more)
+        return [*named(net), *history.loss, *history.validation_loss]
+
+    expected, calls = fit(callback=lambda history: None), []
+    for name in ("copy_carried", "read"):
+        method = getattr(executable.CpuExecutable, name)
+        monkeypatch.setattr(executable.CpuExecutable, name, lambda *a, f=method: calls.append(f) or f(*a))
+    assert fit() == expected
+    assert len(calls) == 2 * copies
+
+
+def test_a_table_that_diverges_between_copies_leaves_a_finite_network():
+    net, X = MLP([1, 4, 1], encoding=Embedding({0: 10_000}, 2), activation="identity", seed=0), np.arange(100)
+    with pytest.raises(anymlp.DivergenceError):
+        net.fit(X, np.sin(X), solver=SGD(lambda step: 1e-3 if step < 35 else 1e4), epochs=9, batch_size=10)
+    assert np.isfinite(named(net)).all()
