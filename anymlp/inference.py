@@ -403,7 +403,7 @@ class Evaluator:
             require_scalable(x, self._scaling.inputs, architecture.dtype)
         # Sorting can take longer than the product, in which duplicates add up by themselves.
         table = scaler(entries if is_in_range and not len(scaler.centred) else x.array.entries)
-        order = np.arange(x.rows, dtype=np.int32)
+        order = backend.xp.arange(x.rows, dtype=np.int32)
         rows = batch_size = capacity_for(x.rows, self._architecture, backend, self._piece_rows)
         if x.rows > batch_size:
             rows *= chunk_steps(architecture, backend, batch_size, "compiled", entries=table.row_entries)
@@ -414,7 +414,7 @@ class Evaluator:
         scan.load(None)
         scan.bind(self._network, example.tables)
         blocks = (scan.run([order[start : start + rows]], None) for start in range(0, x.rows, rows))
-        results = backend.join_each(blocks, x.rows)
+        results = x.backend.join_each((map(x.backend.put, each) for each in blocks), x.rows)
         scan.release()
         if checks:
             self._require_finite(results[0])

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the CuPy tests and the GPU benchmarks. It installs nothing and needs no network.
 set -uo pipefail
-all=(machine tests speed tf32 bf16 members schedules devices)
+all=(machine tests speed tf32 bf16 members schedules devices grid)
 usage="Usage: ci/gpu.sh [--small] FOLDER [STAGE...]
 Each stage writes a file in FOLDER as it goes, and ends within ten minutes. By default all run: ${all[*]}.
 --small runs them at a tiny size, as a rehearsal. PYTHON names the interpreter."
@@ -63,6 +63,7 @@ stage_bf16() { run 560 speed-bf16.md benchmarks/speed.py --gpu --rounds 1 --bf16
 stage_members() { run 180 members.md benchmarks/members.py --gpu; }
 stage_schedules() { run 480 schedules.md benchmarks/schedules.py; }
 stage_devices() { run 300 devices.md benchmarks/devices.py; }
+stage_grid() { run 480 grid.md benchmarks/trained_tables.py --gpu; }
 
 export ANYMLP_BENCHMARK_SMALL=0
 folder='' subset='' stages=()

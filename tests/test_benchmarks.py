@@ -38,6 +38,7 @@ SCRIPTS = {
     "c_export": ([], ["cc -O2"]),
     "calls": (["sklearn"], ["anymlp, small"]),
     "derivatives": ([], ["anymlp", "anymlp", "With gradients"]),
+    "trained_tables": (["sklearn", "PIL", "torch"], ["anymlp", "anymlp", "anymlp"]),
     "equations": (["scipy"], ["Error"]),
     "estimators": (["sklearn"], ["anymlp", "anymlp"]),
     "latency": (["sklearn"], ["Seconds", "anymlp", "anymlp", "Seconds to predict", "% for it"]),
@@ -121,6 +122,7 @@ def test_script_gives_figures(run_small, tmp_path, linear, script):
     np.savez(tmp_path / "set.npz", X=linear[0], y=linear[1], test_indices=[range(10)])
     arguments = {
         "c_export": ["tiny"],
+        "trained_tables": NO_COMPILING,
         "tables": ["UNSEEN", "COUNTS", "FORECASTS"],
         "uci": [tmp_path / "set.npz"],
     }
@@ -150,6 +152,22 @@ def test_all_train_alike_in_bf16(run_small):
     times = check_speed(run_small("speed.py", "--bf16", "table", *NO_COMPILING), "bf16")
     own, float32 = (numbers(times[name])[0] for name in ("anymlp", "anymlp, float32"))
     assert numbers(times["Own float32 / anymlp"]) == pytest.approx([float32 / own], rel=0.02)
+
+
+@pytest.mark.parametrize("peer", ["PyTorch", "PyTorch, sparse", "JAX", "JAX, sparse"])
+@pytest.mark.parametrize(
+    "encoding", [anymlp.HashGrid(3, 2, 64, 2, 20, [(0, 1)] * 2), anymlp.Embedding({0: 9, 1: 9})]
+)
+def test_peers_train_the_same_tables(benchmark, peer, encoding):
+    pytest.importorskip({"P": "torch", "J": "jax"}[peer[0]])
+    libraries, X = benchmark("encoding_libraries"), np.random.default_rng(0).random((64, 2), np.float32)
+    X = X if isinstance(encoding, anymlp.HashGrid) else (9 * X).astype(int)
+    task = libraries.Task(encoding, [8], X, np.sin(5 * X).astype(np.float32), 64)
+    ours, theirs = (libraries.LIBRARIES[name](task, False) for name in ("anymlp", peer))
+    before = ours.predict(X)
+    for each in (ours, theirs):
+        each.train(10)
+    assert abs(theirs.predict(X) - ours.predict(X)).max() < 0.05 * abs(before - ours.predict(X)).max()
 
 
 @pytest.mark.parametrize(("name", "module"), [("PyTorch", "torch"), ("JAX", "optax")])
@@ -291,6 +309,11 @@ def test_schedules_on_gpu(cupy, flags):
     assert numbers(table["Chosen / fastest"])[0] >= 1
 
 
+def test_trained_tables_on_gpu(cupy):
+    (table,) = tables_in(run_apart("trained_tables.py", "--gpu", *NO_COMPILING))
+    assert min(numbers(table["anymlp"])) > 0
+
+
 def test_devices_on_gpu(cupy):
     (table,) = tables_in(run_apart("devices.py"))
     _, cells = table.values()
@@ -359,7 +382,7 @@ def test_only_the_named_stages_run(gpu_script):
 
 def test_all_stages_run_by_default_though_one_fails(gpu_script):
     status, output, files = gpu_script("report", echoes=True)  # the made-up Python fails on --tf32
-    assert (status, len(files)) == (1, 8)
+    assert (status, len(files)) == (1, 9)
     assert re.findall(r"(\w+) failed", output) == ["tf32"]
     assert files["tests.txt"].startswith("small=0 -m pytest -p no:benchmark")
 

@@ -130,3 +130,15 @@ def test_fashion_mnist_reads_a_named_folder(tmp_path, capsys, monkeypatch, optio
             (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(gzip.compress(bytes(header) + array.tobytes()))
     monkeypatch.setattr(sys, "argv", ["fashion_mnist.py", str(tmp_path), *options])
     assert accuracy("fashion_mnist.py", capsys) == 1
+
+
+def test_the_grid_fits_the_photograph_and_draws_it(tmp_path, capsys):
+    example = runpy.run_path(ROOT / "examples" / "photograph.py")
+    example["draw"](example["main"](epochs=3), tmp_path / "picture.png")
+    relu, *_, grid = map(float, re.findall(r"(\S+) dB", capsys.readouterr().out))
+    assert grid > relu + 3
+
+
+def test_normals_improve_the_distance_field():
+    alone, with_normals = runpy.run_path(ROOT / "examples" / "distance_field.py")["main"](2000, 5).values()
+    assert with_normals[1] < min(0.9 * alone[1], 10)

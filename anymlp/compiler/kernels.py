@@ -6,7 +6,7 @@ Each kernel covers a shape `(..., rows, columns)`. Only its columns always have 
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -155,7 +155,25 @@ class SparseLoop:
         return any(access.strides[-2:]) or access.buffer is self.writes[-1].buffer
 
 
-Kernel = Loop | Matmul | Gather | SparseMatmul | Scatter | SparseLoop
+@dataclass(frozen=True, eq=False)
+class EntryLoop:
+    """A GPU's form of `SparseMatmul`: each element of (..., rows, columns) goes over its row's entries.
+
+    It reads the rows' spans, the entries' columns and values, and then what its `job` needs:
+
+    - "product": a matrix, whose rows it adds up by the entries.
+    - "sizes": nothing. It adds up the sizes of the values.
+    - "scatter": a factor for each element, and a bound. It adds to integer sums, as a `Scatter` does.
+    - "clear": the same. It puts back the zeros of those sums.
+    """
+
+    shape: Shape
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+    job: Literal["product", "sizes", "scatter", "clear"]
+
+
+Kernel = Loop | Matmul | Gather | SparseMatmul | Scatter | SparseLoop | EntryLoop
 
 
 def entry_count(matrices: Buffer) -> int:
@@ -170,6 +188,9 @@ def indexed_buffers(kernel: Kernel) -> set[Buffer]:
     if isinstance(kernel, SparseLoop):
         reads = (kernel.reads[i] for i in range(len(kernel.loop.reads)) if kernel.is_entrywise(i))
         return {access.buffer for access in (*reads, *kernel.writes)}
+    if isinstance(kernel, EntryLoop):
+        matrix = {"product": kernel.reads[3:], "sizes": ()}.get(kernel.job, kernel.writes)
+        return {access.buffer for access in (*kernel.reads[:3], *matrix)}
     return {kernel.writes[0].buffer} if isinstance(kernel, Scatter) else set()
 
 
@@ -225,8 +246,8 @@ def work(kernel: Kernel) -> int:
     elements = math.prod(map(capacity, kernel.shape))
     if isinstance(kernel, Matmul):
         return 2 * elements * capacity(kernel.depth)
-    if isinstance(kernel, SparseMatmul):  # the number of entries is not known, so this is a guess
-        return elements * (4 if kernel.is_transposed else 200)
+    if isinstance(kernel, SparseMatmul | EntryLoop):  # the number of entries is not known, so this is a guess
+        return elements * (4 if getattr(kernel, "is_transposed", False) else 200)
     if isinstance(kernel, Scatter):
         return elements * kernel.terms * _INDEXED_WORK
     if isinstance(kernel, SparseLoop):

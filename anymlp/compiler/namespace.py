@@ -21,7 +21,7 @@ class RecordingNamespace:
     e, pi, inf, nan, newaxis = math.e, math.pi, math.inf, math.nan, None
     finfo, iinfo, isdtype = np.finfo, np.iinfo, staticmethod(np.isdtype)
     matmul = staticmethod(record.matmul)
-    sparse_matmul = staticmethod(record.sparse_matmul)  # not in the Array API, and only for the CPU
+    sparse_matmul = staticmethod(record.sparse_matmul)  # not in the Array API
     # Neither are these, which `formulas/indexing.py` explains.
     lookup, scatter_add = staticmethod(record.lookup), staticmethod(record.scatter_add)
     squared_norm = staticmethod(record.squared_norm)

@@ -10,6 +10,7 @@ from .graph import ELEMENTWISE, REDUCTIONS, SOURCES, VIEWS, DynamicDim, Graph, N
 from .kernels import (
     Access,
     Buffer,
+    EntryLoop,
     Gather,
     Instruction,
     Kernel,
@@ -59,7 +60,7 @@ class _Planner:
                 role, _ = node.detail
                 self.buffers[position] = Buffer(node.shape, node.dtype, role)
                 inputs[role].append(self.buffers[position])
-            elif node.op == "scatter_add" and position in self.consumers:
+            elif (node.op == "scatter_add" or node.detail == "scatter") and position in self.consumers:
                 self.buffers[position] = Buffer(node.shape, node.dtype, Role.SUMS)
                 inputs[Role.SUMS].append(self.buffers[position])
         kernels = [self._kernel(group) for group in self._fuse()]
@@ -136,11 +137,29 @@ class _Planner:
             shape, sums = self.nodes[node.args[0]].shape, self._access(group[0]).at_first_entries()
             reads = tuple(_align(self._access(arg), shape) for arg in node.args)
             return Scatter(shape, reads, (sums,), len(reads) // 2, node.detail)
+        if node.op == "entry_loop":
+            return self._entry_loop(group[0])
         if node.op == "take":
             table, indices = map(self._access, node.args)
             column = indices._replace(strides=(*indices.strides, 0))
             return Gather(node.shape, (column, table), (self._access(group[0]),))
         return self._loop(group, self.nodes[node.args[0]].shape if node.op in REDUCTIONS else node.shape)
+
+    def _entry_loop(self, position: int) -> EntryLoop:
+        _, args, shape, _, job = self.nodes[position]
+        spans, columns, values, *others = map(self._access, args)
+        out = self._access(position)
+        if job == "scatter":
+            shape, out = self.nodes[args[3]].shape, out.at_first_entries()
+        elif job == "product":
+            others = [others[0].at_first_entries()]
+        reads = (
+            spans._replace(strides=(spans.strides[0], 0)),
+            columns.at_first_entries(),
+            values.at_first_entries(),
+            *others,
+        )
+        return EntryLoop(shape, tuple(_align(read, shape) for read in reads), (out,), job)
 
     def _loop(self, group: list[int], shape: Shape) -> Loop:
         reads: list[Access] = []

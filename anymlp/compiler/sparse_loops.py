@@ -4,8 +4,10 @@ The sums live in a buffer of zeros, so nothing has to fill it. Their last reader
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from .kernels import Access, Instruction, Kernel, Loop, Scatter, SparseLoop
+from .graph import Role
+from .kernels import Access, EntryLoop, Instruction, Kernel, Loop, Scatter, SparseLoop
 
 
 def with_sparse_loops(kernels: Sequence[Kernel]) -> list[Kernel]:
@@ -14,10 +16,14 @@ def with_sparse_loops(kernels: Sequence[Kernel]) -> list[Kernel]:
     That is the last reader itself if it changes nothing where a sum is 0. Otherwise it only clears the sums.
     """
     found = list(kernels)
-    for scatter in (kernel for kernel in kernels if isinstance(kernel, Scatter)):
+    for scatter in (kernel for kernel in kernels if kernel.writes[0].buffer.role is Role.SUMS):
         sums = scatter.writes[0]
         last = max(i for i, kernel in enumerate(found) if any(r.buffer is sums.buffer for r in kernel.reads))
         reader = found[last]
+        if isinstance(scatter, EntryLoop):
+            found.insert(last + 1, replace(scatter, job="clear"))
+            continue
+        assert isinstance(scatter, Scatter)
         if isinstance(reader, Loop) and _skips_zeros(reader, sums):
             found[last] = _sparse_loop(reader, scatter)
         else:

@@ -286,7 +286,7 @@ def _sparse_table(x: InputArray, y: InputArray, scaler: SparseScaler) -> SparseR
         is_on_disk(y.array) and targets > _MAX_ELEMENTS_TO_LOAD
     ):
         return None
-    return scaler(entries) if fits_in_memory(2 * scaler.count(entries) + targets, 8, x.backend) else None
+    return scaler(entries) if fits_in_memory(2 * scaler.count(entries) + targets, 8, scaler.backend) else None
 
 
 def _must_stream(examples: Examples[InputArray], scale: Scale | None, dtype: str, backend: Backend) -> bool:

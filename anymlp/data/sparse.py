@@ -115,7 +115,8 @@ class SparseScaler:
 
     def __init__(self, architecture: Architecture, backend: Backend, scale: Scale | None) -> None:
         self._scale, self._dtype = scale, architecture.dtype
-        self._can_multiply = backend.is_numpy and architecture.input_map is not None
+        self.backend = backend
+        self._can_multiply = (backend.is_numpy or backend.is_cupy) and architecture.input_map is not None
         is_centred = () if scale is None else (scale.mean != 0) & np.isfinite(scale.deviation)
         self.centred = np.flatnonzero(is_centred)
         self._safe_value = safe = float(np.finfo(self._dtype).max) / 2
@@ -138,7 +139,7 @@ class SparseScaler:
         return len(values) * max(-low, high) < min(self._safe_value, float(largest) / 2)
 
     def __call__(self, entries: Entries) -> SparseRows:
-        """Scale entries that were checked. The result shares no memory, so its indices cannot change."""
+        """Scale checked entries, and put them on the backend. No memory is shared, so no index can change."""
         starts, given, unscaled, _ = entries.with_columns(self.centred) if len(self.centred) else entries
         spans = np.empty((entries.rows, 2), np.int64)
         spans[:, 0], spans[:, 1] = starts[:-1], starts[1:]
@@ -150,4 +151,4 @@ class SparseScaler:
             picked = given[block].astype(np.intp)
             scale = self._scale and Scale(self._scale.mean.take(picked), self._scale.deviation.take(picked))
             values[block, 0] = to_scaled(np, unscaled[block], scale, self._dtype)
-        return SparseRows(spans, columns, values)
+        return SparseRows(*map(self.backend.put, (spans, columns, values)))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends import Array, Namespace
+from ..backends import Array, Namespace, to_host
 
 
 class SparseRows(NamedTuple):
@@ -35,17 +35,20 @@ class SparseMatrix:
         return replace(self, is_transposed=not self.is_transposed)
 
     def __matmul__(self, dense: Array) -> Array:
-        if not isinstance(dense, np.ndarray):  # the step is being recorded
+        if hasattr(self.xp, "sparse_matmul"):  # the step is being recorded
             return self.xp.sparse_matmul(*self.rows, dense, self.width, self.is_transposed)
-        matrix = self.to_scipy()
-        return matrix @ dense if dense.ndim == 2 else np.stack([matrix @ member for member in dense])
+        matrix, dense = self.to_scipy(), to_host(dense)
+        return self.xp.asarray(
+            matrix @ dense if dense.ndim == 2 else np.stack([matrix @ each for each in dense])
+        )
 
     def to_scipy(self) -> Array:
         from scipy.sparse import csr_array
 
-        spans, columns, values = self.rows
+        spans = to_host(self.rows.spans)
         lengths = spans[:, 1] - spans[:, 0]
         starts = np.concatenate([[0], lengths.cumsum()])
         picked = np.arange(starts[-1]) + np.repeat(spans[:, 0] - starts[:-1], lengths)
-        matrix = csr_array((values[picked, 0], columns[picked, 0], starts), (len(spans), self.width))
+        columns, values = (to_host(each[picked, 0]) for each in self.rows[1:])
+        matrix = csr_array((values, columns, starts), (len(spans), self.width))
         return matrix.T if self.is_transposed else matrix

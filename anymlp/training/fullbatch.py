@@ -84,7 +84,7 @@ class FullBatchProblem:
         rows = min(rows, math.ceil(_DENSE_ELEMENTS / self.architecture.inputs)) if is_sparse else rows
         for batch in self._data.batches(rows):
             x = self._objective.inputs(self.xp, batch, self._data.units)
-            yield batch._replace(x=x.to_scipy().toarray() if is_sparse else x)
+            yield batch._replace(x=self.backend.put(x.to_scipy().toarray()) if is_sparse else x)
 
     @functools.cached_property
     def target_count(self) -> int:

@@ -3,12 +3,15 @@
 The unit is 2⁻⁶¹ of the sum of all the values' sizes, so no sum can overflow. Each member has its own.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from .. import record
-from ..c_expressions import clamped, instruction_count
-from ..graph import Graph
-from ..kernels import Scatter, SparseLoop, entry_count
+from ..c_expressions import TYPES, clamped, instruction_count
+from ..graph import Graph, Shape, capacity
+from ..kernels import EntryLoop, Scatter, SparseLoop, entry_count
 from ..record import Recorder, Tensor
 from .loops import Code, each_vector, index_names, vector_code
 from .operands import Length, Operand, Part, block
@@ -17,26 +20,35 @@ _UNITS = 2.0**61
 
 
 def in_fixed_point(graph: Graph) -> Graph:
-    """Give each `scatter_add` integer sums and its values' bound, and convert the sums on reading."""
-    if all(node.op != "scatter_add" for node in graph.nodes):
+    """Give each `scatter_add` integer sums and its values' bound, and convert the sums on reading.
+
+    A product with the transpose of sparse rows is such a sum too.
+    """
+    if all(node.op not in ("scatter_add", "sparse_matmul") for node in graph.nodes):
         return graph
     recorder = Recorder()
     new: list[Tensor] = []
     fixed: dict[int, tuple[Tensor, Tensor]] = {}  # the sums and the bound, by the old node's position
 
-    def as_float(sums: Tensor, bound: Tensor) -> Tensor:
-        return record.astype(sums, bound.dtype) * (1 / _UNITS) * bound
+    def add_sums(op: str, args: list[Tensor], shape: Shape, detail: Any, sizes: Tensor) -> Tensor:
+        bound = (
+            record.reduce("sum", record.reduce("sum", sizes, -1), -2) + np.finfo(sizes.dtype).smallest_normal
+        )
+        fixed[len(new)] = recorder.add(op, [*args, bound], shape, "int64", detail), bound
+        return _as_float(*fixed[len(new)])
 
-    for position, (op, old_args, shape, dtype, detail) in enumerate(graph.nodes):
+    for op, old_args, shape, dtype, detail in graph.nodes:
         args, source = [new[arg] for arg in old_args], fixed.get(old_args[0]) if old_args else None
         if op == "scatter_add":
             first, *others = map(abs, args[len(args) // 2 :])
-            sizes = record.reduce("sum", record.reduce("sum", sum(others, first), -1), -2)
-            bound = sizes + np.finfo(dtype).smallest_normal
-            fixed[position] = recorder.add(op, [*args, bound], shape, "int64", detail), bound
-            new.append(as_float(*fixed[position]))
+            new.append(add_sums(op, args, shape, detail, sum(others, first)))
+        elif op == "sparse_matmul" and detail:
+            sizes = recorder.add("entry_loop", args[:3], (args[0].shape[0], 1), dtype, "sizes")
+            new.append(add_sums("entry_loop", args, shape, "scatter", sizes * abs(args[3])))
+        elif op == "sparse_matmul":
+            new.append(recorder.add("entry_loop", args, shape, dtype, "product"))
         elif source and op == "lookup":
-            new.append(as_float(record.lookup(source[0], args[1]), source[1]))
+            new.append(_as_float(record.lookup(source[0], args[1]), source[1]))
         elif source and (op, dtype) == ("astype", "bool"):
             new.append(record.astype(source[0], bool))
         else:
@@ -45,21 +57,51 @@ def in_fixed_point(graph: Graph) -> Graph:
     return graph._replace(nodes=tuple(recorder.nodes), updates=updates, results=results)
 
 
+def _as_float(sums: Tensor, bound: Tensor) -> Tensor:
+    return record.astype(sums, bound.dtype) * (1 / _UNITS) * bound
+
+
+def _add_term(value: str, bound: str) -> str:
+    """Add a value to the sum at `address`. If the bound is not finite, it counts as 1, and spoils it."""
+    term = f"isfinite({bound}) ? (long long)({value} / {bound} * {_UNITS!r}f) : 1"
+    return f"if (const long long term = {term}) atomicAdd(address, (unsigned long long)term);"
+
+
 def scatter_code(part: Part) -> Code:
-    """Write a `Scatter`. If the bound is not finite, each term counts as 1, so no sum is finite either."""
+    """Write a `Scatter`."""
     assert isinstance(part.kernel, Scatter)
     terms, indices, (*operands, bound) = part.kernel.terms, index_names(part), part.reads
     additions = [
-        block(
-            "",
-            _sum_address(part, index),
-            f"const auto share = {_element(value, indices)} / bound;",
-            f"const long long term = isfinite(bound) ? (long long)(share * {_UNITS!r}f) : 1;",
-            "if (term) atomicAdd(address, (unsigned long long)term);",
-        )
+        block("", _sum_address(part, index), _add_term(_element(value, indices), "bound"))
         for index, value in zip(operands, operands[terms:], strict=False)
     ]
     return each_vector(part, 1, 20 * terms, f"const auto bound = {_element(bound, indices)};", *additions)
+
+
+def entry_loop_code(part: Part, lengths: Sequence[str]) -> Code:
+    """Write an `EntryLoop`, given the lengths of its columns and values. No index leads outside them."""
+    kernel, indices, (out,) = part.kernel, index_names(part), part.writes
+    assert isinstance(kernel, EntryLoop)
+    (spans, columns, values, *others), value = part.reads, f"({part.reads[2].code})[entry]"
+    matrix = kernel.reads[3] if kernel.job == "product" else kernel.writes[0]
+    height, width = map(capacity, matrix.buffer.shape[-2:])
+    at = f"(long long)({clamped(f'({columns.code})[entry]', height)}) * {width} + column"
+    before, after = f"{TYPES[values.dtype]} total = 0;", f"{_element(out, indices)} = total;"
+    if kernel.job == "product":
+        inside = [f"total += {value} * ({others[0].address(indices)})[{at}];"]
+    elif kernel.job == "sizes":
+        inside = [f"total += {value} < 0 ? -{value} : {value};"]
+    else:
+        before, after = (
+            "const auto factor = {}, bound = {};".format(*(_element(o, indices) for o in others)),
+            "",
+        )
+        inside = [f"const auto address = (unsigned long long*)({out.address(indices)} + {at});"]
+        inside.append(_add_term(f"{value} * factor", "bound") if kernel.job == "scatter" else "*address = 0;")
+    within = " && ".join(f"entry < {end}" for end in ("span[1]", *lengths))
+    span = f"const auto span = (const unsigned long long*)({spans.address(indices)});"
+    loop = block(f"for (auto entry = span[0]; {within}; entry++)", *inside)
+    return each_vector(part, 1, 100, span, before, loop, after)
 
 
 def sparse_loop_code(part: Part) -> Code:

@@ -12,8 +12,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from ..graph import NotCompilable, capacity
-from ..kernels import Kernel, Matmul, Plan, Scatter, SparseLoop, indexed_buffers, work
+from ..graph import NotCompilable, Role, capacity
+from ..kernels import Kernel, Matmul, Plan, indexed_buffers, work
 from .cublas import as_gemm, with_own_operands
 from .grouping import Stage, make_stages
 from .nests import (
@@ -163,7 +163,7 @@ def _over_tiles(
 
     def settings(group: Sequence[Nest]) -> tuple[int, int, Keep, int]:
         # Atomic operations wait long for memory, so they get many small blocks, as work without rows does.
-        scatters = any(isinstance(nest.kernel, Scatter | SparseLoop) for nest in group)
+        scatters = any(write.buffer.role is Role.SUMS for nest in group for write in nest.writes)
         if group[0].row_axis is not None and (any(nest.sums_rows for nest in group) or not scatters):
             return tile, capacity(partials), keep, shared_bytes
         return (*_tiles_without_rows(group), Keep.WHAT_FITS, _SMALL_SHARED_BYTES)

@@ -6,14 +6,26 @@ from collections.abc import Sequence
 from ..c_expressions import CUDA, TYPES, instruction_count
 from ..executable import aligned, carried_floats
 from ..graph import Dim, Role
-from ..kernels import BFLOAT16, Access, Buffer, Gather, Instruction, Loop, Matmul, Scatter, SparseLoop, Store
+from ..kernels import (
+    BFLOAT16,
+    Access,
+    Buffer,
+    EntryLoop,
+    Gather,
+    Instruction,
+    Loop,
+    Matmul,
+    Scatter,
+    SparseLoop,
+    Store,
+)
 from ..plan import dense_strides
 from .loops import Code, gather_code, loop_code
 from .matmul import SUM, matmul_code
 from .memory import PASS_ROWS, STEPS_DONE, Memory
 from .nests import Nest, Partials, is_number, is_rows
 from .operands import THREADS, VECTOR_BYTES, WARP, Length, Operand, Part, block
-from .scatter import scatter_code, sparse_loop_code
+from .scatter import entry_loop_code, scatter_code, sparse_loop_code
 from .tasks import Task
 from .tilings import MAX_SUM_REGISTERS, EpilogueCost, Tiling, choose_tiling, persistent_tiling, registers
 
@@ -166,6 +178,9 @@ class _TaskWriter:
         part = self.part(nest)
         if isinstance(nest.kernel, Gather):
             return gather_code(part, self.read_once(self.memory.length(nest.reads[1].buffer), self.constants))
+        if isinstance(nest.kernel, EntryLoop):
+            lengths = (self.memory.length(table.buffer) for table in nest.reads[1:3])
+            return entry_loop_code(part, [self.read_once(each, self.constants) for each in lengths])
         if isinstance(nest.kernel, Scatter):
             return scatter_code(part)
         if isinstance(nest.kernel, SparseLoop):
