@@ -316,6 +316,7 @@ class _StageWriter:
             height, whole = capacity(kernel.depth), replace(kernel.whole, depth=DynamicDim(block))
             self._call_matmul(whole, height, scratch_used, [left, right, partial, height, rows])
         else:
+            assert isinstance(kernel, Matmul)
             last = (first,) if isinstance(kernel, SymmetricMatmul) else columns
             self._call_matmul(
                 kernel, block, scratch_used, [*pointers, rows, self._length(kernel.depth)], *last
