@@ -17,6 +17,7 @@ SHAPES = {
     "large": Workload((100, 384, 192, 8), "relu", 256, 80, 5),
     "tiny": Workload((8, 32, 32, 3), "tanh", 32, 320, 5),
     "control": Workload((4, 64, 64, 2), "relu", 64, 160, 5),
+    "default": Workload((20, 100, 3), "relu", 256, 40, 5),
     "deep": Workload((30, *[72] * 6, 5), "relu", 100, 100, 5),
 }
 _MEMBERS, _DROPOUT, _FULL_BATCH, _SOME = 8, 0.1, 150, 2000

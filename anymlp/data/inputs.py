@@ -33,7 +33,7 @@ Rows = NDArray[np.int32]  # indices, in rising order
 
 @dataclass(eq=False)
 class InputArray:
-    """A matrix of real numbers in any dtype and layout. It is never changed, and never converted whole."""
+    """A matrix of real numbers in any dtype and layout. It is never changed, and read in blocks."""
 
     name: str
     array: Array
@@ -93,6 +93,10 @@ class InputArray:
                 stop = min(start + rows, read.shape[0])
                 block = read if at_once == rows else read[start:stop]
                 yield slice(first + start, first + stop), self.backend.put(block, self.float_dtype)
+
+    def whole(self) -> Array:
+        """Return all rows as contiguous floats on its backend, without a copy if they are that already."""
+        return self.backend.put(self.array[0 : self.rows, :], self.float_dtype)
 
     def converted(self, convert: Callable[[Array], Array]) -> Array:
         """Return one array of what `convert` makes of each block."""

@@ -175,7 +175,12 @@ class BackwardStep:
     def again(self, model: Model, X: Any, output_gradient: Any, solver: Any) -> Array | None:
         """Repeat the call on plain arrays. If they need more than that, change nothing and return None."""
         x, grad = plain_matrix(self._backend, X), plain_matrix(self._backend, output_gradient)
-        if x is None or grad is None or len(x) not in self._counts or not self._step.can_go_on(model, solver):
+        if (
+            x is None
+            or grad is None
+            or len(x) not in self._counts
+            or not self._step.can_go_on(model, solver, _ANY_LOSS)
+        ):
             return None
         if (taken := self._step.take(model, None, [x, grad], _unit_scalars, "")) is None:
             return None
@@ -188,6 +193,6 @@ def step_on_one_batch(
     """Take the step of `backward` as a `SingleStep`, and return dE/dX. Or change nothing and return None."""
     if not can_compile(engine, solver) or x.rows > max_batch_rows(model.architecture, model.backend):
         return None
-    rows = [each.converted(lambda block: block) for each in (x, grad)]
+    rows = [x.whole(), grad.whole()]
     found = BackwardStep(model, engine, solver, rows, call).first(model, rows)
     return None if found is None else x.caller_backend.take_back(found)

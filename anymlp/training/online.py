@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import backends, budget
 from ..backends import Array, Backend, Namespace
+from ..custom.guards import GuardedLoss
 from ..data import in_step
 from ..data.checks import check_fit_data, require_scalable
 from ..data.dataset import Dataset, relative_weights, scale_on
@@ -43,7 +44,7 @@ _SET_UP = frozenset(
     {"loss", "epochs", "batch_size", "shuffle", "reduction", "dropout", "rescale", "progress", "engine"}
 )
 _NUMBERS = frozenset({int, float, np.float64})
-_IMMUTABLE = _NUMBERS | {bool, str, BuiltInLoss, Likelihood, Loss}
+_IMMUTABLE = _NUMBERS | {bool, str, BuiltInLoss, Likelihood}
 
 
 def with_shortcut(whole_fit: Fit) -> Fit:
@@ -76,10 +77,12 @@ def with_shortcut(whole_fit: Fit) -> Fit:
 def _describe_call(keywords: dict[str, Any]) -> list[Any] | None:
     """Describe a call's settings, so that equal ones need the same set-up. None if none can be kept."""
     solver = keywords.get("solver")
-    call = [solver if type(solver) is str else type(solver)]
+    call: list[Any] = [solver if type(solver) is str else type(solver)]
     for name, value in keywords.items():
         if value is None or (name in _SET_UP and type(value) in _IMMUTABLE):
             call += name, type(value), value  # True equals 1, but is no number of epochs
+        elif name == "loss" and type(value) is Loss:  # `again` compares its formulas
+            call += name, value.name, value.exact
         elif name in _READ_AGAIN:
             call.append(name)
         else:
@@ -200,8 +203,11 @@ class OnlineFit:
         started, options, l2 = budget.clock(), self._options, keywords.get("l2", 0.0)
         if type(l2) not in _NUMBERS or not (0 < l2 < math.inf if options.has_penalty else l2 == 0):
             return None
+        if type(old := self._objective.loss) is GuardedLoss and keywords["loss"] is not old.given:
+            loss = GuardedLoss(keywords["loss"], old.outputs)
+            loss.target_width, self._objective = old.target_width, self._objective._replace(loss=loss)
         if (
-            not self._step.can_go_on(model, keywords.get("solver"))
+            not self._step.can_go_on(model, keywords.get("solver"), self._objective.loss)
             or type(self._step.solver.rate) is not float
         ):
             return None
@@ -258,7 +264,7 @@ class OnlineFit:
         tables, sources = None, list[Any](examples[:4])
         if self._scaler and (entries := examples.x.entries):
             tables, sources[0] = Examples(self._scaler(entries), None), None
-        return tables, Examples(*(each and each.converted(lambda block: block) for each in sources))
+        return tables, Examples(*(each and each.whole() for each in sources))
 
     def _rows(self, batch: Sequence[Array]) -> Arrays:
         """Return the arrays that the compiled step takes, or none if the sample weights are unsound."""

@@ -42,7 +42,7 @@ from .scaling import (
 _DRIFT = 0.1  # of its deviation: a column gets a new scale once its mean or deviation has moved this far
 _UNTRAINED_STEPS = 100  # after at most this many, a network is still mostly its random start
 _FROZEN_RATE = 1e-7  # a fit at a lower learning rate is meant to change nothing
-_MAX_WAITING_ELEMENTS = 2**15
+_MAX_WAITING_ELEMENTS, _MAX_COMPARED_ELEMENTS = 2**15, 2**20
 
 
 def with_updated_scaling(
@@ -88,7 +88,7 @@ def is_settled(state: State) -> bool:
     """Whether no rows can change the scaling or its statistics, unless a fit asks to rescale."""
     if not (state.summaries and state.scaling and state.scaling.inputs):
         return True
-    columns = _list_open_columns(state.summaries)
+    columns = state.summaries.open_columns or _list_open_columns(state.summaries)
     return columns is not None and not any(map(len, columns))
 
 
@@ -268,8 +268,14 @@ def _skip_if_settled(known: Summaries, training: TrainingRows) -> Summaries | No
         return None
     for columns, summary, source in zip(known.open_columns, known[:2], training.examples[:2], strict=False):
         if summary and len(columns):
-            is_in_memory = training.comm.size == 1 and source.is_one_block
-            if not (is_in_memory and (source.array[:, columns] == summary.low[:, columns]).all()):
+            is_quick = (
+                type(source.array) is np.ndarray and source.rows * len(columns) <= _MAX_COMPARED_ELEMENTS
+            )
+            if not (
+                is_quick
+                and training.comm.size == 1
+                and (source.array[:, columns] == summary.low[:, columns]).all()
+            ):
                 return None
     return known
 

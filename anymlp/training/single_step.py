@@ -15,6 +15,7 @@ from ..backends import Array, Backend, Namespace
 from ..custom.solvers import guard_solver
 from ..custom.variables import Watcher
 from ..engines import Arrays, Engine, Later, Tables
+from ..formulas.losses import Loss
 from ..formulas.objective import LossAndGradient, Objective
 from ..inference import Network
 from ..solvers.base import GradientSolver
@@ -112,9 +113,9 @@ class SingleStep:
             model.state = model.state  # a state that is yet to be made would hold on to the code's memory
         return bool(scan.idle)
 
-    def can_go_on(self, model: Model, solver: Any) -> bool:
+    def can_go_on(self, model: Model, solver: Any, loss: Loss) -> bool:
         """Take a solver of the same kind, or its name, and return whether the compiled step still applies."""
-        if model.latest is not self._left or (self._watcher and not self._watcher.is_unchanged()):
+        if model.latest is not self._left or (self._watcher and not self._watcher.is_unchanged(loss)):
             return False
         if solver is None or type(solver) is str:
             return True

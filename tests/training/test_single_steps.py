@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import re
+import runpy
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from anymlp.backends import to_host
 from anymlp.sklearn import MLPClassifier, MLPRegressor
 from anymlp.training import gradients, online
 from tests.conftest import make_setup
-from tests.support import named
+from tests.support import ROOT, named
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.uniform(1, 2, (400, 3)) * [1, 10, 1e-3] + [0, 1e4, 0]
@@ -182,6 +183,10 @@ def test_a_formula_that_changes_between_steps_counts(monkeypatch, repeats):
     step(losses[1])
     settings["shift"] = 1.0
     step(losses[1])
+    repeats.clear()
+    for power in (2, 2, 4):
+        step(anymlp.Loss("made anew", lambda xp, a, y, power=power: ((a - y) / 50) ** power))
+    assert repeats == [True, True, True, False, True]
 
 
 def test_backward_steps_and_errors_are_those_of_the_general_path(place, repeats):
@@ -226,6 +231,12 @@ def test_steps_go_on_from_any_other_change_and_leave_earlier_copies_alone(repeat
     assert_array_equal(named(target), copied)
     assert repeats.count(False) == 1
     assert net.to_dict()["content"] == general.to_dict()["content"]
+
+
+def test_the_cart_pole_example_learns():
+    example = runpy.run_path(ROOT / "examples" / "cart_pole.py")
+    lengths = example["train"](example["Agent"](seed=0), seed=0)
+    assert np.mean(lengths[:10]) < 40 < 100 < np.mean(lengths[-10:])
 
 
 @pytest.mark.parametrize("sizes", [[4, 32, 3], [100, 384, 192, 3]], ids=["resident", "replayed"])
