@@ -38,6 +38,11 @@ def is_untrained(entries: Array) -> Array:
     return (abs(entries) <= _START) & (entries != 0)
 
 
+def with_unseen(xp: Namespace, entries: Array, unseen: Array) -> Array:
+    """Return an embedding's vectors as the network reads them, given that of the unseen ids."""
+    return xp.where(is_untrained(entries), entries + unseen, entries)
+
+
 def _joined(xp: Namespace, parts: Sequence[Array]) -> Array:
     """Put arrays side by side. Those that lack the members' axis are repeated along it."""
     front = max((tuple(part.shape[:-1]) for part in parts), key=len)
@@ -135,8 +140,7 @@ class Embedding(Layer):
                 return xp.astype(x[..., inputs], dtype, copy=False)
             indices, is_valid = self._find(xp, x, inputs.start)
             vectors = lookup(xp, p[f"embedding.{inputs.start}"], indices)
-            vectors = xp.where(is_untrained(vectors), vectors + p[f"unseen.{inputs.start}"], vectors)
-            return xp.where(is_valid, vectors, math.nan)
+            return xp.where(is_valid, with_unseen(xp, vectors, p[f"unseen.{inputs.start}"]), math.nan)
 
         return _joined(xp, [output(inputs) for inputs, _ in self._pieces(x.shape[-1])])
 

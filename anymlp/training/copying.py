@@ -1,14 +1,17 @@
 """The work behind `MLP.copy_from`: moves one network towards another of the same form."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
 from .. import parameters, trees
-from ..backends import Backend
+from ..backends import Array, Backend, Namespace
 from ..custom.fingerprints import is_alike
 from ..files.networks import describe_architecture
 from ..formulas.architecture import Architecture
+from ..formulas.encodings import is_untrained, with_unseen
+from ..formulas.layers import Parameters
 from ..formulas.scaling import Scale, Scaling, between, on_logits
 from ..state import Model, State
 from .rescaling import fold_change
@@ -27,7 +30,10 @@ def moved_towards(model: Model, other: Model, share: float) -> State:
         parameters.require_finite(new, backend, "the other network's parameters")
     if share < 1:
         old = _in_units(model, theirs.scaling).parameters
-        new = {name: array + share * (new[name] - array) for name, array in old.items()}
+        mixed = {name: array + share * (new[name] - array) for name, array in old.items()}
+        for column in architecture.id_counts:
+            mixed[f"embedding.{column}"] = _mixed_vectors(backend.xp, old, new, column, share)
+        new = mixed
     return State(
         new,
         own.seed,
@@ -38,6 +44,15 @@ def moved_towards(model: Model, other: Model, share: float) -> State:
         own.steps,
         diverged=theirs.diverged,
         is_unseeded=own.is_unseeded,
+    )
+
+
+def _mixed_vectors(xp: Namespace, old: Parameters, new: Parameters, column: int, share: float) -> Array:
+    """Mix the vectors that two embeddings give each id. One that neither has trained stays unseen."""
+    table, unseen = f"embedding.{column}", f"unseen.{column}"
+    ours, theirs = (with_unseen(xp, each[table], each[unseen]) for each in (old, new))
+    return xp.where(
+        is_untrained(old[table]) & is_untrained(new[table]), old[table], ours + share * (theirs - ours)
     )
 
 
@@ -59,13 +74,19 @@ def _in_units(model: Model, scaling: Scaling | None) -> State:
     """
     state, kind = model.state, model.architecture.output.kind
     old, new = state.scaling, scaling or Scaling()
-    if (
-        old is None
-        or old is new
-        or trees.form(old, np.ndarray.tobytes) == trees.form(new, np.ndarray.tobytes)
-    ):
+    if old is None or _are_equal(old, new):
         return state
+    if model.architecture.grid and old.inputs and not _are_equal(old.inputs, new.inputs):
+        raise ValueError(
+            "the two grids lie over different boxes, so their tables cannot be mixed: "
+            "copy the network whole first, or give both the same HashGrid(box=...)"
+        )
     inputs, targets = map(between, on_logits(old, kind), on_logits(new, kind))
     if inputs:  # a column that only the new scaling ignores stays at its old mean
         inputs = Scale(inputs.mean, np.where(inputs.deviation == 0, 1.0, inputs.deviation))
     return fold_change(state._replace(solver=None), model, Scaling(inputs, targets), balances=True)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """Compare two scalings, or two scales."""
+    return first is second or trees.form(first, np.ndarray.tobytes) == trees.form(second, np.ndarray.tobytes)

@@ -47,3 +47,33 @@ def test_another_form_is_refused(linear):
         with pytest.raises(error, match=message):
             target.copy_from(other, share)
     assert_array_equal(named(target), before)
+
+
+def test_grids_over_different_boxes_are_copied_but_not_mixed(linear):
+    X, y, _ = linear
+    form = {"encoding": anymlp.HashGrid(levels=2, coarsest=2, finest=4)}
+    target, net = trained(X, y, 0, **form), trained(X + 1, y, 1, **form)
+    with pytest.raises(ValueError, match="different boxes"):
+        target.copy_from(net, share=0.01)
+    for each, share in [
+        (anymlp.MLP([3, 6, 1], activation="tanh", standardize=False, **form), 0.5),
+        (target, 1),
+    ]:
+        each.copy_from(net, share)
+    target.copy_from(net, share=0.5)
+    assert_allclose(target.predict(X, engine="array"), net.predict(X, engine="array"))
+
+
+def test_a_share_mixes_the_vectors_that_ids_read_and_leaves_unseen_ids_unseen():
+    def embedding(seed, column, vector, unseen):
+        net = anymlp.MLP.from_layers(1, [anymlp.Embedding({0: 3}, 1)], standardize=False, seed=seed)
+        table = net.parameters["embedding.0"]
+        table[column] = vector
+        net.set_parameters({"embedding.0": table, "unseen.0": [[unseen]]})
+        return net
+
+    target, net = embedding(0, 0, 1, unseen=10), embedding(1, 1, 2, unseen=20)
+    target.copy_from(net, share=0.1)
+    assert_allclose(target.predict([[0], [1], [2]], engine="array")[:, 0], [2.9, 9.2, 11], 1e-6)
+    target.set_parameters({"unseen.0": [[5]]})
+    assert target.predict([[2]], engine="array") == 5
