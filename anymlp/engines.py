@@ -6,6 +6,7 @@ compiler's code for it. Either gives a `Scan`, a loop like `jax.lax.scan`.
 
 import functools
 import itertools
+import math
 import operator
 import warnings
 import weakref
@@ -64,12 +65,17 @@ class Later(Generic[Value]):
     __slots__ = ("_made", "_make")
 
     def __init__(self, make: Callable[[], Value]) -> None:
-        self._make = make
+        self._make: Callable[[], Value] | None = make
         self._made: list[Value] = []
 
+    @property
+    def is_made(self) -> bool:
+        return self._make is None
+
     def __call__(self) -> Value:
-        if not self._made:
-            self._made.append(self._make())
+        if (make := self._make) is not None:
+            self._made.append(make())
+            self._make = None  # it may hold on to much memory
         return self._made[0]
 
 
@@ -280,9 +286,8 @@ class CompiledScan(Scan[Carry, Constants, Scalars]):
         self._idle = weakref.ref(idle)  # a cycle would hold on to a deleted network's memory
         self._build = trees.builder(carry)
         self._live = self._build(map(executable.peek, itertools.count()))
-        self._current: Callable[[], Carry] | None = (
-            None  # arrays that equal the executable's, for `load` to skip
-        )
+        # Arrays that equal the executable's, for `load` to skip.
+        self._current: Callable[[], Carry] | None = None
         self._constants: Constants | None = None
         self._tables: Tables = None
 
@@ -325,18 +330,16 @@ class CompiledScan(Scan[Carry, Constants, Scalars]):
         self._current = later = Later(lambda: build(iter(arrays_in(memory))))
         return later
 
-    def step(
-        self, rows: Arrays, numbers: Sequence[float], part: Array
-    ) -> tuple[Arrays, Later[Carry], float | None]:
+    def step(self, rows: Arrays, numbers: Sequence[float], part: Array) -> tuple[Arrays, Later[Carry], float]:
         """Take one step, given the leaves of its scalars. On a GPU, it waits once.
 
-        Returns the results, the carry, and this part of `peek()` as a number, or None unless all is finite.
+        Returns the results, the carry, and this part of `peek()` as a number, or NaN unless all is finite.
         """
         self._current = None
         results = self._executable.run(rows, numbers)
         carry = self._copy_carry()
         (number,), is_finite = self._executable.read([part])
-        return results, carry, number if is_finite else None
+        return results, carry, number if is_finite else math.nan
 
     def peek(self) -> Carry:
         return self._live

@@ -191,7 +191,7 @@ def trace(
         refuses_overflow=False,
         loss=used,
     )
-    results, _ = Evaluator(model, query)(engine, x, *filter(None, [y]))
+    results, _ = Evaluator(model, model.state, query)(engine, x, *filter(None, [y]))
     arrays, count = [_rows_first(x.caller_backend.xp, each) for each in results], 3 if y else 2
     return [LayerTrace(*arrays[start : start + count]) for start in range(0, len(arrays), count)]
 
@@ -266,7 +266,7 @@ def _result_dtype(query: Query, dtype: str, scaling: Scaling) -> str:
 
 
 class Evaluator:
-    """Answers one query about a model's present state. Any number of threads may call it at once."""
+    """Answers one query about one state of a model. Any number of threads may call it at once."""
 
     _network: Network
     _scaling: Scaling  # on the host
@@ -275,9 +275,9 @@ class Evaluator:
     # The idle scans of earlier calls, by the engine's name, the dtype of x, the batch size and `checks`.
     _kept: dict[tuple[str, Any, int, bool], list[Scan[Any, Network, None]]]
 
-    def __init__(self, model: Model, query: Query, earlier: "Evaluator | None" = None) -> None:
+    def __init__(self, model: Model, state: State, query: Query, earlier: "Evaluator | None" = None) -> None:
         """Reuse the scaling and the scans of the `earlier` evaluator of this query, if they still apply."""
-        architecture, backend, state = model.architecture, model.backend, model.state
+        architecture, backend = model.architecture, model.backend
         self.state, self._query, self._backend, parameters = state, query, backend, state.parameters
         if not query.by_member:
             architecture, parameters = without_diverged(architecture, backend, state)

@@ -499,7 +499,8 @@ class MLP:
         Raises
         ------
         TypeError, ValueError
-            If `other` is no such network, or `share` is not between 0 and 1. The network is unchanged.
+            If `other` is no such network, `share` is not between 0 and 1, or a share below 1 would mix hash
+            grids over different boxes. The network is unchanged.
 
         Examples
         --------
@@ -804,10 +805,13 @@ class MLP:
         return self._evaluate(inference.HESSIAN, X, engine, check_finite)
 
     def _evaluate(self, query: Query, X: Any, engine: str, check_finite: bool) -> Array:
+        return self._model.read(self._evaluate_at, query, X, engine, check_finite)
+
+    def _evaluate_at(self, state: State, query: Query, X: Any, engine: str, check_finite: bool) -> Array:
         backend = self._model.backend
         checks = check_finite is True or arguments.flag("check_finite", check_finite)
         is_numpy = backend.is_numpy and type(X) is np.ndarray
-        if is_numpy and (found := self._evaluator(query).again(X, engine, checks)) is not None:
+        if is_numpy and (found := self._evaluator(state, query).again(X, engine, checks)) is not None:
             return found
         if not query.by_output and backends.tracks_gradient(X):
             raise TypeError(
@@ -816,37 +820,39 @@ class MLP:
             )
         with backend.active():
             if backend.is_cupy and backend.holds(view := backends.as_cupy(X)):
-                found = self._evaluate_on_gpu(query, view, engine, checks)
+                found = self._evaluate_on_gpu(state, query, view, engine, checks)
                 return backends.of(X).take_back(found) if view is not X and backends.is_foreign(X) else found
             if backend.is_capturing():
                 raise RuntimeError("a capture needs X on the network's GPU")
-            return self._evaluator(query)(self._engine(engine), self._open(X), checks=checks)[0][0]
+            return self._evaluator(state, query)(self._engine(engine), self._open(state, X), checks=checks)[
+                0
+            ][0]
 
-    def _evaluate_on_gpu(self, query: Query, X: Array, engine: str, checks: bool) -> Array:
+    def _evaluate_on_gpu(self, state: State, query: Query, X: Array, engine: str, checks: bool) -> Array:
         """Evaluate rows that are on the GPU. Without `checks`, the work is only queued, or captured."""
         backend = self._model.backend
         if backend.is_capturing():
             if checks:
                 raise RuntimeError("a capture cannot wait for the check of X: pass check_finite=False")
-            evaluator, kept = self._evaluator(query), self._captured
+            evaluator, kept = self._evaluator(state, query), self._captured
             with backend.keeping_memory(kept):
-                return evaluator(self._engine(engine), self._open(X), checks=False, used=kept)[0][0]
-        evaluator = self._evaluator(query)
+                return evaluator(self._engine(engine), self._open(state, X), checks=False, used=kept)[0][0]
+        evaluator = self._evaluator(state, query)
         if (found := evaluator.again(X, engine, checks)) is None:
-            (found,), _ = evaluator(self._engine(engine), self._open(X), checks=checks)
+            (found,), _ = evaluator(self._engine(engine), self._open(state, X), checks=checks)
         if not checks:
             evaluator.queued.note()
         return found
 
-    def _evaluator(self, query: Query) -> Evaluator:
+    def _evaluator(self, state: State, query: Query) -> Evaluator:
         evaluator = self._evaluators.get(query.name)
-        if evaluator is None or evaluator.state is not self._model.state:
+        if evaluator is None or evaluator.state is not state:
             with self._model.backend.active():
-                self._evaluators[query.name] = evaluator = Evaluator(self._model, query, evaluator)
+                self._evaluators[query.name] = evaluator = Evaluator(self._model, state, query, evaluator)
         return evaluator
 
-    def _open(self, X: Any) -> InputArray:
-        return open_inputs(X, self._model.architecture, self._model.backend, self._model.state.columns)
+    def _open(self, state: State, X: Any) -> InputArray:
+        return open_inputs(X, self._model.architecture, self._model.backend, state.columns)
 
     def trace(
         self, X: Any, y: Any = None, *, loss: str | Loss | None = None, engine: EngineName = "auto"
@@ -887,7 +893,9 @@ class MLP:
         objective = self._objective(loss)
         with self._model.backend.computing():
             if y is None:
-                return inference.trace(self._model, self._engine(engine), objective, self._open(X), None)
+                return inference.trace(
+                    self._model, self._engine(engine), objective, self._open(self._model.state, X), None
+                )
             examples = self._check(Examples(X, y), objective)
             return inference.trace(self._model, self._engine(engine), objective, examples.x, examples.y)
 
@@ -1034,9 +1042,12 @@ class MLP:
         """
         if solver is not None:
             return self._backward_with_step(X, output_gradient, solver, engine)
+        return self._model.read(self._backward_at, X, output_gradient, engine)
+
+    def _backward_at(self, state: State, X: Any, output_gradient: Any, engine: str) -> Array:
         with self._model.backend.computing():
-            x, grad = self._open_with_gradient(X, output_gradient)
-            return self._evaluator(inference.BACKWARD)(self._engine(engine), x, grad)[0][0]
+            x, grad = self._open_with_gradient(state, X, output_gradient)
+            return self._evaluator(state, inference.BACKWARD)(self._engine(engine), x, grad)[0][0]
 
     @_changes_network
     def _backward_with_step(self, X: Any, output_gradient: Any, solver: str | Solver, engine: str) -> Array:
@@ -1045,14 +1056,16 @@ class MLP:
             with model.backend.active():
                 if (by_inputs := kept.again(model, X, output_gradient, solver)) is not None:
                     return by_inputs
-        chosen, model.single_step = self._engine(engine), None
+        chosen = self._engine(engine)
+        model.end_single_steps()
         with model.backend.computing(waits=True):
-            x, grad = self._open_with_gradient(X, output_gradient)
+            x, grad = self._open_with_gradient(model.state, X, output_gradient)
             if self.members:
                 raise ValueError("a step of backward needs a network without members")
             self._require_scaling("a step")
             rule = gradients.find_gradient_solver(solver, model.architecture)
-            evaluator = self._evaluator(inference.BACKWARD_WITH_GRADIENT)  # it refuses too small derivatives
+            # This refuses derivatives that are too small.
+            evaluator = self._evaluator(model.state, inference.BACKWARD_WITH_GRADIENT)
             if (by_inputs := gradients.step_on_one_batch(model, chosen, rule, x, grad, call)) is not None:
                 return by_inputs
             try:
@@ -1063,8 +1076,10 @@ class MLP:
             model.state = gradients.descend(model, chosen, gradient, rule)
         return by_inputs
 
-    def _open_with_gradient(self, X: Any, output_gradient: Any) -> tuple[InputArray, InputArray]:
-        x, outputs = self._open(X), self._model.architecture.outputs
+    def _open_with_gradient(
+        self, state: State, X: Any, output_gradient: Any
+    ) -> tuple[InputArray, InputArray]:
+        x, outputs = self._open(state, X), self._model.architecture.outputs
         grad = open_beside(x, "output_gradient", output_gradient, self._model.backend)
         if grad.width != outputs:
             raise ValueError(

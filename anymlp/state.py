@@ -1,5 +1,6 @@
 """All that a network has learned, and the model that holds it."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -169,7 +170,12 @@ class Model:
 
     def set_architecture(self, architecture: Architecture) -> None:
         self.architecture, self.engines = architecture, make_engines(self.backend)
+        self.end_single_steps()
+
+    def end_single_steps(self) -> None:
         self.single_step: Any = None  # the set-up that the last call has left, if that took a single step
+        # Its state in the engine's own memory, which is quick to read, but None while a step changes it.
+        self.live: State | None = None
 
     @property
     def state(self) -> State:
@@ -178,7 +184,20 @@ class Model:
 
     @state.setter
     def state(self, state: State) -> None:
-        self.latest = state
+        self.live, self.latest = None, state
+
+    def read(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Return `work(state, *arguments)`, which may only use the parameters, the scaling and the names.
+
+        Between single steps that spares making the state. If a step begins meanwhile, the work is done again.
+        """
+        latest, live = self.latest, self.live
+        if live is not None:
+            with contextlib.suppress(ValueError):  # half a step may have caused it
+                found = work(live, *arguments)
+                if self.live is live and self.latest is latest:
+                    return found
+        return work(self.state, *arguments)
 
     @property
     def lock(self) -> ChangeLock:

@@ -24,7 +24,7 @@ class RecordingNamespace:
     sparse_matmul = staticmethod(record.sparse_matmul)  # not in the Array API
     # Neither are these, which `formulas/indexing.py` explains.
     lookup, scatter_add = staticmethod(record.lookup), staticmethod(record.scatter_add)
-    squared_norm = staticmethod(record.squared_norm)
+    squared_norm, scattered_at = staticmethod(record.squared_norm), staticmethod(record.scattered_at)
     broadcast_to = staticmethod(record.broadcast_to)
     permute_dims = staticmethod(record.permute)
     reshape = staticmethod(record.reshape)

@@ -302,6 +302,12 @@ def _scattered_together(stack: Tensor) -> Tensor:
     return scatter_add(slices[:half], slices[half:], (rows, width), groups)
 
 
+def scattered_at(sums: Tensor) -> Tensor:
+    """Record the indices to which a `scatter_add` has added, with those of its terms side by side."""
+    args, _ = sums.recorder.parts(sums)
+    return args[0] if len(args) == 2 else concat(args[: len(args) // 2], -1)
+
+
 def squared_norm(x: Tensor) -> Tensor:
     """Record the sum of each matrix's squares. That of a `scatter_add` is Σ value · x[index]."""
     squares = x * x

@@ -1,6 +1,5 @@
 """The work behind `loss_and_gradient`, `parameter_gradients` and the optimizer step of `backward`."""
 
-import functools
 import itertools
 import math
 from collections.abc import Hashable
@@ -28,7 +27,7 @@ from .accumulation import gradient_accumulator, require_set_in_one_piece
 from .history import DivergenceError
 from .optimizer import Batches, BatchScalars, Optimizer
 from .options import find_solver
-from .single_step import SingleStep, can_compile, plain_matrix, step_on_raw_rows
+from .single_step import SingleStep, can_compile, plain_matrix
 
 _FLOAT32_UNITS = 1e9  # float32 may not hold the loss of targets this much larger or smaller than 1
 # A step whose gradient is given evaluates no loss, and does not weight that gradient.
@@ -160,11 +159,18 @@ class BackwardStep:
         capacity = min(next_power_of_two(len(rows[0])), max_batch_rows(architecture, backend))
         self._counts = range(next_power_of_two(capacity) // 2 + 1, capacity + 1)
         units = Scaling(*(scale_on(backend, scale) for scale in state.scaling))
-        step = functools.partial(step_on_raw_rows, _passed_back)
-        batches = Batches(capacity, None, units, rows, step, name="backward")
+        batches = Batches(capacity, None, units, rows, name="backward")
         objective, start = Objective(architecture, _ANY_LOSS), state._replace(run=None, is_drawn=False)
         self._step = SingleStep(
-            engine, objective, solver, start, batches, _UNIT_SCALARS, _schedule(state, solver), 0
+            engine,
+            objective,
+            solver,
+            start,
+            _passed_back,
+            batches,
+            _UNIT_SCALARS,
+            _schedule(state, solver),
+            0,
         )
 
     def first(self, model: Model, rows: Arrays) -> Array | None:

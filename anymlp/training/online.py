@@ -33,7 +33,7 @@ from .optimizer import Batches, BatchScalars
 from .options import Options
 from .rescaling import is_settled, with_updated_scaling
 from .scaling import TrainingRows
-from .single_step import SingleStep, can_compile, plain_matrix, step_on_raw_rows
+from .single_step import SingleStep, can_compile, plain_matrix
 
 Fit = TypeVar("Fit", bound=Callable[..., History])
 
@@ -65,7 +65,7 @@ def with_shortcut(whole_fit: Fit) -> Fit:
                 raise
             if history is not None:
                 return history
-        model.single_step = None
+        model.end_single_steps()
         history = whole_fit(network, X, y, **keywords)
         if type(kept := model.single_step) is OnlineFit and call:
             kept.call = call
@@ -187,10 +187,19 @@ class OnlineFit:
         fields = tuple(
             name for name, each in batch._replace(ids=self._ids)._asdict().items() if each is not None
         )
-        step = functools.partial(step_on_raw_rows, functools.partial(_gradient, fields))
-        batches = Batches(self._capacity, tables, self._units, rows, step, name=fields)
-        engine, example = model.engines[options.engine], self._scalars(0, 1)
-        self._step = SingleStep(engine, self._objective, options.solver, state, batches, example, (0, 1), 1)
+        batches = Batches(self._capacity, tables, self._units, rows, name=fields)
+        engine, gradient_of = model.engines[options.engine], functools.partial(_gradient, fields)
+        self._step = SingleStep(
+            engine,
+            self._objective,
+            options.solver,
+            state,
+            gradient_of,
+            batches,
+            self._scalars(0, 1),
+            (0, 1),
+            1,
+        )
         # While a stream's scaling keeps changing, the next call would only find that it needs a new set-up.
         is_steady = model.state.scaling is None or model.state.scaling is state.scaling
         history = self._take(model, tables, rows) if self._step.is_compiled else None

@@ -15,9 +15,7 @@ from ..engines import (
     MAX_STEPS,
     ONE_INDEX,
     Arrays,
-    CompiledScan,
     Engine,
-    Later,
     Operands,
     StepKey,
     Tables,
@@ -212,7 +210,7 @@ class Optimizer:
             () if example.epoch is None else (1, engine.max_epochs(architecture))
         )
         self.no_loss = backend.put(np.zeros(shape, architecture.dtype))
-        carry = self._carry_of(self.start)
+        carry = self.carry_of(self.start)
         batch_size, tables, units, rows, step, step_name = batches or Batches(1, None, Scaling())
         rates = None if input_rates is None else backend.put(input_rates[..., None], architecture.dtype)
         untrained = {name: state.parameters[name] for name in architecture.constants}
@@ -233,7 +231,7 @@ class Optimizer:
         self.scan = engine.scan(functools.partial(step, objective, solver), operands, batch_size, key)
         self.scan.load(carry)
 
-    def _carry_of(self, state: State) -> TrainCarry:
+    def carry_of(self, state: State) -> TrainCarry:
         assert state.solver
         parts: Any = state.parameters, state.solver.iterates, state.solver.by_parameter
         if self._architecture.constants:
@@ -253,15 +251,10 @@ class Optimizer:
         )
         self._run(self._constants._replace(given=given), None, self._backend.put(ONE_INDEX), scalars, 1, 1)
 
-    def step_once(
-        self, tables: Tables, rows: Arrays, numbers: tuple[Any, ...]
-    ) -> tuple[Arrays, Later[TrainCarry], float | None]:
-        """Take one compiled step, given its entry of `scalars_by_step`. It returns what the scan's does."""
-        scan = self.scan
-        assert isinstance(scan, CompiledScan)
-        scan.bind(self._constants, tables)
+    def next_step(self, tables: Tables) -> None:
+        """Prepare the scan for one step, which the caller takes with an entry of `scalars_by_step`."""
+        self.scan.bind(self._constants, tables)
         self.steps += 1
-        return scan.step(rows, numbers, scan.peek().losses)
 
     def scalars_by_step(self, batch: BatchScalars, count: int) -> list[tuple[Any, ...]]:
         """Return the leaves of the scalars of each of the next `count` steps. Not for members."""
@@ -374,7 +367,7 @@ class Optimizer:
         return start._replace(parameters=parameters, epochs=epochs, steps=start.steps + steps, solver=solver)
 
     def load_state(self, state: State) -> None:
-        self.scan.load(self._carry_of(state))
+        self.scan.load(self.carry_of(state))
 
 
 def _solver_state(

@@ -5,6 +5,8 @@ Here the compiled code does the checks and the scaling. If it finds a bad value,
 model keeps its state, and the caller takes the general path, which names the cause.
 """
 
+import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -14,12 +16,14 @@ from .. import backends
 from ..backends import Array, Backend, Namespace
 from ..custom.solvers import guard_solver
 from ..custom.variables import Watcher
-from ..engines import Arrays, Engine, Later, Tables
+from ..engines import Arrays, CompiledScan, Engine, Later, Tables
 from ..formulas.losses import Loss
 from ..formulas.objective import LossAndGradient, Objective
 from ..inference import Network
 from ..solvers.base import GradientSolver
 from ..state import Model, State
+from . import journal
+from .freezing import frozen_names, with_frozen
 from .optimizer import Batches, BatchScalars, Optimizer, StepScalars, TrainCarry, TrainConstants, train_step
 from .options import check_solver
 
@@ -33,8 +37,9 @@ _FLOATS = {np.dtype(code): "float32" if code in "?bBhHef" else "float64" for cod
 _STEPS_AHEAD = 256  # whose scalars are worked out together, which costs little more than those of one
 
 
-def step_on_raw_rows(
+def _step_on_raw_rows(
     gradient_of: GradientOf,
+    large: journal.LargeTables | None,
     objective: Objective,
     solver: GradientSolver,
     xp: Namespace,
@@ -48,7 +53,11 @@ def step_on_raw_rows(
     network = Network({**carry.parameters, **constants.untrained}, constants.units)
     found, results = gradient_of(xp, objective, network, tables, rows, scalars.batch.gradient)
     carry, constants = carry._replace(losses=0.0), constants._replace(given=found)
-    return train_step(objective, solver, xp, carry, constants, None, (), scalars)[0], results
+    carry, _ = train_step(objective, solver, xp, carry, constants, None, (), scalars)
+    if large:
+        carry, changes = journal.with_changes(xp, carry, found.gradient, large.names)
+        results = [*results, *changes]
+    return carry, results
 
 
 def can_compile(engine: Engine, solver: Any) -> bool:
@@ -77,16 +86,23 @@ class SingleStep:
         objective: Objective,
         solver: GradientSolver,
         state: State,
+        gradient_of: GradientOf,
         batches: Batches,
         example: BatchScalars,
         schedule: tuple[int, int | None],
         epochs: int,
     ) -> None:
         """Each step counts as `epochs` epochs. The other arguments are the `Optimizer`'s."""
-        self._optimizer = Optimizer(solver, engine, objective, state, example, schedule, batches)
-        self.start = self._optimizer.start  # a caller may bring its summaries up to date
+        large = journal.large_tables(with_frozen(objective.architecture, frozen_names(solver)), batches.size)
+        batches = batches._replace(step=functools.partial(_step_on_raw_rows, gradient_of, large))
+        self._optimizer = optimizer = Optimizer(solver, engine, objective, state, example, schedule, batches)
+        self.start, self._live = optimizer.start, None  # a caller may bring the start's summaries up to date
         self._backend, self._architecture, self._epochs = engine.backend, objective.architecture, epochs
-        self._capacity, self._solver_form = batches.size, solver._form
+        self._solver_form, self._journal, live = solver._form, None, optimizer.scan.peek()
+        if large and self.is_compiled:
+            self._journal = journal.Journal(engine.backend, large, optimizer.carry_of(self.start), live)
+        if engine.backend.is_numpy:  # on a GPU, a reader's work could still be queued during the next step
+            self._live = optimizer.state_after(self.start, live, 0, state.epochs)
         self._settings: dict[str, Any] = {}
         has_own_formulas = objective.architecture.guards or objective.loss._takes_raw_targets
         self._watcher = Watcher(objective.architecture, objective.loss) if has_own_formulas else None
@@ -103,15 +119,16 @@ class SingleStep:
         return self._optimizer.scan.engine == "compiled"
 
     def release(self, model: Model) -> bool:
-        """Hand the compiled code back to the engine. Returns whether that keeps it, and so steps can go on.
+        """Hand the compiled code back to the engine, and return whether steps can go on.
 
-        Only another `SingleStep` can take it from there, and that replaces this one.
+        Only another `SingleStep` can take it from there, and that replaces this one. The engine keeps no code
+        with much memory, but to set up anew would copy large tables.
         """
         scan = self._optimizer.scan
         scan.release()
-        if not scan.idle:
+        if not (goes_on := bool(scan.idle or self._journal)):
             model.state = model.state  # a state that is yet to be made would hold on to the code's memory
-        return bool(scan.idle)
+        return goes_on
 
     def can_go_on(self, model: Model, solver: Any, loss: Loss) -> bool:
         """Take a solver of the same kind, or its name, and return whether the compiled step still applies."""
@@ -143,13 +160,21 @@ class SingleStep:
             self._ahead_for = key
         if backend.is_cupy:
             rows = [*map(backend.put, rows)]
+        scan, model.live = optimizer.scan, None
+        assert isinstance(scan, CompiledScan)
         try:
-            results, carry, loss = optimizer.step_once(tables, rows, self._ahead.pop())
+            optimizer.next_step(tables)
+            if self._journal:
+                results, carry = self._journal.note(scan.run(rows, self._ahead.pop()))
+                loss = float(scan.peek().losses)
+            else:
+                results, carry, loss = scan.step(rows, self._ahead.pop(), scan.peek().losses)
         except ValueError:  # the compiled code takes other shapes or dtypes
             return None
-        if loss is None:
+        if not math.isfinite(loss):
             return None
         start, steps = self.start, optimizer.steps
         epochs = start.epochs + self._epochs * steps
         model.latest = self._left = Later(lambda: optimizer.state_after(start, carry(), steps, epochs))
+        model.live = self._live
         return loss, results

@@ -13,9 +13,10 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymlp
+from anymlp import inference
 from anymlp.backends import to_host
 from anymlp.sklearn import MLPClassifier, MLPRegressor
-from anymlp.training import gradients, online
+from anymlp.training import gradients, journal, online
 from tests.conftest import make_setup
 from tests.support import ROOT, named
 
@@ -146,6 +147,72 @@ def test_ids(place, repeats):
             net.fit(spoiled(x[:16], wrong), Y[:16], l2=0.1, epochs=1, engine="compiled")
     assert repeats == [False] * 3
     assert_allclose(named(net), named(general))
+
+
+TABLES = {
+    "embedding": (
+        anymlp.Embedding({0: 5000, 1: 3}, width=4),
+        np.c_[np.arange(400) * 77 % 5000, LABELS],
+        "adam",
+    ),
+    "grid": (anymlp.HashGrid(2, table_size=2**14, finest=256), X[:, :2], anymlp.SGD(0.1, average=True)),
+}
+
+
+@pytest.mark.parametrize("case", TABLES)
+def test_steps_on_large_tables_note_their_changes_and_a_refused_one_leaves_none(place, monkeypatch, case):
+    encoding, x, solver = TABLES[case]
+    net, general = started(place, Y, x=x, encoding=encoding)
+    replays, replay = [], journal._replay
+    monkeypatch.setattr(journal, "_replay", lambda *given: replays.append(1) or replay(*given))
+
+    def step(net, start, engine="compiled", y=Y, solver=solver):
+        net.fit(x[start : start + 8], y[start : start + 8], solver=solver, epochs=1, engine=engine)
+
+    step(net, 0)
+    step(general, 0, "array")
+    for start in range(8, 120, 8):  # the tables are copied now and then
+        step(net, start)
+        step(general, start, "array")
+        if start == 16:
+            early, expected = net._model.latest, named(general)
+        if net.backend == "numpy" or start == 48:
+            assert_allclose(net.predict(x[:20]), general.predict(x[:20], engine="array"))
+    assert len(replays) == (net.backend != "numpy")
+    with pytest.raises(ValueError, match="row 3"):
+        step(net, 0, y=spoiled(Y, np.nan))
+    for name, array in general.to_dict()["tensors"].items():
+        assert_allclose(net.to_dict()["tensors"][name], array, atol=1e-12)
+    net._model.state = early()
+    assert_allclose(named(net), expected, atol=1e-12)
+
+
+def test_a_step_that_overflows_only_a_large_table_is_refused():
+    net = anymlp.MLP([1, 1], encoding=anymlp.Embedding({0: 10_000}, 2), standardize=False, seed=0)
+    net.set_weights([[[1e10, 1]]], [[0]])  # Adam squares the gradient
+    net.backward([7], [1], solver="adam")
+    net.backward([8], [1], solver="adam")
+    before = named(net)
+    with pytest.raises(anymlp.DivergenceError):
+        net.backward(np.array([9]), np.array([1e15]), solver="adam")
+    assert_array_equal(named(net), before)
+
+
+def test_a_prediction_that_a_step_interrupts_is_that_of_a_whole_step(monkeypatch):
+    net = anymlp.MLP([3, 5, 2], seed=0)
+    net.fit(X, Y, epochs=1, engine="array")
+    net.fit(X[:16], Y[:16], epochs=1)
+    net.predict(X[:4])
+    again = inference.Evaluator.again
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        found = again(*arguments)
+        net.fit(X[:16], Y[:16], epochs=1)
+        return found * np.nan  # as weights that change in mid-read could give
+
+    monkeypatch.setattr(inference.Evaluator, "again", interrupted)
+    assert_array_equal(net.predict(X[:4]), copy.deepcopy(net).predict(X[:4]))
 
 
 def test_sparse_rows(repeats):
