@@ -24,6 +24,7 @@ nav:
   - Derivatives: derivatives.md
   - Function fitting: approximation.md
   - Differential equations: equations.md
+  - PyTorch: pytorch.md
   - Files: files.md
   - Export: export.md
   - Large data: scale.md
@@ -37,6 +38,7 @@ nav:
       - Differential equations: api/equations.md
       - scikit-learn estimators: api/sklearn.md
       - Table estimators: api/tables.md
+      - PyTorch module: api/torch.md
       - Errors and warnings: api/errors.md
   - Development:
       - Architecture: architecture.md

@@ -1,5 +1,8 @@
 """Multi-layer perceptrons from one set of Array API formulas, compiled for speed."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from .approximation import Approximation, Log, Round, approximate
 from .backends import BackendUnavailable, OutOfDeviceMemory
 from .equations import Equation, Solution, Unknown, solve
@@ -71,3 +74,13 @@ __all__ = [
     "solve",
     "tweedie",
 ]
+
+if TYPE_CHECKING:
+    from . import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import `anymlp.torch`, and with it PyTorch, only when it is first used."""
+        if name != "torch":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(".torch", __name__)

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the CuPy tests and the GPU benchmarks. It installs nothing and needs no network.
 set -uo pipefail
-all=(machine tests speed tf32 bf16 members schedules devices grid)
+all=(machine tests speed tf32 bf16 torch members schedules devices grid)
 usage="Usage: ci/gpu.sh [--small] FOLDER [STAGE...]
 Each stage writes a file in FOLDER as it goes, and ends within ten minutes. By default all run: ${all[*]}.
 --small runs them at a tiny size, as a rehearsal. PYTHON names the interpreter."
@@ -60,6 +60,10 @@ stage_tests() {
 stage_speed() { run 560 speed.md benchmarks/speed.py --gpu --rounds 1; }
 stage_tf32() { run 560 speed-tf32.md benchmarks/speed.py --gpu --rounds 1 --tf32; }
 stage_bf16() { run 560 speed-bf16.md benchmarks/speed.py --gpu --rounds 1 --bf16; }
+stage_torch() { # without a CUDA build of PyTorch, the benchmark fails
+  run 240 torch.txt -m pytest -p no:benchmark tests/pytorch -k on_gpu --require cupy -v --tb=short &&
+    run 300 torch.md benchmarks/torch_module.py --gpu
+}
 stage_members() { run 180 members.md benchmarks/members.py --gpu; }
 stage_schedules() { run 480 schedules.md benchmarks/schedules.py; }
 stage_devices() { run 300 devices.md benchmarks/devices.py; }

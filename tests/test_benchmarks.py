@@ -51,6 +51,7 @@ SCRIPTS = {
     "table_costs": (["sklearn", "pandas", "resource"], ["anymlp", "anymlp", "explain"]),
     "tables": (["sklearn", "pandas"], ["anymlp, s"] * 3 + ["Error, median"]),
     "thread_pool": ([], ["Executor / native"]),
+    "torch_module": (["torch"], ["anymlp"]),
     "uci": (["sklearn", "pandas"], ["RMSE"]),
 }
 WITH_OWN_TESTS = {"devices", "measure", "schedules", "speed"}
@@ -382,7 +383,7 @@ def test_only_the_named_stages_run(gpu_script):
 
 def test_all_stages_run_by_default_though_one_fails(gpu_script):
     status, output, files = gpu_script("report", echoes=True)  # the made-up Python fails on --tf32
-    assert (status, len(files)) == (1, 9)
+    assert (status, len(files)) == (1, 11)
     assert re.findall(r"(\w+) failed", output) == ["tf32"]
     assert files["tests.txt"].startswith("small=0 -m pytest -p no:benchmark")
 

@@ -23,9 +23,10 @@ MODULES_WITH_EXAMPLES = [
     for path in sorted((ROOT / "anymlp").rglob("*.py"))
     if ">>> " in path.read_text(encoding="utf-8")
 ]
+HAS_TORCH = bool(importlib.util.find_spec("torch"))
 PUBLIC = {
     f"{package.__name__}.{name}": getattr(package, name)
-    for package in (anymlp, anymlp.sklearn)
+    for package in (anymlp, anymlp.sklearn, *([anymlp.torch] if HAS_TORCH else []))
     for name in package.__all__
 }
 
@@ -39,7 +40,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     for code in examples(page):
-        if "import torch" not in code or importlib.util.find_spec("torch"):
+        if "import torch" not in code or HAS_TORCH:
             exec(compile(code, page, "exec"), names)
 
 
@@ -61,7 +62,7 @@ def test_the_docstrings_examples_run(module, tmp_path, monkeypatch):
 
 def test_the_reference_lists_each_public_name_once():
     text = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs/api").glob("*.md"))
-    assert sorted(re.findall(r"^::: (\S+)", text, re.MULTILINE)) == sorted(PUBLIC)
+    assert sorted(re.findall(r"^::: (\S+)", text, re.MULTILINE)) == sorted({*PUBLIC, "anymlp.torch.Module"})
 
 
 def numpydoc_entries(thing, *sections):

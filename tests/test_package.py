@@ -8,6 +8,7 @@ from tests.support import ROOT, run_python
 # Each part may import only those after it.
 LAYERS = [
     "__init__",
+    "torch",
     "loading",
     "sklearn",
     "tables",
