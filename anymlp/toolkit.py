@@ -39,6 +39,7 @@ from .formulas.propagation import backward, forward
 from .formulas.scaling import Scale, between, to_scaled, to_user
 from .network import MLP
 from .schemas import Saved, Schema
+from .solvers.levenberg_marquardt import evidence_rule
 from .state import Model
 from .threads import one_blas_thread
 from .training.scaling import ROWS_TO_FIX_SCALE
@@ -71,6 +72,7 @@ __all__ = [
     "between",
     "column_names",
     "container",
+    "evidence_rule",
     "find_activation",
     "find_loss",
     "find_output",

@@ -1,4 +1,4 @@
-"""The relative L2 error of `solve` on differential equations, beside PyTorch's in the same time.
+"""The error of `solve` on differential equations, beside its own estimate, and PyTorch's in the same time.
 
 Usage: python benchmarks/equations.py [--without-torch | --torch-for SECONDS] [PROBLEM ...]
 """
@@ -92,25 +92,24 @@ def torch_error(problem: Problem, seconds: float) -> float:
     started = time.monotonic()
     while (share := (time.monotonic() - started) / seconds) < 1:
         optimizers[share > _ADAM_SHARE].step(loss)
-    return problem.error(lambda x: predict(torch.tensor(x)).detach().numpy())
+    return problem.errors(lambda x: predict(torch.tensor(x)).detach().numpy())[0]
 
 
 def row(name: str, with_torch: bool) -> list[object]:
     problem = PROBLEMS[name]()
-    equations = [anymlp.Equation(*each) for each in problem.equations]
-    limit = sized(problem.seconds, 0.1)
-    result = anymlp.solve(equations, outputs=problem.outputs, time_limit=limit, progress=False)
-    error, seconds = problem.error(result.network.predict), max(result.seconds, _LEAST_TORCH_SECONDS)
-    ours = [f"{problem.target:g} in {limit} s", error, result.seconds, result.stop_reason]
-    peer = torch_error(problem, seconds) if with_torch else None
-    return [
-        name,
-        *ours,
-        "-".join(map(str, result.network.sizes)),
-        peer,
-        peer and seconds,
-        peer and f"{peer / error:.0e}",
-    ]
+    result = anymlp.solve(
+        [anymlp.Equation(*each) for each in problem.equations],
+        outputs=problem.outputs,
+        periodic=problem.periodic,
+        time_limit=sized(problem.seconds, 0.02),
+        progress=False,
+    )
+    error, largest = problem.errors(result.network.predict)
+    output = np.argmax(largest / result.error)  # the one whose estimate is the most optimistic
+    ours = [error, largest[output], result.error[output], result.seconds, result.stop_reason]
+    seconds = max(result.seconds, _LEAST_TORCH_SECONDS)
+    peer = torch_error(problem, seconds) if with_torch and problem.units else None
+    return [name, *ours, "-".join(map(str, result.network.sizes)), peer, peer and seconds]
 
 
 if __name__ == "__main__":
@@ -122,20 +121,11 @@ if __name__ == "__main__":
     options = parser.parse_args()
     names, title = options.problems or PROBLEMS, f"Relative L2 error ({hardware()})"
     if options.torch_for:
-        print_table(
-            title, ["Problem", "PyTorch"], ([n, torch_error(PROBLEMS[n](), options.torch_for)] for n in names)
-        )
+        problems = ((name, PROBLEMS[name]()) for name in names)
+        rows = ([name, torch_error(each, options.torch_for)] for name, each in problems if each.units)
+        print_table(title, ["Problem", "PyTorch"], rows)
     else:
-        header = [
-            "Problem",
-            "Target",
-            "Error",
-            "Seconds",
-            "Stop",
-            "Network",
-            "PyTorch",
-            "Its seconds",
-            "Ratio",
-        ]
+        ours = ["Error", "Largest error", "Its estimate", "Seconds", "Stop", "Network"]
+        header = ["Problem", *ours, "PyTorch", "Its seconds"]
         with_torch = not options.without_torch and is_installed("PyTorch")
         print_table(title, header, (row(name, with_torch) for name in names))

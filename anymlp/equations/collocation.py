@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,13 +27,22 @@ from ..toolkit import (
     to_user,
     trees,
 )
-from .derivatives import Derivatives, dense_jacobian, derivatives, derivatives_step, factors_step, with_lower
+from .derivatives import (
+    Derivatives,
+    dense_factors,
+    dense_jacobian,
+    derivatives,
+    derivatives_step,
+    factors_step,
+    with_lower,
+)
+from .encoding import Encoding
 from .equation import Term
 
 _COEFFICIENTS = "coefficients"  # their name among the parameters, each divided by its magnitude at the start
-_BATCH_ELEMENTS = 2**22  # the values and derivatives of all units, in one batch
+_BATCH_ELEMENTS = 2**20  # the values of all units, in one batch
+_DEEP_ITERATIONS = 20  # between two choices of points
 _ENGINE_ROWS = 512  # in one step of the engine. A batch of fewer rows does not repay a compilation
-LEAST_DATA_WEIGHT = 1e-3  # the factor on the residuals of noisy data, beside 1 for the other equations
 
 
 class SolveContext(NamedTuple):
@@ -41,11 +50,21 @@ class SolveContext(NamedTuple):
 
     terms: Sequence[Term]
     inputs: Scale  # maps the box around all equations to [-1, 1]
-    names: Sequence[str]  # of the unknown coefficients
+    encoding: Encoding
+    guesses: Mapping[str, float]  # of the unknown coefficients, by name
     backend: Backend
     engine: Engine  # for the derivatives of deep networks
     budget: Budget
     random: np.random.Generator
+
+    @property
+    def has_data(self) -> bool:
+        return any(term.is_measured for term in self.terms)
+
+    @property
+    def has_given_points(self) -> bool:
+        """Whether a differential equation holds only at given points."""
+        return any(term.table is not None and term.has_derivatives for term in self.terms)
 
 
 class Candidate(NamedTuple):
@@ -64,54 +83,22 @@ class Candidate(NamedTuple):
         """The number of weights and biases that a fit changes."""
         return parameter_count(self.network.sizes[0 if self.is_deep else -2 :])
 
+    @property
+    def iterations(self) -> int:
+        """The most iterations of one fit. Each costs the cube of the weights."""
+        return _DEEP_ITERATIONS if self.is_deep else min(max(2 * 10**9 // self.trained_count**3, 3), 100)
+
     def rescaled(self, targets: Scale) -> "Candidate":
         return self._replace(network=self.network.rescaled(targets))
 
 
-class Check(NamedTuple):
-    """How well a candidate meets one equation at some rows."""
+class Linearized(NamedTuple):
+    """An equation at some rows. Derivatives are in scaled units, and in the order of its `partials`."""
 
-    rows: Floats
-    residuals: Floats
-    size: float  # the magnitude of the equation's terms. A residual divided by it has no units
+    residuals: Floats  # NaN where a slope is not finite
+    derivatives: Floats  # (rows, derivatives, outputs)
+    slopes: Floats  # the RMS of the residuals' slopes by those, (derivatives, outputs)
     values: Floats  # the outputs, in the user's units
-    steepness: Floats  # the norm of each row's scaled value and derivatives
-
-    @property
-    def rms(self) -> float:
-        return self.relative * self.size
-
-    @property
-    def relative(self) -> float:
-        """The RMS of the relative residuals, or infinity if any is not finite."""
-        found = math.sqrt(np.mean((self.residuals / self.size) ** 2))
-        return found if math.isfinite(found) else math.inf
-
-
-class CheckedCandidate(NamedTuple):
-    """A candidate, with a check of each equation on new points."""
-
-    candidate: Candidate
-    checks: dict[Term, Check]
-
-    def worst(self, *, is_measured: bool) -> float:
-        """Return the largest relative residual of the equations with data, or of the others."""
-        return max((c.relative for t, c in self.checks.items() if t.is_measured == is_measured), default=0.0)
-
-    @property
-    def score(self) -> float:
-        """The relative residual by which candidates are ranked. Data count little, since they are noisy."""
-        return math.hypot(self.worst(is_measured=False), LEAST_DATA_WEIGHT * self.worst(is_measured=True))
-
-    def output_scale(self) -> Scale:
-        """Return each output's mean, and its largest deviation in an equation or else its magnitude."""
-        values = [check.values for check in self.checks.values()]
-        mean = np.mean([each.mean(axis=0, keepdims=True) for each in values], axis=0)
-        deviation = np.sqrt(
-            np.max([((each - mean) ** 2).mean(axis=0, keepdims=True) for each in values], axis=0)
-        )
-        deviation = np.where(deviation > 1e-7 * abs(mean), deviation, abs(mean))
-        return Scale(mean, np.where(deviation > 0, deviation, self.candidate.network.targets.deviation))
 
 
 class Batch:
@@ -135,16 +122,18 @@ class Collocation:
         self.backend, self.xp = context.backend, context.backend.xp
         network, sizes, put = candidate.network, candidate.network.sizes, context.backend.put
         hidden = [layer for units in sizes[1:-1] for layer in (Dense(units), Activate(network.activation))]
-        self.architecture = make_architecture(sizes[0], [*hidden, Dense(sizes[-1])], "identity", "float64")
-        self._magnitudes = np.where(candidate.coefficients == 0, 1.0, abs(candidate.coefficients))
-        start = {_COEFFICIENTS: candidate.coefficients / self._magnitudes}
+        encoding = context.encoding
+        stack = [*filter(None, [encoding.layer]), *hidden, Dense(sizes[-1])]
+        self.architecture = make_architecture(encoding.inputs, stack, "identity", "float64")
+        self.magnitudes = np.where(candidate.coefficients == 0, 1.0, abs(candidate.coefficients))
+        start = {_COEFFICIENTS: candidate.coefficients / self.magnitudes, **encoding.parameters}
         layers = zip(self.architecture.dense, network.weights, network.biases, strict=True)
         for (matrix, row), weights, biases in layers:
             start |= {matrix: weights.T, row: biases[None, :]}
         self.start = trees.map_leaves(put, start)
         self._dense = self.architecture.dense[0 if candidate.is_deep else -1 :]
         self.trained = [name for layer in self._dense for name in layer]
-        self.trained += [_COEFFICIENTS] if context.names else []
+        self.trained += [_COEFFICIENTS] if context.guesses else []
         self.flattener = trees.Flattener(self.xp, {name: self.start[name] for name in self.trained})
         self._mean = put(network.targets.mean)
         # The factor that takes each derivative from scaled units to the user's.
@@ -154,9 +143,10 @@ class Collocation:
             for partial in term.partials
         }
 
-    def batches(self, term: Term, rows: Floats, weights: Floats) -> Iterator[Batch]:
+    def batches(self, term: Term, rows: Floats, weights: Floats | float = 1.0) -> Iterator[Batch]:
         """Cut an equation's rows into batches, and put them on the backend."""
-        size = max(256, _BATCH_ELEMENTS // self.architecture.unit_count // 4)
+        size = max(_ENGINE_ROWS, _BATCH_ELEMENTS // self.architecture.unit_count)
+        weights = np.full(len(rows), weights)
         for span in (slice(start, start + size) for start in range(0, len(rows), size)):
             piece = rows[span]
             x = to_scaled(np, piece[:, : term.inputs], self._context.inputs, float)
@@ -166,19 +156,24 @@ class Collocation:
         """Return the derivatives that an equation asks for, in scaled units."""
         partials = batch.term.partials
         if self._trains_hidden:
-            return dict(zip(partials, self._run(derivatives_step, parameters, batch), strict=True))
+            return self._forward(parameters, batch)
         batch.features = batch.features or derivatives(
             self.xp, self.architecture, parameters, batch.x, partials, -2
         )
         weights, biases = (parameters[name] for name in self._dense[-1])
         return {part: each @ weights + (0.0 if part else biases) for part, each in batch.features.items()}
 
+    def _forward(self, parameters: Parameters, batch: Batch) -> Derivatives:
+        """Return the same through all layers, which is quicker for a batch that is used only once."""
+        return dict(zip(batch.term.partials, self._run(derivatives_step, parameters, batch), strict=True))
+
     def _run(self, step: Any, parameters: Parameters, batch: Batch, *more: Array) -> Sequence[Array]:
-        """Run `derivatives_step` or `factors_step` on a batch. Compiling pays only with derivatives."""
+        """Run `derivatives_step` or `factors_step` on a batch, compiled if that pays."""
         partials, rows = tuple(batch.term.partials), [batch.x, *more]
         constants = {name: parameters[name] for name in self.architecture.specs}
-        compiles = batch.term.has_derivatives and batch.x.shape[0] >= _ENGINE_ROWS
-        engine = self._context.engine if compiles else Engine(self.backend)
+        is_repeated = self._trains_hidden and batch.term.has_derivatives and batch.x.shape[0] >= _ENGINE_ROWS
+        is_large = 2 * batch.x.shape[0] * self.architecture.unit_count > _BATCH_ELEMENTS
+        engine = self._context.engine if is_repeated or is_large else Engine(self.backend)
         scan = engine.scan(
             functools.partial(step, self.architecture, partials),
             lambda: Operands((), constants, None, rows, None),
@@ -195,7 +190,7 @@ class Collocation:
         """Return a batch's weighted residuals, from the scaled derivatives and the scaled coefficients."""
         found = {part: each * self._units[part] for part, each in scaled.items()}
         found[()] = found[()] + self._mean
-        magnitudes = zip(self._context.names, self._magnitudes.tolist(), strict=True)
+        magnitudes = zip(self._context.guesses, self.magnitudes.tolist(), strict=True)
         coefficients = {name: multiples[index] * size for index, (name, size) in enumerate(magnitudes)}
         return batch.term(xp, batch.rows, found, coefficients) * batch.weights
 
@@ -217,21 +212,41 @@ class Collocation:
         )
         return r, {part: slopes[span, :].mT for part, span in spans.items()}, slopes[count:, :].mT
 
-    def check(self, term: Term, rows: Floats) -> Check:
-        """Evaluate an equation for the candidate. A residual whose slope is not finite counts as NaN."""
+    def linearized(self, term: Term, rows: Floats) -> Linearized:
+        """Evaluate an equation for the candidate, with its slopes."""
         pieces = []
-        for batch in self.batches(term, rows, np.ones(len(rows))):
-            found = self._derivatives(self.start, batch)
+        for batch in self.batches(term, rows):
+            found = self._forward(self.start, batch)
             r, by_found, _ = self._linearized(batch, found, self.start[_COEFFICIENTS])
-            columns = (self.xp.concat([*each.values()], axis=1) for each in (found, by_found))
-            pieces.append([*map(to_host, (r, found[()], *columns))])
-        r, values, scaled, slopes = map(np.concatenate, zip(*pieces, strict=True))
-        r = np.where(np.isfinite(slopes).all(axis=1), r, math.nan)
-        # The size is the change in r if each derivative changed by its own typical magnitude, or at least 1.
-        changes = slopes[np.isfinite(r)] * np.sqrt(1 + np.mean(scaled**2, axis=0))
-        size = _norm(changes) or _norm(r[np.isfinite(r)]) or 1.0
-        values = to_user(np, values, self._candidate.network.targets, float)
-        return Check(rows, r, size, values, np.linalg.norm(scaled, axis=1))
+            columns = (self.xp.stack([*each.values()], axis=1) for each in (found, by_found))
+            pieces.append([*map(to_host, (r, *columns))])
+        r, scaled, slopes = map(np.concatenate, zip(*pieces, strict=True))
+        r = np.where(np.isfinite(slopes).all(axis=(1, 2)), r, math.nan)
+        values = to_user(np, scaled[:, 0], self._candidate.network.targets, float)
+        return Linearized(r, scaled, rms(slopes[np.isfinite(r)]), values)
+
+    def gradients(self, term: Term, rows: Floats) -> Floats:
+        """Return the scaled first derivatives at the first batch of rows, as (rows, inputs, outputs)."""
+        x, partials = next(self.batches(term, rows)).x, [(index,) for index in range(term.inputs)]
+        found = derivatives(self.xp, self.architecture, self.start, x, partials)
+        return to_host(self.xp.stack([*found.values()], axis=1))
+
+    def output_jacobians(self, points: Floats) -> Iterator[Array]:
+        """Yield each scaled output's derivatives at these points by the trained weights and biases."""
+        xp, x = self.xp, self.backend.put(to_scaled(np, points, self._context.inputs, float))
+        for unit in np.eye(self.architecture.outputs):
+            slopes: Derivatives = {(): self.backend.put(np.tile(unit, (len(points), 1)))}
+            factors = dense_factors(xp, self.architecture, self.start, x, slopes)[-len(self._dense) :]
+            columns = [each for pair in factors for each in dense_jacobian(xp, *pair)]
+            yield xp.concat([xp.reshape(each, (len(points), -1)) for each in columns], axis=1)
+
+    def sweep(self, term: Term, rows: Floats) -> Floats:
+        """Return an equation's residuals for the candidate, at any number of rows."""
+        found = (
+            self._residuals(self.xp, batch, self._forward(self.start, batch), self.start[_COEFFICIENTS])
+            for batch in self.batches(term, rows)
+        )
+        return np.concatenate([*map(to_host, found)])
 
     def candidate(self, parameters: Parameters) -> Candidate:
         """Return the candidate that has these parameters."""
@@ -239,7 +254,7 @@ class Collocation:
         network = self._candidate.network._replace(
             weights=[found[matrix].T for matrix, _ in dense], biases=[found[row][0] for _, row in dense]
         )
-        return Candidate(network, found[_COEFFICIENTS] * self._magnitudes)
+        return Candidate(network, found[_COEFFICIENTS] * self.magnitudes)
 
     def _rows(self, xp: Namespace, parameters: Parameters, batch: Batch) -> Array:
         """Return [J r] for one batch."""
@@ -251,7 +266,7 @@ class Collocation:
             form = dict.fromkeys(with_lower(slopes), 0)
             factors = trees.with_leaves(((form, form),) * len(self._dense), found)
         columns = [each for pair in factors for each in dense_jacobian(xp, *pair)]
-        columns += [by_coefficients, r] if self._context.names else [r]
+        columns += [by_coefficients, r] if self._context.guesses else [r]
         return xp.concat([xp.reshape(each, (r.shape[0], -1)) for each in columns], axis=1)
 
     # The solver gets all batches as one, since it would spend a factorisation on each.
@@ -269,7 +284,7 @@ class Collocation:
         return self.flattener.unflatten((bend @ self._last_rows)[:-1])
 
 
-def _norm(rows: Floats) -> float:
-    """Return the root of the mean squared length of the rows, without overflow or underflow."""
-    largest = float(abs(rows).max(initial=0))
-    return largest and largest * math.sqrt(np.sum((rows / largest) ** 2) / len(rows))
+def rms(rows: Floats) -> Floats:
+    """Return the root mean square over the first axis, without overflow or underflow."""
+    largest = abs(rows).max(axis=0, initial=np.finfo(float).tiny)
+    return largest * np.sqrt(np.sum((rows / largest) ** 2, axis=0) / (len(rows) or 1))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..surrogates.box import Box, Floats
-from ..toolkit import Array, Namespace, arguments, backends, open_array
+from ..toolkit import Array, Backend, Namespace, arguments, backends, open_array
 from .derivatives import Derivatives, Partial
 
 _MAX_INPUTS = 16
@@ -194,6 +194,8 @@ class Term:
         self.table = equation._table
         self.partials: list[Partial] = [()]  # the derivatives that the residual reads
         self.coefficients: set[str] = set()  # the coefficients that it reads
+        self._held: Mapping[str, Array] = {}
+        self.periodic: list[int] = []  # the inputs in which u repeats, and which so have no edges
         self._set_box(equation._low, equation._high)
 
     def _set_box(self, low: Floats, high: Floats) -> None:
@@ -208,33 +210,37 @@ class Term:
         return self.partials != [()]
 
     def within(self, start: float, stop: float) -> "Term | None":
-        """Return the part of the equation in which the first input lies in this range, if there is any."""
-        part, low, high = copy.copy(self), self.low.copy(), self.high.copy()
-        low[0], high[0] = max(low[0], start), min(high[0], stop)
-        if self.table is not None:
-            part.table = self.table[(start <= self.table[:, 0]) & (self.table[:, 0] <= stop)]
-        if low[0] > high[0] or (part.table is not None and not len(part.table)):
-            return None
+        """Return the part of an equation of one input that lies in this range, if there is any."""
+        part, low, high = copy.copy(self), np.maximum(self.low, start), np.minimum(self.high, stop)
         part._set_box(low, high)
-        return part
+        return part if low <= high and part.dimensions == self.dimensions else None
 
-    def probe(self, xp: Namespace, rows: Array, coefficients: Mapping[str, Array]) -> set[int]:
+    def with_coefficients(self, values: Mapping[str, Array]) -> "Term":
+        """Return the equation with its unknown coefficients held at these values."""
+        held = copy.copy(self)
+        held._held = values
+        return held
+
+    def probe(self, backend: Backend, coefficients: Mapping[str, Array]) -> set[int]:
         """Call the residual to learn the derivatives that it reads. Return the outputs that it reads."""
-        asked: set[tuple[Partial, int]] = set()
+        asked: dict[tuple[Partial, int], Floats] = {}  # with the random values that stand for each
+        rows = self.sample(3)[:3]
 
-        def residuals(values: Array) -> Array:
+        def residuals(picks: Sequence[int]) -> Floats:
             def lookup(partial: Partial, output: int) -> Array:
-                asked.add((partial, output))
-                return values * 1.0
+                if (partial, output) not in asked:
+                    asked[partial, output] = np.random.default_rng(len(asked)).uniform(0.5, 1, len(rows))
+                return backend.put(asked[partial, output][picks])
 
-            return backends.to_host(self._call(xp, rows, lookup, coefficients))
+            return backends.to_host(self._call(backend.xp, backend.put(rows[picks]), lookup, coefficients))
 
         # The Jacobian takes each residual to depend on its own point alone.
-        ones = xp.ones_like(rows[:, 0])
-        first, second = (residuals(xp.concat([ones[:1], factor * ones[1:]]))[0] for factor in (1.0, 0.5))
-        if abs(first - second) > 1e-12 * abs(first):
+        every = [*range(len(rows))]
+        together, alone = residuals(every), [residuals([row] * len(rows))[row] for row in every]
+        if (abs(together - alone) > 1e-12 * abs(together)).any():
             raise ValueError(
-                f"{self.name} must compute each point on its own, without sums or means over them"
+                f"{self.name} must compute each point on its own, without indexing, sums or means over them. "
+                "For a solution that repeats, pass periodic= to solve"
             )
         self.partials = sorted({(), *(partial for partial, _ in asked)})
         return {output for _, output in asked}
@@ -259,7 +265,7 @@ class Term:
         coefficients: Mapping[str, Array],
     ) -> Array:
         columns = [rows[:, index] * 1.0 for index in range(rows.shape[1])]
-        named = _TrackedCoefficients(coefficients, self.coefficients)
+        named = _TrackedCoefficients(self._held or coefficients, self.coefficients)
         try:
             found = self._residual(
                 xp, Unknown(columns[: self.inputs], lookup, range(self._outputs), named), *columns
@@ -289,5 +295,6 @@ class Term:
             return self.low[None, :]
         rows = np.tile(self.low, (count, 1))
         points = self._box.quasi_random(count)
-        rows[:, self._free] = self._box.to_user(np.arcsin(points) * 2 / math.pi if is_uniform else points)
+        is_even = is_uniform | np.isin(np.flatnonzero(self._free), self.periodic)
+        rows[:, self._free] = self._box.to_user(np.where(is_even, np.arcsin(points) * 2 / math.pi, points))
         return rows

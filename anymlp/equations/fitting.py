@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +11,23 @@ from ..solvers.base import Point, Problem
 from ..solvers.levenberg_marquardt import LevenbergMarquardt
 from ..surrogates.box import Floats
 from ..toolkit import ALONE, Array, Parameters, has_levelled_off
-from .collocation import Batch, Candidate, Check, CheckedCandidate, Collocation, SolveContext
+from .checks import Check, CheckedCandidate
+from .collocation import Batch, Candidate, Collocation, SolveContext
 from .equation import Term
 
-_WeightedRows = Mapping[Term, tuple[Floats, Floats]]  # each equation's rows, and the factor on each residual
 _POINTS_PER_WEIGHT = (3, 4)  # for a fixed layer, and for a deep network
 _FACE_DENSITY = 3  # a face gets 3 times the points that a grid over the whole box would put on it
+
+
+class Weighting(NamedTuple):
+    """What measured data and the weights' size count for in the loss, beside 1 for the other equations."""
+
+    data: float = 1.0  # the factor on the residuals of data
+    l2: float = 0.0  # the penalty that keeps an unknown function from fitting the noise
+
+    def is_near(self, other: "Weighting") -> bool:
+        """Return whether neither differs by more than a factor of 2."""
+        return all(math.isclose(*pair, rel_tol=0.5) for pair in zip(self, other, strict=True))
 
 
 class CollocationFit:
@@ -26,47 +37,47 @@ class CollocationFit:
     """
 
     def __init__(
-        self, context: SolveContext, start: CheckedCandidate, data_weight: float, damping: float
+        self, context: SolveContext, start: CheckedCandidate, weighting: Weighting, damping: float
     ) -> None:
-        self._budget, self._samples = context.budget, _choose_rows(context, start, data_weight)
-        self._residuals = Collocation(context, start.candidate)
+        self._budget, self._problem = context.budget, CollocationProblem(context, start, weighting)
         self._solver = LevenbergMarquardt(damping=damping)
         self.candidate, self.damping = start.candidate, damping  # the next fit can start from both
         self.has_run_out = False  # whether it took all its iterations and was still gaining
         self.iteration_seconds = 0.0  # on average
 
-    def run(self, iterations: int, goal: float, on_progress: Callable[[], None]) -> None:
+    def run(self, iterations: int, goal: float, is_out_of_time: Callable[[], bool]) -> None:
         """Iterate until the relative residuals reach the goal or level off, or iterations or time run out."""
-        if not self._samples:
+        problem, residuals = self._problem, self._problem.residuals
+        if not problem.rows:
             return
-        problem = _CollocationProblem(self._residuals, self._samples)
-        point, losses = Point(problem.flatten(self._residuals.start)), list[float]()
+        point, losses = Point(problem.flatten(residuals.start)), list[float]()
         started, span = self._budget.elapsed, max(1, iterations // 10)
         for _ in range(iterations):
             point = self._solver.step(cast(Problem, problem), point)
             if not math.isfinite(point.loss):  # the Jacobian was not finite
                 return
             losses.append(point.loss)
-            self.candidate = self._residuals.candidate(problem.unflatten(point.w))
+            self.candidate = residuals.candidate(problem.unflatten(point.w))
             self.damping = point.scalars.get("damping", self._solver.damping)
             self.iteration_seconds = (self._budget.elapsed - started) / len(losses)
-            on_progress()
             is_level = not self.candidate.is_deep and has_levelled_off(losses, span, 0.9)
-            if is_level or 2 * point.loss < goal**2 or point.stop_reason or self._budget.is_spent:
+            if is_out_of_time() or is_level or 2 * point.loss < goal**2 or point.stop_reason:
                 return
         self.has_run_out = True
 
 
-class _CollocationProblem:
+class CollocationProblem:
     """A `Problem` whose loss is half the sum, over the equations, of their weighted mean squares."""
 
-    comm, l2 = ALONE, 0.0
+    comm = ALONE
 
-    def __init__(self, residuals: Collocation, samples: _WeightedRows) -> None:
-        self.residuals, self.architecture, self.evaluations = residuals, residuals.architecture, 0
+    def __init__(self, context: SolveContext, start: CheckedCandidate, weighting: Weighting) -> None:
+        self.residuals = residuals = Collocation(context, start.candidate)
+        self.architecture, self.l2, self.evaluations = residuals.architecture, weighting.l2, 0
         self.backend, self.xp = residuals.backend, residuals.xp
+        samples = _choose_rows(context, start, weighting.data)
         self.rows = sum(len(rows) for rows, _ in samples.values())
-        self._batches = [
+        self.all_batches = [
             batch
             for term, (rows, weight) in samples.items()
             for batch in residuals.batches(term, rows, weight * math.sqrt(self.rows / len(rows)))
@@ -78,12 +89,17 @@ class _CollocationProblem:
     def unflatten(self, w: Array) -> Parameters:
         return {**self.residuals.start, **self.residuals.flattener.unflatten(w)}
 
+    def is_weight(self) -> Array:
+        """Return 1 for each parameter that the penalty acts on, and 0 for the others."""
+        weights, start = {matrix for matrix, _ in self.architecture.dense}, self.residuals.start
+        return self.flatten({name: self.xp.full_like(start[name], float(name in weights)) for name in start})
+
     def batches(self, rows: int) -> Iterator[list[Batch]]:
-        yield self._batches
+        yield self.all_batches
 
     def loss(self, w: Array) -> float:
         self.evaluations += 1
-        return float(self.xp.mean(self.residuals.values(self.unflatten(w), self._batches) ** 2)) / 2
+        return float(self.xp.mean(self.residuals.values(self.unflatten(w), self.all_batches) ** 2)) / 2
 
 
 def point_count(term: Term, candidate: Candidate) -> int:
@@ -92,14 +108,16 @@ def point_count(term: Term, candidate: Candidate) -> int:
     return math.ceil(min(points, _FACE_DENSITY * points ** (term.dimensions / term.inputs)))
 
 
-def _choose_rows(context: SolveContext, checked: CheckedCandidate, data_weight: float) -> _WeightedRows:
+def _choose_rows(
+    context: SolveContext, checked: CheckedCandidate, data_weight: float
+) -> dict[Term, tuple[Floats, Floats]]:
     """Choose each equation's rows from those of its check, with weights that take away its units."""
     samples, shares = {}, _data_shares({t: check for t, check in checked.checks.items() if t.is_measured})
     for term, check in checked.checks.items():
         is_finite, count = np.isfinite(check.residuals), point_count(term, checked.candidate)
         rows = check.rows[is_finite]
         weights = np.full(len(rows), (data_weight * shares[term] if term.is_measured else 1.0) / check.size)
-        if term.table is None and len(rows) > count:
+        if term.table is None and checked.candidate.is_deep and len(rows) > count:
             # More points go where the residual is large or the solution steep, and get smaller weights.
             needs = ((check.residuals[is_finite] / check.size) ** 2, check.steepness[is_finite])
             chances = _chances(1 + np.sum([each / (each.mean() or 1.0) for each in needs], axis=0), count)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -96,6 +97,15 @@ class LevenbergMarquardt(SearchSolver):
         return Point(point.w, (), chosen, here.error + here.reported_penalty(point.w), None, "stalled")
 
 
+def evidence_rule(misfit: float, targets: int, effective: float, squares: float) -> float:
+    """Return MacKay's L2 penalty: the noise's variance over the weights', both per degree of freedom.
+
+    `misfit` and `squares` are the sums of the squared residuals and weights. `effective` counts the
+    parameters that the `targets` determine.
+    """
+    return misfit / max(1.0, targets - effective) * effective / max(squares, sys.float_info.epsilon)
+
+
 class _Iteration:
     """The problem, linearised at one point. It works in the widest dtype, whatever the network's."""
 
@@ -182,7 +192,7 @@ class _Iteration:
         return self._problem.flatten({**parameters, weights: layer[:-1, :], biases: layer[-1:, :]})
 
     def evidence_penalty(self, last: float | None) -> float:
-        """Estimate the L2 penalty as the noise's variance over the weights', both per degree of freedom.
+        """Move the L2 penalty towards that of `evidence_rule`.
 
         It starts small and grows slowly. While the fit is still poor, all of the signal would pass for noise.
         """
@@ -191,6 +201,5 @@ class _Iteration:
         zeros = self._xp.zeros_like(self._w[:, None])
         _, inverse = self._linear.solve(zeros + last, zeros)
         effective = float(self._xp.linalg.trace(inverse(self._linear.gram())))  # MacKay's γ
-        freedom = max(1.0, self._problem.target_count - effective)
-        wanted = 2 * self.error / freedom * effective / max(self._squares(self._w), self.epsilon)
+        wanted = evidence_rule(2 * self.error, self._problem.target_count, effective, self._squares(self._w))
         return min(max(wanted, last / 10, self.epsilon**2), last * _PENALTY_GROWTH) if wanted >= 0 else last

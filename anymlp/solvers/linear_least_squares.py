@@ -58,6 +58,20 @@ class LinearSystem(ABC):
             return self._xp.linalg.solve(matrix, right)
         return right * math.nan
 
+    def _factored_inverse(self, upper: Array) -> Inverse:
+        """Return a function that applies (Uᵀ U)⁻¹, for an upper triangle U."""
+        return lambda right: self._substituted(upper, self._substituted(upper.mT, right, True), False)
+
+    def _substituted(self, triangle: Array, right: Array, is_lower: bool) -> Array:
+        """Solve a triangular system by halves. The standard's `solve` would factor all of it again."""
+        if triangle.shape[0] <= _SMALL_TRIANGLE:
+            return self._solved(triangle, right)
+        order = 1 if is_lower else -1
+        first, second = (slice(triangle.shape[0] // 2), slice(triangle.shape[0] // 2, None))[::order]
+        known = self._substituted(triangle[first, first], right[first, :], is_lower)
+        rest = right[second, :] - triangle[second, first] @ known
+        return self._xp.concat([known, self._substituted(triangle[second, second], rest, is_lower)][::order])
+
 
 class NormalEquations(LinearSystem):
     """Keeps [J r]ᵀ [J r]. It is several times as fast as QR, but squares the condition number."""
@@ -87,17 +101,7 @@ class NormalEquations(LinearSystem):
             lower = self._xp.linalg.cholesky(matrix)
         except (ValueError, RuntimeError):  # rounding has left it indefinite
             return functools.partial(self._solved, matrix)
-        return lambda right: self._substituted(lower.mT, self._substituted(lower, right, True), False)
-
-    def _substituted(self, triangle: Array, right: Array, is_lower: bool) -> Array:
-        """Solve a triangular system by halves. The standard's `solve` would factor all of it again."""
-        if triangle.shape[0] <= _SMALL_TRIANGLE:
-            return self._solved(triangle, right)
-        order = 1 if is_lower else -1
-        first, second = (slice(triangle.shape[0] // 2), slice(triangle.shape[0] // 2, None))[::order]
-        known = self._substituted(triangle[first, first], right[first, :], is_lower)
-        rest = right[second, :] - triangle[second, first] @ known
-        return self._xp.concat([known, self._substituted(triangle[second, second], rest, is_lower)][::order])
+        return self._factored_inverse(lower.mT)
 
 
 class QRFactor(LinearSystem):
@@ -126,4 +130,4 @@ class QRFactor(LinearSystem):
         xp, n, root = self._xp, self._n, self._xp.sqrt(damping)
         damped = self._add_rows(self._matrix, xp.concat([self._diagonal(root), pull / root], axis=1))
         upper = damped[:n, :n]
-        return -self._solved(upper, damped[:n, n:]), lambda g: self._solved(upper, self._solved(upper.mT, g))
+        return -self._substituted(upper, damped[:n, n:], False), self._factored_inverse(upper)

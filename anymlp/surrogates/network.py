@@ -1,7 +1,7 @@
 """The record in which a search holds a network, and its conversions to an `MLP`."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,11 +51,17 @@ class ScaledNetwork(NamedTuple):
         """Make an `MLP` that takes unit coordinates and gives scaled outputs, with `from_weights` options."""
         return MLP.from_weights(self.weights, self.biases, activation=self.activation, seed=0, **options)
 
-    def in_user_units(self, inputs: Scale, encoding: Layer | None = None, output: str = "identity") -> MLP:
+    def in_user_units(
+        self,
+        inputs: Scale,
+        encoding: Layer | None = None,
+        output: str = "identity",
+        constants: Mapping[str, Floats] | None = None,
+    ) -> MLP:
         """Make an `MLP` that takes and gives the user's units.
 
-        `inputs` and then `encoding` lead to unit coordinates. With the output "exp", this network's outputs
-        are the logarithms of the user's.
+        `inputs` and then `encoding`, with its `constants`, lead to this network's inputs. With the output
+        "exp", this network's outputs are the logarithms of the user's.
         """
         parameters, targets = self.to_mlp().parameters, self.targets
         if output == "exp":  # an MLP scales after its exp, and only by a factor
@@ -64,7 +70,7 @@ class ScaledNetwork(NamedTuple):
             targets = Scale(np.zeros_like(targets.mean), np.exp(targets.mean))
         # `from_weights` takes neither an encoding nor the scale of an exp output, but the saved form does.
         saved = MLP(
-            self.sizes,
+            [inputs.mean.size, *self.sizes[1:]],
             activation=self.activation,
             output=output,
             encoding=encoding,
@@ -72,7 +78,7 @@ class ScaledNetwork(NamedTuple):
             dtype="float64",
             seed=0,
         ).to_dict()
-        saved["tensors"] |= parameters
+        saved["tensors"] |= {**parameters, **(constants or {})}
         for side, (mean, deviation) in (("inputs", inputs), ("targets", targets)):
             saved["tensors"] |= {f"scaling.{side}.mean": mean, f"scaling.{side}.deviation": deviation}
         return MLP.from_dict(saved)

@@ -8,6 +8,7 @@ from anymlp.budget import Budget
 from anymlp.distributed import ALONE
 from anymlp.engines import make_engines
 from anymlp.equations.collocation import Candidate, Collocation, SolveContext
+from anymlp.equations.encoding import Encoding
 from anymlp.equations.equation import Term
 from anymlp.formulas.scaling import Scale
 from anymlp.solvers.linear_least_squares import NormalEquations
@@ -30,9 +31,16 @@ def collocation(setup, residual, hidden, count):
     inputs, targets = (Scale(np.array([[1.0, -2.0]]), np.array([d])) for d in ([1.0, 3.0], [2.0, 0.5]))
     term = Term(Equation(residual, [(0, 2), (-5, 1)]), 0, 2, random)
     rows, network = term.sample(count), ScaledNetwork(*layers, "tanh", targets)
-    term.probe(np, rows, {"k": 1.0})
+    term.probe(backends.host(), {"k": 1.0})
     context = SolveContext(
-        [term], inputs, ["k"], backend, make_engines(backend)[setup.engine], Budget(), random
+        [term],
+        inputs,
+        Encoding(2),
+        {"k": 1.0},
+        backend,
+        make_engines(backend)[setup.engine],
+        Budget(),
+        random,
     )
     residuals = Collocation(context, Candidate(network, np.array([0.7])))
     return residuals, list(residuals.batches(term, rows, np.ones(count))), network.in_user_units(inputs), rows

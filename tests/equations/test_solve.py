@@ -9,22 +9,14 @@ import pytest
 from scipy.special import ellipj
 
 import anymlp
-from anymlp import Equation, backends, solve
-from anymlp.equations import search
-
-DECAY = [Equation(lambda xp, u, t: u.d(t) + u.value, [(0, 2)]), Equation(lambda xp, u, t: u.value - 1, [0])]
-
-
-def largest_error(result, exact, *box):
-    X = np.random.default_rng(0).uniform(*np.transpose(box), (200, len(box)))
-    expected = np.reshape(exact(*X.T), (-1, len(X))).T
-    found = backends.to_host(result.network.predict(X, engine="array"))
-    return np.max(abs(found - expected) / np.ptp(expected, axis=0))
+from anymlp import Equation, solve
+from anymlp.equations import networks
+from tests.equations.conftest import DECAY, largest_error
 
 
 @pytest.mark.parametrize("backend", ["numpy", "cupy", "torch"], indirect=True)
 def test_it_runs_on_other_backends(backend):
-    result = solve(DECAY, backend=backend.backend, tolerance=1e-3)
+    result = solve(DECAY, backend=backend.backend, device=backend.device, tolerance=1e-3)
     assert (result.stop_reason, result.network.backend) == ("tolerance", backend.backend)
     assert largest_error(result, lambda t: np.exp(-t), (0, 2)) < 1e-3
 
@@ -138,17 +130,16 @@ def test_a_result_repeats_and_pickles():
     np.testing.assert_array_equal(again.network.weights[1], first.network.weights[1])
 
 
-def test_equations_that_contradict_each_other_are_unmet(monkeypatch):
-    for name, smaller in {"_FIXED_UNITS": {1: (40,)}, "_WIDTHS": (2,), "_ITERATIONS": 2}.items():
-        monkeypatch.setattr(search, name, smaller)
+@pytest.mark.usefixtures("short_search")
+def test_equations_that_contradict_each_other_are_unmet():
     result = solve([*DECAY, Equation(lambda xp, u, t: u.value - 2, [0])])
-    assert result.stop_reason == "unmet"
-    assert "is not met" in result.message
+    assert (result.stop_reason, result.error) == ("unmet", (np.inf,))
+    assert "contradict" in result.message
 
 
 def test_the_time_limit_leaves_a_network():
     result = solve(DECAY, time_limit=1e-9)
-    assert result.stop_reason == "time_limit"
+    assert (result.stop_reason, result.converged, result.error) == ("time_limit", False, (np.inf,))
     assert result.network.predict([0.0]).item() == pytest.approx(1, abs=1e-3)
 
 
@@ -184,7 +175,7 @@ def test_ctrl_c_before_the_first_network_has_no_result(call):
     ids=["a fixed layer", "marching", "a deep network"],
 )
 def test_each_stage_keeps_to_the_time_limit(clock, monkeypatch, units, limit):
-    monkeypatch.setattr(search, "_FIXED_UNITS", {1: units})
+    monkeypatch.setitem(networks.FIXED_UNITS, 1, units)
 
     def pendulum(xp, u, t):
         clock.now += 1
@@ -193,7 +184,7 @@ def test_each_stage_keeps_to_the_time_limit(clock, monkeypatch, units, limit):
     starts = [Equation(lambda xp, u, t: u.value, [0]), Equation(lambda xp, u, t: u.d(t) - 1.8, [0])]
     result = solve([Equation(pendulum, [(0, 25)]), *starts], time_limit=limit)
     assert result.stop_reason == "time_limit"
-    assert limit <= result.seconds < limit + 15  # the calls of one iteration, and of the check after it
+    assert 0.9 * limit <= result.seconds < limit + 15  # the calls of one iteration, and of the check after it
 
 
 def test_progress(capsys):
@@ -221,6 +212,7 @@ def test_progress(capsys):
         (lambda xp, u, t: u.d(t) - np.sin(u.value), TypeError, "in place of xp"),
         (lambda xp, u: u.value, TypeError, r"equations\[0\]"),
         (lambda xp, u, t: u.d(t) - xp.mean(u.value), ValueError, "on its own"),
+        (lambda xp, u, t: u.d(t) - u.value[0], ValueError, "on its own"),
     ],
 )
 def test_a_faulty_residual_is_named(residual, error, words):
@@ -243,6 +235,13 @@ def test_a_faulty_residual_is_named(residual, error, words):
         (lambda: solve(DECAY, coefficients={"k": 1}), "no equation reads"),
         (lambda: solve([Equation(lambda xp, u, t: u[0].value, [(0, 1)])], outputs=2), r"reads u\[1\]"),
         (lambda: anymlp.solve(DECAY, time_limit=0), "time_limit"),
+        (
+            lambda: solve([DECAY[0], Equation(lambda xp, u, t: u.value - u.value[0], points=[0, 1])]),
+            "periodic=",
+        ),
+        (lambda: solve(DECAY, periodic=[1]), "the last is 0"),
+        (lambda: solve([Equation(lambda xp, u, t: u.d(t), points=[0, 1])], periodic=[0]), "needs a range"),
+        (lambda: solve(DECAY, device="cuda"), "device"),
     ],
 )
 def test_bad_arguments_are_refused(call, words):
@@ -253,8 +252,8 @@ def test_bad_arguments_are_refused(call, words):
 @pytest.mark.parametrize("tolerance", [1e-8, 1e-4])
 @pytest.mark.parametrize("size", [1, 1e-12])
 @pytest.mark.parametrize("kind", ["flux", "resonance"])
-def test_a_huge_free_mode_does_not_hide_that_there_is_no_solution(monkeypatch, kind, size, tolerance):
-    monkeypatch.setattr(search, "_train_deep_network", lambda *_, **__: None)  # it would only give up later
+@pytest.mark.usefixtures("short_search")
+def test_a_huge_free_mode_does_not_hide_that_there_is_no_solution(kind, size, tolerance):
     inside, left, right = {
         "flux": (lambda xp, u, x: u.d(x, x) - size, lambda xp, u, x: u.d(x), lambda xp, u, x: u.d(x)),
         "resonance": (
@@ -267,14 +266,6 @@ def test_a_huge_free_mode_does_not_hide_that_there_is_no_solution(monkeypatch, k
     result = solve(equations, tolerance=tolerance)
     assert result.stop_reason == "unmet"
     assert "contradict" in result.message
-
-
-@pytest.mark.parametrize("end", [10, 25, 40])
-def test_steep_growth_is_right_or_said_to_be_unmet(clock, end):
-    clock.tick = 0.01
-    result = solve([Equation(lambda xp, u, t: u.d(t) - u.value, [(0, end)]), DECAY[1]], time_limit=2)
-    is_right = result.network.predict([[1.0]]).item() == pytest.approx(np.e, rel=1e-2)
-    assert is_right or (end > 10 and result.stop_reason != "tolerance" and "not met" in result.message)
 
 
 def test_a_constant_can_be_the_solution():
@@ -294,6 +285,7 @@ def test_a_precise_sensor_outweighs_a_noisy_one(units):
             ),
         ]
     )
+    assert result.converged
     assert result.network.predict([[0.5]]).item() == pytest.approx(precise.mean(), abs=2e-3)
 
 

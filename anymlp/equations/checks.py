@@ -1,0 +1,147 @@
+"""How well a candidate meets the equations at some points, in measures that have no units."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ..surrogates.box import Floats
+from ..toolkit import Scale
+from .collocation import Candidate, Collocation, Linearized, SolveContext, rms
+from .equation import Term
+
+LEAST_DATA_WEIGHT = 1e-3  # the factor on the residuals of noisy data, beside 1 for the other equations
+NEAR = 3e-2  # a candidate with a smaller relative residual is a better start than a new one
+SLACK = 100  # terms that are within this factor of each other count as alike
+_LEAST_SHARE = 1e-7  # of a sum of large parts: float64 cannot give a smaller one to the default tolerance
+
+
+class Check(NamedTuple):
+    """How well a candidate meets one equation at some rows."""
+
+    rows: Floats
+    residuals: Floats
+    size: float  # the magnitude of the equation's terms. A residual divided by it has no units
+    relative: float  # the RMS of the residuals over that size, or infinity if any is not finite
+    by_output: Floats  # the magnitude of each output's terms, if it varied by its scale
+    values: Floats  # the outputs, in the user's units
+    steepness: Floats  # the norm of each row's scaled value and derivatives
+
+    @property
+    def rms(self) -> float:
+        return self.relative * self.size
+
+
+class CheckedCandidate(NamedTuple):
+    """A candidate, with a check of each equation."""
+
+    candidate: Candidate
+    checks: dict[Term, Check]
+    variation: Floats  # along each input: 1, or less if the equations flatten the solution along it
+
+    def worst(self, *, is_measured: bool) -> float:
+        """Return the largest relative residual of the equations with data, or of the others."""
+        return max((c.relative for t, c in self.checks.items() if t.is_measured == is_measured), default=0.0)
+
+    @property
+    def score(self) -> float:
+        """The relative residual by which candidates are ranked. Data count little, since they are noisy."""
+        return math.hypot(self.worst(is_measured=False), LEAST_DATA_WEIGHT * self.worst(is_measured=True))
+
+    @property
+    def damping(self) -> float:
+        """The damping with which a fit should start from here: the nearer the solution, the less."""
+        if self.candidate.is_deep:
+            return min(max(1e-4 * self.score**2, 1e-14), 1e-3)
+        # It is a share of all that the weights change, which terms that cancel would make too large.
+        stiffness = max(1.0, *(check.by_output.max() / check.size for check in self.checks.values()))
+        return (max(1e-14 * self.score**2, 1e-28) if self.score < NEAR else 1e-8) / stiffness**2
+
+    def least_error(self) -> Floats:
+        """Return each scaled output's largest relative residual. In a condition, that is its error itself."""
+        exact = [check for term, check in self.checks.items() if not term.is_measured]
+        return np.max([check.relative * (check.by_output > 0) for check in exact], axis=0, initial=0)
+
+    def spread(self) -> Scale:
+        """Return each output's mean, and its largest deviation in an equation."""
+        values = [check.values for check in self.checks.values()]
+        mean = np.mean([each.mean(axis=0, keepdims=True) for each in values], axis=0)
+        return Scale(mean, np.max([rms(each - mean) for each in values], axis=0, keepdims=True))
+
+    def output_scale(self) -> Scale:
+        """Return the scale of the outputs as they are.
+
+        An output that is constant, or 0, gets the deviation below which it is lost in rounding, in the
+        noise of its data, or beside the other outputs in every equation that holds it.
+        """
+        (mean, deviation), old = self.spread(), self.candidate.network.targets
+        terms = np.array([c.by_output for t, c in self.checks.items() if t.has_derivatives], ndmin=2)
+        if terms.size:
+            others = (terms * deviation / old.deviation) @ (1 - np.eye(mean.size))
+            ratios = np.where(terms > 0, others / terms, math.inf).min(axis=0)
+            deviation = np.maximum(deviation, np.nan_to_num(ratios, posinf=0) * old.deviation / SLACK)
+        if noises := [c.rms / c.by_output for t, c in self.checks.items() if t.is_measured]:
+            deviation = np.maximum(deviation, np.nan_to_num(np.min(noises, axis=0), posinf=0) * old.deviation)
+        deviation = np.maximum(deviation, _LEAST_SHARE * abs(mean))
+        return Scale(mean, np.where(deviation > 0, deviation, old.deviation))
+
+
+def guessed_scale(spread: Scale) -> Scale:
+    """Return a first scale from the spread of some values or, where they are constant, their magnitude."""
+    mean, deviation = spread
+    deviation = np.where(deviation > _LEAST_SHARE * abs(mean), deviation, abs(mean))
+    return Scale(mean, np.where(deviation > 0, deviation, 1.0))
+
+
+def relative_rms(residuals: Floats, size: float) -> float:
+    """Return the RMS of the residuals over their size, or infinity if any is not finite."""
+    found = math.sqrt(np.mean((residuals / size) ** 2))
+    return found if math.isfinite(found) else math.inf
+
+
+def check(context: SolveContext, candidate: Candidate, rows: Mapping[Term, Floats]) -> CheckedCandidate:
+    """Evaluate each equation at its rows, and measure its terms as they are for this candidate."""
+    residuals = Collocation(context, candidate)
+    found = {term: residuals.linearized(term, each) for term, each in rows.items()}
+    variation = np.minimum(1, SLACK * _balance(found, context.encoding.inputs))
+    if variation.min() < 1:
+        widest = max(rows, key=lambda term: (term.dimensions, term.has_derivatives))
+        variation = np.clip(SLACK * rms(residuals.gradients(widest, rows[widest])).max(axis=1), variation, 1)
+    checks = {}
+    for term, (r, derivatives, slopes, values) in found.items():
+        least = np.array([[variation[list(partial)].min(initial=1)] for partial in term.partials])
+        terms = slopes * np.hypot(least, rms(derivatives))
+        steepness = np.linalg.norm(derivatives, axis=(1, 2))
+        size = _size(terms) or float(rms(r[np.isfinite(r)])) or 1.0
+        checks[term] = Check(
+            rows[term], r, size, relative_rms(r, size), np.hypot.reduce(terms), values, steepness
+        )
+    return CheckedCandidate(candidate, checks, variation)
+
+
+def _balance(found: Mapping[Term, Linearized], inputs: int) -> Floats:
+    """Return how little u must vary along each input for its derivatives to be as small as other terms.
+
+    It is tiny across a thin domain, where a second derivative has the factor 1 / thickness².
+    """
+    balance = np.ones(inputs)
+    for term, (_, _, slopes, _) in found.items():
+        factors = slopes.max(axis=1)
+        for index in range(inputs):
+            is_along = np.array([index in partial for partial in term.partials])
+            least_other = factors[~is_along & (factors > 0)].min(initial=math.inf)
+            balance[index] = min(balance[index], least_other / factors[is_along].max(initial=0))
+    return balance
+
+
+def _size(terms: Floats) -> float:
+    """Return the size of an equation from that of its terms, (derivatives, outputs). The values' come first.
+
+    The values of several outputs can cancel, as in a fast reaction. What is left of them balances the
+    derivatives, so they count for no more than those do.
+    """
+    values, derivatives = np.hypot.reduce(terms[0]), np.hypot.reduce(terms[1:].ravel(), initial=0)
+    if derivatives and np.count_nonzero(terms[0]) > 1:
+        values = np.clip(SLACK * derivatives, _LEAST_SHARE * values, values)
+    return math.hypot(values, derivatives)
