@@ -23,11 +23,11 @@ from .compiler.executable import Executable
 from .compiler.graph import DynamicDim, Graph, NotCompilable, Role
 from .compiler.namespace import make_graph
 from .compiler.record import Recorder
+from .cores import core_count
 from .custom.fingerprints import step_constants
 from .formulas.architecture import Architecture
 from .formulas.losses import Loss
 from .formulas.objective import Examples
-from .threads import core_count
 
 EngineName = Literal["auto", "array", "compiled"]
 MAX_STEPS = 4096  # in one call of `Scan.run`

@@ -8,6 +8,7 @@ import numpy as np
 
 from . import backends, trees
 from .backends import Array, Backend, Namespace, nan_unless_finite
+from .cores import core_count
 from .data.checks import elements_in_a_block, require_one_piece, require_scalable, require_valid_inputs
 from .data.dataset import scale_on
 from .data.inputs import InputArray, SparseReader
@@ -43,7 +44,6 @@ from .formulas.scaling import (
 )
 from .formulas.sparse import SparseMatrix
 from .state import Model, State
-from .threads import core_count
 
 _SMALL_BLOCK = 2**18  # elements: for a smaller block, asking a GPU for its free memory costs too much
 _ELEMENTS_FOR_A_CORE, _ELEMENTS_FOR_A_DEVICE = 2**19, 2**28  # of the inputs and results of one block

@@ -2,16 +2,20 @@
 
 import contextlib
 import functools
-import math
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from . import cgroups
+import threadpoolctl
+
+from .cores import core_count
 
 _VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+# What each thread has set through threadpoolctl. One shared number could be restored out of order.
+_limits = weakref.WeakKeyDictionary[threading.Thread, int]()
 
 
 def thread_limit() -> int:
@@ -21,15 +25,42 @@ def thread_limit() -> int:
         setting = os.environ.get(name, "").split(",")[0].strip()
         if setting.isdecimal() and int(setting) > 0:
             limits.append(int(setting))
-    if "threadpoolctl" in sys.modules:  # only then can its limits be in force
-        limits += [library.num_threads for library in _blas().lib_controllers if library.num_threads]
+    if _limits:
+        limits += filter(None, map(_limits.get, (threading.current_thread(), threading.main_thread())))
     return min(limits)
 
 
-def core_count() -> int:
-    """Return the number of cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(cores, cgroups.cpu_limit()))
+class _EngineController(threadpoolctl.LibController):  # type: ignore[misc]
+    """Lets threadpoolctl limit the compiled engine, whichever BLAS is loaded.
+
+    threadpoolctl finds a thread pool by its shared library. The engine has none, so NumPy's stands for it.
+    """
+
+    user_api, internal_api, filename_prefixes = "blas", "anymlp", ("_multiarray_umath",)
+
+    def get_num_threads(self) -> int:
+        return _limits.get(threading.current_thread()) or core_count()
+
+    def set_num_threads(self, num_threads: int) -> None:
+        if 0 < num_threads < core_count():
+            _limits[threading.current_thread()] = num_threads
+        else:
+            _limits.pop(threading.current_thread(), None)
+
+    def get_version(self) -> None:
+        return None
+
+
+threadpoolctl.register(_EngineController)
+
+if sys.platform == "win32":
+
+    class _OpenBlasController(threadpoolctl.OpenBLASController):  # type: ignore[misc]
+        """NumPy 2.6's OpenBLAS, whose file name threadpoolctl 3.8 does not know."""
+
+        filename_prefixes = ("scipy_openblas",)
+
+    threadpoolctl.register(_OpenBlasController)
 
 
 @contextlib.contextmanager
@@ -50,6 +81,4 @@ def _blas_lock(process: int) -> "threading.RLock":
 
 @functools.cache
 def _blas() -> Any:
-    import threadpoolctl
-
     return threadpoolctl.ThreadpoolController().select(user_api="blas")

@@ -70,10 +70,10 @@ def hardware(gpu: bool = False) -> str:
         import cupy
 
         return cupy.cuda.runtime.getDeviceProperties(0)["name"].decode() + note
-    from anymlp import threads
+    from anymlp import cores
     from anymlp.compiler.cpu import target
 
-    return f"{threads.core_count()} cores, {target.host().cpu}{note}"
+    return f"{cores.core_count()} cores, {target.host().cpu}{note}"
 
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:

@@ -14,11 +14,11 @@ import numpy as np
 from report import hardware, print_table, ratio, sized
 
 import anymlp
-from anymlp import threads
+from anymlp import cores
 from anymlp.compiler.cpu import executable
 
 ROUNDS, SECONDS = sized((9, 0.1), (1, 0.001))
-EXECUTOR = ThreadPoolExecutor(threads.core_count())
+EXECUTOR = ThreadPoolExecutor(cores.core_count())
 entry_at = functools.cache(ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64))
 
 

@@ -22,6 +22,7 @@ TESTS = [
     "tests/sklearn/test_without_traps.py",
     "tests/test_dependencies.py",
     "tests/test_network.py",
+    "tests/test_threads.py",
 ]
 
 

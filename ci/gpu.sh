@@ -21,7 +21,8 @@ preflight() {
 import importlib, re, sys, tomllib
 
 with open("pyproject.toml", "rb") as file:
-    core = [re.match(r"[\w-]+", text)[0] for text in tomllib.load(file)["project"]["dependencies"]]
+    required = tomllib.load(file)["project"]["dependencies"]
+core = [re.match(r"[\w-]+", text)[0] for text in required if "win32" not in text]
 missing = []
 for name in dict.fromkeys([*core, "cupy", *sys.argv[1:], "anymlp"]):
     try:

@@ -3,11 +3,14 @@
 import functools
 import math
 import os
+import sys
 
 import pytest
 
 import anymlp
 from anymlp import cgroups, threads
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="control groups belong to Linux")
 
 MB = 10**6
 V2 = "30 25 0:26 {root} {top} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
@@ -86,10 +89,9 @@ def test_a_system_without_control_groups(tmp_path):
 
 def test_threads_and_networks_keep_to_the_limits(tmp_path, monkeypatch):
     build(tmp_path, *SYSTEMS["a container in version 1"][:-1])
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     for name in ("cpu_limit", "memory_limit"):
         monkeypatch.setattr(cgroups, name, functools.partial(getattr(cgroups, name), tmp_path))
     assert threads.thread_limit() == 1
-    assert threads.core_count() == 1
     with pytest.raises(ValueError, match="of memory"):
         anymlp.MLP([6000, 6000])

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...threads import core_count, thread_limit
+from ...cores import core_count
+from ...threads import thread_limit
 from ..executable import Executable, lay_out
 from ..graph import Graph, NotCompilable, Role
 from ..kernels import Gather, Plan

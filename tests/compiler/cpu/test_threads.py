@@ -4,7 +4,6 @@ import os
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -34,7 +33,6 @@ def cores(monkeypatch):
     """A function that sets the number of cores, and returns a list of the threads of each later run."""
     for name in threads._VARIABLES:
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(threads, "_blas", lambda: SimpleNamespace(lib_controllers=[]))
     counts, run = [], executable.run_on_threads
     monkeypatch.setattr(executable, "run_on_threads", lambda *args: counts.append(args[2]) or run(*args))
 
@@ -126,9 +124,11 @@ def test_the_threads_follow_the_rows_and_the_limit_of_each_run(cores, monkeypatc
     assert used == [3]
 
 
-def test_threadpoolctl_limits_the_threads():
-    with threadpoolctl.threadpool_limits(1):
-        assert threads.thread_limit() == 1
+def test_threadpoolctl_limits_the_threads(cores):
+    used = cores(64)
+    with threadpoolctl.threadpool_limits(3):
+        trained()
+    assert max(used) == 3
 
 
 def test_several_threads_train_and_predict_at_once():
@@ -156,7 +156,8 @@ def test_a_forked_child_runs_old_programs_and_compiles_new_ones():
 
 
 def test_idle_networks_keep_no_memory_for_their_threads(cores, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    for module in (anymlp.engines, anymlp.inference):
+        monkeypatch.setattr(module, "core_count", lambda: 64)
     used, rows = cores(64), np.zeros((60_000, 20), np.float32)
     nets = [anymlp.MLP([20, 256, 256, 1], seed=seed) for seed in range(3)]
     nets[0].predict(rows)
