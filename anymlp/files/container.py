@@ -13,6 +13,7 @@ import os
 import secrets
 import shutil
 import stat
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from .migrations import VERSION, migrated, migrated_envelope, require_known_vers
 FORMAT = "anymlp"
 PathLike = str | os.PathLike[str]
 _MAX_NAME_BYTES = 100  # of a file's name within that of its temporary file
+_RETRY_PAUSES = [0.002 * 2**k for k in range(10)]  # seconds, two in all
 
 
 class Contents(NamedTuple):
@@ -134,9 +136,23 @@ def replace_file(path: PathLike, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
+        _rename(temporary, path)
     finally:
-        temporary.unlink(missing_ok=True)
+        _discard(temporary)
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Rename, with retries: Windows refuses while a virus scanner or another reader has either file open."""
+    for pause in _RETRY_PAUSES:
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(pause)
+    os.replace(source, target)
+
+
+def _discard(temporary: Path) -> None:
+    with contextlib.suppress(FileNotFoundError, PermissionError):  # Windows cannot delete an open file
+        temporary.unlink()
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
@@ -144,8 +160,9 @@ def _copy_permissions(old: Path, new: Path) -> None:
     before = old.stat()
     has_group = new.stat().st_gid == before.st_gid or _chown(new, -1, before.st_gid)
     # A new file inherits its folder's default access list, and `copystat` only adds attributes.
-    with contextlib.suppress(OSError, AttributeError):  # there is no list, or the system has none
-        os.removexattr(new, "system.posix_acl_access")
+    if hasattr(os, "removexattr"):
+        with contextlib.suppress(OSError):  # there is no list
+            os.removexattr(new, "system.posix_acl_access")
     shutil.copystat(old, new)
     if not has_group:  # another group gets no more than everybody has
         new.chmod(stat.S_IMODE(before.st_mode) & (~stat.S_IRWXG | before.st_mode << 3))
@@ -156,7 +173,7 @@ def _copy_permissions(old: Path, new: Path) -> None:
 def _chown(path: Path, user: int, group: int) -> bool:
     """Try to change a file's owner or group. Only root may give it away, or to a group that it is not in."""
     try:
-        os.chown(path, user, group)
+        shutil.chown(path, user, group)
     except OSError:
         return False
     return True
@@ -176,7 +193,7 @@ def remove_leftovers(path: Path) -> None:
     path = path.resolve()
     before, _, after = _temporary(path, "\n").name.rpartition("\n")
     for leftover in path.parent.glob(glob.escape(before) + "[0-9a-f]" * 16 + after):
-        leftover.unlink(missing_ok=True)
+        _discard(leftover)
 
 
 def read(path: PathLike) -> Contents:

@@ -22,7 +22,7 @@ _REPEATS = 5  # of a fit, before its schedule is examined
 _GRID, _SHARE_OF_KINKS = np.linspace(-4, 4, 65)[:, None], 0.1
 
 
-def _warn(message: str, category: type[Warning] = UserWarning) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's own line, however many of this package's calls lie between."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("anymlp."):
@@ -33,7 +33,7 @@ def _warn(message: str, category: type[Warning] = UserWarning) -> None:
 def warn_of_diverged_members(history: History) -> None:
     if history.diverged:
         message = f"members {history.diverged} diverged, and predict leaves them out of its average"
-        _warn(message, DivergenceWarning)
+        warn(message, DivergenceWarning)
 
 
 def warn_of_too_few_steps(options: Options, history: History, steps: int) -> None:
@@ -47,7 +47,7 @@ def warn_of_too_few_steps(options: Options, history: History, steps: int) -> Non
     curve = history.validation_loss or history.loss
     *_, before, last = map(np.mean, np.array_split(curve, 5))
     if before - last > _STILL_FALLING * abs(curve[0]):
-        _warn(
+        warn(
             f"the loss was still falling when the default of {DEFAULT_EPOCHS} epochs ended the fit, after "
             f"only {steps} steps: pass a larger epochs=, or epochs={DEFAULT_EPOCHS} if this is enough"
         )
@@ -76,7 +76,7 @@ def warn_of_stuck_schedule(model: Model, options: Options, steps_per_epoch: int)
         if _changes(schedule, [0, fits * steps - 1], fits * steps) and not _changes(
             schedule, range(steps), steps
         ):
-            _warn(
+            warn(
                 "the learning rate has never left its schedule's first value, since a schedule starts afresh "
                 "in each fit: train in one fit with more epochs, or set solver.rate before each fit"
             )
@@ -94,7 +94,7 @@ def warn_of_piecewise_linear(model: Model, consequence: str) -> None:
     for activation, width in {(id(f), n): (f, n) for f, n in architecture.functions}.values():
         if isinstance(activation, Activation) and _is_piecewise_linear(model, activation, width):
             cure = "use a smooth activation, such as 'tanh'"
-            _warn(f"{activation.name!r} is piecewise linear, so {consequence}: {cure}")
+            warn(f"{activation.name!r} is piecewise linear, so {consequence}: {cure}")
             return
 
 

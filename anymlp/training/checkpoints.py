@@ -25,6 +25,7 @@ from ..solvers.base import GradientSolver
 from ..solvers.schedules import Schedule
 from ..state import State
 from . import identity
+from .advice import warn
 from .history import History
 from .monitor import EarlyStopping
 from .options import Options
@@ -215,16 +216,20 @@ class Checkpoints:
         history, epochs = copy.copy(reached.history), len(reached.history.loss)
         solver = as_json(self._options.solver)
         self._pending = lambda: self._save(reached._replace(history=history), epochs, steps, solver, finish)
-        if budget.clock() >= self._due:
-            self.flush()
-
-    def flush(self) -> None:
-        save, self._pending = self._pending, None
-        if save:
-            started = budget.clock()
-            save()
+        if history.stop_reason is None and (started := budget.clock()) >= self._due:
+            try:
+                self.flush()
+            except OSError as error:  # the fit is worth more than one of its saves
+                cause = f"cannot save {self._path} ({error.strerror or error})"
+                warn(f"{cause}: the fit goes on, and will try again", RuntimeWarning)
             now = budget.clock()
             self._due = now + max(_SHORTEST_PAUSE, _PAUSE_PER_SAVE * (now - started))
+
+    def flush(self) -> None:
+        """Save the latest epoch that was offered, unless the file has it."""
+        if self._pending:
+            self._pending()
+            self._pending = None
 
     def _save(self, reached: FitState, epochs: int, steps: int, solver: Any, finish: Finish) -> None:
         state, history, stopping = reached

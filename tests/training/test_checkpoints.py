@@ -1,8 +1,10 @@
+import contextlib
 import dataclasses
 import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from numpy.testing import assert_array_equal
 import anymlp
 from anymlp.data.inputs import SparseReader
 from anymlp.files import container
+from anymlp.training import checkpoints
 from tests.support import parameters, python_command, run_python
 
 
@@ -253,3 +256,50 @@ def test_sparse_data_is_recognised_without_being_made_dense(path, monkeypatch):
     for other in (changed(data=X.data[::-1]), changed(col=399 - X.indices), X[::-1], X[::-1].toarray()):
         with pytest.raises(ValueError, match="other data"):
             fit(other, 5)
+
+
+@pytest.fixture
+def readers(monkeypatch):
+    """A list for open files. While it has one, other systems refuse to replace a file as Windows does."""
+    files, replace = [], os.replace
+
+    def refusing(source, target):
+        if not all(file.closed for file in files):
+            raise PermissionError(13, "Access is denied")
+        replace(source, target)
+
+    if sys.platform != "win32":
+        monkeypatch.setattr(os, "replace", refusing)
+    monkeypatch.setattr(container, "_RETRY_PAUSES", [0] * 3)
+    for name in ("_SHORTEST_PAUSE", "_PAUSE_PER_SAVE"):
+        monkeypatch.setattr(checkpoints, name, 0)
+    yield files
+    for file in files:
+        file.close()
+
+
+def test_a_save_waits_for_a_brief_reader(path, readers, monkeypatch):
+    anymlp.MLP([3, 1]).save(path)
+    readers.append(path.open("rb"))
+    monkeypatch.setattr(container, "time", SimpleNamespace(sleep=lambda _: readers[0].close()))
+    anymlp.MLP([3, 2]).save(path)
+    assert anymlp.load(path).sizes[-1] == 2
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_fit_outlasts_a_reader_and_only_its_last_save_must_succeed(linear, path, readers, closes):
+    def look(history):
+        if len(history.loss) == 2:
+            readers.append(path.open("rb"))
+        if len(history.loss) == 5 and closes:
+            readers[0].close()
+
+    net, unbroken = (anymlp.MLP([3, 4, 1], seed=0) for _ in range(2))
+    unbroken.fit(*linear[:2], epochs=5, engine="array")
+    failure = contextlib.nullcontext() if closes else pytest.raises(PermissionError)
+    with pytest.warns(RuntimeWarning, match="cannot save .*run.safetensors.* goes on") as caught, failure:
+        net.fit(*linear[:2], epochs=5, engine="array", checkpoint=path, callback=look)
+    assert [each.filename for each in caught] == [__file__] * 3
+    assert_array_equal(parameters(net), parameters(unbroken))
+    assert container.read(path).tensors["run.loss"].size == (5 if closes else 1)
+    assert os.listdir(path.parent) == [path.name]
