@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pytest
 
 import anymlp
 from anymlp import backends
@@ -115,6 +116,11 @@ def assert_step_rounds_to_bf16(sizes, rows, batch_size, activation="relu", **for
 
 def r_squared(predicted, y):
     return 1 - np.mean((np.ravel(predicted) - np.ravel(y)) ** 2) / np.var(y)
+
+
+def import_skl2onnx():
+    reason = "needs skl2onnx, whose release 1.20 cannot be imported beside scikit-learn 1.10"
+    return pytest.importorskip("skl2onnx", reason=reason, exc_type=ImportError)
 
 
 def python_command(code):

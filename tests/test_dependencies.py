@@ -1,6 +1,7 @@
 """What anymlp asks of other packages. `ci/bounds.py` runs this with their oldest allowed releases."""
 
 import importlib
+import re
 import tomllib
 
 import numpy as np
@@ -49,6 +50,11 @@ def test_an_intel_mac_asks_only_for_an_llvmlite_that_has_a_wheel(platform, machi
         if each.name == "llvmlite" and (not each.marker or each.marker.evaluate(system))
     ]
     assert asked == [newest] * bool(newest)
+
+
+def test_only_the_stable_interface_of_narwhals_is_used():
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "anymlp").rglob("*.py"))
+    assert set(re.findall(r"(?:from|import) narwhals\.(\w+)", source)) == {"stable"}
 
 
 def test_ci_pins_each_lower_bound(monkeypatch):

@@ -14,7 +14,7 @@ import pytest
 
 import anymlp
 import anymlp.sklearn
-from tests.support import ROOT
+from tests.support import ROOT, import_skl2onnx
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 # Found by their text, since importing every module would need every optional dependency.
@@ -40,6 +40,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     for code in examples(page):
+        if "from skl2onnx" in code:
+            import_skl2onnx()
         if "import torch" not in code or HAS_TORCH:
             exec(compile(code, page, "exec"), names)
 

@@ -77,7 +77,8 @@ def checked_array(name: str, data: Any, are_labels: bool = False) -> NDArray[Any
     array = np.array(data, object) if is_list else data.to_numpy() if hasattr(data, "to_numpy") else data
     array = np.asarray(array)
     if array.ndim and array.dtype.kind in "OMm" and not set(map(type, array.flat)) <= {str, int, bool}:
-        missing = np.vectorize(is_missing, [bool])(array) if array.dtype == object else np.isnat(array)
+        with np.errstate(invalid="ignore"):  # from Python 3.12 on, comparing a NaN sets that flag
+            missing = np.vectorize(is_missing, [bool])(array) if array.dtype == object else np.isnat(array)
         for place in np.argwhere(missing):
             value = array[tuple(place)]
             shown = "NaN" if isinstance(value, float) else value

@@ -137,12 +137,11 @@ def _convert_regressor(scope: Any, operator: Any, container: Any) -> None:
 
 
 def _convert_classifier(scope: Any, operator: Any, container: Any) -> None:
-    from skl2onnx.common.utils_classifier import get_label_classes
-
     estimator, nodes = operator.raw_operator, _NodeAdder(scope, operator, container)
     label, probabilities = (variable.full_name for variable in operator.outputs)
-    raw = container.get_options(estimator, {"raw_scores": False})["raw_scores"]
-    classes, found = get_label_classes(scope, estimator), nodes.predictions(raw=raw)
+    options = container.get_options(estimator, {"raw_scores": False, "nocl": False})
+    raw, classes = options["raw_scores"], estimator.classes_
+    found = nodes.predictions(raw=raw)
     tie = np.array(0 if raw else 0.5, nodes.dtype)  # a logistic unit's value at the decision boundary
     if estimator.n_outputs_ == 1:  # the one output stands for the second class
         first = nodes.op("Sub", nodes.constant(np.array(2 * tie, nodes.dtype)), found)
@@ -151,6 +150,7 @@ def _convert_classifier(scope: Any, operator: Any, container: Any) -> None:
     if estimator._is_multilabel:
         nodes.cast(nodes.op("Greater", found, nodes.constant(tie)), "int64", label)
     else:
+        classes = np.arange(len(classes)) if options["nocl"] else classes
         labels = classes.astype(object if isinstance(classes[0], str) else np.int64)
         chosen = nodes.op("ArgMax", found, axis=1, keepdims=0)
         nodes.op("Gather", nodes.constant(labels), chosen, output=label)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from narwhals.dependencies import get_pandas
+from narwhals.stable.v2.dependencies import get_pandas
 from numpy.typing import NDArray
 from sklearn.utils import check_array
 

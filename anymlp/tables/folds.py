@@ -104,7 +104,7 @@ def _deal(
     """
     events = np.where(rows.groups == FREE, np.clip(rows.weights, 1, MAX_EVENTS), 1).astype(np.int64)
     size = min(int(events.sum()), max(2 * len(events), _MAX_COPIES))
-    count = (count or default_members(size)) if fixed is None else fixed.max() + 1
+    count = (count or default_members(size)) if fixed is None else int(fixed.max()) + 1
     own = stratified_folds(_numbered(rows.groups), rows.y, count, random) if fixed is None else fixed
     copies = np.eye(count, dtype=np.int64)[own]  # (rows, folds)
     copies += random.multinomial(events - 1, np.full(count, 1 / count) if fixed is None else copies)

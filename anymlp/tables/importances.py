@@ -40,7 +40,7 @@ def permutation_importances(
         rows = random.choice(len(task.y), len(rows), p=task.weights / task.weights.sum())
     donors = random.permutation(rows)
     on_host = [network.to("numpy") for network in blend.networks]
-    for fold in np.unique(task.folds[rows]):
+    for fold in np.unique(task.folds[rows]).tolist():
         is_own = task.folds[rows] == fold
         own, x = rows[is_own], features[rows[is_own]]
         changes = features[donors[is_own]] - x

@@ -33,7 +33,7 @@ def cross_fit(
         # Empirical Bayes: the prior is the variance within a level over that between levels.
         known = own < levels
         alike = np.mean([intraclass_correlation(x, own[known]) for x in (residuals + part)[known].T])
-        priors.append(np.clip(1 / (alike + 1e-9) - 1, _MIN_PRIOR, _MAX_PRIOR))
+        priors.append(float(np.clip(1 / (alike + 1e-9) - 1, _MIN_PRIOR, _MAX_PRIOR)))
 
     def encodings(rows: Any) -> list[FloatArray]:
         found = backfit([own[rows] for own in codes], priors, targets[rows], weights[rows])

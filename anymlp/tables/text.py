@@ -66,7 +66,7 @@ def detect_format(texts: Texts, counts: NDArray[np.intp], label: str) -> re.Patt
     but cannot be parsed.
     """
     present = [text for text in texts if text is not None]
-    is_repeated = counts[[text is not None for text in texts]].sum() >= _REPEATED * len(present)
+    is_repeated = int(counts[[text is not None for text in texts]].sum()) >= _REPEATED * len(present)
     if not present or _are_codes(present, is_repeated):
         return None
     for pattern in (NUMBER, DATE, CLOCK):

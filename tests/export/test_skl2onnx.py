@@ -16,9 +16,10 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import anymlp
 from anymlp.sklearn import MLPClassifier, MLPRegressor
-from tests.support import run_python
+from tests.support import import_skl2onnx, run_python
 
-onnx, onnxruntime, skl2onnx = map(pytest.importorskip, ["onnx", "onnxruntime", "skl2onnx"])
+skl2onnx = import_skl2onnx()
+onnx, onnxruntime = map(pytest.importorskip, ["onnx", "onnxruntime"])
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 QUICK = {"hidden_layer_sizes": (8,), "max_iter": 5, "learning_rate_init": 0.05, "random_state": 0}

@@ -44,6 +44,11 @@ def test_so_it_is_in_weights_validation_data_and_scores(kind, form):
             call()
 
 
+def test_a_late_nan_in_a_list_gives_no_warning():
+    with pytest.raises(ValueError, match="NaN in row 99"):  # by then Python has specialised the comparison
+        MLPRegressor().fit(np.zeros((100, 2)), [1.0] * 99 + [float("nan")])
+
+
 def test_durations_and_complex_numbers_get_their_cure():
     for data in ({"y": LABELS.astype("m8[s]")}, {"X": X.astype("m8[s]")}):
         with pytest.raises(TypeError, match="turn it into numbers first"):

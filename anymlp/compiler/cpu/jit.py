@@ -94,6 +94,8 @@ def _link(text: str, target: Target, owned: contextlib.ExitStack) -> dict[str, i
     except RuntimeError as error:
         raise NotCompilable(f"LLVM cannot compile for {target.triple}: {error}") from error
     # LLVM knows the process's symbols once it has an engine. It would link a missing one in silence.
+    if hypotf := llvm.address_of_symbol("_hypotf"):  # Windows' name for it
+        llvm.add_symbol("hypotf", hypotf)
     if missing := sorted(name for name in _c_functions(module) if not llvm.address_of_symbol(name)):
         raise NotCompilable(f"this platform's C library has no {', '.join(missing)}")
     engine.finalize_object()

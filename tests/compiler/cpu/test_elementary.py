@@ -40,3 +40,9 @@ def test_subnormal_inputs_count_and_subnormal_results_are_not_carried(dtype):
     x = np.finfo(dtype).smallest_normal * np.array([2**-10, -0.5, 1, 4], dtype)
     assert_array_equal(compiled(lambda xp, x: x * 2.0**20, x), x * 2.0**20)
     assert_array_equal(compiled(lambda xp, x: x / 4, x), [0, 0, 0, x[2]])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_hypot_is_found_under_this_systems_name(dtype):
+    sides = np.array([[3, 5], [4, 12]], dtype)
+    assert_array_equal(compiled(lambda xp, a, b: xp.hypot(a, b), *sides), [5, 13])
