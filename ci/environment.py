@@ -7,8 +7,9 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-INSTALL = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-_FOLDER = ROOT / ".venv"
+# Without a wheel, safetensors would need Rust. For free-threaded Python, pip then takes a pre-release's.
+INSTALL = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--only-binary", "safetensors"]
+_FOLDER = ROOT / os.environ.get("ANYMLP_VENV", ".venv")
 _PYTHON = _FOLDER / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
