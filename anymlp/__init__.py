@@ -21,8 +21,7 @@ from .solvers.muon import Muon
 from .solvers.schedules import CosineDecay, ExponentialDecay, InverseDecay, Schedule, StepDecay
 from .solvers.sgd import SGD
 from .training.history import DivergenceError, DivergenceWarning, History
-
-__version__ = "0.1.0"
+from .version import __version__ as __version__
 
 __all__ = [
     "LBFGS",

@@ -1127,8 +1127,8 @@ class MLP:
         Returns
         -------
         dict
-            The format's ``"version"``, the ``"content"`` as JSON data, and the ``"tensors"``, a dict
-            of NumPy arrays.
+            The format's ``"version"``, anymlp's ``"release"``, the ``"content"`` as JSON data, and the
+            ``"tensors"``, a dict of NumPy arrays.
 
         Examples
         --------

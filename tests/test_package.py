@@ -33,7 +33,7 @@ LAYERS = [
     "distributed",
     "backends",
 ]
-LAYERS += ["budget", "threads", "cores", "cgroups", "trees", "schemas", "arguments"]
+LAYERS += ["budget", "threads", "cores", "cgroups", "trees", "schemas", "arguments", "version"]
 
 
 def test_importing_loads_nothing_heavy():

@@ -1,6 +1,7 @@
 """The three containers of a saved model: a safetensors file, a dict and a pickle's envelope.
 
-Each states its format version. What is taken out of one has been migrated to the present format.
+Each states its format version and the release that wrote it. What is taken out of one has been migrated to
+the present format.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..version import __version__
 from .migrations import VERSION, migrated, migrated_envelope, require_known_version
 
 FORMAT = "anymlp"
@@ -49,7 +51,7 @@ class Contents(NamedTuple):
 
 def with_version(contents: Contents) -> dict[str, Any]:
     """Return the contents as `from_dict` takes them, without a copy."""
-    return {"version": VERSION, **contents._asdict()}
+    return {"version": VERSION, "release": __version__, **contents._asdict()}
 
 
 def to_dict(contents: Contents) -> dict[str, Any]:
@@ -60,7 +62,7 @@ def to_dict(contents: Contents) -> dict[str, Any]:
 
 def from_dict(saved: Mapping[str, Any]) -> Contents:
     with refusing_malformed():
-        return Contents(*migrated(saved["version"], saved["content"], saved["tensors"]))
+        return Contents(*migrated(require_known_version(saved), saved["content"], saved["tensors"]))
 
 
 class Pickled(NamedTuple):
@@ -94,8 +96,9 @@ def digest(text: str, arrays: Iterable[tuple[str, NDArray[Any]]]) -> str:
     return total.hexdigest()
 
 
-def _checksum(version: int, text: str, tensors: dict[str, NDArray[Any]]) -> str:
-    covered = text if version < 3 else f"{version}\n{text}"
+def _checksum(metadata: dict[str, str], tensors: dict[str, NDArray[Any]]) -> str:
+    keys = ["content"] if int(metadata["version"]) < 3 else ["release", "version", "content"]
+    covered = "\n".join(metadata[key] for key in keys if key in metadata)
     return digest(covered, ((name, tensors[name]) for name in sorted(tensors)))
 
 
@@ -104,12 +107,8 @@ def write(path: PathLike, contents: Contents) -> None:
 
     text = json.dumps(contents.content, allow_nan=False)
     tensors = {name: np.asarray(array, order="C") for name, array in contents.tensors.items()}
-    metadata = {
-        "format": FORMAT,
-        "version": str(VERSION),
-        "content": text,
-        "sha256": _checksum(VERSION, text, tensors),
-    }
+    metadata = {"format": FORMAT, "version": str(VERSION), "release": __version__, "content": text}
+    metadata["sha256"] = _checksum(metadata, tensors)
     replace_file(path, safetensors.numpy.save(tensors, metadata))
 
 
@@ -209,11 +208,11 @@ def read(path: PathLike) -> Contents:
                 metadata = file.metadata() or {}
                 if metadata.get("format") != FORMAT:
                     raise ValueError("it is a safetensors file that anymlp did not write")
-                version = require_known_version(metadata["version"])
+                version = require_known_version(metadata)
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
         except safetensors.SafetensorError as error:
             raise ValueError(f"it is cut short, damaged or no safetensors file ({error})") from error
-        if _checksum(version, metadata["content"], tensors) != metadata["sha256"]:
+        if _checksum(metadata, tensors) != metadata["sha256"]:
             raise ValueError("its checksum does not match, so it has been altered or damaged")
         return Contents(*migrated(version, json.loads(metadata["content"]), tensors))
 

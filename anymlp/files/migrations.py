@@ -11,26 +11,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..version import __version__
 from . import hashing
 
 Json = dict[str, Any]
 Tensors = dict[str, NDArray[Any]]
 
 
-def require_known_version(version: Any) -> int:
+def require_known_version(saved: Mapping[str, Any]) -> int:
+    """Return the format version of a file's metadata, a dict or an envelope, and refuse a newer one."""
+    version = saved["version"]
     if not str(version).isdecimal() or int(version) < 1:
         raise ValueError(f"its format version {version!r} is no version")
     if int(version) > VERSION:
+        writer = f"anymlp {saved['release']}" if "release" in saved else "a later release"
         raise ValueError(
-            f"it has the newer format {version}, and this release reads up to {VERSION}: upgrade anymlp"
+            f"it has the newer format {version}, written by {writer}, "
+            f"and anymlp {__version__} reads up to format {VERSION}: upgrade anymlp"
         )
     return int(version)
 
 
-def migrated(version: Any, content: Json, tensors: Mapping[str, NDArray[Any]]) -> tuple[Json, Tensors]:
+def migrated(version: int, content: Json, tensors: Mapping[str, NDArray[Any]]) -> tuple[Json, Tensors]:
     """Return a copy of the content in the present format, with its tensors."""
     content, tensors = copy.deepcopy(content), dict(tensors)
-    for step in _STEPS[require_known_version(version) - 1 :]:
+    for step in _STEPS[version - 1 :]:
         step(content, tensors)
     return content, tensors
 
@@ -40,7 +45,7 @@ def migrated_envelope(saved: Any) -> Json:
     if isinstance(saved, tuple):  # a table model's, up to version 5
         version, content, tensors, backend = saved
         saved = {"version": version, "content": content, "tensors": tensors, "backend": (backend, "")}
-    return {"activations": [], "layers": []} | saved if require_known_version(saved["version"]) < 6 else saved
+    return {"activations": [], "layers": []} | saved if require_known_version(saved) < 6 else saved
 
 
 def _networks(content: Json) -> Iterator[tuple[str, Json]]:

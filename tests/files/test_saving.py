@@ -139,6 +139,21 @@ def test_a_wrong_file_is_named_with_the_cause(saved, spoil, message):
         anymlp.load(saved)
 
 
+def test_the_error_about_a_newer_format_names_both_releases(tmp_path, monkeypatch):
+    net = anymlp.MLP([3, 1])
+    with monkeypatch.context() as later:
+        later.setattr(container, "VERSION", 99)
+        later.setattr(container, "__version__", "31.4.1")
+        net.save(tmp_path / "net")
+        saved = {anymlp.load: tmp_path / "net", anymlp.MLP.from_dict: net.to_dict()}
+        saved[pickle.loads] = pickle.dumps(net)
+    for load, source in saved.items():
+        with pytest.raises(
+            ValueError, match=rf"written by anymlp 31\.4\.1, and anymlp {anymlp.__version__} "
+        ):
+            load(source)
+
+
 def places(tree, path=()):
     children = tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list) else ()
     return [place for key, child in children for place in [(*path, key), *places(child, (*path, key))]]
@@ -186,7 +201,7 @@ def test_the_checksum_is_as_documented(saved):
 
     with safetensors.safe_open(saved, "numpy") as file:
         metadata = file.metadata()
-    total = hashlib.sha256(f"{metadata['version']}\n{metadata['content']}".encode())
+    total = hashlib.sha256(f"{anymlp.__version__}\n{metadata['version']}\n{metadata['content']}".encode())
     for name, array in sorted(safetensors.numpy.load_file(saved).items()):
         total.update(f"\n{name} {array.dtype} {json.dumps(array.shape)}\n".encode() + array.tobytes())
     assert metadata["sha256"] == total.hexdigest()
