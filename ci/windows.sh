@@ -17,5 +17,5 @@ export WINEPREFIX=$PWD/$folder/wine WINEDEBUG=-all
 [[ -d $WINEPREFIX ]] || wine winecfg -v win10
 # NumPy needs Microsoft's C library, which comes with Python. Wine's WMI crashes, and its debugger would wait.
 export WINEDLLOVERRIDES='ucrtbase=n;wbemprox=d;winedbg.exe=d'
-# Under Wine, Python cannot start if its output is a file.
-wine $folder/python.exe -m pytest "$@" </dev/null 2>&1 | cat
+# Under Wine, Python cannot start if its output is a file, nor resolve a path of over 260 characters.
+wine $folder/python.exe -m pytest -k 'not (test_any_name and 255)' "$@" </dev/null 2>&1 | cat
