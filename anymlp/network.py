@@ -704,7 +704,7 @@ class MLP:
         >>> anymlp.MLP([2, 8, 3]).predict([[0.5, 1.0]]).shape
         (1, 3)
         """
-        return self._evaluate(inference.OUTPUTS, X, engine, check_finite)
+        return self._model.read(self._evaluate, (inference.OUTPUTS, X, engine, check_finite))
 
     def logits(self, X: Any, *, engine: EngineName = "auto", check_finite: bool = True) -> Array:
         """Compute the last layer's z, before the output function. With members, it is averaged.
@@ -724,7 +724,7 @@ class MLP:
         >>> anymlp.MLP.from_weights([[[1.0], [-1.0]]], [[0, 0]], output="softmax").logits([[3]]).tolist()
         [[3.0, -3.0]]
         """
-        return self._evaluate(inference.LOGITS, X, engine, check_finite)
+        return self._model.read(self._evaluate, (inference.LOGITS, X, engine, check_finite))
 
     def predict_members(self, X: Any, *, engine: EngineName = "auto", check_finite: bool = True) -> Array:
         """Compute each member's outputs.
@@ -750,7 +750,7 @@ class MLP:
         (4, 1, 3)
         """
         self._require_members()
-        by_rows = self._evaluate(inference.MEMBER_OUTPUTS, X, engine, check_finite)
+        by_rows = self._model.read(self._evaluate, (inference.MEMBER_OUTPUTS, X, engine, check_finite))
         return backends.of(by_rows).xp.permute_dims(by_rows, (1, 0, 2))
 
     def jacobian(self, X: Any, *, engine: EngineName = "auto", check_finite: bool = True) -> Array:
@@ -771,7 +771,7 @@ class MLP:
         >>> anymlp.MLP.from_weights([[[2.0, -1.0]]], [[0.5]]).jacobian([[3, 1]]).tolist()
         [[[2.0, -1.0]]]
         """
-        return self._evaluate(inference.JACOBIAN, X, engine, check_finite)
+        return self._model.read(self._evaluate, (inference.JACOBIAN, X, engine, check_finite))
 
     def hessian(self, X: Any, *, engine: EngineName = "auto", check_finite: bool = True) -> Array:
         """Compute the second derivatives of each of `predict`'s outputs by the inputs.
@@ -802,17 +802,17 @@ class MLP:
         """
         if inference.HESSIAN.name not in self._evaluators:  # in the first call only
             advice.warn_of_piecewise_linear(self._model, "it adds nothing to the Hessian")
-        return self._evaluate(inference.HESSIAN, X, engine, check_finite)
+        return self._model.read(self._evaluate, (inference.HESSIAN, X, engine, check_finite))
 
-    def _evaluate(self, query: Query, X: Any, engine: str, check_finite: bool) -> Array:
-        return self._model.read(self._evaluate_at, query, X, engine, check_finite)
-
-    def _evaluate_at(self, state: State, query: Query, X: Any, engine: str, check_finite: bool) -> Array:
-        backend = self._model.backend
+    def _evaluate(self, state: State, call: tuple[Query, Any, str, bool]) -> Array:
+        backend, (query, X, engine, check_finite) = self._model.backend, call
         checks = check_finite is True or arguments.flag("check_finite", check_finite)
-        is_numpy = backend.is_numpy and type(X) is np.ndarray
-        if is_numpy and (found := self._evaluator(state, query).again(X, engine, checks)) is not None:
-            return found
+        if type(X) is np.ndarray and backend.is_numpy:
+            evaluator = self._evaluators.get(query.name)
+            if evaluator is None or evaluator.state is not state:  # spares one row the time of a call
+                evaluator = self._evaluator(state, query)
+            if (found := evaluator.again(X, engine, checks)) is not None:
+                return found
         if not query.by_output and backends.tracks_gradient(X):
             raise TypeError(
                 f"X requires a gradient, but PyTorch's autograd cannot see into anymlp: {USE_JACOBIAN}. "
@@ -1042,9 +1042,10 @@ class MLP:
         """
         if solver is not None:
             return self._backward_with_step(X, output_gradient, solver, engine)
-        return self._model.read(self._backward_at, X, output_gradient, engine)
+        return self._model.read(self._pass_back, (X, output_gradient, engine))
 
-    def _backward_at(self, state: State, X: Any, output_gradient: Any, engine: str) -> Array:
+    def _pass_back(self, state: State, call: tuple[Any, Any, str]) -> Array:
+        X, output_gradient, engine = call
         with self._model.backend.computing():
             x, grad = self._open_with_gradient(state, X, output_gradient)
             return self._evaluator(state, inference.BACKWARD)(self._engine(engine), x, grad)[0][0]

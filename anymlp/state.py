@@ -1,6 +1,5 @@
 """All that a network has learned, and the model that holds it."""
 
-import contextlib
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ from .formulas.layers import Parameters
 from .formulas.scaling import Scaling
 from .solvers.base import ParameterState
 
+Given = TypeVar("Given")
 Result = TypeVar("Result")
 
 
@@ -186,18 +186,20 @@ class Model:
     def state(self, state: State) -> None:
         self.live, self.latest = None, state
 
-    def read(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Return `work(state, *arguments)`, which may only use the parameters, the scaling and the names.
+    def read(self, work: Callable[[State, Given], Result], given: Given) -> Result:
+        """Return `work(state, given)`, which may only use the parameters, the scaling and the names.
 
         Between single steps that spares making the state. If a step begins meanwhile, the work is done again.
         """
         latest, live = self.latest, self.live
         if live is not None:
-            with contextlib.suppress(ValueError):  # half a step may have caused it
-                found = work(live, *arguments)
+            try:
+                found = work(live, given)
                 if self.live is live and self.latest is latest:
                     return found
-        return work(self.state, *arguments)
+            except ValueError:  # half a step may have caused it
+                pass
+        return work(latest if type(latest) is State else self.state, given)
 
     @property
     def lock(self) -> ChangeLock:
