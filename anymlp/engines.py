@@ -265,7 +265,8 @@ class ArrayScan(Scan[Carry, Constants, Scalars]):
 
     def read(self, floats: Array, *counts: Any) -> tuple[list[float], bool]:
         xp = self._backend.xp
-        arrays = [x for x in trees.leaves(self._carry) if not isinstance(x, int | float)]
+        # `isinstance` would skip a loss in float64, which NumPy derives from `float`.
+        arrays = [x for x in trees.leaves(self._carry) if type(x) not in (int, float)]
         probe = sum(nan_unless_finite(xp, x) for x in arrays)
         together = xp.concat([xp.reshape(value, (-1,)) for value in (floats + xp.zeros_like(probe), probe)])
         *numbers, probed = backends.to_host(together).tolist()

@@ -110,16 +110,11 @@ def find_gradient_solver(solver: Any, architecture: Architecture) -> GradientSol
     return found
 
 
-def _schedule(state: State, solver: GradientSolver) -> tuple[int, None]:
-    """In `backward`, a schedule counts the steps that this kind of solver has taken, and has no total."""
-    return known.steps if (known := state.solver_of_kind(solver._kind)) else 0, None
-
-
 def descend(model: Model, engine: Engine, gradient: Parameters, solver: GradientSolver) -> State:
     """Take one step down a gradient."""
     state = model.state
     objective, scalars = Objective(model.architecture, _ANY_LOSS), _UNIT_SCALARS
-    optimizer = Optimizer(solver, engine, objective, state, scalars, _schedule(state, solver))
+    optimizer = Optimizer(solver, engine, objective, state, scalars, schedule=None)
     optimizer.apply(LossAndGradient(optimizer.no_loss, gradient), scalars)
     new, _, is_finite, _ = optimizer.sync(state.epochs, 1, copies=True)
     optimizer.scan.release()
@@ -162,15 +157,7 @@ class BackwardStep:
         batches = Batches(capacity, None, units, rows, name="backward")
         objective, start = Objective(architecture, _ANY_LOSS), state._replace(run=None, is_drawn=False)
         self._step = SingleStep(
-            engine,
-            objective,
-            solver,
-            start,
-            _passed_back,
-            batches,
-            _UNIT_SCALARS,
-            _schedule(state, solver),
-            0,
+            engine, objective, solver, start, _passed_back, batches, _UNIT_SCALARS, None, 0
         )
 
     def first(self, model: Model, rows: Arrays) -> Array | None:

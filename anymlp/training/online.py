@@ -225,11 +225,7 @@ class OnlineFit:
         tables = examples = None
         if (batch := self._from_plain(given)) is None:
             with self._backend.computing():
-                known = self._start.column_names
-                examples, _, names = check_fit_data(
-                    Examples(*given), None, self._objective, self._backend, known
-                )
-                if names != known or not self._suits(examples.x):
+                if (examples := self._checked(given)) is None:
                     return None
                 tables, batch = self._from_checked(examples)
         if not (rows := self._rows(batch)):
@@ -246,27 +242,33 @@ class OnlineFit:
     def _from_plain(self, given: Sequence[Any]) -> Sequence[Array] | None:
         """Return the batch if all arguments are plain arrays of the right shapes. It reads no value."""
         batch: list[Array] = []
-        count = 0
+        count = -1
         for data, width in zip(given, self._widths):  # noqa: B905 (a keyword slows it)
             if data is not None or len(batch) < 2:
                 if (data := plain_matrix(self._backend, data)) is None:
                     return None
-                count = count or len(data)
+                count = count if batch else len(data)
                 if data.shape != (count, width):
                     return None
             batch.append(data)
         return batch if count in self._counts and not self._scaler else None
 
-    def _suits(self, x: InputArray) -> bool:
-        """Whether a new set-up would give these inputs the same code."""
-        if x.rows not in self._counts or bool(self._scaler) != bool(entries := x.entries):
-            return False
-        if self._scaler and entries:
-            require_scalable(
-                x, self._start.scaling and self._start.scaling.inputs, self._objective.architecture.dtype
+    def _checked(self, given: Sequence[Any]) -> Examples[InputArray] | None:
+        """Return the examples if they are sound, and a new set-up would give them the same code."""
+        start, scaler, dtype = self._start, self._scaler, self._objective.architecture.dtype
+        try:
+            examples, _, names = check_fit_data(
+                Examples(*given), None, self._objective, self._backend, start.column_names
             )
-            return self._scaler.is_faster(entries)
-        return True
+        except ValueError:  # a new fit may take them, as with targets of another width for a user's loss
+            return None
+        x, entries = examples.x, examples.x.entries
+        if names != start.column_names or x.rows not in self._counts or bool(scaler) != bool(entries):
+            return None
+        if scaler and entries:
+            require_scalable(x, start.scaling and start.scaling.inputs, dtype)
+            return examples if scaler.is_faster(entries) else None
+        return examples
 
     def _from_checked(self, examples: Examples[InputArray]) -> tuple[Tables, Examples[Array]]:
         """Return the table of any sparse inputs, and the rest of the batch."""

@@ -186,21 +186,22 @@ class Optimizer:
         objective: Objective,
         state: State,
         example: BatchScalars,
-        schedule: tuple[int, int | None],
+        schedule: tuple[int, int] | None,
         batches: Batches | None = None,
         input_rates: NDArray[np.float64] | None = None,
     ) -> None:
         """`schedule` is the first step's position in the learning rate's schedule, and the total of steps.
 
-        Without `batches`, each step is given its gradient.
+        With None, the position is the optimizer state's count of steps. Without `batches`, each step is given
+        its gradient.
         """
         self.solver = solver = guard_solver(solver)
         self._frozen = frozen_names(solver)
         architecture, backend = with_frozen(objective.architecture, self._frozen), engine.backend
         self.objective = objective = objective._replace(architecture=architecture)
-        self._schedule = schedule
         self._architecture, self._backend = architecture, backend
         self._known = _solver_state(solver, backend.xp, architecture, state)
+        self._schedule = schedule or (self._known.steps, None)
         self.start = state if self._known is state.solver else state._replace(solver=self._known)
         self.steps = self._synced_steps = 0
         self._last_rates: Any = None

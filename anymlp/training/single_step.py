@@ -89,7 +89,7 @@ class SingleStep:
         gradient_of: GradientOf,
         batches: Batches,
         example: BatchScalars,
-        schedule: tuple[int, int | None],
+        schedule: tuple[int, int] | None,
         epochs: int,
     ) -> None:
         """Each step counts as `epochs` epochs. The other arguments are the `Optimizer`'s."""
