@@ -1,6 +1,64 @@
-"""Declares the fields of a table model's file, with their types and ranges. docs/files.md describes them.
+"""Declares the fields of a table model's file, with their types and ranges.
 
 The keys and the tensors' names are the format, so some differ from the attributes that they are saved from.
+
+Keys of the section `table`
+---------------------------
+kind
+    "TabularClassifier" or "TabularRegressor".
+settings
+    The estimator's arguments. One that is absent has its default. A splitter or a loss is {name, settings},
+    class weights are pairs, and a `cv` that may list rows is "not saved".
+names
+    The columns' names, or null.
+columns
+    Each has its `kind` (a key of `_KINDS`); its `numerics`; `blank`, the share of rows with a missing value
+    or a level that was not kept, in sixteenths; and `had_gaps`, whether any value was missing.
+
+    A column of categories adds the `salt` of its hashes; `flagged`, the number of one-hot inputs;
+    `has_others`, false if any other level sets those inputs to their means; and `takes_numbers`, whether a
+    level spells a number. Any other column adds `why_unused`, a text, and the `zone` of zoned times: a name,
+    an offset such as "+01:00", or null if each time keeps its own clock.
+
+    An entry of `numerics` encodes one number: the `edges` of its bins, the `centre` and `spread` that scale
+    it, and `has_gaps`, whether it has a missing-value indicator. Times have five entries, with no edges for a
+    part that is unused, and categories one for each column of their `effects`.
+networks
+    A `network` section for each network in the blend.
+scores, folds, importances
+    The out-of-fold scores by name, with `oof_score_` first; how the folds were made, in words; and each
+    column's importance. The last two may be null.
+labels, dtype, sharpness
+    A classifier's labels, their NumPy dtype, and its inverse temperature.
+offset, unit, never_negative
+    A regressor's target is offset + unit × the networks' output, and at least 0 if `never_negative`.
+noise, prediction, trust, deviation
+    A regressor's network for the errors' scale; its extra input, a numeric; the factor on its logits; and the
+    deviation of the scaled errors.
+drift
+    A regressor's added error under `cv` or for new entities: `relative` to the noise, `absolute`, `clock`
+    (the index among all numerics of the one that acts as time, or null) and `horizon`, the mean distance of
+    the test rows past the training rows in it.
+
+Tensors
+-------
+means
+    What is subtracted from each input. A column's inputs are the ramps, scaled number and missing-value
+    indicator of each of its numerics, and then its one-hot inputs.
+columns.N.hashes : (spellings, levels), int64
+    The 8-byte BLAKE2b digest of the salt, the spelling's index and the level (files/hashing.py). The
+    spellings are exact; with normalised spaces and Unicode; and without case or a number's padding. A model
+    from version 1 has only the first.
+columns.N.effects : (levels + 1, numerics)
+    The levels' target encodings and, if fitted from version 4 on, their log frequency. The last row is for
+    other levels.
+networks.N.*, shares, noise.network.*
+    The networks' tensors, and each network's share of the blend.
+noise.quantiles
+    Those of the scaled errors: the kth of n has the share k / (n + 1) of them below it.
+doubt.slopes : (numerics, 2), doubt.walks : (numerics,), doubt.unknowns : (columns,)
+    The standard deviation added for extrapolation: per length of a number's range, below and above that
+    range; per square root of that distance; and for a missing value or an unseen level.
 """
 
 from typing import Any

@@ -4,6 +4,11 @@ resident: a block for each member runs step after step, with the batch and the c
 tiled: each block takes tiles of rows through the step, and keeps a partial sum of every sum over the rows.
 wide: cuBLAS does the large matmuls, and blocks take tiles of rows through what lies between them.
 
+A tiled block keeps its partial gradient in registers. Under bf16, a large tiled step first copies its weights
+to 16 bits. Those and the activations lie in shared memory, from where `ldmatrix` feeds `mma.m16n8k16`. ReLU
+and leaky ReLU keep only those bits, and the other activations keep float32 too, for their derivative. In a
+wide step, the weights' gradients run concurrently with the rest of backprop.
+
 `benchmarks/schedules.py` times each schedule that a shape allows. The thresholds suit an H100.
 """
 
