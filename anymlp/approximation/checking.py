@@ -59,7 +59,7 @@ class Checker:
         size, search, end = int(share * size), int(share * search), f.evaluations + share * (size + search)
 
         def has_missed() -> bool:
-            return ends_early and SAFETY_FACTOR * fitted.errors(goal).max() > 1
+            return ends_early and SAFETY_FACTOR * float(fitted.errors(goal).max()) > 1
 
         kinks = self._at_curvature_peaks(fitted, goal, search // _PARTS)
         if has_missed():

@@ -163,7 +163,7 @@ class TrainedRounds:
         self.errors.append(errors.max())
         if self.parameters >= _DEPTH_CHOICE_PARAMETERS:
             self.networks = [min(self.networks, key=lambda each: each.loss / _DEPTH_BONUS**each.depth)]
-        self.is_resolved = errors[self._f.spread].mean() * goal.scaled_tolerance < _RESOLVED
+        self.is_resolved = float(errors[self._f.spread].mean()) * goal.scaled_tolerance < _RESOLVED
         self.stop_reason = self._stop_reason()
         self.parameters = min(self.parameters * _GROWTH, LevenbergMarquardt.max_parameters)
 
