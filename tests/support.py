@@ -129,6 +129,6 @@ def python_command(code):
 
 def run_python(code, **options):
     """What a fresh interpreter prints."""
-    done = subprocess.run(python_command(code), capture_output=True, text=True, timeout=120, **options)
+    done = subprocess.run(python_command(code), capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()

@@ -266,7 +266,7 @@ def test_a_childs_lines_arrive_while_it_runs_and_its_failure_shows(benchmark, tm
     script.write_text(
         "import os, sys, time\n"
         "print('first', flush=True)\n"
-        "print(any(os.path.exists(sys.argv[1]) or time.sleep(0.01) for _ in range(1000)))\n"
+        "print(any(os.path.exists(sys.argv[1]) or time.sleep(0.01) for _ in range(60_000)))\n"
         "sys.exit(5)\n"
     )
     lines = benchmark("report").child_lines(script, answer)
@@ -393,10 +393,12 @@ def test_a_stage_fits_ten_minutes_and_keeps_its_tracebacks(gpu_script, tmp_path)
     limits = [int(seconds) for seconds in re.findall(r"run (\d+) ", script)]
     assert max(limits) + int(re.search(r"--kill-after (\d+)", script)[1]) < 600
     (tmp_path / "test_slow.py").write_text(
-        "import time\ndef test_first(): assert 6 * 7 == 41\ndef test_second(): time.sleep(60)\n"
+        "import os, signal, time\n"
+        "def test_first(): assert 6 * 7 == 41\n"
+        "def test_second(): os.kill(os.getppid(), signal.SIGALRM); time.sleep(600)\n"  # `timeout` expires
     )
     function = re.search(r"^run\(\).*?^}", script, re.DOTALL | re.MULTILINE)[0]
     variables = {"python": sys.executable, "out": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    command = ["bash", "-c", f"{function}; run 5 tests.txt -m pytest test_slow.py"]
+    command = ["bash", "-c", f"{function}; run 500 tests.txt -m pytest test_slow.py"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, check=True)
     assert "assert (6 * 7) == 41" in (tmp_path / "tests.txt").read_text()

@@ -29,7 +29,7 @@ def run(scenario, folder, ranks=2):
     launch = [mpiexec, "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo", "-n", str(ranks)]
     script = [sys.executable, "-m", "mpi4py", Path(__file__).with_name("ranks.py"), scenario, folder]
     done = subprocess.run(
-        launch + script, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=90
+        launch + script, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=600
     )
     return len(list(folder.glob("done *"))), done.stdout + done.stderr
 

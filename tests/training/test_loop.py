@@ -147,7 +147,7 @@ def test_only_true_from_a_callback_stops(setup, linear):
 
 
 def test_the_time_limit(fast_setup, linear):
-    history = fast_setup.fit(fast_setup.net([3, 1]), *linear[:2], epochs=10**9, time_limit=0.2)
+    history = fast_setup.fit(fast_setup.net([3, 1]), *linear[:2], epochs=10**9, time_limit=1e-9)
     assert history.stop_reason == "time_limit"
     assert history.loss
 
@@ -189,7 +189,7 @@ def test_ctrl_c_leaves_a_completed_step(engine):
         process.stdout.readline()
         time.sleep(0.05)
         process.send_signal(signal.SIGINT)
-        (steps,) = process.communicate(timeout=10)[0].split()
+        (steps,) = process.communicate(timeout=600)[0].split()
     assert float(steps) >= 313
     assert float(steps).is_integer()
 

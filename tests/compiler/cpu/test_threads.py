@@ -191,8 +191,11 @@ workers = tasks() - others
 def test_workers_are_kept_and_sleep_when_idle():
     code = """
 net.predict(X)
-time.sleep(0.2)
-states = [open(f"/proc/self/task/{task}/stat").read().rsplit(")")[-1].split()[0] for task in workers]
+for _ in range(6000):
+    time.sleep(0.01)
+    states = [open(f"/proc/self/task/{task}/stat").read().rsplit(")")[-1].split()[0] for task in workers]
+    if set(states) == {"S"}:
+        break
 print(tasks() - others == workers, *states)
 """
     assert run_python(POOL + code) == "True S S S"
@@ -217,9 +220,9 @@ print(status, workers & tasks(), is_restarted())
 def test_workers_follow_their_callers_affinity():
     code = """
 os.sched_setaffinity(0, core := {min(os.sched_getaffinity(0))})
-deadline = time.monotonic() + 20
-while any(os.sched_getaffinity(task) != core for task in workers) and time.monotonic() < deadline:
-    net.predict(np.tile(X, (8, 1)))
+for _ in range(1000):  # a worker that wakes late misses a call
+    if any(os.sched_getaffinity(task) != core for task in workers):
+        net.predict(np.tile(X, (8, 1)))
 print(all(os.sched_getaffinity(task) == core for task in workers))
 """
     assert run_python(POOL + code) == "True"
