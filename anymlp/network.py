@@ -24,12 +24,7 @@ from .files import container
 from .files.container import Contents, PathLike
 from .files.networks import OwnLayer, check_own_formulas, network_contents, read_network
 from .formulas.activations import Activation
-from .formulas.architecture import (
-    Activations,
-    Architecture,
-    check_sizes,
-    stack_of_layers,
-)
+from .formulas.architecture import Activations, Architecture, check_sizes, stack_of_layers
 from .formulas.initialization import initial_parameters
 from .formulas.layers import Layer
 from .formulas.losses import Loss
@@ -824,9 +819,8 @@ class MLP:
                 return backends.of(X).take_back(found) if view is not X and backends.is_foreign(X) else found
             if backend.is_capturing():
                 raise RuntimeError("a capture needs X on the network's GPU")
-            return self._evaluator(state, query)(self._engine(engine), self._open(state, X), checks=checks)[
-                0
-            ][0]
+            evaluator = self._evaluator(state, query)
+            return evaluator(self._engine(engine), self._open(state, X), checks=checks)[0][0]
 
     def _evaluate_on_gpu(self, state: State, query: Query, X: Array, engine: str, checks: bool) -> Array:
         """Evaluate rows that are on the GPU. Without `checks`, the work is only queued, or captured."""
@@ -893,9 +887,8 @@ class MLP:
         objective = self._objective(loss)
         with self._model.backend.computing():
             if y is None:
-                return inference.trace(
-                    self._model, self._engine(engine), objective, self._open(self._model.state, X), None
-                )
+                x = self._open(self._model.state, X)
+                return inference.trace(self._model, self._engine(engine), objective, x, None)
             examples = self._check(Examples(X, y), objective)
             return inference.trace(self._model, self._engine(engine), objective, examples.x, examples.y)
 

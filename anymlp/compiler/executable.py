@@ -80,7 +80,7 @@ class Executable(ABC):
     def __init__(self, xp: Any, plan: Plan, spans: dict[Buffer, slice], nbytes: int, max_steps: int) -> None:
         """`max_steps` bounds the steps of one run, if the plan has scalar inputs."""
         self._array_type, self._empty, self._xp = xp.ndarray, xp.empty, xp
-        self._plan, self._spans, self._step_rows = plan, spans, plan.step_rows
+        self._spans, self._step_rows = spans, plan.step_rows
         self._max_steps = max_steps if plan.inputs[Role.SCALAR] else 2**62
         self._fixed, self._streams = (_signatures(plan.inputs[role]) for role in (Role.FIXED, Role.STREAM))
         self._results = [(shape, dtype) for dtype, _, shape in _signatures(plan.results)]

@@ -10,26 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
 
-from ..estimators.inputs import (
-    Random,
-    check_inputs,
-    check_weights,
-    draw_seed,
-    random_source,
-    take_rows,
-)
+from ..estimators.inputs import Random, check_inputs, check_weights, draw_seed, random_source, take_rows
 from ..formulas.activations import Activation
 from ..formulas.layers import Activate
 from ..formulas.losses import Loss
 from ..network import MLP
-from ..toolkit import (
-    ROWS_TO_FIX_SCALE,
-    Array,
-    backends,
-    column_names,
-    fingerprints,
-    require_same_columns,
-)
+from ..toolkit import ROWS_TO_FIX_SCALE, Array, backends, column_names, fingerprints, require_same_columns
 from ..training.history import DivergenceError, History
 from . import settings
 from .coefficients import CoefficientsMixin, expire

@@ -21,16 +21,7 @@ from ..graph import NotCompilable, Role, capacity
 from ..kernels import Kernel, Matmul, Plan, indexed_buffers, work
 from .cublas import as_gemm, with_own_operands
 from .grouping import Stage, make_stages
-from .nests import (
-    Nest,
-    Partials,
-    as_nest,
-    is_number,
-    is_rows,
-    split_sum,
-    with_member_axes,
-    with_tile_axis,
-)
+from .nests import Nest, Partials, as_nest, is_number, is_rows, split_sum, with_member_axes, with_tile_axis
 from .rounding import with_bfloat16_operands
 from .tasks import Keep, Task, make_task
 
