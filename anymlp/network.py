@@ -99,6 +99,13 @@ class MLP:
     BackendUnavailable
         If the backend's library or hardware is missing.
 
+    Notes
+    -----
+    A network has up to 10,000 layers, 50 `Residual`s inside each other and 100,000 members.
+
+    A float32 network returns weights, predictions or derivatives as float64 where a column's mean is more
+    than 1,000 deviations, or its deviation is under 1e-30. `backward` refuses units that small.
+
     Examples
     --------
     >>> import anymlp
@@ -587,7 +594,8 @@ class MLP:
         sample_weight : array-like of shape (rows,) or (rows, members), optional
         target_weight : array-like of shape (outputs,) or (rows, outputs), optional
             A factor on each term of the loss. A target of weight 0 is left out of the loss and the scaling,
-            and may be NaN.
+            and may be NaN; y is then read whole into the host's memory. Each output needs a term of its own,
+            which a softmax lacks.
         gradients : array-like of shape (rows, outputs, inputs), or (rows, inputs) for one output, optional
             The derivatives of y by X, in your own units, for `jacobian` to match. Their squared error is
             added to the loss, with a weight that balances it against the values in any units. Use a smooth
@@ -601,7 +609,7 @@ class MLP:
         dropout : float or list of float, default 0
             The share of hidden units to drop, or one for each hidden layer or `Dropout` layer.
         input_rates : array-like of shape (inputs,) or (members, inputs), optional
-            A factor on the learning rate of each input's weights.
+            A factor on the learning rate of each input's weights. 0 leaves them only their weight decay.
         validation : tuple, dict, float or array-like of bool, optional
             ``(X, y)``, with sample_weight and target_weight after them if wished; or the rows to hold out, as
             a share or as booleans. Booleans of shape (rows, members) give each member its own fold. A dict
@@ -615,7 +623,7 @@ class MLP:
         min_improvement : float, default 0
             The fall of the loss that counts as an improvement.
         time_limit : float, optional
-            In seconds.
+            In seconds. "lbfgs" and "lm" check it between iterations.
         callback : callable, optional
             It gets the `History` after each epoch, and stops the fit by returning True.
         progress : bool, optional
@@ -640,6 +648,26 @@ class MLP:
         KeyboardInterrupt
             On Ctrl-C. The network keeps its last finished step, and the exception's `result` is the `History`
             so far.
+
+        Notes
+        -----
+        A fit takes up to 2³¹ - 1 rows.
+
+        The first fit scales each column by its mean and deviation, but a nearly constant one so that no value
+        lies more than 16 from 0. If 64 or more columns are 0 in over nine rows of ten, as word counts are,
+        those are not centred, and share one factor that brings the largest to about 1. One that is 16 times
+        larger or smaller gets a factor of its own. It does not matter whether the matrix is sparse or dense.
+
+        A later fit updates the scaling by three rules:
+
+        1. It adds its rows to a column's statistics while the column has been constant or has had fewer than
+           100 rows, and always with `rescale`. Values more than 16 deviations out are clipped, if there is
+           only one or they are under 1% of the rows. Beside a frozen first or last layer, the scale stays.
+        2. Such a column gets a new scale when it first varies, or when its mean or deviation has moved by a
+           tenth of a deviation.
+        3. The weights change with the scale, so the network computes the same function. But an output whose
+           target was constant moves to the new mean. And a network that has had at most 100 steps, or fewer
+           than 10 rows, keeps its scaled weights instead, if they give the lower loss on the new rows.
 
         Examples
         --------
