@@ -11,6 +11,7 @@ from .backends import Array, Backend, Namespace, nan_unless_finite
 from .cores import core_count
 from .data.checks import elements_in_a_block, require_one_piece, require_scalable, require_valid_inputs
 from .data.dataset import scale_on
+from .data.in_step import nan_if_bad_id
 from .data.inputs import InputArray, SparseReader
 from .data.sparse import Entries, SparseScaler
 from .distributed import ALONE
@@ -231,6 +232,8 @@ def query_step(
                 and propagation.add_gradients(xp, architecture, totals.gradient, gradient)
             )
             probe = totals.probe + nan_unless_finite(xp, xp.astype(checked, dtype, copy=False), (-2, -1))
+            if architecture.id_counts:  # a trace, a Hessian or an activation can lose the NaN of a bad id
+                probe = probe + nan_if_bad_id(xp, architecture, rows[0])
             if query.refuses_overflow:
                 probe = probe + nan_unless_finite(xp, xp.astype(results[0] * 0, dtype, copy=False))
             totals = Totals(probe, gradient)

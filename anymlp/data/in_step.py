@@ -6,6 +6,8 @@ the last word and name the cause. So all that those refuse must be noticed here,
 
 import math
 
+from array_api_compat import device
+
 from ..backends import Array, Namespace, nan_unless_finite
 from ..formulas.activations import exp_limit
 from ..formulas.architecture import FLOAT32_INTEGERS, Architecture
@@ -33,13 +35,17 @@ def scaled_inputs(
     probe = _overflows(xp, x, scaled, architecture.dtype)
     if architecture.log_inputs:
         probe = probe + _nan_if_any(xp, (x <= 0) & xp.asarray([architecture.log_inputs]), architecture.dtype)
-    if counts := architecture.id_counts:
-        exact = FLOAT32_INTEGERS if x.dtype == xp.float32 else math.inf
-        limits = [min(counts.get(column, 0), exact) for column in range(architecture.inputs)]
-        limit = xp.asarray([limits], dtype=x.dtype)
-        is_wrong = (limit > 0) & ((x < 0) | (x >= limit) | (x != xp.floor(x)))
-        probe = probe + _nan_if_any(xp, is_wrong, architecture.dtype)
+    if architecture.id_counts:
+        probe = probe + nan_if_bad_id(xp, architecture, x)
     return scaled, probe
+
+
+def nan_if_bad_id(xp: Namespace, architecture: Architecture, x: Array) -> Array:
+    """Return 0 if all the ids in the unscaled x are valid, and otherwise NaN."""
+    exact = FLOAT32_INTEGERS if x.dtype == xp.float32 else math.inf
+    limits = [min(architecture.id_counts.get(column, 0), exact) for column in range(architecture.inputs)]
+    limit = xp.asarray([limits], dtype=x.dtype, device=device(x))
+    return _nan_if_any(xp, (limit > 0) & ((x < 0) | (x >= limit) | (x != xp.floor(x))), architecture.dtype)
 
 
 def scaled_targets(

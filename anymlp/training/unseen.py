@@ -36,46 +36,60 @@ def with_unseen_vectors(
     if not architecture.id_counts or old == new or state.steps <= first_step + 1:
         return state
 
+    is_unseen = {
+        column: to_host(is_untrained(state.parameters[f"embedding.{column}"][..., 0]))
+        for column in architecture.id_counts
+        if f"embedding.{column}" not in frozen
+    }
+    columns = [column for column, each in is_unseen.items() if each.any()]
+    if not columns:
+        return state
+
     x = to_host(objective.inputs(backend.xp, data.sample(_ROWS * _STEPS), data.units))
-    batches = np.array_split(
-        random_stream(state.seed, Stream.SAMPLE).permutation(x), math.ceil(len(x) / _ROWS)
-    )
-    vectors = {}
-    for column in architecture.id_counts:
-        is_unseen = to_host(is_untrained(state.parameters[f"embedding.{column}"][..., 0]))
-        unseen = np.flatnonzero(np.atleast_2d(is_unseen).all(axis=0))
-        if len(unseen) and f"embedding.{column}" not in frozen:
-            is_column = np.arange(architecture.inputs) == column
-            pairs = [(backend.put(x), backend.put(np.where(is_column, int(unseen[0]), x))) for x in batches]
-            vectors[f"unseen.{column}"] = _vector(backend.xp, architecture, state.parameters, column, pairs)
-    return state._replace(parameters={**state.parameters, **vectors}) if vectors else state
+    # Members that train on different rows have different unseen ids. One that has none gets any id.
+    unseen_ids = np.zeros((*is_unseen[columns[0]].shape[:-1], 1, architecture.inputs), x.dtype)
+    for column in columns:
+        unseen_ids[..., 0, column] = is_unseen[column].argmax(axis=-1)
+
+    # Each example is a row with one column hidden, so all the vectors are fitted in the same steps.
+    count = min(len(x) * len(columns), _ROWS * _STEPS)
+    examples = random_stream(state.seed, Stream.SAMPLE).choice(len(x) * len(columns), count, replace=False)
+    batches = []
+    for part in np.array_split(examples, math.ceil(count / _ROWS)):
+        is_hidden = np.take(columns, part // len(x))[:, None] == np.arange(architecture.inputs)
+        batches.append((backend.put(x[part % len(x)]), backend.put(is_hidden)))
+    vectors = _vectors(backend.xp, architecture, state.parameters, columns, backend.put(unseen_ids), batches)
+    return state._replace(parameters={**state.parameters, **vectors})
 
 
-def _vector(
+def _vectors(
     xp: Namespace,
     architecture: Architecture,
     parameters: Parameters,
-    column: int,
+    columns: Sequence[int],
+    unseen_ids: Array,
     batches: Sequence[tuple[Array, Array]],
-) -> Array:
-    """Fit one column's vector by Adam. Each batch comes with its own ids, and with an unseen one."""
-    layer, name, output, solver = (
-        architecture.layers[0],
-        f"unseen.{column}",
-        architecture.output.value,
-        Adam(),
-    )
+) -> Parameters:
+    """Fit these columns' vectors by Adam. Each batch is rows, and which of their ids to replace."""
+    layer, output, solver = architecture.layers[0], architecture.output.value, Adam()
     assert isinstance(layer, Embedding)
-    place, spec = layer.outputs_of(column), architecture.specs[name]
-    own = forward(xp, architecture, parameters, batches[0][0])[1][..., place]
-    vector = xp.mean(own, axis=-2, keepdims=True)
-    size, moments = xp.sqrt(xp.mean(own * own, axis=(-2, -1), keepdims=True)), solver.init(xp, spec, vector)
-    for step, (x, hidden) in zip(range(_STEPS), itertools.cycle(batches), strict=False):
-        wanted = output(xp, forward(xp, architecture, parameters, x)[-1])
-        values = forward(xp, architecture, {**parameters, name: vector}, hidden)
-        grads = backward_from_outputs(xp, architecture, parameters, values, output(xp, values[-1]) - wanted)
-        gradient = xp.sum(grads[1][..., place], axis=-2, keepdims=True)
+    places = {f"unseen.{column}": (column, layer.outputs_of(column)) for column in columns}
+    own = forward(xp, architecture, parameters, batches[0][0])[1]
+    vectors, sizes, moments = {}, {}, {}
+    for name, (_, place) in places.items():
+        vectors[name] = xp.mean(own[..., place], axis=-2, keepdims=True)
+        sizes[name] = xp.sqrt(xp.mean(own[..., place] ** 2, axis=(-2, -1), keepdims=True))
+        moments[name] = solver.init(xp, architecture.specs[name], vectors[name])
+    for step, (x, is_hidden) in zip(range(_STEPS), itertools.cycle(batches), strict=False):
+        current = {**parameters, **vectors}  # so a row whose own id is unseen pulls nowhere
+        wanted = output(xp, forward(xp, architecture, current, x)[-1])
+        values = forward(xp, architecture, current, xp.where(is_hidden, unseen_ids, x))
+        grad = backward_from_outputs(xp, architecture, current, values, output(xp, values[-1]) - wanted)[1]
         scalars = solver.scalars(_RATE * (1 - step / _STEPS), step + 1)  # type: ignore[arg-type]
-        change, moments = solver.update(xp, spec, gradient, moments, scalars)
-        vector = vector + size * change
-    return xp.where(xp.isfinite(vector), vector, 0.0)  # a member that has diverged must stay finite
+        for name, (column, place) in places.items():
+            terms = xp.where(is_hidden[:, column : column + 1], grad[..., place], 0.0)
+            gradient, spec = xp.sum(terms, axis=-2, keepdims=True), architecture.specs[name]
+            change, moments[name] = solver.update(xp, spec, gradient, moments[name], scalars)
+            vectors[name] = vectors[name] + sizes[name] * change
+    # A member that has diverged must stay finite.
+    return {name: xp.where(xp.isfinite(vector), vector, 0.0) for name, vector in vectors.items()}

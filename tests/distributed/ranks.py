@@ -14,7 +14,7 @@ from mpi4py import MPI
 from numpy.testing import assert_allclose
 
 import anymlp
-from tests.support import parameters
+from tests.support import named, parameters
 
 COMM, FOLDER = MPI.COMM_WORLD, Path(sys.argv[2])
 RANK = COMM.rank
@@ -62,6 +62,26 @@ def equal_to_one_process():
         assert_allclose(parameters(net), parameters(alone), atol=1e-9, rtol=0)
     with pytest.raises(ValueError, match="same use of gradients"):
         net.fit(X, Y, gradients=slopes if RANK else None, comm=COMM)
+
+
+def tables():
+    """Each rank touches entries that the other does not, and no rank touches id 11."""
+    rows = np.column_stack([np.arange(70) // 7, X[:, 1:]])
+    encodings = anymlp.Embedding({0: 12}, 2), anymlp.HashGrid(3, 2, 64, 1, 8)
+    for encoding, engine, members in zip(
+        encodings * 2, 2 * ["compiled"] + 2 * ["array"], [2, None, None, 2], strict=True
+    ):
+        net, alone = (network(encoding=encoding, members=members) for _ in range(2))
+        solver = anymlp.Adam(0.01, weight_decay=0.1, max_norm=0.5)
+        options = {"solver": solver, "epochs": 5, "batch_size": None, "l2": 0.01, "engine": engine}
+        alone.fit(rows, Y, **options)
+        net.fit(rows[MINE], Y[MINE], comm=COMM, **options)
+        assert_allclose(net.predict(rows, engine="array"), alone.predict(rows, engine="array"), atol=1e-9)
+        require_agreement(named(net).tolist())
+    net = network(encoding=encodings[0])
+    rows[69, 0] = 12
+    with pytest.raises(ValueError, match="12 in row 16, column 0"):
+        net.fit(rows[MINE], Y[MINE], comm=COMM)
 
 
 class Counting:

@@ -36,7 +36,14 @@ def run(scenario, folder, ranks=2):
 
 @pytest.mark.parametrize(
     ("scenario", "ranks"),
-    [("equal_to_one_process", 2), ("batches", 3), ("agreement", 2), ("changes", 2), ("failures", 2)],
+    [
+        ("equal_to_one_process", 2),
+        ("tables", 2),
+        ("batches", 3),
+        ("agreement", 2),
+        ("changes", 2),
+        ("failures", 2),
+    ],
 )
 def test_real_ranks(tmp_path, scenario, ranks):
     finished, output = run(scenario, tmp_path, ranks)

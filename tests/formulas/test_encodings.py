@@ -178,6 +178,7 @@ def test_a_bad_id_is_named_and_changes_nothing(fast_setup, bad):
         lambda: net.backward(X, X[:, :2], solver=anymlp.Adam(), engine=engine),
         lambda: net.predict(X, engine=engine),
         lambda: net.jacobian(X, engine=engine),
+        lambda: net.trace(X),
     ]
     for call in calls:
         with pytest.raises(
@@ -197,8 +198,9 @@ def test_ids_past_float32s_whole_numbers_stay_apart(tmp_path):
     assert np.flatnonzero(abs(net.parameters["embedding.1"]) > 1e-3).tolist() == [last - 1, last]
     assert_allclose(net.predict(X).ravel(), y, atol=0.1)
     assert net.predict(X).dtype == net.jacobian(X).dtype == net.backward(X, y).dtype == np.float32
-    with pytest.raises(ValueError, match="float32 cannot tell ids so large apart"):
-        net.fit(X.astype(np.float32), y)
+    for call in (net.predict, lambda X: net.fit(X, y)):
+        with pytest.raises(ValueError, match="float32 cannot tell ids so large apart"):
+            call(X.astype(np.float32))
 
 
 @pytest.mark.parametrize(

@@ -185,6 +185,22 @@ def test_unseen_ids_get_the_average_of_a_rare_class(fast_setup):
     assert not net.parameters["unseen.1"].any()
 
 
+def test_members_that_hold_out_different_ids_each_give_theirs_the_average():
+    """No id is unseen by both members, and each column has unseen ones."""
+    random = np.random.default_rng(0)
+    X, effects = random.integers(0, 60, (8000, 2)), random.normal(size=(2, 60))
+    y = effects[0, X[:, 0]] + effects[1, X[:, 1]] + random.logistic(size=len(X)) > 3
+    is_used = np.column_stack([(k != X).all(axis=1) for k in range(2)])
+    net = MLP([2, 32, 1], encoding=Embedding({0: 60, 1: 60}), output="sigmoid", members=2, seed=0)
+    net.fit(X, y, sample_weight=is_used, epochs=1, batch_size=100, solver=Adam(0.005), engine="array")
+    for k, column in np.ndindex(2, 2):
+        member, rows = net.member(k), X[is_used[:, k]]
+        own, hidden = (
+            member.predict(x, engine="array") for x in (rows, np.where(np.arange(2) == column, k, rows))
+        )
+        assert hidden.mean() == pytest.approx(own.mean(), rel=0.1)
+
+
 @pytest.mark.parametrize(("options", "copies"), [({}, 1), ({"validation": 0.2}, 1), ({"patience": 9}, 6)])
 def test_a_fit_copies_a_large_table_only_if_it_must_keep_each_epoch(monkeypatch, options, copies):
     def fit(**more):
