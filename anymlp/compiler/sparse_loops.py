@@ -14,6 +14,7 @@ def with_sparse_loops(kernels: Sequence[Kernel]) -> list[Kernel]:
     """End the uses of each `Scatter`'s sums with a `SparseLoop`.
 
     That is the last reader itself if it changes nothing where a sum is 0. Otherwise it only clears the sums.
+    Sums that are merely added to a carried matrix need neither: the `Scatter` adds to that matrix itself.
     """
     found = list(kernels)
     for scatter in (kernel for kernel in kernels if kernel.writes[0].buffer.role is Role.SUMS):
@@ -24,7 +25,10 @@ def with_sparse_loops(kernels: Sequence[Kernel]) -> list[Kernel]:
             found.insert(last + 1, replace(scatter, job="clear"))
             continue
         assert isinstance(scatter, Scatter)
-        if isinstance(reader, Loop) and _skips_zeros(reader, sums):
+        if isinstance(reader, Loop) and _only_adds(reader, sums, found):
+            found[found.index(scatter)] = replace(scatter, writes=(reader.writes[0].at_first_entries(),))
+            del found[last]
+        elif isinstance(reader, Loop) and _skips_zeros(reader, sums):
             found[last] = _sparse_loop(reader, scatter)
         else:
             found.insert(last + 1, _sparse_loop(Loop(sums.buffer.shape, (), (), (), ()), scatter))
@@ -35,6 +39,17 @@ def _sparse_loop(loop: Loop, scatter: Scatter) -> SparseLoop:
     reads = (*map(Access.at_first_entries, loop.reads), *scatter.reads[: scatter.terms])
     writes = (*map(Access.at_first_entries, loop.writes), *scatter.writes)
     return SparseLoop(scatter.shape, reads, writes, loop, scatter.groups)
+
+
+def _only_adds(loop: Loop, sums: Access, kernels: Sequence[Kernel]) -> bool:
+    """Whether the loop adds the sums to a matrix in place, and no other kernel reads either of them."""
+    buffers = {sums.buffer, loop.writes[0].buffer}
+    return (
+        _skips_zeros(loop, sums)
+        and sorted(each.op for each in loop.body) == ["add", "astype", "load", "load", "where"]
+        and len({*loop.body[loop.body[-1].args[1]].args}) == 2
+        and not any(read.buffer in buffers for k in kernels if k is not loop for read in k.reads)
+    )
 
 
 def _skips_zeros(loop: Loop, sums: Access) -> bool:

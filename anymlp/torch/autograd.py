@@ -1,43 +1,48 @@
 """Joins a network's passes to PyTorch's autograd. Each pass is a function whose backward is the next pass.
 
-The functions' inputs end with the trained parameters. The buffers go round autograd: it would refuse the
-backward pass of two calls if `DistributedDataParallel` had copied them in between.
+The functions' inputs end with the trained parameters. Around a small network this file and PyTorch take
+longer than the mathematics, so the first two passes spare every call that they can.
 """
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .passes import Request
-from .runner import Runner, Tensors
+from .runner import Buffers, Runner, Tensors
 
 Gradients = tuple[torch.Tensor | None, ...]
 _OUTPUTS, _WITH_ACTIVATIONS = Request(0, outputs=True), Request(0, outputs=True, activations=True)
 
 
+def require_eager() -> None:
+    """Raise inside PyTorch's transforms and tracers. A tracer would take the outputs for constants."""
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            "torch.func cannot transform an anymlp.torch.Module. It takes any leading axes without vmap, "
+            "and torch.autograd.grad gives its derivatives"
+        )
+    if torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() and get_proxy_mode()):
+        raise NotImplementedError("PyTorch cannot trace an anymlp.torch.Module: export its to_mlp() instead")
+
+
 def call(runner: Runner, x: torch.Tensor, parameters: Tensors, buffers: Tensors) -> torch.Tensor:
     """Compute the outputs, as a node of autograd's graph."""
-    try:
-        return _Forward.apply((runner, buffers, torch.is_grad_enabled()), x, *parameters)
-    except RuntimeError as error:
-        if "functorch" in str(error):
-            raise NotImplementedError(
-                "torch.func cannot transform an anymlp.torch.Module. It takes any leading axes without vmap, "
-                "and torch.autograd.grad gives its derivatives"
-            ) from None
-        raise
+    return _apply_forward((runner, buffers, torch.is_grad_enabled()), x, *parameters)
 
 
-def _wanted(ctx: Any, flags: Sequence[bool], first: int) -> Sequence[bool]:
+def _wanted(ctx: Any, flags: Sequence[bool], first: int) -> tuple[bool, ...]:
     """Narrow the flags of `needs_input_grad`, whose `first` are not the parameters', to this backward pass.
 
     They stay set for the parameters in `torch.autograd.grad(y, x)`, which would throw those gradients away.
     A table's would take longer than all the rest.
     """
     used = [_is_used(node) for node, _ in ctx.next_functions]
-    return [*used[:first], *(flags[first:] if any(used[first:]) else used[first:])]
+    return *used[:first], *(flags[first:] if any(used[first:]) else used[first:])
 
 
 def _is_used(node: Any) -> bool:
@@ -45,6 +50,11 @@ def _is_used(node: Any) -> bool:
         return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # it is raised for a leaf whose gradient `torch.autograd.grad` is to return
         return True
+
+
+@functools.lru_cache
+def _first_order(trained: tuple[str, ...], flags: tuple[bool, ...]) -> Request:
+    return Request(1, inputs=flags[0], parameters=tuple(itertools.compress(trained, flags[1:])))
 
 
 def _spread(flags: Iterable[bool], values: Iterable[torch.Tensor]) -> list[torch.Tensor | None]:
@@ -60,28 +70,35 @@ class _Forward(torch.autograd.Function):  # type: ignore[misc]
     def forward(
         ctx: Any, setting: tuple[Runner, Tensors, bool], x: torch.Tensor, *parameters: torch.Tensor
     ) -> torch.Tensor:
-        runner, buffers, has_graph = ctx.setting = setting
-        saves = has_graph and runner.passes.saved and any(ctx.needs_input_grad)
-        y, *activations = runner.run(_WITH_ACTIVATIONS if saves else _OUTPUTS, (*parameters, *buffers), (x,))
+        runner, buffers, has_graph = setting
+        if not (has_graph and any(ctx.needs_input_grad)):
+            return runner.run(_OUTPUTS, (*parameters, *buffers), (x,))[0]
+        y, *activations = runner.run(_WITH_ACTIVATIONS, (*parameters, *buffers), (x,))
+        ctx.setting = runner, runner.remember(buffers)
         ctx.save_for_backward(*parameters, x, *activations)
         return y
 
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: torch.Tensor) -> Gradients:
-        (runner, buffers, _), saved, flags = ctx.setting, ctx.saved_tensors, ctx.needs_input_grad[1:]
-        parameters, (x, *activations) = saved[: len(flags) - 1], saved[len(flags) - 1 :]
+        (runner, buffers), saved, flags = ctx.setting, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        count = len(flags) - 1
+        parameters, x, activations = saved[:count], saved[count], saved[count + 1 :]
         flags = _wanted(ctx, flags, 1) if flags[0] else flags
-        request = Request(1, False, False, flags[0], tuple(itertools.compress(runner.trained, flags[1:])))
+        request = _first_order(runner.trained, flags)
         if torch.is_grad_enabled():  # by create_graph=True
             found = _Backward.apply((runner, buffers, request, activations), grad, x, *parameters)
         else:
-            found = runner.run(request, (*parameters, *buffers), (x, grad, *activations))
+            found = runner.run(request, (*parameters, *buffers.as_then()), (x, grad, *activations))
         return None, *_spread(flags, found)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: torch.Tensor) -> NoReturn:
         raise NotImplementedError("an anymlp.torch.Module has no forward mode: use torch.autograd.grad")
+
+
+# `Function.apply` only adds support for torch.func to this, which `require_eager` has ruled out.
+_apply_forward = super(torch.autograd.Function, _Forward).apply
 
 
 class _Backward(torch.autograd.Function):  # type: ignore[misc]
@@ -90,7 +107,7 @@ class _Backward(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
         ctx: Any,
-        setting: tuple[Runner, Tensors, Request, Tensors],
+        setting: tuple[Runner, Buffers, Request, Tensors],
         grad: torch.Tensor,
         x: torch.Tensor,
         *parameters: torch.Tensor,
@@ -99,7 +116,7 @@ class _Backward(torch.autograd.Function):  # type: ignore[misc]
         ctx.setting = runner, buffers, request
         ctx.save_for_backward(grad, x, *parameters)
         ctx.set_materialize_grads(False)
-        return tuple(runner.run(request, (*parameters, *buffers), (x, grad, *activations)))
+        return tuple(runner.run(request, (*parameters, *buffers.as_then()), (x, grad, *activations)))
 
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -126,17 +143,17 @@ class _SecondBackward(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(
-        ctx: Any, setting: tuple[Runner, Tensors, Request], u: torch.Tensor | None, *others: torch.Tensor
+        ctx: Any, setting: tuple[Runner, Buffers, Request], u: torch.Tensor | None, *others: torch.Tensor
     ) -> Gradients:
         runner, buffers, request = setting
         v, (grad, x, *parameters) = others[: len(request.tangents)], others[len(request.tangents) :]
-        return tuple(
-            runner.run(request, (*parameters, *buffers), (x, grad) if u is None else (x, grad, u), v)
-        )
+        rows = (x, grad) if u is None else (x, grad, u)
+        return tuple(runner.run(request, (*parameters, *buffers.as_then()), rows, v))
 
     @staticmethod
     def backward(ctx: Any, *_: torch.Tensor) -> NoReturn:
         raise NotImplementedError(
-            "an anymlp.torch.Module can be differentiated twice, but not a third time. For a loss on second "
-            "derivatives, as in a differential equation, see anymlp.solve"
+            "an anymlp.torch.Module can be differentiated twice, but not a third time. In place of "
+            "torch.autograd.functional.hvp, use vhp. For a loss on second derivatives, as in a differential "
+            "equation, see anymlp.solve"
         )

@@ -24,10 +24,14 @@ _KEPT_STATE = ("seed", "columns", "target_columns", "epochs", "steps", "is_unsee
 class Numbered(torch.nn.Module):  # type: ignore[misc]
     """The tensors that share a name, such as all "weights", by their numbers."""
 
+    def __len__(self) -> int:
+        return sum(hasattr(self, name) for name in self._numbers)
+
     def __getitem__(self, number: int) -> torch.Tensor:
-        if not hasattr(self, str(number)):
-            raise IndexError(f"there is no tensor with the number {number!r}")
-        return getattr(self, str(number))
+        return getattr(self, self._numbers[number])
+
+    def forward(self) -> None:
+        """Do nothing. Pruning and the older weight norms compute their tensors in a hook on this call."""
 
 
 class Module(torch.nn.Module):  # type: ignore[misc]

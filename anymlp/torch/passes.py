@@ -34,7 +34,7 @@ class Request(NamedTuple):
 
     order: int  # 0 takes the rows (x,), 1 takes (x, g) and any activations, and 2 takes (x, g) and any u
     outputs: bool = False  # y, or dL/dg
-    activations: bool = False  # those that the backward pass reads, side by side
+    activations: bool = False  # those that the backward pass reads
     inputs: bool = False  # dE/dx, or dL/dx
     parameters: tuple[str, ...] = ()  # dE/dp, or dL/dp, for these
     tangents: tuple[str, ...] = ()  # the parameters that have a v
@@ -65,22 +65,6 @@ class Passes:
         by_scaled = xp.sum(by_scaled, axis=0) if architecture.members else by_scaled
         return xp.astype(by_scaled / operands.input_scale.deviation, grad.dtype), gradient
 
-    def _pack(self, xp: Namespace, values: list[Array]) -> Array:
-        """Put the saved values in one array, since each tensor costs a small network more than a layer."""
-        front = values[-1].shape[:-1]
-        parts = [xp.broadcast_to(values[i], (*front, values[i].shape[-1])) for i, *_ in self.saved]
-        return _rows_first(xp, xp.concat(parts, axis=-1) if parts[1:] else parts[0])
-
-    def _unpack(self, xp: Namespace, values: list[Array], packed: Array) -> list[Array]:
-        """Replace the values that were saved. Nothing reads the others, so they are never computed."""
-        found, start = [*values], 0
-        for indices in self.saved:
-            stop = start + values[indices[0]].shape[-1]
-            for index in indices:
-                found[index] = _rows_first(xp, packed)[..., start:stop]
-            start = stop
-        return found
-
     def _second(self, xp: Namespace, operands: Operands, x: Array, grad: Array, u: Array = None) -> Any:
         def both_passes(xp: Namespace, point: tuple[Array, Parameters]) -> tuple[Array, Array, Parameters]:
             at = operands._replace(parameters=point[1])
@@ -102,8 +86,11 @@ class Passes:
                 values = self._forward(xp, operands, x)
                 y = self._outputs(xp, operands, x, values[-1])
                 if request.order == 0:
-                    return total, [y, self._pack(xp, values)] if request.activations else [y]
-                values = self._unpack(xp, values, rows[2]) if len(rows) > 2 else values
+                    saved = self.saved if request.activations else []
+                    return total, [y, *(_rows_first(xp, values[indices[0]]) for indices in saved)]
+                for indices, given in zip(self.saved, rows[2:], strict=False):
+                    for index in indices:  # nothing reads the values that these replace, so none is computed
+                        values[index] = _rows_first(xp, given)
                 by_inputs, gradient = self._gradients(xp, operands, values, rows[1])
             results = [y] * request.outputs + [by_inputs] * request.inputs
             # A GPU would capture a step without results as a CUDA graph, anew for each number of rows.

@@ -14,8 +14,9 @@ from ..backends import Array, Backend
 from ..custom.fingerprints import step_constants
 from ..data.checks import require_valid_inputs
 from ..data.inputs import open_array
-from ..engines import Arrays
+from ..engines import Arrays, Scan
 from ..formulas.architecture import Architecture
+from ..formulas.layers import Parameters
 from ..formulas.scaling import Scale
 from .passes import Operands, Passes, Request
 
@@ -31,6 +32,37 @@ def tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
     return {name: (*front, *architecture.specs[name].shape) for name in names} | dict(scales)
 
 
+class Buffers:
+    """A module's buffers as a forward pass read them, for its backward passes.
+
+    A running scale may change before those, and `DistributedDataParallel` writes all buffers in each call.
+    Autograd would refuse saved tensors then.
+    """
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors, self._marks = tensors, _marks(tensors)
+        self._copies = [tensor.clone() for tensor in tensors]
+
+    def equal(self, tensors: Tensors) -> bool:
+        return _marks(tensors) == self._marks
+
+    def as_then(self) -> Tensors:
+        return self._tensors if self.equal(self._tensors) else self._copies  # a runner has views of the first
+
+
+def _marks(tensors: Tensors) -> list[tuple[int, int]]:
+    return [(tensor.data_ptr(), tensor._version) for tensor in tensors]
+
+
+def _with_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """Lay a tensor's values out in order. Autograd hands on zeros without memory, among other things."""
+    if torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor):
+        raise NotImplementedError(
+            "an anymlp.torch.Module takes no batch of gradients, as from vectorize=True or is_grads_batched"
+        )
+    return (tensor.clone() if tensor._is_zerotensor() else tensor.to_dense()).resolve_neg().contiguous()
+
+
 class Runner:
     """Runs the passes of one architecture on CPU tensors. Any number of threads may call it at once."""
 
@@ -43,12 +75,26 @@ class Runner:
         self._checks_rows = backend.is_numpy and bool(architecture.id_counts or architecture.log_inputs)
         self._idle = functools.lru_cache(_KEPT_PROGRAMS)(lambda *key: list[Any]())
         self._viewed: tuple[Any, Any] = None, None  # where the last call's tensors lay, and their operands
+        self._buffers = Buffers(())
 
     @staticmethod
     def _as_array(tensor: torch.Tensor) -> Array:
-        return tensor.contiguous().resolve_neg().numpy()
+        try:
+            return tensor.contiguous().numpy()
+        except (RuntimeError, TypeError):
+            return _with_memory(tensor).numpy()
 
     _as_tensor = staticmethod(torch.from_numpy)
+
+    @staticmethod
+    def _gradient(scan: Scan[Parameters, Operands, None]) -> Iterable[Array]:
+        return [array.copy() for array in scan.peek().values()]
+
+    def remember(self, buffers: Tensors) -> Buffers:
+        """Keep the buffers' present values. They are copied only if they have changed since the last call."""
+        if not (kept := self._buffers).equal(buffers):
+            kept = self._buffers = Buffers(buffers)
+        return kept
 
     def verify(self, tensors: Tensors) -> None:
         """Raise unless a module's tensors have the network's shapes and dtype, and lie on this device."""
@@ -117,8 +163,9 @@ class Runner:
             scan = self._engine.scan(self.passes.step(request), lambda: example, batch_size, key)
         scan.load_zeros(like)
         scan.bind(operands)
-        results = scan.run(rows, None)[: request.outputs + request.activations + request.inputs]
-        gradient = scan.carry().values() if like else ()
+        results = scan.run(rows, None)
+        results = results if request.outputs or request.inputs else []  # see `Passes.step`
+        gradient = self._gradient(scan) if like else ()
         if None not in constants:  # else a user's formula may change unseen
             idle.append((scan, like))
         if scan.engine != "compiled":  # its results may be read-only views
@@ -133,11 +180,15 @@ class GpuRunner(Runner):
 
     @staticmethod
     def _as_array(tensor: torch.Tensor) -> Array:
-        return importlib.import_module("cupy").from_dlpack(tensor.detach().resolve_neg().contiguous())
+        return importlib.import_module("cupy").from_dlpack(_with_memory(tensor).detach())
 
     @staticmethod
     def _as_tensor(array: Array) -> torch.Tensor:
         return torch.from_dlpack(array)
+
+    @staticmethod
+    def _gradient(scan: Scan[Parameters, Operands, None]) -> Iterable[Array]:
+        return scan.carry().values()  # in one launch
 
     def run(
         self, request: Request, tensors: Tensors, rows: Tensors, tangents: Tensors = (), stream: int = 0
