@@ -146,7 +146,9 @@ def _output_weights(a: Floats, basis: Floats, targets: Floats) -> tuple[Floats, 
     errors = vectors @ posterior.duals / (vectors**2 @ posterior.precisions + tiny)
     plane_errors = vectors @ curved / ((vectors**2).sum(axis=1, keepdims=True) + tiny)
     # The units count only by the share of the plane's squared error that they remove at samples left out.
-    # So where the samples show no more than a plane, the fit is that plane.
-    share = (1 - (errors**2).sum(axis=0) / ((plane_errors**2).sum(axis=0) + tiny)).clip(0)
+    # So where the samples show no more than a plane, the fit is that plane. The slopes and the noise, which
+    # are as many as the plane's terms, have seen those samples: generalised cross-validation allows for that.
+    optimism = (len(basis) / basis.shape[1]) ** 2
+    share = (1 - optimism * (errors**2).sum(axis=0) / ((plane_errors**2).sum(axis=0) + tiny)).clip(0)
     weights = directions.T @ (singular[:, None] * posterior.duals)
     return share * weights, share * errors + (1 - share) * plane_errors
