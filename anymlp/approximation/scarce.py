@@ -15,7 +15,7 @@ from .goal import Goal
 from .trained import POINTS_PER_PARAMETER, GrowingNetwork, first_parameters
 
 _MAX_COPY_PARAMETERS = 600
-_CLOSER = 10  # a copy is this many times as close to the wide layer as that is to f
+_CLOSER = 10  # a copy is this many times as close to the wide layer as that is to f, or must be
 
 
 def fit_scarce(
@@ -27,14 +27,15 @@ def fit_scarce(
         show()
         return not budget.is_spent
 
-    rows = f.spread[:count]
+    # A repeated sample would stand in for its twin when that is left out.
+    rows = f.spread[np.sort(np.unique(f.x[f.spread], axis=0, return_index=True)[1])][:count]
     points, targets = f.box.to_unit(f.x[rows]), goal.targets(f.y[rows])[0]
     wide, errors = evidence.fit_by_evidence(points, targets, goal.scale, f.box.random, goes_on)
     if design.depths[0] == 1 and wide.sizes[1] <= design.max_units:
         fitted = Approximant(design.converted(wide), f, goal, rows, is_trained=False)
     else:
         teacher, rmse = Approximant(wide, f, goal, rows, is_trained=False), np.sqrt(np.mean(errors**2))
-        copy = _distilled(teacher, rmse / _CLOSER, f, goal, design, budget, show)
+        copy = _distilled(teacher, max(rmse, goal.scaled_tolerance) / _CLOSER, f, goal, design, budget, show)
         fitted = Approximant(copy, f, goal, rows, is_trained=True)
     fitted.count_left_out(errors)
     return fitted

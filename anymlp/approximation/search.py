@@ -98,11 +98,8 @@ class Search:
                 self._limit = "time_limit" if self._seconds_to_fit() <= 0 else "stalled"
                 break
 
-        if (
-            (best := self._best)
-            and checker.full_check(best, self._goal(), ends_early=False)
-            and self._passes(best)
-        ):
+        best = self._best
+        if best and checker.full_check(best, self._goal(), ends_early=False) and self._passes(best):
             return "tolerance"  # a default tolerance grows with the range of the samples
         are_scarce = f.max_evaluations < math.inf or len(f.x) <= evidence.MAX_SAMPLES
         if are_scarce and not (best and self._best_is_within(_PRECISE)):
@@ -264,11 +261,10 @@ class Search:
 
     def _shortfall(self, best: Approximant) -> str:
         """Say how a network that has not converged falls short."""
-        errors = best.errors(self._goal())
         if self._passes(best):
             return "The errors that were found are within the tolerance, but the check is incomplete"
-        point = ", ".join(f"{each:.6g}" for each in self._f.x[errors.argmax()])
-        return f"The error at ({point}) is {errors.max():.3g} times the tolerance, where up to 0.5 passes"
+        ratio = best.errors(self._goal()).max()
+        return f"The largest error is {ratio:.3g} times the tolerance, where up to 0.5 passes"
 
     def _show(self) -> None:
         """Draw the progress bar, if it is due."""

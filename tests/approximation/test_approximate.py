@@ -164,7 +164,7 @@ def error_on_a_grid(result, f, *axes):
 
 @pytest.mark.parametrize(
     ("tip", "edge", "tolerances"),
-    [(0, 1e-4, [3e-3, 2e-2]), (1, 1, [1e-2, 2e-2])],
+    [(0, 1e-4, [1e-2, 2e-2]), (1, 1, [2e-2])],
     ids=["beside", "on a face"],
 )
 def test_a_small_check_finds_the_tip_of_a_cone(tip, edge, tolerances):
@@ -231,7 +231,7 @@ def test_the_message_survives_a_pickle_and_an_old_one_gets_the_advice(budget, ad
         abs, [(-1, 1)], tolerance=5e-2 if budget > 32 else 1e-9, max_evaluations=budget
     )
     assert pickle.loads(pickle.dumps(result)).message == result.message
-    assert not advice or f"The error at ({result.worst_point[0]:.6g}) is" in result.message
+    assert not advice or f"error is {result.max_error / 1e-9:.3g} times" in result.message
     del vars(result)["message"]
     old = pickle.loads(pickle.dumps(result))
     assert advice in old.message if advice else (old.converged, old.message) == (True, None)

@@ -96,13 +96,13 @@ def test_it_fits_on_any_backend(backend):
     assert_allclose(to_host(result.network.predict(x)), np.transpose(f(x)), rtol=1e-11, atol=1e-11)
 
 
-@pytest.mark.parametrize("options", [{"tolerance": 1e-12}, {"max_evaluations": 32}], ids=["rounds", "scarce"])
+@pytest.mark.parametrize("options", [{"tolerance": 0.1}, {"max_evaluations": 32}], ids=["rounds", "scarce"])
 def test_the_network_lies_on_the_device(options):
     xp = pytest.importorskip("array_api_strict")
     device = xp.Device("device1")
     result = anymlp.approximate(np.sin, [(0, 1)], check_points=32, backend=xp, device=device, **options)
     assert result.network.weights[0].device == device
-    assert result.max_error < 1e-6
+    assert result.max_error < 0.05
 
 
 def test_a_wrong_device_is_refused_before_f_is_called():

@@ -83,6 +83,13 @@ def test_the_shape_that_is_demanded_costs_little(simulators, shape):
     assert errors(result, f, box)[0] < 0.03
 
 
+def test_repeated_samples_do_not_vouch_for_each_other():
+    x = np.tile(np.random.default_rng(0).random((60, 3)), (2, 1))
+    result = anymlp.approximate(rough, [(0, 1)] * 3, max_evaluations=32, samples=(x, rough(*x.T)))
+    own, plane = errors(result, rough, [(0, 1)] * 3)
+    assert own < 1.02 * plane
+
+
 def test_time_is_a_budget_too(simulators, clock):
     f, box = simulators["OTL circuit"]
 
