@@ -281,7 +281,7 @@ class MLP:
         Raises
         ------
         ValueError
-            If the device lacks the dtype, or a value overflows it.
+            If the device lacks the dtype, a value overflows it, or cancellation would spoil the outputs.
 
         Examples
         --------
@@ -299,6 +299,7 @@ class MLP:
             architecture, state = architecture.replace(dtype=name), state._replace(run=None, is_drawn=False)
             if name == "float32":
                 parameters.require_finite(state.arrays, found, "this network's parameters or optimizer state")
+                parameters.require_no_cancellation(self._model)
         return self._assemble(architecture, found, state)
 
     def member(self, index: int) -> Self:

@@ -10,6 +10,7 @@ from . import arguments, backends, trees
 from .backends import Array, Backend, nan_unless_finite
 from .data.dataset import scale_on
 from .data.inputs import open_array, require_no_mask
+from .formulas import propagation
 from .formulas.architecture import Architecture, member_count
 from .formulas.initialization import stack_members
 from .formulas.layers import Parameters
@@ -143,6 +144,30 @@ def require_finite(arrays: Any, backend: Backend, what: str) -> None:
     with backend.computing():
         if float(sum(nan_unless_finite(backend.xp, array) for array in trees.leaves(arrays))) != 0:
             raise ValueError(f"{what} overflow float32")
+
+
+def require_no_cancellation(model: Model) -> None:
+    """Refuse to round a network to float32 if that leaves its outputs fewer than 4 of their 7 digits.
+
+    Only a network with scales says where its inputs lie, and how much its outputs vary.
+    """
+    architecture, state = model.architecture, model.state
+    if not (state.scaling and all(state.scaling)) or architecture.id_counts or architecture.guards:
+        return
+    x = np.random.default_rng(0).uniform(0.1, 1, (16, architecture.inputs))  # positive, for a logarithm
+    exact = {name: backends.to_host(each) for name, each in state.parameters.items()}
+    with np.errstate(all="ignore"):
+        *_, hidden, z = propagation.forward(np, architecture, exact, x)
+        rounded = {name: each.astype("float32") for name, each in exact.items()}
+        error = abs(propagation.forward(np, architecture, rounded, x.astype("float32"))[-1] - z)
+        if last := architecture.output_map:  # a long sum may round worse at other rows, or in another order
+            error = np.maximum(error, np.finfo("float32").eps * abs(hidden) @ abs(exact[last.matrix]))
+        share = error.max() / abs(z).max(initial=1)
+    if share > 1e-4:
+        raise ValueError(
+            f"this network has large weights that cancel, so float32 may change its outputs by {share:.0e} "
+            "of their scale: keep it in float64, or try a small one, which approximate gives with max_units="
+        )
 
 
 def read_scaling(

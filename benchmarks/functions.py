@@ -190,3 +190,7 @@ def main() -> None:
         [*header, "Largest anymlp / plane", "Seconds", "Seconds of the process"],
         map(row, sized(list(SIMULATORS), ["Branin's"])),
     )
+
+
+if __name__ == "__main__":
+    main()

@@ -41,6 +41,7 @@ SCRIPTS = {
     "trained_tables": (["sklearn", "PIL", "torch"], ["anymlp", "anymlp", "anymlp"]),
     "equations": (["scipy"], ["Error"]),
     "estimators": (["sklearn"], ["anymlp", "anymlp"]),
+    "functions": (["sklearn"], ["anymlp / process"]),
     "latency": (["sklearn"], ["Seconds", "anymlp", "anymlp", "Seconds to predict", "% for it"]),
     "members": ([], ["All / one"]),
     "own_formulas": ([], ["4-8, 16"]),

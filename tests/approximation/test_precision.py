@@ -34,6 +34,23 @@ def test_the_error_near_rounding_holds_on_both_engines(f, domain, tolerance, act
         assert error <= min(tolerance, 1.5 * result.max_error)
 
 
+def test_a_cast_that_would_spoil_the_outputs_is_refused():
+    def wave(x, z):
+        return np.sin(x) / np.exp(z)
+
+    with pytest.raises(ValueError, match=r"weights that cancel.* max_units="):
+        anymlp.approximate(wave, [(-2, 2), (-3, 3)], tolerance=1e-9, check_points=32).network.to(
+            dtype="float32"
+        )
+    wide = anymlp.approximate(np.sin, [(0, 3)], tolerance=1e-12).network  # its weights are small
+    small = anymlp.approximate(np.log, [anymlp.Log(0.5, 3)], tolerance=1e-3, max_units=6).network
+    for net in (wide, small):
+        x = np.linspace(0.5, 3, 99)
+        assert_allclose(
+            *(each.predict(x, engine="array") for each in (net.to(dtype="float32"), net)), atol=1e-4
+        )
+
+
 def test_a_kink_gets_units_of_its_own():
     result = anymlp.approximate(lambda x: abs(x - 0.3), [(-1, 1)], tolerance=2e-5)
     x = 0.3 + np.outer([-1, 0, 1], np.geomspace(1e-9, 0.7, 2000)).ravel()
