@@ -147,26 +147,29 @@ def require_finite(arrays: Any, backend: Backend, what: str) -> None:
 
 
 def require_no_cancellation(model: Model) -> None:
-    """Refuse to round a network to float32 if that leaves its outputs fewer than 4 of their 7 digits.
+    """Refuse to round a network to float32 if that may move its outputs by 1e-4 of their scale.
 
-    Only a network with scales says where its inputs lie, and how much its outputs vary.
+    A narrow network is seldom that precise itself, and is allowed 1e-3. Only a network with scales says where
+    its inputs lie, and how much its outputs vary.
     """
-    architecture, state = model.architecture, model.state
-    if not (state.scaling and all(state.scaling)) or architecture.id_counts or architecture.guards:
+    architecture, state, last = model.architecture, model.state, model.architecture.output_map
+    if not (last and state.scaling and all(state.scaling)) or architecture.tables or architecture.guards:
         return
-    x = np.random.default_rng(0).uniform(0.1, 1, (16, architecture.inputs))  # positive, for a logarithm
+    x = np.random.default_rng(0).uniform(-1, 1, (64, architecture.inputs))
     exact = {name: backends.to_host(each) for name, each in state.parameters.items()}
+    rounded = {name: each.astype("float32") for name, each in exact.items()}
     with np.errstate(all="ignore"):
+        if architecture.log_inputs:  # it is their logarithms that lie between -1 and 1
+            x = np.where(architecture.log_inputs, np.exp(x / exact["log_factors"]), x)
         *_, hidden, z = propagation.forward(np, architecture, exact, x)
-        rounded = {name: each.astype("float32") for name, each in exact.items()}
-        error = abs(propagation.forward(np, architecture, rounded, x.astype("float32"))[-1] - z)
-        if last := architecture.output_map:  # a long sum may round worse at other rows, or in another order
-            error = np.maximum(error, np.finfo("float32").eps * abs(hidden) @ abs(exact[last.matrix]))
-        share = error.max() / abs(z).max(initial=1)
-    if share > 1e-4:
+        found = abs(propagation.forward(np, architecture, rounded, x.astype("float32"))[-1] - z)
+        # A long sum may round worse at other rows, or in another order.
+        bound = np.finfo("float32").eps * abs(hidden) @ abs(exact[last.matrix])
+        share = np.maximum(found, bound).max() / abs(z).max(initial=1)
+    if share > (1e-4 if hidden.shape[-1] > _NARROW else 1e-3):
         raise ValueError(
             f"this network has large weights that cancel, so float32 may change its outputs by {share:.0e} "
-            "of their scale: keep it in float64, or try a small one, which approximate gives with max_units="
+            "of their scale: keep it in float64, or ask approximate for a small one with max_units="
         )
 
 

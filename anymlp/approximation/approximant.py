@@ -1,5 +1,6 @@
 """A fitted network in the user's units, with its errors at the samples."""
 
+import contextlib
 import math
 from typing import NamedTuple
 
@@ -7,12 +8,21 @@ import numpy as np
 
 from ..surrogates.box import Floats
 from ..surrogates.network import ScaledNetwork, parameter_count
-from ..toolkit import Backend, has_levelled_off
+from ..toolkit import Backend, has_levelled_off, one_blas_thread
 from .function import SampledFunction, SampleIds
 from .goal import Goal
 
 EPSILON = float(np.finfo(float).eps)
 PEAK = 30.0  # an error of this many times the typical one is a narrow peak
+_THREADED_UNKNOWNS = 1000
+
+
+def threads_for(unknowns: float) -> contextlib.AbstractContextManager[None]:
+    """Hold BLAS to one thread, unless the fit is so large that more of them pay.
+
+    Threads change the rounding, which training magnifies. On a busy machine they also wait for each other.
+    """
+    return one_blas_thread() if unknowns <= _THREADED_UNKNOWNS else contextlib.nullcontext()
 
 
 def has_stalled(errors: list[float], rounds: int) -> bool:
@@ -64,7 +74,7 @@ class Approximant:
         x, y = self._f.x[len(self._differences) :], self._f.y[len(self._differences) :]
         if len(x):
             rounding = self._rounding * (abs(y) if self._is_logarithmic else 1) + EPSILON * abs(y)
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), threads_for(self.unknowns):
                 predicted = self.network.predict(x, engine="array", check_finite=False)
                 found = np.nan_to_num(abs(predicted - y) + rounding, nan=np.inf)  # overflow is a large error
             found[~np.isfinite(y).all(axis=1)] = 0

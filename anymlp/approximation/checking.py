@@ -1,11 +1,11 @@
 """Searches for a network's largest error. Each point at which it evaluates f becomes a sample."""
 
-import math
 
 import numpy as np
 
 from ..surrogates.box import Floats
 from ..surrogates.network import ScaledNetwork
+from ..toolkit import one_blas_thread
 from .approximant import Approximant
 from .box import Domain
 from .function import TRIES, SampledFunction, SampleIds
@@ -32,8 +32,9 @@ class Checker:
     def __init__(self, f: SampledFunction, points: int | None) -> None:
         """Without `points` or `max_evaluations`, the first full check also sweeps the box densely."""
         self._f, self.points = f, points or POINTS_PER_SQUARED_INPUT * f.box.inputs**2
-        self._may_sweep = points is None and f.max_evaluations == math.inf
-        self.is_reserved = sum(self._sizes(0)) < f.left  # whether the budget for a full check is set aside
+        self._may_sweep = points is None and not f.has_budget
+        self.least_cost = sum(self._sizes(0))  # the evaluations of a full check of a small network
+        self.is_reserved = self.least_cost < f.left  # whether the budget for a full check is set aside
 
     def _sizes(self, unknowns: float) -> tuple[int, int]:
         """Return a check's random points and its evaluations for local search, for a fit of this size."""
@@ -67,7 +68,7 @@ class Checker:
         logarithmic = size // _PARTS * bool(box.spans_decades.any())
         found = len(f.valid(f.at(box.log_uniform(logarithmic)))) if logarithmic else 0
         for _ in range(TRIES):
-            if found < size:
+            if found < size and not f.is_cut_short:
                 before = f.evaluations
                 found += (new := f.spread_over(box.random_points(size - found)))
                 end += max(0, f.evaluations - before - new)
@@ -147,6 +148,7 @@ class Checker:
         return peaks
 
 
+@one_blas_thread()
 def _steepest_points(network: ScaledNetwork, x: Floats, random: np.random.Generator) -> Floats:
     """For each hidden unit, find a point where its z is 0, by bisection between rows of x.
 
@@ -166,6 +168,7 @@ def _steepest_points(network: ScaledNetwork, x: Floats, random: np.random.Genera
     return np.concatenate(found)
 
 
+@one_blas_thread()
 def _curvature_peaks(
     network: ScaledNetwork, box: Domain, samples: Floats, max_count: int
 ) -> tuple[Floats, Floats]:

@@ -7,7 +7,7 @@ from ..surrogates import layout
 from ..surrogates.box import Floats
 from ..surrogates.network import ScaledNetwork
 from ..toolkit import to_host
-from .approximant import PEAK, Approximant, Design, has_stalled
+from .approximant import PEAK, Approximant, Design, has_stalled, threads_for
 from .function import SampledFunction
 from .goal import Goal
 
@@ -139,7 +139,7 @@ class FixedRounds:
             np.concatenate([f.spread[: max(self._wanted, most // 2)], valid[-most // 2 :], self._local_rows])
         )
         (weights, biases), (targets, factors) = self._layer.weights(), goal.targets(f.y[rows])
-        with backend.computing():
+        with backend.computing(), threads_for(self.units):
             a = xp.tanh(backend.put(f.box.to_unit(f.x[rows])) @ backend.put(weights.T) + backend.put(biases))
             a, y = xp.concat([a, xp.ones_like(a[:, :1])], axis=1), backend.put(targets)
             if factors is None:

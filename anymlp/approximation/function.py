@@ -69,6 +69,11 @@ class SampledFunction:
         return np.asarray(np.isfinite(self.y).all(axis=1))
 
     @property
+    def has_budget(self) -> bool:
+        """Whether the user has limited the evaluations."""
+        return self.max_evaluations < np.inf
+
+    @property
     def left(self) -> float:
         """The evaluations that the user still allows."""
         return self.max_evaluations - self.evaluations

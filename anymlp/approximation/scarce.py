@@ -9,7 +9,7 @@ from ..surrogates.box import Floats
 from ..surrogates.network import ScaledNetwork
 from ..toolkit import Budget
 from . import evidence
-from .approximant import Approximant, Design
+from .approximant import Approximant, Design, threads_for
 from .function import SampledFunction, read_samples
 from .goal import Goal
 from .trained import POINTS_PER_PARAMETER, GrowingNetwork, first_parameters
@@ -27,10 +27,12 @@ def fit_scarce(
         show()
         return not budget.is_spent
 
-    # A repeated sample would stand in for its twin when that is left out.
-    rows = f.spread[np.sort(np.unique(f.x[f.spread], axis=0, return_index=True)[1])][:count]
+    # The latest come first, since the user's own may crowd into a part of the box. A repeated sample would
+    # stand in for its twin when that is left out.
+    rows = f.spread[np.sort(np.unique(f.x[f.spread], axis=0, return_index=True)[1])][::-1][:count]
     points, targets = f.box.to_unit(f.x[rows]), goal.targets(f.y[rows])[0]
-    wide, errors = evidence.fit_by_evidence(points, targets, goal.scale, f.box.random, goes_on)
+    with threads_for(len(rows)):
+        wide, errors = evidence.fit_by_evidence(points, targets, goal.scale, f.box.random, goes_on)
     if design.depths[0] == 1 and wide.sizes[1] <= design.max_units:
         fitted = Approximant(design.converted(wide), f, goal, rows, is_trained=False)
     else:

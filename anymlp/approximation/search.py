@@ -86,25 +86,20 @@ class Search:
         self._take_first_samples(has_rounds)
 
         for fitted in self._networks() if has_rounds else ():
-            earlier = self._best or fitted
-            self._best = min(fitted, earlier, key=self._rank)  # for now, since the check may be interrupted
-            is_checked = self._passes(fitted) and checker.full_check(fitted, self._goal(), ends_early=True)
-            self._record(fitted)
-            if self._passes(fitted):  # more units cannot make up for a check that is cut short
-                self._best = fitted
-                return "tolerance" if is_checked else self._spent_budget()
-            self._best = min(fitted, earlier, key=self._rank)
-            if self._seconds_to_fit() <= 0 or self._best_is_within(_ROUNDING):
-                self._limit = "time_limit" if self._seconds_to_fit() <= 0 else "stalled"
+            if self._assess(fitted):
+                return "tolerance"
+            if self._best_is_within(_ROUNDING) or self._seconds_to_fit() <= 0:
+                # More units can make up neither for rounding, nor for a check that a budget has cut short.
+                self._limit = "max_evaluations" if f.has_budget and self._passes(fitted) else "stalled"
                 break
 
         best = self._best
         if best and checker.full_check(best, self._goal(), ends_early=False) and self._passes(best):
             return "tolerance"  # a default tolerance grows with the range of the samples
-        are_scarce = f.max_evaluations < math.inf or len(f.x) <= evidence.MAX_SAMPLES
+        are_scarce = f.has_budget or len(f.x) <= evidence.MAX_SAMPLES
         if are_scarce and not (best and self._best_is_within(_PRECISE)):
             self._fit_scarce_samples()
-        return "time_limit" if f.is_cut_short else self._limit
+        return "time_limit" if self._seconds_to_fit() <= 0 else self._limit
 
     def _take_first_samples(self, has_rounds: bool) -> None:
         f, box = self._f, self._f.box
@@ -142,10 +137,7 @@ class Search:
         fixed = FixedRounds(f, design) if may_fix else None
         while True:
             if fixed and self._is_turn_of(fixed, trained):
-                if (
-                    fixed.units > 1000
-                    and self._seconds_per_cubed_unit * fixed.units**3 > self._seconds_to_fit()
-                ):
+                if self._seconds_per_cubed_unit * fixed.units**3 > self._seconds_to_fit():
                     self._limit = "time_limit"  # a solve cannot be cut short
                     return
                 yield (fitted := self._fit_fixed_layer(fixed))
@@ -189,17 +181,24 @@ class Search:
         checker.quick_check(fitted, goal, units / 4)
         return fitted
 
+    def _assess(self, fitted: Approximant) -> bool:
+        """Check a network that passes so far, and keep the best one. Return whether it has converged."""
+        earlier = self._best or fitted
+        self._best = min(fitted, earlier, key=self._rank)  # for now, since the check may be interrupted
+        is_checked = self._passes(fitted) and self._checker.full_check(fitted, self._goal(), ends_early=True)
+        self._record(fitted)
+        self._best = fitted if self._passes(fitted) else min(fitted, earlier, key=self._rank)
+        return is_checked and self._passes(fitted)
+
     def _fit_scarce_samples(self) -> None:
         """Fit a wide layer by the evidence. It replaces the best network, unless that is clearly better."""
         f, budget, best, goal = self._f, self._budget, self._best, self._goal()
         # A costly f has often spent all the time, and a fit to its few samples is quick.
-        count = (
-            evidence.MAX_SAMPLES if self._seconds_to_fit() > 0 else evidence.samples_for_slopes(f.box.inputs)
-        )
+        is_late = self._limit == "time_limit" or self._seconds_to_fit() <= 0
+        count = evidence.samples_for_slopes(f.box.inputs) if is_late else evidence.MAX_SAMPLES
         seconds = Budget(max(budget.remaining(), _TIME_AT_END * budget.limit))
         fitted = fit_scarce(f, goal, self._design, seconds, count, self._show)
         self._record(fitted)
-        self._limit = "time_limit" if seconds.is_spent else self._limit
         if best and len(unseen := np.setdiff1d(np.flatnonzero(f.is_valid), best.rows)):
             # The best network was picked on these very samples, so it must win by a margin.
             old, new = (np.linalg.norm(each.errors(goal)[unseen]) for each in (best, fitted))
@@ -214,12 +213,6 @@ class Search:
     def _record(self, fitted: Approximant) -> None:
         error = float(fitted.differences().max())
         self._rounds.append(Round(fitted.network.sizes, len(fitted.rows), error, self._budget.elapsed))
-
-    def _spent_budget(self) -> str:
-        """Return the reason why a check was cut short."""
-        if self._f.is_cut_short:
-            return "time_limit"
-        return "max_evaluations" if self._f.max_evaluations < math.inf else "stalled"
 
     def _goal(self) -> Goal:
         return Goal(self._tolerance, self._f.y[self._f.is_valid])
@@ -262,7 +255,10 @@ class Search:
     def _shortfall(self, best: Approximant) -> str:
         """Say how a network that has not converged falls short."""
         if self._passes(best):
-            return "The errors that were found are within the tolerance, but the check is incomplete"
+            return (
+                "The errors that were found are within the tolerance, but the check is incomplete: it takes "
+                f"at least {self._checker.least_cost:,} evaluations"
+            )
         ratio = best.errors(self._goal()).max()
         return f"The largest error is {ratio:.3g} times the tolerance, where up to 0.5 passes"
 

@@ -13,7 +13,7 @@ from ..surrogates.growth import grow
 from ..surrogates.network import ScaledNetwork, parameter_count
 from ..toolkit import has_levelled_off, to_host
 from ..training.history import History
-from .approximant import PEAK, Approximant, Design, has_stalled
+from .approximant import PEAK, Approximant, Design, has_stalled, threads_for
 from .checking import SAFETY_FACTOR, Checker
 from .function import SampledFunction, SampleIds
 from .goal import Goal
@@ -86,17 +86,18 @@ class GrowingNetwork:
         (targets, factors), options = goal.targets(f.y[rows]), dict[str, Any]()
         if factors is not None:  # with sample weights, the solver can still solve for the last layer
             options["sample_weight" if goal.outputs == 1 else "target_weight"] = factors**2
-        history = mlp.fit(
-            f.box.to_unit(f.x[rows]),
-            targets,
-            solver=LevenbergMarquardt(damping=min(1e-3, max(self.loss, 1e-30))),
-            epochs=_MAX_ITERATIONS,
-            time_limit=max(seconds, 1e-9),
-            callback=is_done,
-            progress=False,
-            engine="array",  # each round has other shapes, and the linear algebra takes the time
-            **options,
-        )
+        with threads_for(parameter_count(start.sizes)):
+            history = mlp.fit(
+                f.box.to_unit(f.x[rows]),
+                targets,
+                solver=LevenbergMarquardt(damping=min(1e-3, max(self.loss, 1e-30))),
+                epochs=_MAX_ITERATIONS,
+                time_limit=max(seconds, 1e-9),
+                callback=is_done,
+                progress=False,
+                engine="array",  # each round has other shapes, and the linear algebra takes the time
+                **options,
+            )
         self._network = start._replace(
             weights=[*map(to_host, mlp.weights)], biases=[*map(to_host, mlp.biases)]
         )
@@ -184,7 +185,7 @@ class TrainedRounds:
     def _stop_reason(self) -> str | None:
         """Return the budget that has run out, or "stalled", or None to go on."""
         if 2 * self.parameters > len(self._rows) * self._outputs:
-            return "max_evaluations" if self._f.max_evaluations < math.inf else "stalled"
+            return "max_evaluations" if self._f.has_budget else "stalled"
         is_widest = all(
             each.width == each.max_width(LevenbergMarquardt.max_parameters) for each in self.networks
         )
