@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..surrogates.box import Floats
-from ..toolkit import Scale
-from .collocation import Candidate, Collocation, Linearized, SolveContext, rms
+from ..toolkit import Scale, to_scaled
+from .collocation import Candidate, Collocation, Linearized, SolveContext, knots_of, rms
 from .equation import Term
 
 LEAST_DATA_WEIGHT = 1e-3  # the factor on the residuals of noisy data, beside 1 for the other equations
 NEAR = 3e-2  # a candidate with a smaller relative residual is a better start than a new one
 SLACK = 100  # terms that are within this factor of each other count as alike
+UNEVEN = 8  # a layer on one input is even, unless the solution needs spacings that differ by this factor
 _LEAST_SHARE = 1e-7  # of a sum of large parts: float64 cannot give a smaller one to the default tolerance
 
 
@@ -22,15 +23,15 @@ class Check(NamedTuple):
 
     rows: Floats
     residuals: Floats
-    size: float  # the magnitude of the equation's terms. A residual divided by it has no units
-    relative: float  # the RMS of the residuals over that size, or infinity if any is not finite
+    sizes: Floats  # the magnitude of the equation's terms in each row. A residual divided by it has no units
+    relative: float  # the RMS of the residuals over those sizes, or infinity if any is not finite
     by_output: Floats  # the magnitude of each output's terms, if it varied by its scale
     values: Floats  # the outputs, in the user's units
     steepness: Floats  # the norm of each row's scaled value and derivatives
 
     @property
     def rms(self) -> float:
-        return self.relative * self.size
+        return float(rms(self.residuals)) if math.isfinite(self.relative) else math.inf
 
 
 class CheckedCandidate(NamedTuple):
@@ -55,7 +56,7 @@ class CheckedCandidate(NamedTuple):
         if self.candidate.is_deep:
             return min(max(1e-4 * self.score**2, 1e-14), 1e-3)
         # It is a share of all that the weights change, which terms that cancel would make too large.
-        stiffness = max(1.0, *(check.by_output.max() / check.size for check in self.checks.values()))
+        stiffness = max(1.0, *(check.by_output.max() / check.sizes.min() for check in self.checks.values()))
         return (max(1e-14 * self.score**2, 1e-28) if self.score < NEAR else 1e-8) / stiffness**2
 
     def least_error(self) -> Floats:
@@ -94,9 +95,9 @@ def guessed_scale(spread: Scale) -> Scale:
     return Scale(mean, np.where(deviation > 0, deviation, 1.0))
 
 
-def relative_rms(residuals: Floats, size: float) -> float:
-    """Return the RMS of the residuals over their size, or infinity if any is not finite."""
-    found = math.sqrt(np.mean((residuals / size) ** 2))
+def relative_rms(residuals: Floats, sizes: Floats) -> float:
+    """Return the RMS of the residuals over their sizes, or infinity if any is not finite."""
+    found = math.sqrt(np.mean((residuals / sizes) ** 2))
     return found if math.isfinite(found) else math.inf
 
 
@@ -108,15 +109,20 @@ def check(context: SolveContext, candidate: Candidate, rows: Mapping[Term, Float
     if variation.min() < 1:
         widest = max(rows, key=lambda term: (term.dimensions, term.has_derivatives))
         variation = np.clip(SLACK * rms(residuals.gradients(widest, rows[widest])).max(axis=1), variation, 1)
-    checks = {}
+    checks, knots = {}, knots_of(candidate.network)
     for term, (r, derivatives, slopes, values) in found.items():
         least = np.array([[variation[list(partial)].min(initial=1)] for partial in term.partials])
-        terms = slopes * np.hypot(least, rms(derivatives))
-        steepness = np.linalg.norm(derivatives, axis=(1, 2))
-        size = _size(terms) or float(rms(r[np.isfinite(r)])) or 1.0
-        checks[term] = Check(
-            rows[term], r, size, relative_rms(r, size), np.hypot.reduce(terms), values, steepness
-        )
+        terms = rms(slopes) * np.hypot(least, rms(derivatives))
+        sizes = _size(terms)
+        if knots is not None and np.diff(knots).max() > UNEVEN * np.diff(knots).min():
+            # The units are dense in a fast transient. Its large terms must not set the size elsewhere.
+            x = to_scaled(np, rows[term][:, :1], context.inputs, float)
+            crowding = np.interp(x, knots, np.diff(knots).max() / np.gradient(knots))
+            least = (crowding ** np.array([*map(len, term.partials)]))[..., None]
+            sizes = _size(abs(slopes) * np.hypot(least, derivatives))
+        sizes = np.full(len(r), np.where(sizes > 0, sizes, float(rms(r[np.isfinite(r)])) or 1.0))
+        by_output, steepness = np.hypot.reduce(terms), np.linalg.norm(derivatives, axis=(1, 2))
+        checks[term] = Check(rows[term], r, sizes, relative_rms(r, sizes), by_output, values, steepness)
     return CheckedCandidate(candidate, checks, variation)
 
 
@@ -127,7 +133,7 @@ def _balance(found: Mapping[Term, Linearized], inputs: int) -> Floats:
     """
     balance = np.ones(inputs)
     for term, (_, _, slopes, _) in found.items():
-        factors = slopes.max(axis=1)
+        factors = rms(slopes).max(axis=1)
         for index in range(inputs):
             is_along = np.array([index in partial for partial in term.partials])
             least_other = factors[~is_along & (factors > 0)].min(initial=math.inf)
@@ -135,13 +141,14 @@ def _balance(found: Mapping[Term, Linearized], inputs: int) -> Floats:
     return balance
 
 
-def _size(terms: Floats) -> float:
-    """Return the size of an equation from that of its terms, (derivatives, outputs). The values' come first.
+def _size(terms: Floats) -> Floats:
+    """Return an equation's size from that of its terms, (..., derivatives, outputs). The values' come first.
 
     The values of several outputs can cancel, as in a fast reaction. What is left of them balances the
     derivatives, so they count for no more than those do.
     """
-    values, derivatives = np.hypot.reduce(terms[0]), np.hypot.reduce(terms[1:].ravel(), initial=0)
-    if derivatives and np.count_nonzero(terms[0]) > 1:
-        values = np.clip(SLACK * derivatives, _LEAST_SHARE * values, values)
-    return math.hypot(values, derivatives)
+    orders = np.hypot.reduce(terms, axis=-1)
+    values, derivatives = orders[..., 0], np.hypot.reduce(orders[..., 1:], axis=-1, initial=0)
+    can_cancel = (derivatives > 0) & (np.count_nonzero(terms[..., 0, :], axis=-1) > 1)
+    values = np.where(can_cancel, np.clip(SLACK * derivatives, _LEAST_SHARE * values, values), values)
+    return np.asarray(np.hypot(values, derivatives))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..formulas.layers import Activate, Dense
+from ..surrogates import layout
 from ..surrogates.box import Floats
 from ..surrogates.network import ScaledNetwork, parameter_count
 from ..toolkit import (
@@ -97,7 +98,7 @@ class Linearized(NamedTuple):
 
     residuals: Floats  # NaN where a slope is not finite
     derivatives: Floats  # (rows, derivatives, outputs)
-    slopes: Floats  # the RMS of the residuals' slopes by those, (derivatives, outputs)
+    slopes: Floats  # of the residuals by those, in the same shape
     values: Floats  # the outputs, in the user's units
 
 
@@ -223,7 +224,7 @@ class Collocation:
         r, scaled, slopes = map(np.concatenate, zip(*pieces, strict=True))
         r = np.where(np.isfinite(slopes).all(axis=(1, 2)), r, math.nan)
         values = to_user(np, scaled[:, 0], self._candidate.network.targets, float)
-        return Linearized(r, scaled, rms(slopes[np.isfinite(r)]), values)
+        return Linearized(r, scaled, np.where(np.isfinite(r)[:, None, None], slopes, 0), values)
 
     def gradients(self, term: Term, rows: Floats) -> Floats:
         """Return the scaled first derivatives at the first batch of rows, as (rows, inputs, outputs)."""
@@ -282,6 +283,13 @@ class Collocation:
         """Return Jᵀ (r₋ - 2 r + r₊). `rows` must last have been called at the middle of the path."""
         bend = self.values(path[0], batches) - 2 * self._last_rows[:, -1] + self.values(path[2], batches)
         return self.flattener.unflatten((bend @ self._last_rows)[:-1])
+
+
+def knots_of(network: ScaledNetwork) -> Floats | None:
+    """Return the centres from -1 to 1 of a fixed layer on one input, or None for any other network."""
+    if len(network.weights) > 2 or network.sizes[0] > 1:
+        return None
+    return (-network.biases[0] / network.weights[0][:, 0])[layout.CENTRES_PAST_END : -layout.CENTRES_PAST_END]
 
 
 def rms(rows: Floats) -> Floats:

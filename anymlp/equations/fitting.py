@@ -116,10 +116,10 @@ def _choose_rows(
     for term, check in checked.checks.items():
         is_finite, count = np.isfinite(check.residuals), point_count(term, checked.candidate)
         rows = check.rows[is_finite]
-        weights = np.full(len(rows), (data_weight * shares[term] if term.is_measured else 1.0) / check.size)
+        weights = (data_weight * shares[term] if term.is_measured else 1.0) / check.sizes[is_finite]
         if term.table is None and checked.candidate.is_deep and len(rows) > count:
             # More points go where the residual is large or the solution steep, and get smaller weights.
-            needs = ((check.residuals[is_finite] / check.size) ** 2, check.steepness[is_finite])
+            needs = ((check.residuals / check.sizes)[is_finite] ** 2, check.steepness[is_finite])
             chances = _chances(1 + np.sum([each / (each.mean() or 1.0) for each in needs], axis=0), count)
             picked = _evenly_picked(rows, chances, context.random)
             rows, weights = rows[picked], (weights * (chances.min() / chances) ** 0.4)[picked]

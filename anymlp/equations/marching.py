@@ -12,7 +12,7 @@ import numpy as np
 
 from ..surrogates.box import Floats, unit_scale
 from ..toolkit import Array, Namespace, Scale, to_scaled, to_user
-from .checks import SLACK, CheckedCandidate
+from .checks import SLACK, UNEVEN, CheckedCandidate
 from .collocation import Candidate, Collocation, SolveContext
 from .equation import Equation, Term, Unknown
 from .networks import fixed_layer, fixed_units, from_function, scaled_outputs
@@ -69,7 +69,7 @@ def march(rounds: Rounds, start: Candidate) -> Candidate | None:
 
     knots = to_scaled(np, edges[:, None], context.inputs, float)[:, 0]
     knots[[0, -1]] = -1, 1
-    is_even = np.diff(edges).max() < _FIRST_WINDOWS * np.diff(edges).min()  # an even layer is more precise
+    is_even = np.diff(edges).max() < UNEVEN * np.diff(edges).min()  # an even layer is more precise
     knots = None if is_even else _smoothed(knots)
     for units in fixed_units(1, start.network.sizes[-1]):
         found = from_function(context, solution, start.coefficients, units, knots)

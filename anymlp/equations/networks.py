@@ -12,7 +12,7 @@ from ..surrogates.growth import grow
 from ..surrogates.network import ScaledNetwork
 from ..toolkit import Scale, to_host, to_scaled, to_user
 from .checks import CheckedCandidate, guessed_scale
-from .collocation import Candidate, SolveContext, rms
+from .collocation import Candidate, SolveContext, knots_of, rms
 from .equation import Term
 
 # The units of each fixed layer, by the number of inputs. With more inputs, one random layer finds the scale.
@@ -52,13 +52,6 @@ def fixed_layer(
         centres = np.pad(inside, layout.CENTRES_PAST_END, "reflect", reflect_type="odd")
         weights, biases = layout.units_on_line(centres, np.gradient(centres))
     return ScaledNetwork([weights, np.zeros((outputs, units))], [biases, np.zeros(outputs)], "tanh", targets)
-
-
-def knots_of(network: ScaledNetwork) -> Floats | None:
-    """Return the centres from -1 to 1 of a fixed layer on one input, or None for any other network."""
-    if len(network.weights) > 2 or network.sizes[0] > 1:
-        return None
-    return (-network.biases[0] / network.weights[0][:, 0])[layout.CENTRES_PAST_END : -layout.CENTRES_PAST_END]
 
 
 def _graded(x: Floats, knots: Floats | None) -> Floats:
@@ -156,5 +149,5 @@ def widened(
     if checked:
         checks = checked.checks.values()
         x = to_scaled(np, np.concatenate([c.rows[:, :inputs] for c in checks]), context.inputs, float)
-        errors = np.nan_to_num(np.concatenate([abs(c.residuals / c.size) for c in checks]), posinf=0)
+        errors = np.nan_to_num(np.concatenate([abs(c.residuals / c.sizes) for c in checks]), posinf=0)
     return grow(network, width, context.encoding(x), errors, context.random)

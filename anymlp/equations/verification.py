@@ -99,11 +99,12 @@ def _swept(rounds: Rounds, checked: CheckedCandidate) -> CheckedCandidate:
     residuals, checks = Collocation(rounds.context, checked.candidate), {}
     for term, check in checked.checks.items():
         rows = term.sample(_SWEPT if term.dimensions == term.inputs else _SWEPT // 10, is_uniform=True)
-        found = residuals.sweep(term, rows)
-        relative = relative_rms(found, check.size)
+        order = np.argsort(check.rows[:, 0])  # the sizes differ only with one input
+        sizes = np.interp(rows[:, 0], check.rows[order, 0], check.sizes[order])
+        relative = relative_rms(found := residuals.sweep(term, rows), sizes)
         checks[term] = check._replace(relative=max(relative, check.relative))
         if not term.is_measured and relative > max(rounds.allowed, 2 * check.relative):
-            rounds.remember(term, rows[np.argsort(abs(found))[-len(check.rows) // 10 :]])
+            rounds.remember(term, rows[np.argsort(abs(found / sizes))[-len(check.rows) // 10 :]])
     return checked._replace(checks=checks)
 
 
