@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..surrogates.box import Floats
 from ..toolkit import Scale, to_scaled
@@ -13,8 +14,9 @@ from .equation import Term
 
 LEAST_DATA_WEIGHT = 1e-3  # the factor on the residuals of noisy data, beside 1 for the other equations
 NEAR = 3e-2  # a candidate with a smaller relative residual is a better start than a new one
+CHANGE = 3  # a scale, a weight or a residual has changed once it differs by this factor
 SLACK = 100  # terms that are within this factor of each other count as alike
-UNEVEN = 8  # a layer on one input is even, unless the solution needs spacings that differ by this factor
+_UNEVEN = 8  # a layer on one input is even, unless the solution needs spacings that differ by this factor
 _LEAST_SHARE = 1e-7  # of a sum of large parts: float64 cannot give a smaller one to the default tolerance
 
 
@@ -88,11 +90,21 @@ class CheckedCandidate(NamedTuple):
         return Scale(mean, np.where(deviation > 0, deviation, old.deviation))
 
 
+def has_changed(first: ArrayLike, second: ArrayLike) -> bool:
+    """Return whether any of these magnitudes differs from its partner by more than the factor `CHANGE`."""
+    return bool(np.any(np.maximum(first, second) > CHANGE * np.minimum(first, second)))
+
+
 def guessed_scale(spread: Scale) -> Scale:
     """Return a first scale from the spread of some values or, where they are constant, their magnitude."""
     mean, deviation = spread
     deviation = np.where(deviation > _LEAST_SHARE * abs(mean), deviation, abs(mean))
     return Scale(mean, np.where(deviation > 0, deviation, 1.0))
+
+
+def is_uneven(knots: Floats) -> bool:
+    """Return whether these points on a line are far denser in some places than in others."""
+    return bool(np.diff(knots).max() > _UNEVEN * np.diff(knots).min())
 
 
 def relative_rms(residuals: Floats, sizes: Floats) -> float:
@@ -114,8 +126,7 @@ def check(context: SolveContext, candidate: Candidate, rows: Mapping[Term, Float
         least = np.array([[variation[list(partial)].min(initial=1)] for partial in term.partials])
         terms = rms(slopes) * np.hypot(least, rms(derivatives))
         sizes = _size(terms)
-        if knots is not None and np.diff(knots).max() > UNEVEN * np.diff(knots).min():
-            # The units are dense in a fast transient. Its large terms must not set the size elsewhere.
+        if knots is not None and is_uneven(knots):  # a fast transient's large terms count only where they are
             x = to_scaled(np, rows[term][:, :1], context.inputs, float)
             crowding = np.interp(x, knots, np.diff(knots).max() / np.gradient(knots))
             least = (crowding ** np.array([*map(len, term.partials)]))[..., None]

@@ -189,11 +189,25 @@ class Collocation:
 
     def _residuals(self, xp: Namespace, batch: Batch, scaled: Derivatives, multiples: Array) -> Array:
         """Return a batch's weighted residuals, from the scaled derivatives and the scaled coefficients."""
+        found = self._in_user_units(xp, batch, scaled, multiples) * batch.weights
+        if batch.term.can_vanish:  # as m u'' + k u does, so shrinking all its coefficients must gain nothing
+            start = self._strength(self.xp, batch, self.start[_COEFFICIENTS])
+            found = found * (start / self._strength(xp, batch, multiples))
+        return found
+
+    def _strength(self, xp: Namespace, batch: Batch, multiples: Array) -> Array:
+        """Return the norm of a batch's residuals for an arbitrary u, which is the same in every call."""
+        shape, random = (batch.x.shape[0], self.architecture.outputs), np.random.default_rng(0)
+        arbitrary = {part: self.backend.put(random.random(shape)) for part in batch.term.partials}
+        return xp.sqrt(xp.sum(self._in_user_units(xp, batch, arbitrary, multiples) ** 2))
+
+    def _in_user_units(self, xp: Namespace, batch: Batch, scaled: Derivatives, multiples: Array) -> Array:
+        """Call the user's residual."""
         found = {part: each * self._units[part] for part, each in scaled.items()}
         found[()] = found[()] + self._mean
         magnitudes = zip(self._context.guesses, self.magnitudes.tolist(), strict=True)
         coefficients = {name: multiples[index] * size for index, (name, size) in enumerate(magnitudes)}
-        return batch.term(xp, batch.rows, found, coefficients) * batch.weights
+        return batch.term(xp, batch.rows, found, coefficients)
 
     def _value(self, parameters: Parameters, batch: Batch) -> Array:
         return self._residuals(

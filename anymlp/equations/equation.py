@@ -195,6 +195,7 @@ class Term:
         self.partials: list[Partial] = [()]  # the derivatives that the residual reads
         self.coefficients: set[str] = set()  # the coefficients that it reads
         self._held: Mapping[str, Array] = {}
+        self.can_vanish = False  # whether coefficients of 0 would meet it for every u
         self.periodic: list[int] = []  # the inputs in which u repeats, and which so have no edges
         self._set_box(equation._low, equation._high)
 
@@ -218,7 +219,7 @@ class Term:
     def with_coefficients(self, values: Mapping[str, Array]) -> "Term":
         """Return the equation with its unknown coefficients held at these values."""
         held = copy.copy(self)
-        held._held = values
+        held._held, held.can_vanish = values, False
         return held
 
     def probe(self, backend: Backend, coefficients: Mapping[str, Array]) -> set[int]:
@@ -226,7 +227,7 @@ class Term:
         asked: dict[tuple[Partial, int], Floats] = {}  # with the random values that stand for each
         rows = self.sample(3)[:3]
 
-        def residuals(picks: Sequence[int]) -> Floats:
+        def residuals(picks: Sequence[int], coefficients: Mapping[str, Array] = coefficients) -> Floats:
             def lookup(partial: Partial, output: int) -> Array:
                 if (partial, output) not in asked:
                     asked[partial, output] = np.random.default_rng(len(asked)).uniform(0.5, 1, len(rows))
@@ -242,6 +243,8 @@ class Term:
                 f"{self.name} must compute each point on its own, without indexing, sums or means over them. "
                 "For a solution that repeats, pass periodic= to solve"
             )
+        if self.coefficients and together.any():
+            self.can_vanish = not residuals(every, {name: 0 * c for name, c in coefficients.items()}).any()
         self.partials = sorted({(), *(partial for partial, _ in asked)})
         return {output for _, output in asked}
 

@@ -25,10 +25,6 @@ class Weighting(NamedTuple):
     data: float = 1.0  # the factor on the residuals of data
     l2: float = 0.0  # the penalty that keeps an unknown function from fitting the noise
 
-    def is_near(self, other: "Weighting") -> bool:
-        """Return whether neither differs by more than a factor of 2."""
-        return all(math.isclose(*pair, rel_tol=0.5) for pair in zip(self, other, strict=True))
-
 
 class CollocationFit:
     """One run of Levenberg-Marquardt on the equations that were checked, at points chosen from that check.

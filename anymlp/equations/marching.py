@@ -12,7 +12,7 @@ import numpy as np
 
 from ..surrogates.box import Floats, unit_scale
 from ..toolkit import Array, Namespace, Scale, to_scaled, to_user
-from .checks import SLACK, UNEVEN, CheckedCandidate
+from .checks import SLACK, CheckedCandidate, is_uneven
 from .collocation import Candidate, Collocation, SolveContext
 from .equation import Equation, Term, Unknown
 from .networks import fixed_layer, fixed_units, from_function, scaled_outputs
@@ -69,13 +69,11 @@ def march(rounds: Rounds, start: Candidate) -> Candidate | None:
 
     knots = to_scaled(np, edges[:, None], context.inputs, float)[:, 0]
     knots[[0, -1]] = -1, 1
-    is_even = np.diff(edges).max() < UNEVEN * np.diff(edges).min()  # an even layer is more precise
-    knots = None if is_even else _smoothed(knots)
+    knots = _smoothed(knots) if is_uneven(knots) else None  # an even layer is more precise
     for units in fixed_units(1, start.network.sizes[-1]):
         found = from_function(context, solution, start.coefficients, units, knots)
-        if (
-            rounds.check(found, terms).score < _WINDOW_TOLERANCE
-        ):  # a coarser layer would slide off the solution
+        # A coarser layer would slide off the solution.
+        if rounds.check(found, terms).score < _WINDOW_TOLERANCE:
             break
     return found
 
@@ -86,7 +84,7 @@ def _windows(
     """Yield solved windows from the initial values towards one end, each as long as one layer allows."""
     length, handover = (end - now) / _FIRST_WINDOWS, list[Term]()
     for _ in range(_MAX_ATTEMPTS):
-        stop = now + length if abs(1.5 * length) < abs(end - now) else end
+        stop = now + length if round((end - now) / length) > 1 else end
         low, high = sorted((now, stop))
         if low == high or rounds.is_out_of_time():
             return

@@ -15,9 +15,8 @@ from .checks import CheckedCandidate, guessed_scale
 from .collocation import Candidate, SolveContext, knots_of, rms
 from .equation import Term
 
-# The units of each fixed layer, by the number of inputs. With more inputs, one random layer finds the scale.
+# The units of each fixed layer, by the number of inputs. With more inputs, one small layer finds the scale.
 FIXED_UNITS = {1: (40, 80, 160, 320, 640), 2: (200, 500, 1100, 2200), 3: (300, 1000, 2500)}
-_RANDOM_UNITS = 100
 _RIDGE = 1e-12  # of a fit to another network
 # Output weights: a layer with over 700 is tried only while the residuals fall fast, and none with over 2,600.
 CHEAP_WEIGHTS, _MAX_WEIGHTS = 700, 2600
@@ -25,7 +24,7 @@ CHEAP_WEIGHTS, _MAX_WEIGHTS = 700, 2600
 
 def fixed_units(inputs: int, outputs: int) -> list[int]:
     """Return the sizes of the fixed layers to try."""
-    first, *others = FIXED_UNITS.get(inputs, [_RANDOM_UNITS])
+    first, *others = FIXED_UNITS.get(inputs, [100])
     return [first, *(units for units in others if units * outputs <= _MAX_WEIGHTS)]
 
 
@@ -42,8 +41,6 @@ def fixed_layer(
     as dense as any `knots`, which run from -1 to 1.
     """
     inputs, outputs = context.encoding.inputs, targets.mean.size
-    if inputs > layout.MAX_INPUTS:
-        return widened(context, ScaledNetwork.empty(context.encoding.width, 1, "tanh", targets), units)
     if knots is None:
         weights, biases = layout.even_layer(inputs, units)
         weights, biases = context.encoding.wrapped(weights * np.sqrt(variation), biases, context.random)
@@ -91,10 +88,15 @@ def _fitted(context: SolveContext, layer: ScaledNetwork, x: Floats, y: Floats, r
 
 
 def transferred(
-    context: SolveContext, source: Candidate, units: int, variation: Floats, ridge: float = _RIDGE
+    context: SolveContext,
+    source: Candidate,
+    units: int,
+    variation: Floats,
+    ridge: float = _RIDGE,
+    knots: Floats | None = None,
 ) -> Candidate:
-    """Return about the same function as the source's, on a fixed layer of this size."""
-    knots = knots_of(source.network)
+    """Return about the source's function on a fixed layer of this size, with these knots or else its own."""
+    knots = knots_of(source.network) if knots is None else knots
     layer = fixed_layer(context, units, source.network.targets, variation, knots)
     x = _fitting_points(context, units, knots)
     return source._replace(

@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 import numpy as np
 
 from ..surrogates.box import Floats
-from .checks import LEAST_DATA_WEIGHT, NEAR, CheckedCandidate, check
+from .checks import CHANGE, LEAST_DATA_WEIGHT, NEAR, CheckedCandidate, check, has_changed
 from .collocation import Candidate, SolveContext
 from .equation import Term
 from .fitting import CollocationFit, Weighting, point_count
@@ -19,10 +19,6 @@ _CHECKED_PER_FITTED = 16  # a deep network is checked on 16 times the points tha
 _MAX_GIVEN_ROWS = 10_000  # of an equation, in one round
 _MAX_ROUNDS = 12  # on one fixed layer
 _MAX_RESCALINGS = 6  # an output that is 0 everywhere would shrink for ever
-
-
-def _is_far(first: Floats, second: Floats) -> bool:
-    return bool((abs(np.log(first / second)) > math.log(3)).any())
 
 
 class Rounds:
@@ -105,9 +101,9 @@ class Rounds:
             found, fit = self.run(before, damping, sets_scale=sets_scale)
             yield found
             damping = min(fit.damping, max(damping, found.damping))
-            is_gaining = fit.has_run_out and found.score < before.score / 2
-            is_rescaled = found.candidate is not fit.candidate or _is_far(found.variation, before.variation)
-            if not (is_gaining or is_rescaled) and self.weighting.is_near(weighting):
+            is_gaining = fit.has_run_out and CHANGE * found.score < before.score
+            is_reweighed = has_changed([*found.variation, *self.weighting], [*before.variation, *weighting])
+            if not (is_gaining or is_reweighed or found.candidate is not fit.candidate):  # that is, rescaled
                 break
         return found
 
@@ -127,7 +123,7 @@ class Rounds:
         data = min(1.0, max(error / misfit, old.data / 10, LEAST_DATA_WEIGHT))
         l2 = old.l2 and Sensitivity(self.context, found, old).l2 * (data / old.data) ** 2
         self.weighting = Weighting(data, l2)
-        has_settled = misfit > 0.9 * before.worst(is_measured=True) and self.weighting.is_near(old)
+        has_settled = misfit > 0.9 * before.worst(is_measured=True) and not has_changed(self.weighting, old)
         self._noise = misfit if has_settled and old.data == LEAST_DATA_WEIGHT else 0.0
 
     def _keep_if_best(self, found: CheckedCandidate) -> None:
@@ -137,7 +133,7 @@ class Rounds:
     def _rescaled(self, found: CheckedCandidate) -> CheckedCandidate:
         """Give the outputs the scale of the candidate's own values, if theirs is far from that."""
         old, new = found.candidate.network.targets, found.output_scale()
-        if not (_is_far(new.deviation, old.deviation) and self._rescalings_left):
+        if not (has_changed(new.deviation, old.deviation) and self._rescalings_left):
             return found
         self._rescalings_left -= 1
         self.best = self.best and self.check(self.best.candidate.rescaled(new))  # scores depend on the scale

@@ -22,6 +22,7 @@ from .verification import Verdict, verify
 
 _DEPTH, _WIDTHS = 5, (8, 11, 15, 20)  # of the deep network
 _SLOW_ROUNDS, _SLOW_RATIO = 4, 0.6  # widen it if 4 rounds leave over 0.6 of the residual
+_FAST = 0.1  # a finer layer gains fast if it leaves this share of the residual
 
 
 def search(rounds: Rounds, start: Candidate) -> Verdict:
@@ -101,13 +102,13 @@ def _fixed_layers(rounds: Rounds, start: Candidate) -> Generator[CheckedCandidat
         error, growth = last.worst(is_measured=False), units / last.candidate.network.sizes[1]
         if growth <= 1:
             continue
-        is_worthwhile = error <= 0.1 * min(error_before, 0.1) or units * outputs <= CHEAP_WEIGHTS
+        is_worthwhile = error <= _FAST * min(error_before, _FAST) or units * outputs <= CHEAP_WEIGHTS
         if not is_worthwhile or 4 * rounds.iteration_seconds * growth**3 > context.budget.remaining():
             break
         source = last.candidate if error < NEAR else start
         finer = transferred(context, source, units, last.variation, ridge=1e-4 * min(error, 1))
         last, error_before = (yield from rounds.on_fixed_layer(finer)), error
-        if may_march and last.worst(is_measured=False) > 0.1 * error:
+        if may_march and last.worst(is_measured=False) > _FAST * error:
             may_march = False
             if marched := march(rounds, first):
                 last, error_before = (yield from rounds.on_fixed_layer(marched)), math.inf
@@ -127,7 +128,7 @@ def _deep_networks(rounds: Rounds, start: Candidate) -> Iterator[CheckedCandidat
             yield found
             damping = min(fit.damping, UNMET)
             best.append(min(best[-1], found.score))
-        start, is_beaten = found.candidate, bool(scores) and best[-1] > 10 * rival
+        start, is_beaten = found.candidate, bool(scores) and _FAST * best[-1] > rival
         scores.append(best[-1])
-        if is_beaten or has_levelled_off(scores, 2, 0.5):
+        if is_beaten or has_levelled_off(scores, 2, _SLOW_RATIO):
             return

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..surrogates.box import Floats
 from ..toolkit import to_scaled
-from .checks import NEAR, SLACK, CheckedCandidate, relative_rms
+from .checks import CHANGE, NEAR, SLACK, CheckedCandidate, relative_rms
 from .collocation import Candidate, Collocation, SolveContext
 from .fitting import CollocationFit, Weighting
 from .networks import CHEAP_WEIGHTS, fixed_units, sample, scaled_outputs, transferred, widened
@@ -16,6 +16,7 @@ from .rounds import UNMET, Rounds
 from .sensitivity import Sensitivity
 
 _SWEPT = 100_000  # points in the box of an equation, and a tenth of that on a face
+_CROWDED = np.tanh(np.linspace(-8, 8, 1001)) / math.tanh(8)  # knots that are densest at both ends, by 1e6
 _COMPARED = 1000  # points of each equation, at which the two solutions are compared
 
 _NOT_UNIQUE = "the solution is not unique, or too ill-conditioned for float64"
@@ -103,7 +104,7 @@ def _swept(rounds: Rounds, checked: CheckedCandidate) -> CheckedCandidate:
         sizes = np.interp(rows[:, 0], check.rows[order, 0], check.sizes[order])
         relative = relative_rms(found := residuals.sweep(term, rows), sizes)
         checks[term] = check._replace(relative=max(relative, check.relative))
-        if not term.is_measured and relative > max(rounds.allowed, 2 * check.relative):
+        if not term.is_measured and relative > max(rounds.allowed, CHANGE * check.relative):
             rounds.remember(term, rows[np.argsort(abs(found / sizes))[-len(check.rows) // 10 :]])
     return checked._replace(checks=checks)
 
@@ -122,7 +123,8 @@ def _points_to_compare(context: SolveContext, candidate: Candidate) -> Floats:
             )  # squared, but for a constant in each row
             nearest = np.argsort(distances, axis=1)[:, 1 : 1 + 2 * term.inputs]
             found.append(np.reshape(points[:_COMPARED, None] / 2 + points[nearest] / 2, (-1, term.inputs)))
-    return np.concatenate([random.permutation(each)[:_COMPARED] for each in found])
+    corners = [np.array([t.low, t.high]) for t in context.terms if t.table is None]
+    return np.concatenate([random.permutation(each)[:_COMPARED] for each in found + corners])
 
 
 def _effects_of_noise(rounds: Rounds, checked: CheckedCandidate, points: Floats) -> tuple[Floats, Floats]:
@@ -154,9 +156,9 @@ def _is_unique(rounds: Rounds, checked: CheckedCandidate, points: Floats) -> boo
         return True
     least = fixed_units(context.encoding.inputs, network.sizes[-1])[0]
 
-    def amplification(units: int) -> float:
-        probe = rounds.check(transferred(context, checked.candidate, units, checked.variation))
-        found = Sensitivity(context, probe, Weighting())
+    def amplification(units: int, knots: Floats | None = None) -> float:
+        probe = transferred(context, checked.candidate, units, checked.variation, knots=knots)
+        found = Sensitivity(context, rounds.check(probe), Weighting())
         largest = float(found.of_outputs(points).max())
         return largest if largest * found.rounding < NEAR else math.inf
 
@@ -165,8 +167,10 @@ def _is_unique(rounds: Rounds, checked: CheckedCandidate, points: Floats) -> boo
     is_ordinary = context.encoding.inputs == 1  # then layers are cheap, and fine enough to reach that bound
     own = network.sizes[1] if is_ordinary else 0
     units = max(least, own, CHEAP_WEIGHTS // 2 // network.sizes[-1])
+    if context.encoding.width == 1 and amplification(320, _CROWDED) == math.inf:
+        return False
     for coarse, fine in itertools.pairwise(map(amplification, (units // 2, units, 2 * units))):
-        if fine < 3 * coarse or fine == math.inf:
+        if fine < CHANGE * coarse or fine == math.inf:
             return fine < math.inf
     return is_ordinary or fine * UNMET < 1
 

@@ -41,6 +41,9 @@ def even_layer(inputs: int, units: int) -> tuple[Floats, Floats]:
     if inputs == 3:  # even heights cover a hemisphere evenly
         heights = shares[:, :1]
         directions = np.concatenate([np.sqrt(1 - heights**2) * directions, heights], axis=1)
+    elif inputs > MAX_INPUTS:
+        directions = np.random.default_rng(0).normal(size=(units, inputs))
+        directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     weights = _SLOPE * units ** (1 / inputs) * directions
     return weights, (1 - 2 * shares[:, -1]) * (abs(weights).sum(axis=1) + _OVERHANG)
 
