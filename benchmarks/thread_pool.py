@@ -53,8 +53,8 @@ def calls() -> dict[str, Callable[[], object]]:
     }
 
 
-def microseconds(call: Callable[[], object], way: str) -> float:
-    with WAYS[way]():
+def microseconds(call: Callable[[], object], way: Callable[[], contextlib.AbstractContextManager]) -> float:
+    with way():
         call()
         count, started = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - started) < SECONDS or not count:
@@ -64,7 +64,7 @@ def microseconds(call: Callable[[], object], way: str) -> float:
 
 
 def row(name: str, call: Callable[[], object]) -> list[object]:
-    rounds = [[microseconds(call, way) for way in WAYS] for _ in range(ROUNDS)]
+    rounds = [[microseconds(call, way) for way in WAYS.values()] for _ in range(ROUNDS)]
     native, executor, alone = map(statistics.median, zip(*rounds, strict=True))
     return [name, native, executor, alone, ratio(executor, native)]
 

@@ -36,6 +36,7 @@ from .entries import (
     emit_run_alone,
     emit_share_stages,
     emit_share_steps,
+    max_lead,
 )
 from .ir import KINDS, FunctionBuilder, Module, Pointer, Value
 from .loops import emit_gather, emit_loop
@@ -54,6 +55,7 @@ from .rewrites import (
 )
 from .scatter import emit_scatter, emit_sparse_loop
 from .scratch import place_private_buffers
+from .shares import EVERYTHING, Ledger, Share
 from .sparse import emit_sparse_matmul
 from .stages import Chain, ChainStage, Section, by_rows, make_sections, split_at_carry
 from .target import CACHE_LINE, Target
@@ -92,14 +94,15 @@ def generate(plan: Plan, target: Target, cores: int) -> GeneratedCode:
     generator = _StageWriter(plan, [*early, *late], target, usual_parts)
     first, last = ([name for section in each for name in generator.define(section)] for each in (early, late))
     sizes = aligned(generator.working_bytes, 2 * CACHE_LINE), aligned(generator.scratch_bytes, 2 * CACHE_LINE)
-    step = StepCode([*first, *last], len(first), plan.step_rows, *sizes, generator.optimised)
+    step = StepCode([*first, *last], len(first), plan.step_rows, step_work, *sizes, generator.optimised)
+    ledger, lead = Ledger(len(step.stages), parts), max_lead(step, min(cores, step_threads))
     emit_run_alone(generator.module, target, step)
     if parts > 1:
-        emit_share_stages(generator.module, target, step)
+        emit_share_stages(generator.module, target, step, ledger)
     if step_threads > 1:
-        emit_share_steps(generator.module, target, step)
+        emit_share_steps(generator.module, target, step, lead)
     row_work = sum(work(kernel) for kernel in plan.kernels if _shrinks_with_rows(kernel))
-    sharing = Sharing(plan.step_rows, row_work, step_work - row_work, parts, step_threads, *sizes)
+    sharing = Sharing(plan.step_rows, row_work, step_work - row_work, ledger, step_threads, lead, *sizes)
     return GeneratedCode(generator.module.text(), list(generator.slots), sharing)
 
 
@@ -138,12 +141,12 @@ class _StageWriter:
         self.frame = Frame(table, working, scratch, step, first_row, rows)
         return others
 
-    def _open_stage(self) -> tuple[FunctionBuilder, Value, Value]:
-        """Start the function of a stage, `f(*frame, part, parts)`."""
-        part, parts = self._open_function(2)
+    def _open_stage(self) -> tuple[FunctionBuilder, Share]:
+        """Start the function of a stage, `f(*frame, *share)`."""
+        share = Share(*self._open_function(len(Share._fields)))
         self._of_slice: dict[Buffer, int] = {}  # offsets in scratch, which one slice after another reuses
         self._reserved = 0
-        return self.code, part, parts
+        return self.code, share
 
     def _emit_each(self, items: Sequence[Any], emit: Callable[..., None], *indices: Value) -> None:
         """Call `emit(item, *indices)` for each item, in several functions if there are many.
@@ -168,56 +171,60 @@ class _StageWriter:
         return [*map(self._define_stage, section.stages)]
 
     def _define_sliced(self, stages: list[ChainStage], slices: int) -> str:
-        code, part, parts = self._open_stage()
+        code, share = self._open_stage()
         chains = [chain for stage in stages for chain in stage]
         for write in (write for chain in chains for kernel in chain for write in kernel.writes):
             is_passed_on = write.buffer in self._in_one_section and write.buffer not in self._private
             if is_passed_on and keeps_to_slice(write, slices) and write.buffer not in self._of_slice:
                 self._of_slice[write.buffer] = self._reserved
                 self._reserved += aligned(write.buffer.nbytes // slices, CACHE_LINE)
-        start, stop = part * slices // parts, (part + 1) * slices // parts
+        start, stop = share.of(slices)
         with code.when(start < stop), code.loop(start, stop) as one_slice:
             self._emit_each(chains, self._emit_all_rows, one_slice)
         return self.module.define(code, "stage")
 
     def _define_stage(self, stage: ChainStage) -> str:
-        code, part, parts = self._open_stage()
-        self._emit_each(stage, self._emit_part, part, parts)
+        code, share = self._open_stage()
+        self._emit_each(stage, self._emit_part, *share)
         return self.module.define(code, "stage")
 
     def _emit_all_rows(self, chain: Chain, one_slice: Value | None = None) -> None:
         rows = chain[0].shape[-2]
         self._emit_chain(chain, 0, self._length(rows), capacity(rows), one_slice)
 
-    def _emit_part(self, chain: Chain, part: Value, parts: Value) -> None:
-        """Emit one thread's share of a chain: a cell of a grid, some columns, some rows, or all of it."""
+    def _emit_part(self, chain: Chain, *edges: Value) -> None:
+        """Emit one thread's share of a chain: cells of a grid, some columns, some rows, or all of it."""
         code, rows, groups = self.code, chain[0].shape[-2], getattr(chain[0], "groups", None)
-        is_small = self.parts == 1 or sum(map(work, chain)) < _WORK_TO_SHARE
+        share, is_small = Share(*edges), self.parts == 1 or sum(map(work, chain)) < _WORK_TO_SHARE
         if isinstance(chain[0], GridMatmul):
-            self._emit_cell(chain[0], part, parts)
+            self._emit_cells(chain[0], share)
         elif is_small or (groups or capacity(rows)) == 1:
             self._small_chains += 1
-            with code.when((code.index(self._small_chains) % parts).equals(part)):
+            with code.when(share.has_item(self._small_chains)):
                 self._emit_all_rows(chain)
         elif groups:
-            self._emit_chain(chain, 0, self._length(rows), capacity(rows), columns=(part, parts))
+            self._emit_chain(chain, 0, self._length(rows), capacity(rows), columns=share)
         else:
-            length, unit = self._length(rows), _fixed_block(chain) or 1
-            units = (length + (unit - 1)) // unit
-            start, stop = ((units * p // parts * unit).at_most(length) for p in (part, part + 1))
+            start, stop = share.of(self._length(rows), _fixed_block(chain) or 1)
             with code.when(start < stop):
                 # Blocks stay large on many cores, since a run may be limited to a few threads.
-                share = max(capacity(rows) / self.parts, min(capacity(rows) / 2, CELL_ROWS))
-                self._emit_chain(chain, start, stop, math.ceil(share))
+                usual_rows = max(capacity(rows) / self.parts, min(capacity(rows) / 2, CELL_ROWS))
+                self._emit_chain(chain, start, stop, math.ceil(usual_rows))
 
-    def _emit_cell(self, matmul: GridMatmul, part: Value, parts: Value) -> None:
-        rows, length = capacity(matmul.shape[0]), self.code.index(self._length(matmul.shape[0]))
-        down = (length // CELL_ROWS).at_most(parts).at_least(1)
-        across = parts // down
-        start, stop = (length * p // down for p in (part // across, part // across + 1))
-        with self.code.when(start < length):
-            share = math.ceil(rows / max(1, rows // CELL_ROWS))
-            self._emit_chain([matmul], start, stop, share, columns=(part % across, across))
+    def _emit_cells(self, matmul: GridMatmul, share: Share) -> None:
+        """Lay the bands of rows end to end, and emit the columns that the share covers in each."""
+        code, rows = self.code, capacity(matmul.shape[0])
+        length = code.index(self._length(matmul.shape[0]))
+        bands = (length // CELL_ROWS).at_least(1)
+        with code.loop(
+            share.start * bands // share.total, (share.stop * bands - 1) // share.total + 1
+        ) as band:
+            edges = (
+                (edge * bands - band * share.total).at_least(0).at_most(share.total) for edge in share[:2]
+            )
+            start, stop = length * band // bands, length * (band + 1) // bands
+            usual_rows = math.ceil(rows / max(1, rows // CELL_ROWS))
+            self._emit_chain([matmul], start, stop, usual_rows, columns=(*edges, share.total))
 
     def _length(self, dim: Dim) -> Value | int:
         return self.frame.rows if isinstance(dim, DynamicDim) else dim
@@ -227,13 +234,13 @@ class _StageWriter:
         chain: Chain,
         start: Value | int,
         stop: Value | int,
-        share: int,
+        usual_rows: int,
         one_slice: Value | None = None,
         columns: tuple[Value, ...] = (),
     ) -> None:
         """Run the chain on blocks of rows. Values that no other chain needs stay in the thread's scratch."""
         code = self.code
-        block = _fixed_block(chain) or math.ceil(share / math.ceil(share / _max_block(chain)))
+        block = _fixed_block(chain) or math.ceil(usual_rows / math.ceil(usual_rows / _max_block(chain)))
         aliases, offsets, nbytes = place_private_buffers(chain, self._private, block)
         used = self._reserved + nbytes
         self.scratch_bytes = max(self.scratch_bytes, used)
@@ -304,7 +311,9 @@ class _StageWriter:
                 else emit_sparse_loop(self.module, kernel, self.target)
             )
             self.scratch_bytes = max(self.scratch_bytes, scratch_used + needed)
-            self.code.invoke(name, *pointers, rows, *(columns or (0, 1)), self.frame.scratch + scratch_used)
+            self.code.invoke(
+                name, *pointers, rows, *(columns or EVERYTHING), self.frame.scratch + scratch_used
+            )
         elif isinstance(kernel, Gather):
             self.code.invoke(emit_gather(self.module, kernel), *pointers, rows)
         elif isinstance(kernel, SparseMatmul):

@@ -16,7 +16,17 @@ from ...threads import thread_limit
 from ..executable import Executable, lay_out
 from ..graph import Graph, NotCompilable, Role
 from ..kernels import Gather, Plan
-from .entries import COUNTER_SPACING, COUNTERS, HEADER_WORDS, OWN_MEMORY, PASS_ROWS, PASSES, THREAD_MEMORY
+from .entries import (
+    COUNTER_SPACING,
+    COUNTERS,
+    EARLIER_STEPS,
+    HEADER_WORDS,
+    LEDGER,
+    OWN_MEMORY,
+    PASS_ROWS,
+    PASSES,
+    THREAD_MEMORY,
+)
 from .jit import compile_graph
 from .pool import run_on_threads
 from .sparse import find_sparse_tables
@@ -91,6 +101,8 @@ class CpuExecutable(Executable):
         self._rows_to_share = code.sharing.min_rows()
         self._own_memory = self._allocate(code.sharing.memory_bytes("run_alone", 1))
         self._table[OWN_MEMORY] = _address(self._own_memory)
+        self._ledger = code.sharing.ledger.new()
+        self._table[LEDGER] = _address(self._ledger)
 
     @property
     def nbytes(self) -> int:
@@ -161,12 +173,13 @@ class CpuExecutable(Executable):
         if threads == 1:
             self._run_alone()
             return
-        counter_bytes = 8 * COUNTER_SPACING * (threads + 2)
+        counter_bytes = 8 * COUNTER_SPACING * (max(threads, self._sharing.places(entry, threads)) + 2)
         memory = self._borrow(counter_bytes + self._sharing.memory_bytes(entry, threads))
         memory[:counter_bytes].fill(0)
         self._table[COUNTERS] = start = _address(memory)
         self._table[THREAD_MEMORY] = start + counter_bytes
         run_on_threads(self._entries[entry], self._table_address, threads, limit)
+        self._table[EARLIER_STEPS] += -(-pass_rows // self._step_rows) * passes
         _spare_memory.append(memory)
 
     def _verify_indices(self, arrays: Sequence[NDArray[Any]]) -> None:

@@ -27,7 +27,7 @@ class MatmulCode(NamedTuple):
     """A function `f(left, right, out, rows, depth, scratch)`, with `left` and `out` at their first row.
 
     That of a SymmetricMatmul takes the whole `out`, and the number of its first row as a last argument.
-    That of a GridMatmul takes which part of the columns to compute, and the number of parts.
+    That of a GridMatmul takes the `Share` of the columns to compute.
     """
 
     name: str

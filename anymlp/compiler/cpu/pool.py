@@ -132,12 +132,20 @@ def _emit_stop(module: Module) -> None:
     module.define(code, "stop", exported=True)
 
 
+def _emit_publish(module: Module) -> None:
+    """Define `publish(word, value)`. Unlike a plain store on Arm, it cannot overtake the stores before it."""
+    code = FunctionBuilder(module, optimised=False)
+    code.pointer_parameter("i64").update_atomic("xchg", code.index_parameter())
+    module.define(code, "publish", exported=True)
+
+
 def generate(target: Target) -> str:
     """Return the pool's LLVM IR."""
     module = Module()
     _emit_run(module, target)
     _emit_serve(module, target)
     _emit_stop(module)
+    _emit_publish(module)
     return module.text()
 
 
@@ -156,7 +164,12 @@ class _Pool:
         run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(native.addresses["run"])
         self.run = functools.partial(run, self._head)
         self._stop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(native.addresses["stop"])
+        self._store = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint64)(native.addresses["publish"])
         self._serve, self.workers = native.addresses["serve"], 0
+
+    def _publish(self, mailbox: Any, word: int, value: int) -> None:
+        """Set a word that other callers may be reading."""
+        self._store(ctypes.addressof(mailbox) + 8 * word, value)
 
     def grow(self, workers: int) -> None:
         """Start workers until there are `workers` of them, or until the system refuses one."""
@@ -169,7 +182,7 @@ class _Pool:
             if start(self._serve, mailbox) == -1:
                 mailbox[_STATE] = _STOPPED
                 return
-            mailbox[_IS_TAKEN] = 0
+            self._publish(mailbox, _IS_TAKEN, 0)
             self.workers += 1
 
     def _add_mailbox(self) -> Any:
@@ -177,7 +190,7 @@ class _Pool:
         _python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 1)
         last, mailbox = (self._mailboxes or [self._head])[-1], _Mailbox(_STOPPED, 1, 0, lock)
         self._mailboxes.append(mailbox)
-        last[_NEXT] = ctypes.addressof(mailbox)
+        self._publish(last, _NEXT, ctypes.addressof(mailbox))
         return mailbox
 
     def stop_free_workers(self) -> None:

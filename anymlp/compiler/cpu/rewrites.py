@@ -17,6 +17,7 @@ from ..graph import DynamicDim, capacity
 from ..kernels import Access, Buffer, Kernel, Loop, Matmul, work
 from ..plan import copy_kernel
 from .ir import KINDS, SIZES, FunctionBuilder, Module, Value
+from .shares import Share
 from .target import CACHE_LINE, Target
 
 # Split-K
@@ -147,7 +148,7 @@ def is_computed(row: Value, column: Value, squares: int) -> Value:
 
 @dataclass(frozen=True, eq=False)
 class GridMatmul(Matmul):
-    """A matmul that is cut into cells of rows and columns, one for each thread."""
+    """A matmul that is cut into cells of rows and columns, which the threads divide."""
 
 
 def reading_work(kernel: Kernel) -> int:
@@ -175,12 +176,11 @@ def mark_grids(kernels: Sequence[Kernel], parts: int) -> list[Kernel]:
 def own_columns(code: FunctionBuilder, matmul: Matmul, unit: int) -> tuple[Value | int, Value | int]:
     """Return the start and the stop of the columns that a matmul's function computes, in whole `unit`s.
 
-    For a grid, this adds the parameters `part` and `parts`, and leaves the function if the part is empty.
+    For a grid, this adds the parameters of a `Share`, and leaves the function if that is empty.
     """
     columns = capacity(matmul.shape[-1])
     if not isinstance(matmul, GridMatmul):
         return 0, columns
-    part, parts = code.index_parameter(), code.index_parameter()
-    start, stop = ((p * -(-columns // unit) // parts * unit).at_most(columns) for p in (part, part + 1))
+    start, stop = Share.parameter(code).of(columns, unit)
     code.return_if(start.equals(stop))
     return start, stop

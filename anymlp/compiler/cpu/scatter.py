@@ -13,13 +13,14 @@ from ..graph import capacity
 from ..kernels import Access, Scatter, SparseLoop
 from .ir import KINDS, SIZES, FunctionBuilder, Module, Pointer, Value
 from .loops import emit_loop
+from .shares import Share
 from .target import CACHE_LINE, Target
 
 _PACKED_ENTRIES = 1024  # of each matrix, which a sparse loop copies side by side: all stay in the L1 cache
 
 
 class _Emitter:
-    """Writes `f(*reads, *writes, rows, part, parts, scratch)`, with each pointer at its first row."""
+    """Writes `f(*reads, *writes, rows, *share, scratch)`, with each pointer at its first row."""
 
     def __init__(self, module: Module, kernel: Scatter | SparseLoop) -> None:
         self.code = code = FunctionBuilder(module)
@@ -27,15 +28,16 @@ class _Emitter:
             [code.pointer_parameter(KINDS[access.buffer.dtype]) for access in accesses]
             for accesses in (kernel.reads, kernel.writes)
         )
-        self.rows, self.part, self.parts = (code.index_parameter() for _ in range(3))
-        self.scratch, self.sums, self.groups = code.pointer_parameter("i8"), self.writes[-1], kernel.groups
+        self.rows, share = code.index_parameter(), Share.parameter(code)
+        self.scratch, self.sums = code.pointer_parameter("i8"), self.writes[-1]
         self.height, self.width = map(capacity, kernel.writes[-1].buffer.shape[-2:])
-        code.return_if(self.part >= kernel.groups)
+        self.first_group, self.stop_group = share.of(kernel.groups)
+        code.return_if(self.first_group.equals(self.stop_group))
 
     @contextmanager
     def own_groups(self, carried: list[Value] | None = None) -> Iterator[Value]:
-        """Loop over this thread's groups, by their first columns. Taking turns evens out their costs."""
-        with self.code.loop(self.part, self.groups, self.parts, carried) as group:
+        """Loop over this thread's groups, by their first columns."""
+        with self.code.loop(self.first_group, self.stop_group, carried=carried) as group:
             yield group * self.width
 
     def row_start(self, indices: Pointer, access: Access, row: Value, column: Value) -> Value:
