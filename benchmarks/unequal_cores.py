@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from unittest import mock
@@ -19,7 +20,7 @@ from anymlp.compiler.cpu import entries, shares
 from anymlp.compiler.cpu.ir import FunctionBuilder, Pointer, Value
 from anymlp.compiler.cpu.target import host
 
-ROUNDS = sized(5, 1)
+ROUNDS, WARM_CALLS = sized((3, 12), (1, 1))
 SLOW_THREAD = ctypes.c_int64(-1)
 invoke = FunctionBuilder.invoke
 
@@ -73,10 +74,20 @@ def calls(sizes: list[int], batch: int, rows: int) -> Iterator[tuple[str, Callab
     yield f"`loss_and_gradient`, {rows:,} rows", partial(net.loss_and_gradient, X, y)
 
 
+def settled(call: Callable[[], object], way: Callable[[], contextlib.AbstractContextManager]) -> float:
+    """Time a call, once the threads' shares have had up to a second to follow the change."""
+    with way():
+        deadline = time.perf_counter() + 1
+        for _ in range(WARM_CALLS):
+            if time.perf_counter() < deadline:
+                call()
+        return microseconds(call, contextlib.nullcontext)
+
+
 def row(name: str, call: Callable[[], object]) -> list[object]:
-    rounds = [[microseconds(call, way) for way in WAYS.values()] for _ in range(ROUNDS)]
+    rounds = [[settled(call, way) for way in WAYS.values()] for _ in range(ROUNDS)]
     alone, *others = map(statistics.median, zip(*rounds, strict=True))
-    return [name, alone, *(ratio(time, alone) for time in others)]
+    return [name, alone, *(ratio(other, alone) for other in others)]
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ _MAX_CHANGE = 2  # the factor by which one review may change a weight
 _MIN_WAIT, _MAX_WAIT = 2, 128  # in reviews. A time is the least of two, so that one interruption is ignored
 _LINE = 16  # words that keep what one thread writes away from what another reads
 # A stage's record starts with these words. The weights follow, and then those from before the trial.
-_WAIT, _PATIENCE, _LONGEST_BEFORE_TRIAL = range(3)
+_WAIT, _PATIENCE, _IS_ON_TRIAL, _EXPECTED_TIME = range(4)
 
 
 class Share(NamedTuple):
@@ -109,7 +109,8 @@ class Ledger(NamedTuple):
         code = FunctionBuilder(module, optimised=False)
         memory, stage, parts = code.pointer_parameter("i64"), code.index_parameter(), code.index_parameter()
         record = self._record(memory, stage)
-        wait, patience, trial = record + _WAIT, record + _PATIENCE, record + _LONGEST_BEFORE_TRIAL
+        wait, patience = record + _WAIT, record + _PATIENCE
+        is_on_trial, expected = record + _IS_ON_TRIAL, record + _EXPECTED_TIME
         weights, former = record + _LINE, record + (_LINE + self.parts)
         times = code.stack_array("i64", self.parts)
 
@@ -121,22 +122,26 @@ class Ledger(NamedTuple):
             latest.store(code.index(0))
             found[:] = found[0].at_least(time), found[1] + time
         longest, mean = found[0], found[1] // parts
+        before, zero = expected.load(), code.index(0)
         wait.store(wait.load() - 1)
+        with code.when(is_on_trial.load().equals(0) & (longest > before + before // 2)):  # a core has slowed
+            wait.store(zero)
+            patience.store(zero)
         code.return_if(wait.load() > 0)
 
         # A trial that gains nothing doubles the wait for the next, so stages that cannot be even cost little.
-        with code.when((before := trial.load()) > 0):
-            trial.store(code.index(0))
+        with code.when(is_on_trial.load().differs(0)):
+            is_on_trial.store(zero)
+            expected.store(longest.at_most(before))
             with code.when(longest > before + before // _NOISE), code.loop(0, self.parts) as part:
                 (weights + part).store((former + part).load())
             has_gained = longest < before - before // _NOISE
-            patience.store(
-                has_gained.select(code.index(0), patience.load() * 2 + _MIN_WAIT).at_most(_MAX_WAIT)
-            )
+            patience.store(has_gained.select(zero, patience.load() * 2 + _MIN_WAIT).at_most(_MAX_WAIT))
             wait.store(patience.load())
         code.return_if((wait.load() > 0) | (longest <= mean + mean // _NOISE))
 
-        trial.store(longest)
+        is_on_trial.store(code.index(1))
+        expected.store(longest)
         wait.store(code.index(_MIN_WAIT))
         with code.loop(0, self.parts) as part:
             (former + part).store((weights + part).load())

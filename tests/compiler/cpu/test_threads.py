@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import anymlp
 from anymlp import threads
 from anymlp.compiler.cpu import executable
+from anymlp.compiler.cpu.shares import Ledger
 from anymlp.compiler.graph import DynamicDim, Role
 from anymlp.compiler.namespace import make_graph
 from tests.compiler.support import compiled
@@ -33,7 +34,15 @@ def cores(monkeypatch):
     """A function that sets the number of cores, and returns a list of the threads of each later run."""
     for name in threads._VARIABLES:
         monkeypatch.delenv(name, raising=False)
-    counts, run = [], executable.run_on_threads
+    counts, run, new = [], executable.run_on_threads, Ledger.new
+
+    def uneven(ledger):
+        """Give the threads very different shares, which must change no result."""
+        weights = ledger.weights_in(memory := new(ledger))
+        weights[:] = np.random.default_rng(0).choice([1, 30, 100, 256], weights.shape)
+        return memory
+
+    monkeypatch.setattr(Ledger, "new", uneven)
     monkeypatch.setattr(executable, "run_on_threads", lambda *args: counts.append(args[2]) or run(*args))
 
     def pretend(count):
