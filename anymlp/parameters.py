@@ -17,6 +17,8 @@ from .formulas.layers import Parameters
 from .formulas.scaling import Scale, Scaling, between, exact_dtype, fold, fold_gradient, on_logits
 from .state import Model, State
 
+_NARROW = 32  # units in the last hidden layer
+
 
 def _next_to_dense(architecture: Architecture, scaling: Scaling) -> Scaling:
     """Return the sides of a scaling that lie next to a dense layer, restated for the last z."""

@@ -1,6 +1,5 @@
 """Searches for a network's largest error. Each point at which it evaluates f becomes a sample."""
 
-
 import numpy as np
 
 from ..surrogates.box import Floats
