@@ -217,5 +217,9 @@ def _levels_from_5(column: Json, tensors: Tensors, prefix: str, spellings: int) 
     tensors[prefix + "effects"] = tensors[prefix + "effects"][[*order, len(levels)]]
 
 
-_STEPS: tuple[Callable[[Json, Tensors], None], ...] = (_from_1, _from_2, _from_3, _from_4, _from_5)
+def _from_6(content: Json, tensors: Tensors) -> None:
+    """Change nothing: version 7 only adds layers and settings, which an earlier release must not ignore."""
+
+
+_STEPS: tuple[Callable[[Json, Tensors], None], ...] = (_from_1, _from_2, _from_3, _from_4, _from_5, _from_6)
 VERSION = len(_STEPS) + 1

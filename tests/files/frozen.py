@@ -87,8 +87,17 @@ RUNS = {
     "own-layer": ({"encoding": Gain(), "activation": anymlp.sine(2)}, lambda: {"solver": anymlp.LBFGS()}),
     "bf16": ({"bf16": True}, dict),
     "head": ({"sizes": [3, 4, 2]}, lambda: {"loss": GAUSSIAN, "solver": Clipped()}),
+    "grid": ({"encoding": anymlp.HashGrid(3, 2, 64, 2, 8)}, lambda: {"solver": anymlp.Adam(max_norm=0.1)}),
+    "ids": (
+        {"encoding": anymlp.Embedding({1: 20}, 2), "members": 2},
+        lambda: {"solver": anymlp.Muon(0.01, factors={"weights.0": 0, "embedding.1": 2}), "l2": 0.01},
+    ),
 }
-FIRST_VERSION = {"layers": 3, "own-layer": 3, "bf16": 5, "head": 6}
+FIRST_VERSION = {"layers": 3, "own-layer": 3, "bf16": 5, "head": 6, "grid": 7, "ids": 7}
+
+
+def inputs(name):
+    return X * [1, 4, 1] if name == "ids" else X
 
 
 def run(name, epochs, checkpoint, callback=None):
@@ -98,7 +107,7 @@ def run(name, epochs, checkpoint, callback=None):
     else:
         net = anymlp.MLP(**{"sizes": [3, 4, 1], "activation": "tanh", "dtype": "float64", "seed": 0} | form)
     common = {"epochs": epochs, "batch_size": 8, "shuffle": False, "engine": "array", "callback": callback}
-    return net, net.fit(X, Y, checkpoint=checkpoint, **common, **options())
+    return net, net.fit(inputs(name), Y, checkpoint=checkpoint, **common, **options())
 
 
 def solvers():
@@ -118,6 +127,11 @@ def later_objects():
     return [muon, anymlp.Fourier(5, 3), anymlp.Residual(inner), *inner]
 
 
+def objects_of_version_7():
+    solver = anymlp.SGD(0.1, max_norm=2, factors={"biases.0": 0})
+    return [solver, anymlp.Embedding({1: 20}, 2), anymlp.HashGrid(3, 2, 64, 2, 8, [(0, 1), (2, 3)])]
+
+
 def objects():
     """What is pickled."""
     small = {"hidden_layer_sizes": (4,), "max_iter": 5, "random_state": 0, "shuffle": False}
@@ -134,6 +148,10 @@ def objects():
         "network with own activation": net,
         "solvers": solvers(),
         "since version 3": later_objects(),
+        "since version 7": objects_of_version_7(),
+        "periodic solution": anymlp.solve(
+            [anymlp.Equation(lambda xp, u, t: u.d(t) + u.value - xp.cos(t), [(0, 2 * np.pi)])], periodic=[0]
+        ),
         "with a Log input": anymlp.approximate(np.log10, [anymlp.Log(0.1, 100)], tolerance=1e-3),
         "solution": anymlp.solve(
             [

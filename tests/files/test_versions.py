@@ -25,7 +25,7 @@ from tests.files import frozen
 from tests.files.frozen import X, Y
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-FOLDER, VERSIONS = frozen.folder(1), [1, 2, 3, 4, 5, 6]
+FOLDER, VERSIONS = frozen.folder(1), [1, 2, 3, 4, 5, 6, 7]
 TABLE = pd.DataFrame({"x": X[:, 0], "text": [*"aaaabbbbaaaabbbbcdef"], "day": np.arange(20).astype("M8[D]")})
 
 
@@ -90,7 +90,7 @@ def test_every_kind_of_checkpoint_predicts_and_resumes_though_starts_are_drawn_a
     )
     path = shutil.copy(frozen.folder(version) / f"checkpoint-{name}.safetensors", tmp_path / "run")
     saved = anymlp.load(path, activations=[frozen.SOFTSIGN], layers=[frozen.Gain])
-    assert_allclose(saved.predict(X), recorded[f"{name}: predictions"], rtol=1e-9)
+    assert_allclose(saved.predict(frozen.inputs(name)), recorded[f"{name}: predictions"], rtol=1e-9)
     assert saved.bf16 == (name == "bf16")
     trained = []
     for epochs in (4, 6):  # the second call reads what this release has made of the file
@@ -99,7 +99,7 @@ def test_every_kind_of_checkpoint_predicts_and_resumes_though_starts_are_drawn_a
     assert_allclose(history.loss[:3], recorded[f"{name}: losses"])
     # Format 1's release gave a user's loss other units, so it took slightly other steps.
     tolerance = 1e-3 if (version, name) == (1, "own-functions") else 1e-7
-    assert_allclose(net.predict(X), recorded[f"{name}: resumed"], rtol=tolerance)
+    assert_allclose(net.predict(frozen.inputs(name)), recorded[f"{name}: resumed"], rtol=tolerance)
 
 
 def test_an_old_checkpoint_still_refuses_another_seed_or_function(version, tmp_path, monkeypatch):
@@ -130,6 +130,11 @@ def test_pickles_predict_and_train_on(version, recorded):
         assert found["since version 3"] == frozen.later_objects()
         assert_allclose(found["with a Log input"].network.predict([[10.0]]), [[1]], atol=1e-3)
         assert_allclose(found["solution"].network.predict([[1.0]]), [[np.e]], atol=1e-3)
+        assert found["solution"].converged == np.isfinite(found["solution"].error[0]) == (version >= 7)
+    if version >= 7:
+        assert found["since version 7"] == frozen.objects_of_version_7()
+        wave = (np.cos(5 * X[:, :1]) + np.sin(5 * X[:, :1])) / 2
+        assert_allclose(found["periodic solution"].network.predict(5 * X[:, :1]), wave, atol=1e-7)
     history, result = found["history"], found["approximation"]
     assert (len(history.member_loss), history.stop_reason, history.message) == (3, "epochs", None)
     assert result.converged
@@ -154,6 +159,7 @@ def test_a_surrogate_in_an_old_pickle_trains_on():
 def test_every_field_and_option_has_its_place_in_a_schema():
     """A new one must say what older files mean, and a renamed one must keep its saved name."""
     objects = [*frozen.solvers(), frozen.SOFTSIGN, frozen.FOURTH, anymlp.History(), *frozen.later_objects()]
+    objects += frozen.objects_of_version_7()
     objects += [solver.rate for solver in frozen.solvers()[:4]]
     for each in [*objects, anymlp.Approximation(*[None] * 8)]:
         assert set(each._schema.attributes.values()) == vars(each).keys()

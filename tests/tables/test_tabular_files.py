@@ -19,7 +19,7 @@ from anymlp.sklearn import TabularClassifier, TabularRegressor
 from tests.support import ROOT, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:(column 'town' has levels|the columns .* repeat together)")
-FOLDERS = [ROOT / f"tests/files/version-{version}" for version in (1, 2, 3, 4, 5, 6)]
+FOLDERS = [ROOT / f"tests/files/version-{version}" for version in range(1, 8)]
 
 
 def table(rows):
