@@ -53,6 +53,7 @@ SCRIPTS = {
     "tables": (["sklearn", "pandas"], ["anymlp, s"] * 3 + ["Error, median"]),
     "thread_pool": ([], ["Executor / native"]),
     "torch_module": (["torch"], ["anymlp"]),
+    "unequal_cores": (["resource"], ["Equal cores"]),
     "uci": (["sklearn", "pandas"], ["RMSE"]),
 }
 WITH_OWN_TESTS = {"devices", "measure", "schedules", "speed"}

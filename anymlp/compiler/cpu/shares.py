@@ -135,8 +135,9 @@ class Ledger(NamedTuple):
             expected.store(longest.at_most(before))
             with code.when(longest > before + before // _NOISE), code.loop(0, self.parts) as part:
                 (weights + part).store((former + part).load())
-            has_gained = longest < before - before // _NOISE
-            patience.store(has_gained.select(zero, patience.load() * 2 + _MIN_WAIT).at_most(_MAX_WAIT))
+            patience.store(
+                (longest < before).select(zero, patience.load() * 2 + _MIN_WAIT).at_most(_MAX_WAIT)
+            )
             wait.store(patience.load())
         code.return_if((wait.load() > 0) | (longest <= mean + mean // _NOISE))
 
