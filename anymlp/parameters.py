@@ -162,7 +162,7 @@ def require_no_cancellation(model: Model) -> None:
     rounded = {name: each.astype("float32") for name, each in exact.items()}
     with np.errstate(all="ignore"):
         if architecture.log_inputs:  # it is their logarithms that lie between -1 and 1
-            x = np.where(architecture.log_inputs, np.exp(x / exact["log_factors"]), x)
+            x = np.where(architecture.log_inputs, np.exp(x / exact["log_factors.0"]), x)
         *_, hidden, z = propagation.forward(np, architecture, exact, x)
         found = abs(propagation.forward(np, architecture, rounded, x.astype("float32"))[-1] - z)
         # A long sum may round worse at other rows, or in another order.

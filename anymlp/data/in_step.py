@@ -18,7 +18,9 @@ from .checks import SUM_TOLERANCE, are_labels
 
 
 def _nan_if_any(xp: Namespace, is_wrong: Array, dtype: str) -> Array:
-    return xp.sum(xp.where(is_wrong, math.nan, xp.asarray(0, dtype=getattr(xp, dtype))))
+    return xp.sum(
+        xp.where(is_wrong, math.nan, xp.asarray(0, dtype=getattr(xp, dtype), device=device(is_wrong)))
+    )
 
 
 def _overflows(xp: Namespace, given: Array, scaled: Array, dtype: str) -> Array:

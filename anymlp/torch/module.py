@@ -24,11 +24,10 @@ _KEPT_STATE = ("seed", "columns", "target_columns", "epochs", "steps", "is_unsee
 class Numbered(torch.nn.Module):  # type: ignore[misc]
     """The tensors that share a name, such as all "weights", by their numbers."""
 
-    def __len__(self) -> int:
-        return sum(hasattr(self, name) for name in self._numbers)
-
     def __getitem__(self, number: int) -> torch.Tensor:
-        return getattr(self, self._numbers[number])
+        if not hasattr(self, str(number)):
+            raise IndexError(f"there is no tensor with the number {number!r}")
+        return getattr(self, str(number))
 
     def forward(self) -> None:
         """Do nothing. Pruning and the older weight norms compute their tensors in a hook on this call."""
@@ -104,8 +103,10 @@ class Module(torch.nn.Module):  # type: ignore[misc]
         """Return the tensors in a `Runner`'s order, as they are now: PyTorch's tools swap them at will."""
         found, groups = [], self._modules
         for kind, number in self._places:
-            tensor = groups[kind]._parameters.get(number)  # ten times quicker than `getattr`
-            found.append(getattr(groups[kind], number) if tensor is None else tensor)
+            tensor = (group := groups[kind])._parameters.get(number)  # ten times quicker than `getattr`
+            if tensor is None and group._forward_pre_hooks:
+                group()
+            found.append(getattr(group, number) if tensor is None else tensor)
         return [*found, *map(self._buffers.get, SCALES)]
 
     def _runner(self, dtype: torch.dtype, device: torch.device) -> Runner:
@@ -140,6 +141,7 @@ class Module(torch.nn.Module):  # type: ignore[misc]
         """
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"x must be a tensor, not {type(x).__name__}")
+        autograd.require_eager()
         tensors = self._tensors()
         dtype, device = tensors[0].dtype, tensors[0].device
         runner = self._runner(dtype, device)

@@ -86,11 +86,11 @@ def test_a_siren_starts_as_in_its_paper():
     assert bounds == pytest.approx([1 / 2, np.sqrt(6 / 300) / 30, np.sqrt(6 / 300) / 30], rel=0.02)
 
 
-def test_fourier_features_and_a_siren_fit_a_photograph_10_decibels_better(capsys):
+def test_fourier_features_a_siren_and_a_grid_fit_a_photograph_10_decibels_better(capsys):
     pytest.importorskip("PIL")
-    runpy.run_path(ROOT / "examples/photograph.py")
+    runpy.run_path(ROOT / "examples/photograph.py")["main"]()
     plain, *others = map(float, re.findall(r"(\S+) dB", capsys.readouterr().out))
-    assert [each > plain + 10 for each in others] == [True, True]
+    assert [each > plain + 10 for each in others] == [True] * 3
 
 
 @every_stack

@@ -11,6 +11,8 @@ from anymlp.formulas.layers import Dropout, Logarithm
 
 torch = pytest.importorskip("torch")
 forward_ad = torch.autograd.forward_ad
+make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
+prune = pytest.importorskip("torch.nn.utils.prune")
 
 
 class Gain(anymlp.Layer):
@@ -177,6 +179,34 @@ def test_forward_mode_and_transforms_are_refused(module):
     for transform in (torch.func.vmap, torch.func.jacrev, torch.func.jacfwd):
         with pytest.raises(NotImplementedError, match=r"torch\.func"):
             transform(module)(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_tracers_are_refused(module):
+    x = torch.ones(3, 2, dtype=torch.float64)
+    for trace in (lambda: torch.jit.trace(module, x), lambda: make_fx(module)(x)):
+        with pytest.raises(NotImplementedError, match="cannot trace"):
+            trace()
+
+
+def test_a_pruned_matrix_trains_where_it_is_not_masked(module):
+    x = torch.ones(3, 2, dtype=torch.float64)
+    prune.l1_unstructured(module.weights, "0", amount=0.5)
+    optimizer, losses = torch.optim.SGD([module.get_parameter("weights.0_orig")], 1e-3), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        losses.append(module(x).square().sum())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[2] < losses[1] < losses[0]
+    assert (module.weights[0] == 0).double().mean() == 0.5
+
+
+def test_a_backward_pass_has_the_scale_of_its_forward_pass(module):
+    x = torch.ones(3, 2, dtype=torch.float64, requires_grad=True)
+    (expected,), y = torch.autograd.grad(module(x).sum(), x), module(x)
+    module.input_scale.mul_(2)
+    assert_allclose(torch.autograd.grad(y.sum(), x)[0], expected)
 
 
 def test_a_buffer_cannot_be_trained():

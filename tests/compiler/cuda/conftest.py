@@ -71,8 +71,9 @@ def step_graph(monkeypatch):
         form = {"output": "softmax" if sizes[-1] > 1 else "identity", "standardize": False} | (form or {})
         X = np.zeros((batch_size, sizes[0]), np.float32)
         y = np.zeros((batch_size, 1 if form["output"] == "softmax" else sizes[-1]), np.float32)
+        options = {"epochs": 2, "batch_size": batch_size} | options  # a lone step also checks its rows
         with pytest.raises(StepRecorded) as recorded:
-            anymlp.MLP(sizes, **form).fit(X, y, epochs=1, batch_size=batch_size, engine="compiled", **options)
+            anymlp.MLP(sizes, **form).fit(X, y, engine="compiled", **options)
         return recorded.value.args[0]
 
     monkeypatch.setattr(Backend, "on_host", False)
