@@ -27,6 +27,15 @@ def test_coefficients_that_the_data_cannot_tell_apart_are_named():
     assert min(result.coefficient_errors.values()) > 100
 
 
+def test_an_equation_is_not_met_by_shrinking_all_its_coefficients():
+    def residual(xp, u, t):
+        return u.coefficients["m"] * u.d(t) + u.coefficients["c"] * u.value
+
+    result = solve([Equation(residual, [(0, 2)]), readings(TIMES, SEEN)], coefficients={"m": 1, "c": 1})
+    assert "cannot tell 'm' and 'c' apart" in result.message
+    assert result.coefficients["c"] / result.coefficients["m"] == pytest.approx(2, rel=0.03)
+
+
 @pytest.mark.parametrize(("count", "noise", "share"), [(30, 0.01, 0.1), (100, 0.001, 0.03), (40, 0, 1e-5)])
 def test_an_unknown_function_is_not_fitted_to_the_noise(count, noise, share):
     x = np.linspace(-1, 1, count)
