@@ -1,7 +1,8 @@
 """Code for `Scatter` and `SparseLoop`.
 
 Threads divide the groups of columns, which never name the same row of the table. So no write is atomic, and
-each sum runs in the order of the batch's rows on any number of threads.
+each sum runs in the order of the batch's rows on any number of threads. A thread finishes one group before
+the next, so that only that group's part of the table has to stay in the cache.
 """
 
 import math
@@ -16,6 +17,7 @@ from .loops import emit_loop
 from .shares import Share
 from .target import CACHE_LINE, Target
 
+_ROWS_AHEAD = 4  # to prefetch
 _PACKED_ENTRIES = 1024  # of each matrix, which a sparse loop copies side by side: all stay in the L1 cache
 
 
@@ -45,14 +47,23 @@ class _Emitter:
         index = (indices + row * access.strides[-2] + column * access.strides[-1]).load()
         return index.below((self.height - 1) * self.width + 1).cast("zext", "i64")
 
+    def prefetch(
+        self, tables: list[Pointer], indices: Pointer, access: Access, row: Value, column: Value
+    ) -> None:
+        """Prefetch the entries that a later row of the batch names, which no hardware can foresee."""
+        start = self.row_start(indices, access, (row + _ROWS_AHEAD).at_most(self.rows - 1), column)
+        for table in tables:
+            (table + start).prefetch()
+
 
 def emit_scatter(module: Module, kernel: Scatter) -> str:
     """Define the function of a `Scatter`: see `_Emitter`."""
     emitter = _Emitter(module, kernel)
     width, operands = emitter.width, list(zip(emitter.reads, kernel.reads, strict=True))
-    with emitter.code.loop(0, emitter.rows) as row, emitter.own_groups() as column:
+    with emitter.own_groups() as column, emitter.code.loop(0, emitter.rows) as row:
         for indices, (values, access) in zip(operands, operands[kernel.terms :], strict=False):
             down, along = access.strides[-2:]
+            emitter.prefetch([emitter.sums], *indices, row, column)
             first, sums = (
                 values + row * down + column * along,
                 emitter.sums + emitter.row_start(*indices, row, column),
@@ -70,7 +81,7 @@ def emit_sparse_loop(module: Module, kernel: SparseLoop, target: Target) -> tupl
     ordinary loop on those, and puts the results back. A row that is named again has sums of 0 by then.
     """
     emitter, count = _Emitter(module, kernel), len(kernel.loop.reads)
-    code, width, row_touches = emitter.code, emitter.width, kernel.groups * len(kernel.indices)
+    code, width, row_touches = emitter.code, emitter.width, len(kernel.indices)
     block = math.ceil(_PACKED_ENTRIES / (row_touches * width))
     matrices = [kernel.writes[-1], *(kernel.reads[i] for i in range(count) if kernel.is_entrywise(i))]
     pointers = dict(zip((*kernel.reads, *kernel.writes), (*emitter.reads, *emitter.writes), strict=True))
@@ -88,14 +99,12 @@ def emit_sparse_loop(module: Module, kernel: SparseLoop, target: Target) -> tupl
                 near, far = packed[access] + place * width, pointers[access] + start
                 (near if packs else far).store((far if packs else near).load(width))
 
-    with code.loop(0, emitter.rows, block) as first:
+    with emitter.own_groups() as column, code.loop(0, emitter.rows, block) as first:
         touched = [code.index(0)]
-        with (
-            code.loop(first, (first + block).at_most(emitter.rows), carried=touched) as row,
-            emitter.own_groups(touched) as column,
-        ):
+        with code.loop(first, (first + block).at_most(emitter.rows), carried=touched) as row:
             for indices in zip(emitter.reads[count:], kernel.indices, strict=True):
                 start = emitter.row_start(*indices, row, column)
+                emitter.prefetch([pointers[access] for access in packed], *indices, row, column)
                 sums = (emitter.sums + start).load(width)
                 (emitter.sums + start).store(sums.like(0))
                 # A branch could not be predicted, so a row of zeros is listed too, and then overwritten.
