@@ -1,5 +1,6 @@
 """Verifies a candidate by means that its fit did not use: a dense sweep, and a second solve."""
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -16,7 +17,8 @@ from .rounds import UNMET, Rounds
 from .sensitivity import Sensitivity
 
 _SWEPT = 100_000  # points in the box of an equation, and a tenth of that on a face
-_CROWDED = np.tanh(np.linspace(-8, 8, 1001)) / math.tanh(8)  # knots that are densest at both ends, by 1e6
+_CROWDED = np.tanh(np.linspace(-8, 8, 1001)) / math.tanh(8)  # knots that are densest at both ends
+_CROWDING = 10 * math.cosh(8) ** 2  # ten times the ratio of their spacings, which alone can amplify so much
 _COMPARED = 1000  # points of each equation, at which the two solutions are compared
 
 _NOT_UNIQUE = "the solution is not unique, or too ill-conditioned for float64"
@@ -156,7 +158,9 @@ def _is_unique(rounds: Rounds, checked: CheckedCandidate, points: Floats) -> boo
         return True
     least = fixed_units(context.encoding.inputs, network.sizes[-1])[0]
 
-    def amplification(units: int, knots: Floats | None = None) -> float:
+    @functools.cache
+    def amplification(units: int, *, is_crowded: bool = False) -> float:
+        knots = _CROWDED if is_crowded else None
         probe = transferred(context, checked.candidate, units, checked.variation, knots=knots)
         found = Sensitivity(context, rounds.check(probe), Weighting())
         largest = float(found.of_outputs(points).max())
@@ -167,8 +171,8 @@ def _is_unique(rounds: Rounds, checked: CheckedCandidate, points: Floats) -> boo
     is_ordinary = context.encoding.inputs == 1  # then layers are cheap, and fine enough to reach that bound
     own = network.sizes[1] if is_ordinary else 0
     units = max(least, own, CHEAP_WEIGHTS // 2 // network.sizes[-1])
-    if context.encoding.width == 1 and amplification(320, _CROWDED) == math.inf:
-        return False
+    if context.encoding.width == 1 and amplification(320, is_crowded=True) > _CROWDING * amplification(units):
+        return False  # u is free in a boundary layer, which is too thin for evenly spread units
     for coarse, fine in itertools.pairwise(map(amplification, (units // 2, units, 2 * units))):
         if fine < CHANGE * coarse or fine == math.inf:
             return fine < math.inf
