@@ -16,5 +16,5 @@ conda_create() { # folder, arguments for micromamba
 cross_install() { # site-packages, platform, Python's version, further arguments for uv
   conda_create .venv-uv uv
   .venv-uv/bin/uv pip install --quiet --target "$1" --python-platform "$2" --python-version "$3" \
-    --python python3 --only-binary :all: --requirements pyproject.toml pytest hypothesis array-api-strict "${@:4}"
+    --python python3 --only-binary :all: --requirements pyproject.toml pytest pytest-xdist hypothesis array-api-strict "${@:4}"
 }

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Runs the tests of threads, memory, files and checkpoints with Python for Windows, under Wine.
-# Arguments go to pytest, in place of those tests.
+# Arguments go to pytest.
 source "$(dirname "$0")/tools.sh"
 folder=.venv-windows version=3.14
-(($#)) || set -- tests/compiler/cpu/test_{threads,fallback,elementary}.py tests/test_{threads,cgroups}.py \
-  tests/test_network.py::test_bad_arguments tests/files tests/training/test_checkpoints.py
+tests=(tests/compiler/cpu/test_{threads,shares,fallback,elementary}.py tests/test_{threads,cgroups}.py
+  tests/test_network.py::test_bad_arguments tests/files tests/training/test_checkpoints.py)
 
 apt_install wine wine64 binutils
 conda_create $folder --platform win-64 python=$version
@@ -18,4 +18,4 @@ export WINEPREFIX=$PWD/$folder/wine WINEDEBUG=-all
 # NumPy needs Microsoft's C library, which comes with Python. Wine's WMI crashes, and its debugger would wait.
 export WINEDLLOVERRIDES='ucrtbase=n;wbemprox=d;winedbg.exe=d'
 # Under Wine, Python cannot start if its output is a file, nor resolve a path of over 260 characters.
-wine $folder/python.exe -m pytest -k 'not (test_any_name and 255)' "$@" </dev/null 2>&1 | cat
+wine $folder/python.exe -m pytest -k 'not (test_any_name and 255)' "${tests[@]}" "$@" </dev/null 2>&1 | cat

@@ -168,15 +168,14 @@ def _is_unique(rounds: Rounds, checked: CheckedCandidate, points: Floats) -> boo
 
     if context.has_given_points:  # a fine enough layer is always free between those, so only this one counts
         return amplification(max(least, network.sizes[1])) * checked.score <= math.sqrt(rounds.tolerance)
-    is_ordinary = context.encoding.inputs == 1  # then layers are cheap, and fine enough to reach that bound
-    own = network.sizes[1] if is_ordinary else 0
+    own = network.sizes[1] if context.encoding.inputs == 1 else 0  # with more, such layers take too long
     units = max(least, own, CHEAP_WEIGHTS // 2 // network.sizes[-1])
     if context.encoding.width == 1 and amplification(320, is_crowded=True) > _CROWDING * amplification(units):
         return False  # u is free in a boundary layer, which is too thin for evenly spread units
     for coarse, fine in itertools.pairwise(map(amplification, (units // 2, units, 2 * units))):
         if fine < CHANGE * coarse or fine == math.inf:
             return fine < math.inf
-    return is_ordinary or fine * UNMET < 1
+    return fine * UNMET < 1
 
 
 def _second_solve(rounds: Rounds, first: CheckedCandidate) -> Candidate:

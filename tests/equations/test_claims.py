@@ -127,9 +127,10 @@ def test_given_points_must_be_enough(count):
             Equation(lambda xp, u, x, t: u.d(t) + u.d(x), SQUARE),
             Equation(lambda xp, u, x, t: u.value - xp.sin(2 * xp.pi * x), [(0, 1), 0]),
         ],
-        [Equation(lambda xp, u, x: 1e-4 * u.d(x, x) + u.d(x), [(0, 1)]), value(1, [1])],
+        [Equation(lambda xp, u, x: 1e-3 * u.d(x, x) + u.d(x), [(0, 1)]), value(1, [1])],
+        [Equation(lambda xp, u, x: 1e-5 * u.d(x, x) + u.d(x), [(0, 1)]), value(1, [1])],
     ],
-    ids=["a slope", "a value", "an inflow", "a value that only a thin layer would meet"],
+    ids=["a slope", "a value", "an inflow", "a boundary layer", "a thinner one"],
 )
 def test_a_missing_condition_is_named(equations):
     result = solve(equations)
