@@ -132,7 +132,7 @@ def check(context: SolveContext, candidate: Candidate, rows: Mapping[Term, Float
             least = (crowding ** np.array([*map(len, term.partials)]))[..., None]
             sizes = _size(abs(slopes) * np.hypot(least, derivatives))
         sizes = np.full(len(r), np.where(sizes > 0, sizes, float(rms(r[np.isfinite(r)])) or 1.0))
-        by_output, steepness = np.hypot.reduce(terms), np.linalg.norm(derivatives, axis=(1, 2))
+        by_output, steepness = np.asarray(np.hypot.reduce(terms)), np.linalg.norm(derivatives, axis=(1, 2))
         checks[term] = Check(rows[term], r, sizes, relative_rms(r, sizes), by_output, values, steepness)
     return CheckedCandidate(candidate, checks, variation)
 
@@ -158,7 +158,7 @@ def _size(terms: Floats) -> Floats:
     The values of several outputs can cancel, as in a fast reaction. What is left of them balances the
     derivatives, so they count for no more than those do.
     """
-    orders = np.hypot.reduce(terms, axis=-1)
+    orders = np.asarray(np.hypot.reduce(terms, axis=-1))
     values, derivatives = orders[..., 0], np.hypot.reduce(orders[..., 1:], axis=-1, initial=0)
     can_cancel = (derivatives > 0) & (np.count_nonzero(terms[..., 0, :], axis=-1) > 1)
     values = np.where(can_cancel, np.clip(SLACK * derivatives, _LEAST_SHARE * values, values), values)
