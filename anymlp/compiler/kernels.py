@@ -150,9 +150,10 @@ class SparseLoop:
         return self.reads[len(self.loop.reads) :]
 
     def is_entrywise(self, read: int) -> bool:
-        """Whether one of the loop's reads differs from entry to entry. The others are single numbers."""
-        access = self.loop.reads[read]
-        return any(access.strides[-2:]) or access.buffer is self.writes[-1].buffer
+        """Whether one of the loop's reads differs from entry to entry. The others are one number or row."""
+        access, sums = self.loop.reads[read], self.writes[-1].buffer
+        is_row = not access.strides[-2] and (sums.shape[-2] != 1 or not access.strides[-1])
+        return not is_row or access.buffer is sums
 
 
 @dataclass(frozen=True, eq=False)

@@ -70,7 +70,7 @@ def _skips_zeros(loop: Loop, sums: Access) -> bool:
     return (
         loop.shape == sums.buffer.shape
         and all(each.op != "lookup" for each in body)
-        and all(read.strides == layout or not any(read.strides[-2:]) for read in loop.reads)
+        and all(read.strides == layout or not read.strides[-2] for read in loop.reads)
         and all(read.strides == layout for read in loop.reads if read.buffer is sums.buffer)
         and all(
             not store.reduction and is_guarded(body[store.value], write)

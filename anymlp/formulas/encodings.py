@@ -38,9 +38,16 @@ def is_untrained(entries: Array) -> Array:
     return (abs(entries) <= _START) & (entries != 0)
 
 
-def with_unseen(xp: Namespace, entries: Array, unseen: Array) -> Array:
+def _with_unseen(xp: Namespace, entries: Array, unseen: Array) -> Array:
     """Return an embedding's vectors as the network reads them, given that of the unseen ids."""
     return xp.where(is_untrained(entries), entries + unseen, entries)
+
+
+def as_read(xp: Namespace, parameters: Parameters, name: str) -> Array:
+    """Return a parameter as the network reads it, which differs only for an embedding's unseen ids."""
+    kind, _, column = name.partition(".")
+    unseen = parameters.get(f"unseen.{column}") if kind == "embedding" else None
+    return parameters[name] if unseen is None else _with_unseen(xp, parameters[name], unseen)
 
 
 def _joined(xp: Namespace, parts: Sequence[Array]) -> Array:
@@ -140,7 +147,7 @@ class Embedding(Layer):
                 return xp.astype(x[..., inputs], dtype, copy=False)
             indices, is_valid = self._find(xp, x, inputs.start)
             vectors = lookup(xp, p[f"embedding.{inputs.start}"], indices)
-            return xp.where(is_valid, with_unseen(xp, vectors, p[f"unseen.{inputs.start}"]), math.nan)
+            return xp.where(is_valid, _with_unseen(xp, vectors, p[f"unseen.{inputs.start}"]), math.nan)
 
         return _joined(xp, [output(inputs) for inputs, _ in self._pieces(x.shape[-1])])
 

@@ -10,7 +10,7 @@ from ..backends import Array, Backend, Namespace
 from ..custom.fingerprints import is_alike
 from ..files.networks import describe_architecture
 from ..formulas.architecture import Architecture
-from ..formulas.encodings import is_untrained, with_unseen
+from ..formulas.encodings import as_read, is_untrained
 from ..formulas.layers import Parameters
 from ..formulas.scaling import Scale, Scaling, between, on_logits
 from ..state import Model, State
@@ -32,7 +32,7 @@ def moved_towards(model: Model, other: Model, share: float) -> State:
         old = _in_units(model, theirs.scaling).parameters
         mixed = {name: array + share * (new[name] - array) for name, array in old.items()}
         for column in architecture.id_counts:
-            mixed[f"embedding.{column}"] = _mixed_vectors(backend.xp, old, new, column, share)
+            mixed[f"embedding.{column}"] = _mixed_vectors(backend.xp, old, new, f"embedding.{column}", share)
         new = mixed
     return State(
         new,
@@ -47,10 +47,9 @@ def moved_towards(model: Model, other: Model, share: float) -> State:
     )
 
 
-def _mixed_vectors(xp: Namespace, old: Parameters, new: Parameters, column: int, share: float) -> Array:
+def _mixed_vectors(xp: Namespace, old: Parameters, new: Parameters, table: str, share: float) -> Array:
     """Mix the vectors that two embeddings give each id. One that neither has trained stays unseen."""
-    table, unseen = f"embedding.{column}", f"unseen.{column}"
-    ours, theirs = (with_unseen(xp, each[table], each[unseen]) for each in (old, new))
+    ours, theirs = (as_read(xp, each, table) for each in (old, new))
     return xp.where(
         is_untrained(old[table]) & is_untrained(new[table]), old[table], ours + share * (theirs - ours)
     )

@@ -22,6 +22,7 @@ from ..engines import (
     operand_form,
 )
 from ..formulas.architecture import Architecture
+from ..formulas.encodings import as_read
 from ..formulas.indexing import squared_norm, where_touched
 from ..formulas.layers import Parameters, ParameterSpec
 from ..formulas.objective import GradientScalars, LossAndGradient, Objective, Scalar, gather, is_zero
@@ -94,11 +95,15 @@ def train_step(
     new, new_state = {}, {}
     for name, spec in architecture.trained.items():
         is_first = constants.input_rates is not None and name == architecture.dense[0].matrix
-        old, rates = (
-            (carry.parameters[name], carry.optimizer_state[name]),
-            constants.input_rates if is_first else None,
+        old, state = carry.parameters[name], carry.optimizer_state[name]
+        start = as_read(
+            xp, {**constants.untrained, name: old}, name
+        )  # an id goes on from the unseen ids' vector
+        rates = constants.input_rates if is_first else None
+        updated = _updated(xp, solver, spec, start, state, gradient[name], clip, scalars, rates)
+        new[name], new_state[name] = (
+            _if_touched(xp, gradient[name], updated, old, state) if spec.role == "table" else updated
         )
-        new[name], new_state[name] = _updated(xp, solver, spec, *old, gradient[name], clip, scalars, rates)
 
     average = carry.average and {
         name: a + scalars.average_share * (new[name] - a) for name, a in carry.average.items()
@@ -142,11 +147,16 @@ def _updated(
         change = change - scalars.decay * parameter
     if scalars.factors and spec.name in scalars.factors:
         change = change * scalars.factors[spec.name]
-    if not is_table:
-        return parameter + change, new_state
+    return parameter + change, new_state
+
+
+def _if_touched(
+    xp: Namespace, gradient: Array, updated: tuple[Array, ParameterState], table: Array, state: ParameterState
+) -> tuple[Array, ParameterState]:
+    """Keep a table's old entries, and their optimizer state, wherever the gradient is 0."""
     new, *kept = (
-        where_touched(xp, gradient, after, before) if before.shape == parameter.shape else after
-        for before, after in zip((parameter, *state), (parameter + change, *new_state), strict=True)
+        where_touched(xp, gradient, after, before) if before.shape == table.shape else after
+        for before, after in zip((table, *state), (updated[0], *updated[1]), strict=True)
     )
     return new, tuple(kept)
 

@@ -185,6 +185,17 @@ def test_unseen_ids_get_the_average_of_a_rare_class(fast_setup):
     assert not net.parameters["unseen.1"].any()
 
 
+@pytest.mark.parametrize("members", [None, 2])
+def test_an_ids_first_step_goes_on_from_the_average(fast_setup, members):
+    net = fast_setup.from_layers(1, [Embedding({0: 9}, 3)], members=members, standardize=False)
+    unseen = np.broadcast_to([[1.0, 2, 3]], net.parameters["unseen.0"].shape)
+    net.set_parameters({"unseen.0": unseen.copy()})
+    for _ in range(3):  # the later ones are single steps
+        fast_setup.fit(net, [[4], [6]], [[1, 2, 3], [1, 2, 13]], solver=anymlp.SGD(1.0), epochs=1)
+    expected = [[1, 2, 3], [1, 2, 3], [1, 2, 13 - 10 / 2**3]]
+    assert_allclose(fast_setup.predict(net, [[0], [4], [6]]), expected, rtol=1e-5)
+
+
 def test_members_that_hold_out_different_ids_each_give_theirs_the_average():
     """No id is unseen by both members, and each column has unseen ones."""
     random = np.random.default_rng(0)

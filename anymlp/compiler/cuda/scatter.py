@@ -110,14 +110,16 @@ def sparse_loop_code(part: Part) -> Code:
     assert isinstance(kernel, SparseLoop)
     count = len(kernel.loop.reads)
 
-    def at_entry(operand: Operand) -> Operand:
-        return operand._replace(code=f"{operand.address(indices)} + at", strides=(0,), alignment=1)
+    def at_entry(operand: Operand, at: str = "at") -> Operand:
+        return operand._replace(code=f"{operand.address(indices)} + {at}", strides=(0,), alignment=1)
 
     def read(position: int, operand: Operand) -> Operand:
         if kernel.reads[position].buffer is kernel.writes[-1].buffer:
             return Operand("sum", operand.dtype, (0,), is_value=True)
         if kernel.is_entrywise(position):
             return at_entry(operand)
+        if along := kernel.loop.reads[position].strides[-1]:
+            return at_entry(operand, f"at % {kernel.loop.shape[-1]} * {along}")
         return Operand(_element(operand, indices), operand.dtype, (0,), is_value=True)
 
     reads = tuple(read(*each) for each in enumerate(part.reads[:count]))
