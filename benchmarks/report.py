@@ -91,3 +91,11 @@ def print_table(title: str, header: list[str], rows: Iterable[Iterable[object]])
     print(f"\n{title}\n")
     for row in itertools.chain([header, ["---"] * len(header)], rows):  # each as soon as it is measured
         print("|", " | ".join(map(show, row)), "|", flush=True)
+
+
+# OpenBLAS reads its variables as NumPy is imported, so a script that has got them starts again without.
+if (
+    Path(sys.argv[0]).resolve().parent == Path(__file__).resolve().parent
+    and child_environment() != os.environ
+):
+    os.execve(sys.executable, sys.orig_argv, child_environment())

@@ -40,7 +40,10 @@ class CudaTensor:
     def __init__(self, array):
         self.array, self.shape, self.dtype = array, array.shape, getattr(torch, array.dtype.name)
 
-    detach = resolve_neg = lambda self: self
+    detach = resolve_neg = to_dense = lambda self: self
+
+    def _is_zerotensor(self):
+        return False
 
     def data_ptr(self):
         return self.array.data.ptr
@@ -64,6 +67,8 @@ def upload(cupy, monkeypatch):
     """Makes stand-ins of tensors. While it lasts, PyTorch's current stream is `CudaTensor.stream`."""
     monkeypatch.setattr(CudaTensor, "stream", cupy.cuda.Stream.null)
     monkeypatch.setattr(torch, "from_dlpack", lambda array: CudaTensor(cupy.from_dlpack(array)))
+    for name in ("is_batchedtensor", "is_legacy_batchedtensor"):
+        monkeypatch.setattr(torch._C._functorch, name, lambda tensor: False)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda device: types.SimpleNamespace(cuda_stream=CudaTensor.stream.ptr)
@@ -73,8 +78,8 @@ def upload(cupy, monkeypatch):
 
 @torch.no_grad()
 def all_passes(runner, tensors, x, grad, u):
-    y, activations = runner.run(Request(0, True, True), tensors, [x])
-    first = runner.run(Request(1, parameters=runner.trained), tensors, [x, grad, activations])
+    y, *activations = runner.run(Request(0, True, True), tensors, [x])
+    first = runner.run(Request(1, parameters=runner.trained), tensors, [x, grad, *activations])
     request = Request(2, True, False, True, runner.trained, runner.trained[:1])
     return [y, *first, *runner.run(request, tensors, [x, grad, u], first[:1])]
 
