@@ -269,8 +269,8 @@ class Sharing(NamedTuple):
         threads = max(1, min(limit, self.max_step_threads, steps, by_memory))
         speedup = min(steps / math.ceil(steps / threads), pass_rows * passes / self.capacity)
         # Whole steps need no barriers and pack each matrix once, so they are preferred when about as quick.
-        # But if they are few, a slow thread's last step would outlast all the others.
-        is_quicker = speedup >= 0.9 * parts if steps > _MAX_LEAD * threads else speedup > parts
+        # But with under two for each thread, a slow thread's step would outlast all the others.
+        is_quicker = speedup >= 0.9 * parts if steps >= 2 * threads else speedup > parts
         return ("share_steps", threads) if threads > 1 and is_quicker else ("share_stages", parts)
 
     def places(self, entry: str, threads: int) -> int:
