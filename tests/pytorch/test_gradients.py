@@ -5,28 +5,15 @@ import pytest
 from numpy.testing import assert_allclose
 
 import anymlp
-from anymlp import MLP, Activate, Dense, Embedding, Fourier, HashGrid, LayerNorm, ParameterSpec, Residual
+from anymlp import MLP, Activate, Dense, Embedding, Fourier, HashGrid, LayerNorm, Residual
 from anymlp.formulas.architecture import BUILT_IN_LAYERS
 from anymlp.formulas.layers import Dropout, Logarithm
+from tests.files.frozen import Gain
 
 torch = pytest.importorskip("torch")
 forward_ad = torch.autograd.forward_ad
 make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 prune = pytest.importorskip("torch.nn.utils.prune")
-
-
-class Gain(anymlp.Layer):
-    def parameters(self, inputs):
-        return {"factors": ParameterSpec((1, inputs), "gain")}
-
-    def forward(self, xp, p, x):
-        return x * p["factors"]
-
-    def backward(self, xp, p, x, y, grad):
-        return grad * p["factors"]
-
-    def gradients(self, xp, p, x, y, grad):
-        return {"factors": xp.sum(grad * x, axis=-2, keepdims=True)}
 
 
 GRID = HashGrid(levels=2, table_size=8, coarsest=1, finest=5, box=[(0, 2), (-1, 3)])
