@@ -60,9 +60,11 @@ def _require_same_form(ours: Architecture, theirs: Architecture, backend: Backen
     first, second = (describe_architecture(each, backend) for each in (ours, theirs))
     for name in ("sizes", "members", "activations", "output", "layers"):
         if not is_alike(first[name], second[name]):
+            own, given = (
+                each.output.name if name == "output" else getattr(each, name) for each in (ours, theirs)
+            )
             raise ValueError(
-                f"copy_from needs a network with the same {name}, but this has {first[name]} and the other "
-                f"has {second[name]}"
+                f"copy_from needs a network with the same {name}, but this has {own} and the other {given}"
             )
 
 

@@ -40,7 +40,8 @@ def test_another_form_is_refused(linear):
         (anymlp.MLP([3, 7, 1]), 1, ValueError, "same sizes"),
         (anymlp.MLP([3, 6, 1]), 1, ValueError, "same activations"),
         (anymlp.MLP([3, 6, 1], activation="tanh", members=2), 1, ValueError, "same members"),
-        (anymlp.MLP([3, 6, 1], activation="tanh", layer_norm=True), 1, ValueError, "same layers"),
+        (anymlp.MLP([3, 6, 1], activation="tanh", layer_norm=True), 1, ValueError, r"layers.*LayerNorm\("),
+        (anymlp.MLP([3, 6, 1], activation="tanh", output="exp"), 1, ValueError, "identity and the other exp"),
         (target.parameters, 1, TypeError, "must be an anymlp.MLP"),
         (target, 1.5, ValueError, "share must be"),
     ]:
