@@ -151,11 +151,11 @@ def require_finite(arrays: Any, backend: Backend, what: str) -> None:
 def require_no_cancellation(model: Model) -> None:
     """Refuse to round a network to float32 if that may move its outputs by 1e-4 of their scale.
 
-    A narrow network is seldom that precise itself, and is allowed 1e-3. Only a network with scales says where
-    its inputs lie, and how much its outputs vary.
+    A narrow network is seldom that precise itself, and is allowed 1e-3. Only a network with a target scale
+    says how much its outputs vary.
     """
     architecture, state, last = model.architecture, model.state, model.architecture.output_map
-    if not (last and state.scaling and all(state.scaling)) or architecture.tables or architecture.guards:
+    if not (last and state.scaling and state.scaling.targets) or architecture.tables or architecture.guards:
         return
     x = np.random.default_rng(0).uniform(-1, 1, (64, architecture.inputs))
     exact = {name: backends.to_host(each) for name, each in state.parameters.items()}

@@ -250,3 +250,15 @@ def test_the_example_learns_a_distance():
     field = anymlp.torch.Module(example["make_network"]())
     example["train"](field, 300)
     assert example["error"](field) < 0.04
+
+
+@pytest.mark.parametrize("input_scale", [([0.0], [1.0]), ([3.0], [2.0])])
+def test_a_cast_that_would_spoil_the_outputs_is_refused(input_scale):
+    weights = [[[1.0], [1.0 + 1e-8]], [[-1e8, 1e8]]]  # a difference quotient of tanh
+    scales = {"input_scale": input_scale, "target_scale": ([1.0], [2.0])}
+    net = MLP.from_weights(weights, [[0.0, 0.0], [0.0]], activation="tanh", dtype="float64", **scales)
+    module = anymlp.torch.Module(net)
+    for cast in (module.float, lambda: torch.nn.Sequential(module).to(torch.float32)):
+        with pytest.raises(ValueError, match="weights that cancel"):
+            cast()
+    assert module.weights[0].dtype == torch.float64
