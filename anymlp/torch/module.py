@@ -193,7 +193,7 @@ class Module(torch.nn.Module):  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Behind `to`, `float` and `cuda`. The scales move but stay float64, which a large offset needs."""
-        probe = self._tensors()[0].new_empty(0)
+        probe = next(self.parameters()).new_empty(0)
         if probe.dtype is torch.float64 and fn(probe).dtype is torch.float32:
             self.to_mlp().to(dtype="float32")  # it refuses a cast that would spoil the outputs
         scales = {name: self._buffers[name] for name in SCALES}
