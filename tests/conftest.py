@@ -4,6 +4,8 @@ import collections
 import contextlib
 import importlib.util
 import os
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -34,11 +36,35 @@ def pytest_addoption(parser):
         "--skip-missing", action="store_true", help="skip tests whose packages are not installed"
     )
     parser.addoption("--all-jax", action="store_true", help="run each case of each test on JAX too")
+    parser.addoption("--seed", type=int, default=0, help="seeds the draws for which a test gives no seed")
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(Seeded(config.getoption("seed")))
     if config.getoption("skip_missing"):
         config.pluginmanager.register(SkipMissing())
+
+
+class Seeded:
+    """Makes `seed=None`, `random_state=None` and PyTorch draw the same numbers in each run of a test."""
+
+    def __init__(self, seed):
+        self.seed = seed
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self):
+        np.random.seed(self.seed)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(self.seed)
+        default_rng, seeds = np.random.default_rng, np.random.SeedSequence(self.seed)
+
+        def seeded_rng(seed=None):
+            return default_rng(seeds.spawn(1)[0] if seed is None else seed)
+
+        with mock.patch.object(np.random, "default_rng", seeded_rng):
+            return (yield)
+
+    pytest_runtest_setup = pytest_runtest_call  # not a fixture: those of a whole module would come before it
 
 
 class SkipMissing:

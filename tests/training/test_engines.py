@@ -127,10 +127,10 @@ def test_a_row_does_not_depend_on_its_company(setup, linear):
 
 @pytest.mark.parametrize("engine", ["compiled", "array"])
 def test_prediction_works_in_bounded_memory(engine):
-    net, X = anymlp.MLP([4, 512, 1]), np.ones((400_000, 4), np.int8)
+    net, X = anymlp.MLP([4, 512, 1], seed=0), np.ones((400_000, 4), np.int8)
     tracemalloc.start()
     predicted = net.predict(X, engine=engine)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100e6  # the hidden layer alone would take 820 MB
-    assert_allclose(predicted[-1], net.predict(X[:1])[0], rtol=1e-5)
+    assert_allclose(predicted[-1], net.predict(X[:1])[0], atol=1e-5)  # the output may be near 0
