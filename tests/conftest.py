@@ -17,6 +17,9 @@ from tests.support import Setup
 os.environ.setdefault("JAX_ENABLE_X64", "1")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # it compiles each operation for each shape
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # on a GPU it would take most of the memory from CuPy
+# For xdist's workers: idle threads that spin would take a core from another worker.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 with contextlib.suppress(ModuleNotFoundError):
     import hypothesis
