@@ -99,7 +99,9 @@ class _OnnxWriter:
             helper.make_tensor_value_info(name, self._type(node.dtype), ["rows", *node.shape[1:]])
             for name, node in (("X", first), ("y", nodes[last]))
         )
-        graph = helper.make_graph(self._nodes, "anymlp", [x], [y], self._initializers)
+        used = {name for node in self._nodes for name in node.input}  # ONNX Runtime warns of any other
+        constants = [constant for constant in self._initializers if constant.name in used]
+        graph = helper.make_graph(self._nodes, "anymlp", [x], [y], constants)
         imports = [helper.make_opsetid("", self._opset)]
         return helper.make_model(graph, producer_name="anymlp", opset_imports=imports, ir_version=_IR_VERSION)
 

@@ -33,9 +33,10 @@ OVERFLOWING = HashGrid(1, 2, 2**13, 2**19, 2**19, [(-2, 3)] * 2)  # its indices 
         (OVERFLOWING, None, "float64"),
     ],
 )
-def test_an_export_predicts_as_the_network_does(tmp_path, run, encoding, members, dtype):
+def test_an_export_predicts_as_the_network_does(tmp_path, capfd, run, encoding, members, dtype):
     net, X = small_net(encoding, members=members, dtype=dtype), rows_for(encoding)
     X[0, 0], X[1, 0] = np.nan, 1e30
     expected = net.predict(X, check_finite=False, engine="array")
     assert np.isnan(expected[0]).all()
     assert_allclose(run(net, X, tmp_path), expected, atol=1e-5 if dtype == "float32" else 1e-9)
+    assert "initializer" not in capfd.readouterr().err  # ONNX Runtime warns of unused constants
