@@ -83,7 +83,6 @@ class CpuExecutable(Executable):
         # Python's own numbers are far quicker to write through a memoryview.
         self._number_views = [values.data for values in self._scalars]
         self._number_types = [type(values.item(0)) if values.ndim == 1 else None for values in self._scalars]
-        self._too_short = (0, 0)  # the rows and passes of the last run that no limit would give more threads
         places = self._places
         self.layout = lambda memory: [
             np.ndarray(shape, dtype, memory, start) for shape, dtype, start in places
@@ -99,6 +98,7 @@ class CpuExecutable(Executable):
             _LONE_ENTRY(self._entries["run_alone"]), ctypes.byref(ctypes.c_char.from_buffer(table.data))
         )
         self._rows_to_share = code.sharing.min_rows()
+        self._choose = functools.lru_cache(8)(code.sharing.choose)
         self._own_memory = self._allocate(code.sharing.memory_bytes("run_alone", 1))
         self._table[OWN_MEMORY] = _address(self._own_memory)
         self._ledger = code.sharing.ledger.new()
@@ -153,7 +153,8 @@ class CpuExecutable(Executable):
         for array in flowing:
             table[slot] = id(array) + _DATA_FIELD
             slot += 1
-        if pass_rows * passes < self._rows_to_share or (pass_rows, passes) == self._too_short:
+        # The thread limit is read only where it can matter: that can take a third of a short run's time.
+        if pass_rows * passes < self._rows_to_share or self._choose(pass_rows, passes, sys.maxsize)[1] == 1:
             self._run_alone()
         else:
             self._run_on_threads(pass_rows, passes)
@@ -167,9 +168,7 @@ class CpuExecutable(Executable):
             values[:steps] = given
 
     def _run_on_threads(self, pass_rows: int, passes: int) -> None:
-        if self._sharing.choose(pass_rows, passes, sys.maxsize)[1] == 1:
-            self._too_short = pass_rows, passes  # asking for the limit can take a third of such a run's time
-        entry, threads = self._sharing.choose(pass_rows, passes, limit := thread_limit())
+        entry, threads = self._choose(pass_rows, passes, limit := thread_limit())
         if threads == 1:
             self._run_alone()
             return

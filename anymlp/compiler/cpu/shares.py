@@ -139,7 +139,7 @@ class Ledger(NamedTuple):
                 (longest < before).select(zero, patience.load() * 2 + _MIN_WAIT).at_most(_MAX_WAIT)
             )
             wait.store(patience.load())
-        code.return_if((wait.load() > 0) | (longest <= mean + mean // _NOISE))
+        code.return_if(wait.load() > 0)
 
         is_on_trial.store(code.index(1))
         expected.store(longest)
@@ -152,5 +152,8 @@ class Ledger(NamedTuple):
             (weights + part).store(weight := (weights + part).load() * _FULL_WEIGHT * mean // time)
             heaviest[0] = heaviest[0].at_least(weight)
         with code.loop(0, parts) as part:
-            (weights + part).store(((weights + part).load() * _FULL_WEIGHT // heaviest[0]).at_least(1))
+            weight = ((weights + part).load() * _FULL_WEIGHT // heaviest[0]).at_least(1)
+            # Weights within the noise of the heaviest equal it, so that equal cores keep equal shares.
+            is_near = weight * (_NOISE + 1) >= _FULL_WEIGHT * (_NOISE - 1)
+            (weights + part).store(is_near.select(code.index(_FULL_WEIGHT), weight))
         return module.define(code, "review", exported=exported)

@@ -77,6 +77,13 @@ def test_the_shares_follow_cores_that_change(native):
     assert durations(native, memory, [1, 1], 100, 50, reviews=200)[-1] < 110
 
 
+@pytest.mark.parametrize("slowness", [1.15, 1.2, 1.3, 1.5, 2, 4])
+def test_equal_cores_return_to_equal_shares(native, slowness):
+    memory = LEDGER.new()
+    durations(native, memory, [1, slowness], 64, 16, reviews=10)
+    assert durations(native, memory, [1, 1], 64, 16)[-1] == 32 + 16
+
+
 def test_the_clock_runs(native):
     now, ticks = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(native.addresses["now"]), np.zeros(2, np.int64)
     now(ticks.ctypes.data)
