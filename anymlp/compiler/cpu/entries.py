@@ -10,6 +10,7 @@ depends on which thread computed it.
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from .target import Target
 PASS_ROWS, PASSES, OWN_MEMORY, THREAD_MEMORY, COUNTERS, LEDGER, EARLIER_STEPS = range(HEADER_WORDS := 7)
 COUNTER_SPACING = 16  # in words, so that no two counters share a cache line
 _SPINS_BEFORE_STEALING = 64  # a late thread's part
-_SPINS_BEFORE_YIELD = 2000
+_SPINS_BEFORE_YIELD = 128  # a few µs: a waiting thread may be on the very core of the one it waits for
 _X86_MODE = 0x9F80  # MXCSR: round to nearest, raise no exception, and flush subnormal results to 0
 # Work is counted as in `kernels.work`.
 STEP_WORK_PER_THREAD = 1_000_000  # below it, a step's barriers cost more than another thread saves
@@ -213,13 +214,18 @@ def pause(code: FunctionBuilder, target: Target) -> None:
         code.call("llvm.aarch64.isb", [code.constant(15, "i32")])
 
 
-def spin_until(code: FunctionBuilder, target: Target, condition: Callable[[], Value]) -> None:
-    """Wait for a condition. Yield the core now and then, in case the thread that we wait for needs it."""
-    with code.forever() as end:
+def spin_until(
+    code: FunctionBuilder, target: Target, condition: Callable[[], Value], max_spins: int = sys.maxsize
+) -> None:
+    """Wait for a condition, at most `max_spins` times. Yield the core now and then."""
+    end = code.label()
+    with code.loop(0, max_spins // _SPINS_BEFORE_YIELD):
         with code.loop(0, _SPINS_BEFORE_YIELD):
             code.jump_if(condition(), end)
             pause(code, target)
         code.call("SwitchToThread" if "windows" in target.triple else "sched_yield", [], "i32")
+    code.jump(end)
+    code.enter(end)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ import time
 from typing import Any
 
 from ..graph import NotCompilable
-from .entries import pause, spin_until
+from .entries import spin_until
 from .ir import FunctionBuilder, Module, Pointer
 from .jit import NativeCode
 from .lock import is_busy
@@ -89,15 +89,10 @@ def _emit_serve(module: Module, target: Target) -> None:
     mailbox = code.pointer_parameter("i64")
     state = mailbox + _STATE
     with code.forever() as end:
-        awake = code.label()
-        with code.loop(0, _SPINS_BEFORE_SLEEP):
-            code.jump_if(state.load_atomic().differs(_IDLE), awake)
-            pause(code, target)
+        spin_until(code, target, lambda: state.load_atomic().differs(_IDLE), _SPINS_BEFORE_SLEEP)
         with code.when(state.compare_and_swap(_IDLE, _ASLEEP)):
             lock, wait = (mailbox + _LOCK).load_pointer("i8"), code.constant(1, "i32")
             code.call("PyThread_acquire_lock", [lock, wait], "i32")
-        code.jump(awake)
-        code.enter(awake)
         offer = state.load_atomic()
         code.jump_if(offer.equals(_STOPPING), end)
         with code.when(offer > _STOPPED), code.when(state.compare_and_swap(offer, _BUSY)):
