@@ -133,4 +133,4 @@ def test_prediction_works_in_bounded_memory(engine):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100e6  # the hidden layer alone would take 820 MB
-    assert_allclose(predicted[-1], net.predict(X[:1])[0], atol=1e-5)  # the output may be near 0
+    assert_allclose(predicted[-1], net.predict(X[:1])[0], rtol=1e-5)
