@@ -266,8 +266,6 @@ def test_a_cast_that_would_spoil_the_outputs_is_refused(input_scale):
 
 def test_moving_a_module_leaves_a_spectral_norm_as_it_was():
     module = anymlp.torch.Module(MLP([40, 40, 1], standardize=False, seed=0))
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        torch.nn.utils.parametrizations.spectral_norm(module.weights, "0")  # each read is a power iteration
+    torch.nn.utils.parametrizations.spectral_norm(module.weights, "0")  # each read is a power iteration
     before = copy.deepcopy(module.state_dict())
     torch.testing.assert_close(module.to("cpu").state_dict(), before, rtol=0, atol=0)

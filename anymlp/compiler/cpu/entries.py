@@ -135,7 +135,7 @@ def emit_share_stages(module: Module, target: Target, step: StepCode, ledger: Le
                 run_part(frame, current, part)
             with code.when(turn.equals(0)), code.loop(0, _SPINS_BEFORE_STEALING):
                 code.jump_if(finished.load_atomic() >= goal, barrier)
-                pause(code, target)
+                _pause(code, target)
         spin_until(code, target, lambda: finished.load_atomic() >= goal)
         code.jump(barrier)
         code.enter(barrier)
@@ -206,7 +206,7 @@ def max_lead(step: StepCode, threads: int) -> int:
     return max(1, min(_MAX_LEAD, _MAX_WORKING_BYTES // (threads * step.working_bytes + 1)))
 
 
-def pause(code: FunctionBuilder, target: Target) -> None:
+def _pause(code: FunctionBuilder, target: Target) -> None:
     """Emit the hint that tells the processor that it is in a spin loop."""
     if target.is_x86:
         code.call("llvm.x86.sse2.pause", [])
@@ -222,7 +222,7 @@ def spin_until(
     with code.loop(0, max_spins // _SPINS_BEFORE_YIELD):
         with code.loop(0, _SPINS_BEFORE_YIELD):
             code.jump_if(condition(), end)
-            pause(code, target)
+            _pause(code, target)
         code.call("SwitchToThread" if "windows" in target.triple else "sched_yield", [], "i32")
     code.jump(end)
     code.enter(end)
